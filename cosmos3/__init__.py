@@ -1,0 +1,35 @@
+"""Inference for NVIDIA's Cosmos3 world models. The names in `__all__` are public; the rest is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cosmos3.api.output import Cosmos3Output
+    from cosmos3.api.pipeline import Cosmos3Pipeline
+    from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
+    from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+
+__all__ = [
+    "Cosmos3MixedPrecisionConfig",
+    "Cosmos3Output",
+    "Cosmos3Pipeline",
+    "Cosmos3Warning",
+    "GenerationError",
+    "InputError",
+]
+
+# Imported on first use, so that `--help` is instant and `quant` and `model` work without diffusers.
+_HOMES = {
+    "Cosmos3MixedPrecisionConfig": "cosmos3.quant.policy",
+    "Cosmos3Output": "cosmos3.api.output",
+    "Cosmos3Pipeline": "cosmos3.api.pipeline",
+    "Cosmos3Warning": "cosmos3.errors",
+    "GenerationError": "cosmos3.errors",
+    "InputError": "cosmos3.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cosmos3' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,29 @@
+"""The errors and the warning that cosmos3 raises on purpose."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message names the file, the field and the fix."""
+
+
+class GenerationError(RuntimeError):
+    """A run that began with good input could not finish."""
+
+
+class Cosmos3Warning(UserWarning):
+    """The run goes on, but not quite as it was asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, Cosmos3Warning, stacklevel=3)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them when they are few."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(str(word).lower(), choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if len(choices) <= 30 else "Remove it, or see docs/requests.md."

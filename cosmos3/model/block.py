@@ -1,0 +1,71 @@
+"""One pre-norm transformer block. Both towers are made of it; they differ in what they attend to."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.rope import Rope
+from cosmos3.quant import ops
+from cosmos3.quant.formats import Format
+from cosmos3.quant.linear import LinearGroup
+from cosmos3.quant.precision import BlockPrecision
+from cosmos3.quant.registry import LINEARS
+
+Tower = Literal["reasoner", "generator"]
+
+
+class Block(nn.Module):
+    """The halves on either side of attention work row by row, so any sequences can be packed into `x`."""
+
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    shared_k_norm: Tensor | None  # Edge norms the reasoner's keys for the generator, but not for itself.
+
+    def __init__(self, config: ModelConfig, tower: Tower, formats: Mapping[str, Format]) -> None:
+        """`formats` holds each linear's, by its name in `config.linear_shapes`."""
+        super().__init__()
+        self.eps, self.head_dim = config.rms_norm_eps, config.head_dim
+        self.qkv, self.out, self.up, self.down = (
+            LinearGroup(**{name: LINEARS[formats[name]](*shape) for name, shape in shapes.items()})
+            for shapes in config.linear_shapes.values()
+        )
+        norms_heads = tower == "generator" or config.qk_norm_for_text
+        for name, size, present in (
+            ("attention_norm", config.hidden_size, True),
+            ("mlp_norm", config.hidden_size, True),
+            ("q_norm", config.head_dim, norms_heads),
+            ("k_norm", config.head_dim, norms_heads),
+            ("shared_k_norm", config.head_dim, config.use_und_k_norm_for_gen and not norms_heads),
+        ):
+            self.register_buffer(name, torch.ones(size, dtype=torch.bfloat16) if present else None)
+
+    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take `tensors` as the weights, without copying them."""
+        self.load_state_dict(tensors, assign=True)
+        for group in (self.qkv, self.out, self.up, self.down):
+            group.compare_input_scales()
+
+    def before_attention(self, x: Tensor, rope: Rope, precision: BlockPrecision) -> tuple[Tensor, ...]:
+        """Queries, keys, values, and the keys that the generator sees: `[tokens, heads, head_dim]` each."""
+        projected = self._norm_and_project(x, self.attention_norm, self.qkv, precision.qkv)
+        q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in projected)
+        keys = ops.norm_rope(k, self.k_norm, self.eps, *rope)
+        shared_keys = keys if self.shared_k_norm is None else ops.norm_rope(k, self.shared_k_norm, self.eps, *rope)
+        return ops.norm_rope(q, self.q_norm, self.eps, *rope), keys, v, shared_keys
+
+    def after_attention(self, x: Tensor, attended: Tensor, precision: BlockPrecision) -> Tensor:
+        x = x + self.out(attended.flatten(1), precision.out)[0]
+        up, *gates = self._norm_and_project(x, self.mlp_norm, self.up, precision.up)
+        gate, target = gates[0] if gates else None, self.down.shared_format(precision.down)
+        hidden = ops.activate_quantize(up, gate, target) if target else ops.activate(up, gate)
+        return x + self.down(hidden, precision.down)[0]
+
+    def _norm_and_project(self, x: Tensor, norm: Tensor, group: LinearGroup, native: bool) -> list[Tensor]:
+        target = group.shared_format(native)
+        normed = ops.rms_norm_quantize(x, norm, self.eps, target) if target else ops.rms_norm(x, norm, self.eps)
+        return group(normed, native)

@@ -1,0 +1,81 @@
+"""The dense layers that carry each modality into the generator and out again. Names are the checkpoint's."""
+
+import math
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.streams import Stream
+from cosmos3.quant import ops
+
+TIME_FEATURES = 256
+TIME_PERIOD = 10_000
+
+
+class DomainLinear(nn.Module):
+    """A linear with a weight and a bias for each embodiment."""
+
+    def __init__(self, in_features: int, out_features: int, domains: int) -> None:
+        super().__init__()
+        self.fc = nn.Embedding(domains, in_features * out_features)
+        self.bias = nn.Embedding(domains, out_features)
+
+    def forward(self, x: Tensor, domain: int) -> Tensor:
+        return x @ self.fc.weight[domain].view(x.shape[-1], -1) + self.bias.weight[domain]
+
+
+class Heads(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, hidden = config, config.hidden_size
+        self.time_embedder = nn.Sequential(
+            OrderedDict(linear_1=nn.Linear(TIME_FEATURES, hidden), act=nn.SiLU(), linear_2=nn.Linear(hidden, hidden))
+        )
+        self.norm_moe_gen = nn.RMSNorm(hidden)
+        self.proj_in, self.proj_out = nn.Linear(config.patch_dim, hidden), nn.Linear(hidden, config.patch_dim)
+        if config.sound_gen and config.sound_dim:
+            self.audio_proj_in = nn.Linear(config.sound_dim, hidden)
+            self.audio_proj_out = nn.Linear(hidden, config.sound_dim)
+            self.audio_modality_embed = nn.Parameter(torch.zeros(hidden))
+        if config.action_gen and config.action_dim:
+            self.action_proj_in = DomainLinear(config.action_dim, hidden, config.num_embodiment_domains)
+            self.action_proj_out = DomainLinear(hidden, config.action_dim, config.num_embodiment_domains)
+            self.action_modality_embed = nn.Parameter(torch.zeros(hidden))
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> "Heads":
+        """Move to `device`. The time embedder works in float32 whatever the model's dtype."""
+        for name, parameter in self.named_parameters():
+            parameter.data = parameter.data.to(torch.float32 if name.startswith("time_embedder") else dtype)
+        return self.to(device).requires_grad_(False)
+
+    def embed(self, stream: Stream, timestep: float) -> Tensor:  # [tokens, hidden]
+        tokens = stream.to_tokens(self.config).to(self.proj_in.weight.dtype)
+        match stream.kind:
+            case "vision":
+                x = self.proj_in(tokens)
+            case "sound":
+                x = self.audio_proj_in(tokens) + self.audio_modality_embed
+            case "action":
+                x = self.action_proj_in(tokens, stream.domain) + self.action_modality_embed
+        time = self._embed_time(timestep, x.device).to(x.dtype)
+        return (x + stream.noisy_steps()[:, None, None] * time).flatten(0, 1)
+
+    def velocity(self, stream: Stream, x: Tensor) -> Tensor:
+        """Float32, shaped like the stream's latents, and zero where they are clean."""
+        x = ops.rms_norm(x, self.norm_moe_gen.weight, self.config.rms_norm_eps)
+        match stream.kind:
+            case "vision":
+                tokens = self.proj_out(x)
+            case "sound":
+                tokens = self.audio_proj_out(x)
+            case "action":
+                tokens = self.action_proj_out(x, stream.domain)
+        return torch.where(stream.noisy_mask(), stream.from_tokens(tokens.float(), self.config), 0)
+
+    def _embed_time(self, timestep: float, device: torch.device) -> Tensor:
+        half = TIME_FEATURES // 2
+        frequencies = torch.exp(-math.log(TIME_PERIOD) * torch.arange(half, device=device) / half)
+        angles = frequencies * (timestep * self.config.timestep_scale)
+        return self.time_embedder(torch.cat((angles.cos(), angles.sin())))

@@ -1,0 +1,82 @@
+"""The token streams that the generator denoises, and where their tokens lie in time and space."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cosmos3.model.config import ModelConfig
+
+FRAMES_PER_LATENT = 4
+TIME_AXIS = {"vision": 2, "sound": 1, "action": 0}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One modality of one sample. A generation mode is a choice of streams and of their clean time steps."""
+
+    kind: Literal["vision", "sound", "action"]
+    latents: Tensor  # float32. Vision [1, channels, time, height, width]; sound [channels, time]; action [time, dim]
+    rate: float  # Per second: video frames, sound latents or actions.
+    clean: tuple[int, ...] = ()  # Time steps that are given, not denoised.
+    domain: int = 0  # Actions only: the embodiment's row in the action heads,
+    width: int | None = None  # and how many columns it uses.
+    first_step: int = 0  # Where the stream starts on its clock: action i leads to frame i + 1.
+
+    @property
+    def length(self) -> int:
+        return self.latents.shape[TIME_AXIS[self.kind]]
+
+    @property
+    def is_given(self) -> bool:
+        return len(self.clean) == self.length
+
+    def noisy_steps(self) -> Tensor:  # [time] bool
+        return torch.tensor([step not in self.clean for step in range(self.length)], device=self.latents.device)
+
+    def noisy_mask(self) -> Tensor:
+        """True where the latents are denoised; it broadcasts against them."""
+        mask = self.noisy_steps().view([-1 if axis == TIME_AXIS[self.kind] else 1 for axis in range(self.latents.ndim)])
+        if self.width is None:
+            return mask
+        return mask & (torch.arange(self.latents.shape[-1], device=mask.device) < self.width)
+
+    def grid(self, config: ModelConfig) -> tuple[int, int, int]:
+        """Tokens along time, height and width."""
+        if self.kind != "vision":
+            return self.length, 1, 1
+        height, width = self.latents.shape[-2:]
+        return self.length, -(-height // config.latent_patch_size), -(-width // config.latent_patch_size)
+
+    def to_tokens(self, config: ModelConfig) -> Tensor:  # [time, tokens per time step, features]
+        if self.kind != "vision":
+            return (self.latents.T if self.kind == "sound" else self.latents)[:, None]
+        (time, rows, columns), patch = self.grid(config), config.latent_patch_size
+        height, width = self.latents.shape[-2:]
+        padded = F.pad(self.latents[0], (0, -width % patch, 0, -height % patch))
+        patches = padded.reshape(-1, time, rows, patch, columns, patch)
+        return torch.einsum("cthpwq->thwpqc", patches).reshape(time, rows * columns, -1)
+
+    def from_tokens(self, tokens: Tensor, config: ModelConfig) -> Tensor:
+        """The inverse of `to_tokens`, for `[tokens, features]`."""
+        if self.kind != "vision":
+            return tokens.T if self.kind == "sound" else tokens
+        (time, rows, columns), patch = self.grid(config), config.latent_patch_size
+        height, width = self.latents.shape[-2:]
+        patches = torch.einsum("thwpqc->cthpwq", tokens.view(time, rows, columns, patch, patch, -1))
+        return patches.reshape(1, -1, time, rows * patch, columns * patch)[..., :height, :width]
+
+    def positions(self, prompt_length: int, config: ModelConfig) -> Tensor:  # [tokens, 3] float32
+        """Streams share one clock, which starts a fixed margin after the prompt."""
+        origin = prompt_length + config.unified_3d_mrope_temporal_modality_margin
+        time, rows, columns = (torch.arange(size, dtype=torch.float32) for size in self.grid(config))
+        time = time + self.first_step
+        if config.enable_fps_modulation and self.length > 1:
+            steps_per_second = self.rate / (FRAMES_PER_LATENT if self.kind == "vision" else 1)
+            time = time / steps_per_second * (config.base_fps / (1 if self.kind == "sound" else FRAMES_PER_LATENT))
+        corner = 0 if config.unified_3d_mrope_reset_spatial_ids else origin
+        return torch.cartesian_prod(time + origin, rows + corner, columns + corner)

@@ -1,0 +1,1 @@
+"""Precision policies, number formats and the linear layers that run them."""

@@ -1,0 +1,1 @@
+"""Triton versions of the operations in `cosmos3.quant.ops`."""

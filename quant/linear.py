@@ -1,0 +1,103 @@
+"""Linear layers with two paths over one copy of their weights: A16 and native."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosmos3.quant import ops
+from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
+from cosmos3.quant.ops import InputFormat, Quantized
+
+TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
+
+
+class Linear(nn.Module):
+    """A dense linear without bias. Quantized formats subclass it; buffers have the checkpoint's names."""
+
+    format: ClassVar[Format] = Format.DENSE
+    weight: Tensor
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        for name, (shape, dtype) in self.layout(in_features, out_features).items():
+            self.register_buffer(name, torch.empty(shape, dtype=dtype))
+
+    @staticmethod
+    def layout(in_features: int, out_features: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        return {"weight": ((out_features, in_features), torch.bfloat16)}
+
+    @staticmethod
+    def pack(weight: Tensor, input_amax: Tensor) -> dict[str, Tensor]:
+        """The tensors to store for a dense `weight` whose inputs reach `input_amax`."""
+        return {"weight": weight}
+
+    def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return self.weight[rows].to(dtype)
+
+    def input_format(self) -> InputFormat:
+        raise NotImplementedError("A dense linear has no native path.")
+
+    def native(self, x: Quantized) -> Tensor:
+        raise NotImplementedError("A dense linear has no native path.")
+
+    def a16(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return F.linear(x, self.decode(slice(None), x.dtype))
+        fast = x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()
+        operand = x if fast else x.float()
+        return self.by_tiles(lambda rows: F.linear(operand, self.decode(rows, operand.dtype)), len(x), x.dtype)
+
+    def by_tiles(self, multiply: Callable[[slice], Tensor], count: int, dtype: torch.dtype) -> Tensor:
+        """Gather `multiply` over tiles of the weight's rows, so that no whole weight is ever expanded."""
+        if self.out_features <= TILE_ROWS:
+            return multiply(slice(None)).to(dtype)
+        out = torch.empty(count, self.out_features, dtype=dtype)
+        for start in range(0, self.out_features, TILE_ROWS):
+            rows = slice(start, start + TILE_ROWS)
+            out[:, rows] = multiply(rows)
+        return out
+
+    def forward(self, x: Tensor | Quantized, native: bool = False) -> Tensor:  # [rows, in] -> [rows, out]
+        if isinstance(x, Quantized):
+            return self.native(x)
+        if native and runs_natively(self.format, x.device):
+            return self.native(ops.quantize(x, self.input_format()))
+        return self.a16(x)
+
+
+class LinearGroup(nn.Module):
+    """Linears that read the same input, and so can share one quantization of it."""
+
+    def __init__(self, **linears: Linear) -> None:
+        super().__init__()
+        for name, linear in linears.items():
+            self.add_module(name, linear)
+        self.shares_input = False
+
+    def __iter__(self) -> Iterator[Linear]:
+        return (linear for linear in self.children() if isinstance(linear, Linear))
+
+    def compare_input_scales(self) -> None:
+        """Call once the weights are in. Calibration gives a group one input scale, but no format demands it."""
+        first, *rest = self
+        if first.format is not Format.DENSE and all(linear.format is first.format for linear in rest):
+            scales = [linear.input_format().scale for linear in self]
+            self.shares_input = len({float(s) for s in scales if s is not None and not s.is_meta}) <= 1
+
+    def shared_format(self, native: bool) -> InputFormat | None:
+        """The format in which every member takes its input, if there is one: the producer can then quantize."""
+        first = next(iter(self))
+        if native and self.shares_input and runs_natively(first.format, first.weight.device):
+            return first.input_format()
+        return None
+
+    def forward(self, x: Tensor | Quantized, native: bool) -> list[Tensor]:
+        if isinstance(x, Tensor) and (target := self.shared_format(native)):
+            x = ops.quantize(x, target)
+        return [linear(x, native) for linear in self]

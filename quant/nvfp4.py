@@ -1,0 +1,67 @@
+"""NVFP4: E2M1 codes with an E4M3 scale per 16 channels and a float32 scale per tensor, as ModelOpt stores them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cosmos3.quant import ops
+from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
+from cosmos3.quant.fp8 import static_scale
+from cosmos3.quant.linear import Linear
+from cosmos3.quant.ops import InputFormat, Quantized
+
+SMALLEST_E4M3 = 2.0**-9
+
+
+class Nvfp4Linear(Linear):
+    format = Format.NVFP4
+    weight_scale: Tensor
+    weight_scale_2: Tensor
+    input_scale: Tensor
+
+    @staticmethod
+    def layout(in_features: int, out_features: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        return {
+            "weight": ((out_features, in_features // 2), torch.uint8),
+            "weight_scale": ((out_features, in_features // NVFP4_BLOCK), torch.float8_e4m3fn),
+            "weight_scale_2": ((), torch.float32),
+            "input_scale": ((), torch.float32),
+        }
+
+    @staticmethod
+    def pack(weight: Tensor, input_amax: Tensor) -> dict[str, Tensor]:
+        scale = static_scale(weight.abs().max(), FP4_MAX * FP8_MAX)
+        blocks = weight.float().unflatten(-1, (-1, NVFP4_BLOCK))
+        block_scale = blocks.abs().amax(-1) / (FP4_MAX * scale)
+        block_scale = ops.to_e4m3(torch.where(block_scale > 0, block_scale, 1.0).clamp(min=SMALLEST_E4M3))
+        return {
+            "weight": ops.pack_e2m1((blocks / (block_scale.float() * scale)[..., None]).flatten(-2)),
+            "weight_scale": block_scale,
+            "weight_scale_2": scale,
+            "input_scale": static_scale(input_amax, FP4_MAX * FP8_MAX),
+        }
+
+    def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return ops.decode_nvfp4(self.weight[rows], self.weight_scale[rows], self.weight_scale_2, dtype)
+
+    def input_format(self) -> InputFormat:
+        return InputFormat(self.format, self.input_scale)
+
+    def native(self, x: Quantized) -> Tensor:
+        assert x.block_scale is not None
+        if x.codes.is_cpu:
+            return self.a16(ops.decode_nvfp4(x.codes, x.block_scale, x.scale, torch.float32)).to(x.dtype)
+        two_levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+        swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+        # The weight's scales are swizzled at each call, which keeps one copy of them for both paths.
+        return F.scaled_mm(
+            x.codes.view(torch.float4_e2m1fn_x2),
+            self.weight.view(torch.float4_e2m1fn_x2).T,
+            [ops.swizzle(x.block_scale), x.scale],
+            two_levels,
+            [ops.swizzle(self.weight_scale), self.weight_scale_2],
+            two_levels,
+            swizzles,
+            swizzles,
+            output_dtype=x.dtype,
+        )
