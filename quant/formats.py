@@ -35,7 +35,8 @@ def runs_natively(fmt: Format, device: torch.device) -> bool:
         return False
     if device.type != "cuda" or not torch.cuda.is_available():
         return True
-    return torch.cuda.get_device_capability(device) >= FIRST_CAPABILITY[fmt]
+    card = torch.cuda.get_device_properties(device)  # The query that `torch.compile` folds into a constant.
+    return (card.major, card.minor) >= FIRST_CAPABILITY[fmt]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.fp8 import static_scale
 from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.ops import InputFormat, Quantized
+from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
 
 MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
 
@@ -38,15 +38,21 @@ class Int8Linear(Linear):
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_int8(self.weight[rows], self.weight_scale[rows], dtype)
 
+    def stored(self) -> StoredWeight:
+        return StoredWeight(self.format, self.weight, self.weight_scale)
+
     def input_format(self) -> InputFormat:
         return InputFormat(self.format, None)
 
     def native(self, x: Quantized) -> Tensor:
-        count = len(x.codes)
         if x.codes.is_cpu:
-            multiply = fastest_kernel()(x.codes)
+            multiply, count = fastest_kernel()(x.codes), len(x.codes)
             return self.by_tiles(
                 lambda rows: multiply(self.weight[rows]).mul_(self.weight_scale[rows].T).mul_(x.scale), count, x.dtype
             )
-        codes = x.codes if count >= MIN_CUDA_ROWS else F.pad(x.codes, (0, 0, 0, MIN_CUDA_ROWS - count))
+        return self.scaled_mm(x)
+
+    def scaled_mm(self, x: Quantized) -> Tensor:
+        count = x.codes.shape[0]
+        codes = x.codes.contiguous() if count >= MIN_CUDA_ROWS else F.pad(x.codes, (0, 0, 0, MIN_CUDA_ROWS - count))
         return ops.scale_sums(torch._int_mm(codes, self.weight.T)[:count], x.scale, self.weight_scale, x.dtype)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
-from cosmos3.quant.ops import InputFormat, Quantized
+from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
+FEW_ROWS = 64  # Up to here a card spends its time on reading the weight, so it decodes inside the matmul.
 
 
 class Linear(nn.Module):
@@ -40,6 +41,9 @@ class Linear(nn.Module):
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return self.weight[rows].to(dtype)
 
+    def stored(self) -> StoredWeight:
+        raise NotImplementedError("A dense linear has nothing to decode.")
+
     def input_format(self) -> InputFormat:
         raise NotImplementedError("A dense linear has no native path.")
 
@@ -48,6 +52,8 @@ class Linear(nn.Module):
 
     def a16(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
+            if self.format is not Format.DENSE and x.shape[0] <= FEW_ROWS:
+                return ops.decode_matmul(x, self.stored())
             return F.linear(x, self.decode(slice(None), x.dtype))
         fast = x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()
         operand = x if fast else x.float()

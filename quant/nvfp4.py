@@ -1,14 +1,14 @@
 """NVFP4: E2M1 codes with an E4M3 scale per 16 channels and a float32 scale per tensor, as ModelOpt stores them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.quant import ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.fp8 import static_scale
+from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.ops import InputFormat, Quantized
+from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
 
 SMALLEST_E4M3 = 2.0**-9
 
@@ -44,6 +44,9 @@ class Nvfp4Linear(Linear):
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_nvfp4(self.weight[rows], self.weight_scale[rows], self.weight_scale_2, dtype)
 
+    def stored(self) -> StoredWeight:
+        return StoredWeight(self.format, self.weight, self.weight_scale_2, self.weight_scale)
+
     def input_format(self) -> InputFormat:
         return InputFormat(self.format, self.input_scale)
 
@@ -51,17 +54,11 @@ class Nvfp4Linear(Linear):
         assert x.block_scale is not None
         if x.codes.is_cpu:
             return self.a16(ops.decode_nvfp4(x.codes, x.block_scale, x.scale, torch.float32)).to(x.dtype)
-        two_levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
-        swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+        return self.scaled_mm(x)
+
+    def scaled_mm(self, x: Quantized) -> Tensor:
+        assert x.block_scale is not None
         # The weight's scales are swizzled at each call, which keeps one copy of them for both paths.
-        return F.scaled_mm(
-            x.codes.view(torch.float4_e2m1fn_x2),
-            self.weight.view(torch.float4_e2m1fn_x2).T,
-            [ops.swizzle(x.block_scale), x.scale],
-            two_levels,
-            [ops.swizzle(self.weight_scale), self.weight_scale_2],
-            two_levels,
-            swizzles,
-            swizzles,
-            output_dtype=x.dtype,
-        )
+        scales = [ops.swizzle(x.block_scale), x.scale]
+        weight_scales = [ops.swizzle(self.weight_scale), self.weight_scale_2]
+        return scaled_matmul(x.codes, self.weight, scales, weight_scales, x.dtype)

@@ -1,0 +1,117 @@
+"""Flash-style attention whose scores come from INT8 queries and keys."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cosmos3.quant.formats import Format
+from cosmos3.quant.kernels.numbers import INF, indices
+from cosmos3.quant.kernels.rowwise import quantize
+from cosmos3.quant.ops import InputFormat
+
+QUERIES, KEYS = 128, 64  # Per tile. With three stages, heads of 128 fit the 99 KB of the smallest cards.
+MIN_CHANNELS = 32  # Of the INT8 matmul instruction.
+
+
+@triton.jit
+def _attend_to_tile(
+    queries: tl.tensor,  # [QUERIES, CHANNELS] int8
+    query_scale: tl.tensor,  # [QUERIES]
+    peak: tl.tensor,  # [QUERIES]: the highest score so far,
+    total: tl.tensor,  # the sum of the weights relative to it,
+    mixed: tl.tensor,  # and [QUERIES, CHANNELS], the values under those weights.
+    k: tl.tensor,
+    k_scale: tl.tensor,
+    v: tl.tensor,
+    keys: tl.tensor,  # [KEYS]
+    key_count: int,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    channels = tl.arange(0, CHANNELS)[None, :]
+    present = keys < key_count if RAGGED else tl.full(keys.shape, True, tl.int1)
+    offsets, mask = keys[:, None] * (KV_HEADS * HEAD_DIM) + channels, present[:, None] & (channels < HEAD_DIM)
+    sums = tl.dot(queries, tl.trans(tl.load(k + offsets, mask, other=0)), out_dtype=tl.int32)
+    scores = sums.to(tl.float32) * tl.load(k_scale + keys, present, other=0.0)[None, :] * query_scale[:, None]
+    if RAGGED:
+        scores = tl.where(present[None, :], scores, -INF)
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    values = tl.load(v + offsets, mask, other=0.0)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
+    return new_peak, total * decay + tl.sum(weights, 1), mixed
+
+
+@triton.jit(do_not_specialize=["query_count", "key_count", "heads"])
+def _attention(
+    q: tl.tensor,
+    q_scale: tl.tensor,  # [queries, heads]
+    k: tl.tensor,
+    k_scale: tl.tensor,  # [kv_heads, keys]
+    v: tl.tensor,
+    out: tl.tensor,
+    query_count: int,
+    key_count: int,
+    heads: int,
+    temperature: float,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    head = tl.program_id(1).to(tl.int64)
+    kv_head = head // (heads // KV_HEADS)  # The heads of a group read the same memory.
+    k, v, k_scale = k + kv_head * HEAD_DIM, v + kv_head * HEAD_DIM, k_scale + kv_head * key_count
+
+    tokens, channels = indices(tl.program_id(0), QUERIES), tl.arange(0, CHANNELS)[None, :]
+    rows, present = tokens * heads + head, tokens < query_count
+    offsets, mask = rows[:, None] * HEAD_DIM + channels, present[:, None] & (channels < HEAD_DIM)
+    queries = tl.load(q + offsets, mask, other=0)
+    scale = tl.load(q_scale + rows, present, other=0.0) * temperature
+
+    peak, total = tl.full((QUERIES,), -INF, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, CHANNELS), tl.float32)
+    last = (key_count - 1) // KEYS  # Only this tile pays for a mask.
+    for tile in range(last):
+        keys = indices(tile, KEYS)
+        peak, total, mixed = _attend_to_tile(
+            queries, scale, peak, total, mixed, k, k_scale, v, keys, key_count, KV_HEADS, HEAD_DIM, CHANNELS, False
+        )
+    rest = indices(last, KEYS)
+    peak, total, mixed = _attend_to_tile(
+        queries, scale, peak, total, mixed, k, k_scale, v, rest, key_count, KV_HEADS, HEAD_DIM, CHANNELS, True
+    )
+    tl.store(out + offsets, (mixed / total[:, None]).to(out.dtype.element_ty), mask)
+
+
+def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    (query_count, heads, head_dim), (key_count, kv_heads, _) = q.shape, k.shape
+    per_row = InputFormat(Format.INT8, None)
+    queries, keys = quantize(q, per_row), quantize(k - k.mean(0, dtype=torch.float32), per_row)
+    out = v.new_empty(q.shape)
+    _attention[triton.cdiv(query_count, QUERIES), heads](
+        queries.codes,
+        queries.scale,
+        keys.codes,
+        keys.scale[..., 0].T.contiguous(),
+        v.contiguous(),
+        out,
+        query_count,
+        key_count,
+        heads,
+        math.log2(math.e) / math.sqrt(head_dim),  # The kernel's exponentials are in base 2.
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        CHANNELS=max(triton.next_power_of_2(head_dim), MIN_CHANNELS),
+        QUERIES=QUERIES,
+        KEYS=KEYS,
+        num_warps=8,
+        num_stages=3,
+    )
+    return out

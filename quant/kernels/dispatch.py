@@ -1,0 +1,102 @@
+"""Choose between an operation's torch version and its kernel, which must first pass a check on the card at hand."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from cosmos3.errors import warn
+from cosmos3.quant.formats import runs_natively
+from cosmos3.quant.kernels.variants import HOMES, Variant, all_variants
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_lock = threading.RLock()
+_faults: dict[tuple[torch.device, Variant], str | None] = {}  # None: the kernel passed.
+_warned: set[tuple[torch.device, str]] = set()
+
+
+def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
+    """On a card, run the Triton kernel of the same name in place of `reference`."""
+    op, signature = reference.__name__, inspect.signature(reference)
+
+    @functools.wraps(reference)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():  # The compiler fuses the torch version by itself.
+            return reference(*args, **kwargs)
+        inputs: tuple[Any, ...] = signature.bind(*args, **kwargs).args if kwargs else args
+        if _on_card(inputs[0]) and inputs[0].numel() and not _needs_gradient(inputs):
+            variant = Variant.of_call(op, inputs)
+            with torch.cuda.device_of(inputs[0]):  # Triton launches on the current card, wherever the tensors are.
+                if variant.has_kernel and _trusted(variant, inputs[0].device):
+                    return variant.kernel()(*inputs)
+        return reference(*args, **kwargs)
+
+    return run
+
+
+def kernel_report(device: torch.device | str) -> dict[str, str]:
+    """What runs each operation on `device`. On a card this compiles and checks every kernel at Nano's sizes."""
+    from cosmos3.quant.attention import attention_backend  # That module imports this one.
+
+    device = torch.device(device)
+    if device.type != "cuda":
+        return dict.fromkeys(HOMES, "torch") | {"attention": attention_backend(device)}
+    if not torch.cuda.is_available():
+        return dict.fromkeys([*HOMES, "attention"], "unknown: no CUDA device is visible")
+    faults: dict[str, list[str]] = {op: [] for op in HOMES}
+    with torch.cuda.device(device):
+        device = torch.device("cuda", torch.cuda.current_device())
+        for variant in all_variants():
+            usable = variant.native_format is None or runs_natively(variant.native_format, device)
+            if usable and (fault := _fault(variant, device)):
+                faults[variant.op].append(f"{variant}: {fault}" if _has_triton() else fault)
+    report = {op: f"torch ({'; '.join(dict.fromkeys(found))})" if found else "triton" for op, found in faults.items()}
+    return report | {"attention": attention_backend(device)}
+
+
+def _on_card(x: Tensor) -> bool:
+    return x.is_cuda and type(x) is Tensor  # A fake tensor has no memory to hand to a kernel.
+
+
+def _needs_gradient(inputs: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+
+
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _trusted(variant: Variant, device: torch.device) -> bool:
+    if (device, variant) not in _faults and torch.cuda.is_current_stream_capturing():
+        return False  # The check reads its result back, which a capture forbids. A later call will make it.
+    return _fault(variant, device) is None
+
+
+def _fault(variant: Variant, device: torch.device) -> str | None:
+    if (device, variant) not in _faults:
+        with _lock:
+            if (device, variant) not in _faults:
+                _check(variant, device)
+    return _faults[device, variant]
+
+
+def _check(variant: Variant, device: torch.device) -> None:
+    from cosmos3.quant.kernels.selfcheck import find_fault  # That module imports this one.
+
+    if _has_triton():
+        fault = find_fault(variant, device)
+        topic, message = variant.op, f"The Triton kernel {variant} failed its check on {device}: {fault}."
+    else:
+        topic = fault = "triton is not installed"
+        message = f"The fused kernels cannot run on {device}: {fault} (`pip install triton`)."
+    _faults[device, variant] = fault
+    if fault and (device, topic) not in _warned:
+        _warned.add((device, topic))
+        warn(f"{message} The slower torch version runs instead.")

@@ -1,0 +1,121 @@
+"""Run a kernel on seeded inputs and compare it with its torch version on the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from cosmos3.quant import attention, ops
+from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
+from cosmos3.quant.kernels.variants import Variant
+from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
+
+ROWS = 37  # No tile divides it.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}  # Of a value plus its row's RMS.
+FLIPPED_SHARE = 1e-3  # A last-bit difference before a quantizer flips the odd code.
+
+
+def reference(op: str) -> Callable[..., Any]:
+    return getattr(attention if op == "attention_8bit" else ops, op).__wrapped__
+
+
+def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
+    """Arguments for `variant` on the CPU. Rows differ in scale; one holds a NaN, one an infinity and one only zeros."""
+    op, dtype, width, fmt, bare, kv_heads = variant
+    rng = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=rng)
+
+    def scales(*shape: int) -> Tensor:
+        return (0.5 * normal(*shape)).exp()
+
+    def activations(*shape: int) -> Tensor:
+        x = normal(rows, *shape) * scales(rows, *(1 for _ in shape))
+        flat = x.view(rows, -1)
+        flat[1:2, -1], flat[2:3, 0], flat[3:4] = torch.nan, torch.inf, 0
+        return x.to(dtype)
+
+    def stored(fmt: Format, count: int, columns: int) -> StoredWeight:
+        byte = torch.randint(256, (count, columns * fmt.bits // 8), generator=rng, dtype=torch.uint8)
+        if fmt is Format.INT8:
+            return StoredWeight(fmt, byte.view(torch.int8), scales(count, 1) / 1000)
+        if fmt is Format.NVFP4:
+            block_scale = ops.to_e4m3(scales(count, columns // NVFP4_BLOCK) ** 6)
+            return StoredWeight(fmt, byte, scales() / 1000, block_scale)
+        byte[1:][byte[1:] & 0x7F == 0x7F] = 0  # Only the first row keeps its NaNs.
+        return StoredWeight(fmt, byte.view(torch.float8_e4m3fn), scales() / 1000)
+
+    # These scales clip the largest activations.
+    static = {Format.FP8: torch.tensor(5 / FP8_MAX), Format.NVFP4: torch.tensor(5 / (FP4_MAX * FP8_MAX))}
+    target = () if fmt is None else (InputFormat(fmt, static.get(fmt)),)
+    match op:
+        case "quantize":
+            return activations(width), *target
+        case "rms_norm" | "rms_norm_quantize":
+            return activations(width), scales(width).to(dtype), 1e-2, *target
+        case "activate" | "activate_quantize":
+            return activations(width), None if bare else (2 * normal(rows, width)).to(dtype), *target
+        case "norm_rope":
+            angles = 3 * normal(rows, width // 2)
+            return activations(3, width), None if bare else scales(width).to(dtype), 1e-2, angles.cos(), angles.sin()
+        case "decode_fp8" | "decode_int8":
+            return *stored(Format(op.removeprefix("decode_")), rows, width)[1:3], dtype
+        case "decode_nvfp4":
+            weight = stored(Format.NVFP4, rows, 2 * width)
+            return weight.codes, weight.block_scale, weight.scale, dtype
+        case "decode_matmul" if fmt is not None:
+            return activations(width), stored(fmt, 2 * rows + 1, width)
+        case "scale_sums":
+            sums = (1e7 * normal(rows, width)).int()
+            return sums, activations(1).float() / 1000, scales(width, 1) / 1000, dtype
+        case "attention_8bit":
+            keys, values = (normal(8 * rows + 1, kv_heads, width) for _ in range(2))
+            return activations(2 * kv_heads, width) / 2, (keys + 4 * normal(width)).to(dtype), values.to(dtype)
+    raise ValueError(f"There is no probe for {variant}.")
+
+
+def values_of(result: Tensor | Quantized) -> Tensor:
+    """In float32, on the CPU."""
+    result = moved(result, torch.device("cpu"))
+    if isinstance(result, Tensor):
+        return result.float()
+    if result.block_scale is None:
+        return result.codes.float() * result.scale
+    return ops.decode_nvfp4(result.codes, result.block_scale, result.scale, torch.float32)
+
+
+def moved(tensors: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(device), tensors)
+
+
+def difference(result: Tensor | Quantized, expected: Tensor | Quantized) -> str | None:
+    """How `result` departs from `expected` by more than rounding, if it does."""
+    got, wanted = values_of(result), values_of(expected)
+    if (got.shape, result.dtype) != (wanted.shape, expected.dtype):
+        return f"it gives {result.dtype} {list(got.shape)} for {expected.dtype} {list(wanted.shape)}"
+    if not torch.equal(got.isfinite(), wanted.isfinite()):
+        return "its non-finite values are not where torch's are"
+    got, wanted = (x.nan_to_num(0, 0, 0) for x in (got, wanted))
+    allowed = TOLERANCE[expected.dtype] * (wanted.abs() + wanted.square().mean(-1, keepdim=True).sqrt())
+    wrong = int(((got - wanted).abs() > allowed).sum())
+    if wrong > (FLIPPED_SHARE * wanted.numel() if isinstance(expected, Quantized) else 0):
+        return f"{wrong} of {wanted.numel()} values differ from torch's"
+    return None
+
+
+def find_fault(variant: Variant, device: torch.device, rows: int = ROWS) -> str | None:
+    """Why the kernel cannot be trusted on `device`, if it cannot."""
+    with torch.device("cpu"):
+        args = probe(variant, rows)
+        expected = reference(variant.op)(*args)
+    try:
+        result = variant.kernel()(*moved(args, device))
+    except torch.OutOfMemoryError:
+        raise  # That says nothing about the kernel.
+    except Exception as error:  # Triton's compiler, assembler and launcher share no class of error.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return f"{type(error).__name__}: {last_line}"
+    return difference(result, expected)

@@ -1,0 +1,84 @@
+"""The operations that have a kernel, and what tells one compiled form of a kernel from another."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+
+from cosmos3.quant.formats import Format
+
+QUANTIZED = (Format.FP8, Format.INT8, Format.NVFP4)
+
+# The module of this package that holds each operation's kernel, under the operation's own name and signature.
+HOMES = {
+    "quantize": "rowwise",
+    "rms_norm": "rowwise",
+    "rms_norm_quantize": "rowwise",
+    "activate": "rowwise",
+    "activate_quantize": "rowwise",
+    "norm_rope": "rope",
+    "decode_fp8": "weights",
+    "decode_int8": "weights",
+    "decode_nvfp4": "weights",
+    "decode_matmul": "weights",
+    "scale_sums": "weights",
+    "attention_8bit": "attention",
+}
+
+
+class Variant(NamedTuple):
+    op: str
+    dtype: torch.dtype  # Of the activations.
+    width: int  # The last axis of the first argument.
+    format: Format | None = None
+    bare: bool = False  # The optional argument, a gate or a norm's weight, is None.
+    kv_heads: int = 0
+
+    @classmethod
+    def of_call(cls, op: str, args: tuple[Any, ...]) -> "Variant":
+        dtype = args[-1] if isinstance(args[-1], torch.dtype) else args[0].dtype
+        kv_heads = args[1].shape[1] if op == "attention_8bit" else 0
+        return cls(op, dtype, args[0].shape[-1], getattr(args[-1], "format", None), args[1] is None, kv_heads)
+
+    def __str__(self) -> str:
+        details = [self.format, str(self.dtype).removeprefix("torch."), f"width {self.width}"]
+        if self.bare:
+            details.append("no norm" if self.op == "norm_rope" else "relu2")
+        return f"{self.op} ({', '.join(filter(None, details))})"
+
+    @property
+    def has_kernel(self) -> bool:
+        """Tensor cores would round float32 operands, so torch keeps those matmuls."""
+        if self.dtype == torch.float32:
+            return self.op not in ("decode_matmul", "attention_8bit")
+        return self.dtype in (torch.bfloat16, torch.float16)
+
+    @property
+    def native_format(self) -> Format | None:
+        """The format that a card must multiply in to run this. Any card can decode any format."""
+        if self.op == "attention_8bit":
+            return Format.INT8
+        return self.format if self.op.endswith("quantize") else None
+
+    def kernel(self) -> Callable[..., Any]:
+        """This imports triton."""
+        return getattr(import_module(f"cosmos3.quant.kernels.{HOMES[self.op]}"), self.op)
+
+
+def all_variants(
+    dtype: torch.dtype = torch.bfloat16, hidden: int = 4096, mlp: int = 12288, head_dim: int = 128, kv_heads: int = 8
+) -> Iterator[Variant]:
+    """Every operation in every format, by default at Nano's sizes."""
+    yield Variant("rms_norm", dtype, hidden)
+    for bare in (False, True):
+        yield Variant("activate", dtype, mlp, bare=bare)
+        yield Variant("norm_rope", dtype, head_dim, bare=bare)
+    for fmt in QUANTIZED:
+        yield Variant("quantize", dtype, hidden, fmt)
+        yield Variant("rms_norm_quantize", dtype, hidden, fmt)
+        yield from (Variant("activate_quantize", dtype, mlp, fmt, bare) for bare in (False, True))
+        yield Variant(f"decode_{fmt}", dtype, hidden * fmt.bits // 8)
+        yield Variant("decode_matmul", dtype, hidden, fmt)
+    yield Variant("scale_sums", dtype, hidden)
+    yield Variant("attention_8bit", dtype, head_dim, kv_heads=kv_heads)
