@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.lora import BlockLora
 from cosmos3.model.rope import Rope
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.linear import LinearGroup
+from cosmos3.quant.ops import InputFormat, Quantized
 from cosmos3.quant.precision import BlockPrecision
 from cosmos3.quant.registry import LINEARS
 
@@ -50,22 +52,42 @@ class Block(nn.Module):
         for group in (self.qkv, self.out, self.up, self.down):
             group.compare_input_scales()
 
-    def before_attention(self, x: Tensor, rope: Rope, precision: BlockPrecision) -> tuple[Tensor, ...]:
+    def before_attention(
+        self, x: Tensor, rope: Rope, precision: BlockPrecision, lora: BlockLora | None = None
+    ) -> tuple[Tensor, ...]:
         """Queries, keys, values, and the keys that the generator sees: `[tokens, heads, head_dim]` each."""
-        projected = self._norm_and_project(x, self.attention_norm, self.qkv, precision.qkv)
+        projected = self._project("qkv", self._norm(x, self.attention_norm, "qkv", precision, lora), precision, lora)
         q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in projected)
         keys = ops.norm_rope(k, self.k_norm, self.eps, *rope)
         shared_keys = keys if self.shared_k_norm is None else ops.norm_rope(k, self.shared_k_norm, self.eps, *rope)
         return ops.norm_rope(q, self.q_norm, self.eps, *rope), keys, v, shared_keys
 
-    def after_attention(self, x: Tensor, attended: Tensor, precision: BlockPrecision) -> Tensor:
-        x = x + self.out(attended.flatten(1), precision.out)[0]
-        up, *gates = self._norm_and_project(x, self.mlp_norm, self.up, precision.up)
-        gate, target = gates[0] if gates else None, self.down.shared_format(precision.down)
+    def after_attention(
+        self, x: Tensor, attended: Tensor, precision: BlockPrecision, lora: BlockLora | None = None
+    ) -> Tensor:
+        x = x + self._project("out", attended.flatten(1), precision, lora)[0]
+        up, *gates = self._project("up", self._norm(x, self.mlp_norm, "up", precision, lora), precision, lora)
+        gate, target = gates[0] if gates else None, self._fused_format("down", precision, lora)
         hidden = ops.activate_quantize(up, gate, target) if target else ops.activate(up, gate)
-        return x + self.down(hidden, precision.down)[0]
+        return x + self._project("down", hidden, precision, lora)[0]
 
-    def _norm_and_project(self, x: Tensor, norm: Tensor, group: LinearGroup, native: bool) -> list[Tensor]:
-        target = group.shared_format(native)
-        normed = ops.rms_norm_quantize(x, norm, self.eps, target) if target else ops.rms_norm(x, norm, self.eps)
-        return group(normed, native)
+    def _fused_format(self, group: str, precision: BlockPrecision, lora: BlockLora | None) -> InputFormat | None:
+        """The format in which a group's input can be produced at once. An adapter needs it at 16 bits."""
+        return None if lora and group in lora else getattr(self, group).shared_format(getattr(precision, group))
+
+    def _norm(
+        self, x: Tensor, weight: Tensor, group: str, precision: BlockPrecision, lora: BlockLora | None
+    ) -> Tensor | Quantized:
+        target = self._fused_format(group, precision, lora)
+        return ops.rms_norm_quantize(x, weight, self.eps, target) if target else ops.rms_norm(x, weight, self.eps)
+
+    def _project(
+        self, group: str, x: Tensor | Quantized, precision: BlockPrecision, lora: BlockLora | None
+    ) -> list[Tensor]:
+        linears = getattr(self, group)
+        outputs = linears(x, getattr(precision, group))
+        if not lora or group not in lora:
+            return outputs
+        assert isinstance(x, Tensor)
+        adapters = (lora[group].get(name) for name, _ in linears.named_children())
+        return [y if adapter is None else y + adapter(x) for y, adapter in zip(outputs, adapters, strict=True)]

@@ -10,6 +10,7 @@ from torch import Tensor
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
+from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.rope import Rope, rope_at
 from cosmos3.model.streams import Stream
@@ -35,22 +36,27 @@ class Generator:
     heads: Heads
     blocks: Iterable[Block]
 
+    # Named here so that `CompiledGenerator` can replace them for all blocks at once.
+    before_attention = staticmethod(Block.before_attention)
+    after_attention = staticmethod(Block.after_attention)
+
     def __call__(
-        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int | None = None
+        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int = 2**14, lora: Lora | None = None
     ) -> list[list[Tensor]]:
         """The velocity of each stream of each branch. Branches share one pass over the weights.
 
-        `chunk_rows` bounds how many tokens are in the MLP at once, which is where activations are widest.
+        `chunk_rows` bounds how many tokens go through the linears at once, which is where activations are widest.
         """
+        heads = self.heads if lora is None or lora.heads is None else lora.heads
         streams = [(branch, stream) for branch in branches for stream in branch.streams]
-        x = torch.cat([self.heads.embed(stream, branch.timestep) for branch, stream in streams])
+        x = torch.cat([heads.embed(stream, branch.timestep) for branch, stream in streams])
         positions = torch.cat([stream.positions(branch.prompt.length, self.config) for branch, stream in streams])
         rope = rope_at(positions.to(x.device), self.config)
         counts = [branch.token_counts(self.config) for branch in branches]
         prompts = [branch.prompt for branch in branches]
-        x = self.run_blocks(x, rope, prompts, [sum(count) for count in counts], precision, chunk_rows)
+        x = self.run_blocks(x, rope, prompts, [sum(count) for count in counts], precision, chunk_rows, lora)
         outputs = iter(x.split([tokens for count in counts for tokens in count]))
-        return [[self.heads.velocity(stream, next(outputs)) for stream in branch.streams] for branch in branches]
+        return [[heads.velocity(stream, next(outputs)) for stream in branch.streams] for branch in branches]
 
     def run_blocks(
         self,
@@ -59,15 +65,20 @@ class Generator:
         prompts: Sequence[PromptKV],
         lengths: Sequence[int],  # tokens of each branch
         precision: Precision,
-        chunk_rows: int | None,
+        chunk_rows: int,
+        lora: Lora | None,
     ) -> Tensor:
+        chunks = [slice(start, start + chunk_rows) for start in range(0, len(x), chunk_rows)]
+        heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
+        q, k, v = (x.new_empty(len(x), count, self.config.head_dim) for count in heads)
         for index, block in enumerate(self.blocks):
-            block_precision = precision.of_block(index)
-            attend = attention_8bit if block_precision.attention else attention
-            q, k, v, _ = block.before_attention(x, rope, block_precision)
+            mode, adapters = precision.of_block(index), lora.generator[index] if lora else None
+            attend = attention_8bit if mode.attention else attention
+            for rows in chunks:
+                q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
             for prompt, queries, keys, values in zip(prompts, *(y.split(lengths) for y in (q, k, v)), strict=True):
                 keys, values = torch.cat((prompt.keys[index], keys)), torch.cat((prompt.values[index], values))
                 queries.copy_(attend(queries, keys, values))  # In place: each query is read once.
-            for rows, attended in zip(x.split(chunk_rows or len(x)), q.split(chunk_rows or len(x)), strict=True):
-                rows.copy_(block.after_attention(rows, attended, block_precision))
+            for rows in chunks:
+                x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x

@@ -12,6 +12,9 @@ class Rope(NamedTuple):
     cos: Tensor  # [tokens, head_dim // 2] float32
     sin: Tensor
 
+    def of(self, rows: slice) -> "Rope":
+        return Rope(self.cos[rows], self.sin[rows])
+
 
 def rope_at(positions: Tensor, config: ModelConfig) -> Rope:
     """For `positions` `[tokens, 3]` float32. Frequencies take turns among the axes; time gets those left over."""

@@ -1,0 +1,3 @@
+from cosmos3.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,92 @@
+"""Translating the keywords of diffusers' call into request fields and inputs."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from cosmos3.errors import InputError, warn
+from cosmos3.media.pixels import Frame, as_frames
+from cosmos3.pipelines.solver import settings_of
+from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, Cosmos3MixedPrecisionConfig
+from cosmos3.quant.tuned import Policy
+
+SOURCE = "the call"
+DIFFUSERS_REASONERS = {"high_precision": "a16", "base_precision": "native"}
+
+
+def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | None, list[Frame] | None]:
+    """Return the kind of media given and its frames. A path goes into `fields`, as in a sample file."""
+    if image is not None and video is not None:
+        raise InputError(f"{SOURCE}: image and video are both given. Keep one.")
+    kind, media = ("image", image) if image is not None else ("video", video)
+    if kind == "image" and fields.get("num_frames") == 1:
+        warn(f"{SOURCE}: image has no effect when num_frames is 1.")
+        return None, None
+    if media is None:
+        return None, None
+    if isinstance(media, str | os.PathLike):
+        fields["vision_path"] = os.fspath(media)
+        return None, None
+    frames = as_frames(media, kind)
+    if kind == "image" and len(frames) > 1:
+        raise InputError(f"{SOURCE}: image holds {len(frames)} frames. Give one, or pass them as video.")
+    return kind, frames
+
+
+def action_fields(action: Any) -> dict[str, Any]:
+    """From a `diffusers.CosmosActionCondition`."""
+    return {
+        "mode": action.mode,
+        "action_chunk_size": action.chunk_size,
+        "domain_name": action.domain_name,
+        "image_size": action.resolution_tier,
+        "view_point": action.view_point,
+    }
+
+
+def policy_from_keywords(
+    standing: Policy | None, fmt: str | None, first_steps: int | None, last_steps: int | None, reasoner: str | None
+) -> dict[str, Any]:
+    """diffusers' `mixed_precision_*` keywords, which amend the standing policy instead of replacing it."""
+    if str(fmt).lower() not in ("none", "fp8"):
+        raise InputError(f"{SOURCE}: mixed_precision_format is {fmt!r}. Use 'fp8' or 'none'.")
+    if fmt is not None and fmt.lower() == "none":
+        return {POLICY_KEY: {"enabled": False}}
+    given = {
+        "first_steps": first_steps,
+        "last_steps": last_steps,
+        "reasoner": DIFFUSERS_REASONERS.get(str(reasoner).lower(), reasoner),
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    if fmt is None and not given:
+        return {}
+    amendable = isinstance(standing, Cosmos3MixedPrecisionConfig) and standing != ALL_NATIVE
+    return {POLICY_KEY: (asdict(standing) if standing and amendable else {}) | given}
+
+
+def scheduler_config(scheduler: Any) -> dict[str, Any]:
+    settings = json.loads(json.dumps(settings_of(scheduler.config), default=_as_list))
+    return {"_class_name": type(scheduler).__name__, **settings}
+
+
+def seed_of(generator: torch.Generator) -> int | None:
+    """The seed that would give this generator's noise, if there is one."""
+    seed = generator.initial_seed()
+    fresh = torch.Generator().manual_seed(seed).get_state()
+    return seed if generator.device.type == "cpu" and torch.equal(generator.get_state(), fresh) else None
+
+
+def per_prompt(value: Any, count: int, name: str) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) not in (1, count):
+        raise InputError(f"{SOURCE}: {name} has {len(value)} entries for {count} prompt(s). Give one, or one for each.")
+    return list(value) * (count // len(value))
+
+
+def _as_list(value: Any) -> Any:
+    return [float(item) for item in value] if isinstance(value, Iterable) else str(value)

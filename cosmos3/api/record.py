@@ -1,0 +1,48 @@
+"""The run record: a request in full, and what ran it. It is itself a sample file."""
+
+import functools
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.pipelines.memory import MemoryPlan
+from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.request.files import FORMAT_VERSION
+
+
+def make_record(
+    checkpoint: Checkpoint,
+    placement: Placement,
+    precision: PrecisionPlan,
+    memory: MemoryPlan | None,
+    trace: list[str],
+    **run: Any,
+) -> dict[str, Any]:
+    """It holds no times or dates, so that the same run gives the same file."""
+    source = checkpoint.source
+    return {
+        "format_version": FORMAT_VERSION,
+        **precision.request.to_fields(),
+        "precision_trace": trace,
+        "pinned_share": precision.pinned_share(checkpoint.model),
+        "peak_bytes": memory and memory.peak_bytes,
+        "run": {
+            "model": source.name,
+            "revision": source.revision,
+            "commit": source.commit,
+            "device": str(placement.device),
+            "dtype": placement.dtype_name,
+            "memory_plan": memory and {key: value for key, value in vars(memory).items() if key != "peak_bytes"},
+            "versions": {package: _version(package) for package in ("cosmos3", "torch")},
+            **run,
+        },
+    }
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

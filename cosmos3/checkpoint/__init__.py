@@ -1,0 +1,1 @@
+"""Finding, checking and loading a checkpoint. Nothing in one is ever unpickled or run."""

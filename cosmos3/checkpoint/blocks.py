@@ -1,0 +1,61 @@
+"""The blocks of one tower, of which any number may stay on the device."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from cosmos3.model.block import Block
+
+
+class Blocks:
+    """Iterates over a tower. A block that does not stay is loaded while the one before it runs, and then dropped."""
+
+    def __init__(self, count: int, load: Callable[[int], Block], device: torch.device) -> None:
+        self.count, self.load, self.device = count, load, device
+        self._resident: dict[int, Block] = {}
+        self._limit = 0
+
+    @property
+    def is_resident(self) -> bool:
+        return len(self._resident) == self.count
+
+    def keep(self, limit: int) -> None:
+        """Let the first `limit` blocks stay once they are loaded, and drop the others now."""
+        self._limit = limit
+        self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
+
+    def __iter__(self) -> Iterator[Block]:
+        if len(resident := self._resident) == self.count:
+            yield from (resident[index] for index in range(self.count))
+            return
+        with ThreadPoolExecutor(1) as loader:
+            upcoming: Future[Block] = loader.submit(self._prefetch, 0)
+            for index in range(self.count):
+                block = upcoming.result()
+                if index + 1 < self.count:
+                    upcoming = loader.submit(self._prefetch, index + 1)
+                yield block
+                if self.device.type == "cuda" and index not in self._resident:
+                    # The block's memory belongs to the copying stream, which would reuse it under running kernels.
+                    torch.cuda.current_stream(self.device).synchronize()
+
+    def _get(self, index: int) -> Block:
+        if (block := self._resident.get(index)) is None:
+            block = self.load(index)
+            if index < self._limit:
+                self._resident[index] = block
+        return block
+
+    def _prefetch(self, index: int) -> Block:
+        if self.device.type != "cuda":
+            return self._get(index)
+        with torch.cuda.stream(self._copying):
+            block = self._get(index)
+        self._copying.synchronize()
+        return block
+
+    @functools.cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)

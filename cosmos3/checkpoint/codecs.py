@@ -1,0 +1,117 @@
+"""diffusers' video VAE and sound tokenizer, driven so that calls share no state and frames come in chunks."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
+from torch import Tensor
+
+from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.source import Source
+from cosmos3.errors import InputError
+from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.request.documents import read_mapping
+
+TILE_OVERLAP = 4  # In latents.
+
+
+def load_component(cls: Any, source: Source, component: str, dtype: torch.dtype) -> Any:
+    folder = Shards(source, component).folder
+    try:
+        module, report = cls.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True, output_loading_info=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). Download it again.") from None
+    if report["missing_keys"]:
+        raise InputError(f"{folder}: the tensor {min(report['missing_keys'])} is missing. Download it again.")
+    return module.requires_grad_(False)
+
+
+class VideoCodec:
+    def __init__(self, vae: AutoencoderKLWan) -> None:
+        self.vae = vae
+        self.patch = vae.config.patch_size or 1
+        self.mean, self.std = (
+            torch.tensor(values, device=vae.device).view(-1, 1, 1, 1)
+            for values in (vae.config.latents_mean, vae.config.latents_std)
+        )
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """`[4k + 1, 3, height, width]` in [-1, 1] to normalised float32 latents `[1, channels, k + 1, h, w]`."""
+        history = _empty_history(self.vae.encoder)
+        encoded = []
+        for chunk in (pixels[:1], *(pixels[1:].split(FRAMES_PER_LATENT) if len(pixels) > 1 else ())):
+            x = patchify(chunk.transpose(0, 1)[None].to(self.vae.device, self.vae.dtype).contiguous(), self.patch)
+            encoded.append(self.vae.encoder(x, feat_cache=history, feat_idx=[0]))
+        posterior_mean = self.vae.quant_conv(torch.cat(encoded, 2)).chunk(2, 1)[0]
+        return (posterior_mean.float() - self.mean) / self.std
+
+    def decode(self, latents: Tensor, tile: int | None = None) -> Iterator[Tensor]:
+        """Yield float32 `[frames, 3, height, width]` in [0, 1]. `tile` bounds the latents' side decoded at once."""
+        if tile is not None and max(latents.shape[-2:]) > tile:
+            yield from (chunk.float() for chunk in self._decode_tiles(latents, tile).split(FRAMES_PER_LATENT))
+            return
+        history = _empty_history(self.vae.decoder)
+        for index, latent in enumerate(latents.split(1, 2)):
+            x = self.vae.post_quant_conv((latent * self.std + self.mean).to(self.vae.dtype))
+            x = self.vae.decoder(x, feat_cache=history, feat_idx=[0], first_chunk=index == 0)
+            yield unpatchify(x, self.patch)[0].transpose(0, 1).float().clamp(-1, 1) / 2 + 0.5
+
+    def _decode_tiles(self, latents: Tensor, tile: int) -> Tensor:
+        """Blend overlapping tiles on the host. The decoder sees far, so this is close to the whole, not equal."""
+        scale = self.vae.config.scale_factor_spatial
+        time, height, width = latents.shape[-3:]
+        clip = torch.zeros(FRAMES_PER_LATENT * (time - 1) + 1, 3, height * scale, width * scale, dtype=torch.float16)
+        for top, row_weight in _tiles(height, tile, scale):
+            for left, column_weight in _tiles(width, tile, scale):
+                area = clip[..., top * scale : (top + tile) * scale, left * scale : (left + tile) * scale]
+                done = 0
+                for frames in self.decode(latents[..., top : top + tile, left : left + tile]):
+                    area[done : done + len(frames)] += frames.cpu() * row_weight[:, None] * column_weight
+                    done += len(frames)
+        return clip.clamp_(0, 1)
+
+
+class SoundCodec:
+    """Its weights are large and few runs need them, so they are fetched and loaded on first use."""
+
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        self.source, self.device, self.dtype = source, device, dtype
+
+    @functools.cached_property
+    def config(self) -> Any:
+        with torch.device("meta"):
+            stored = read_mapping(self.source.root / "sound_tokenizer" / "config.json")
+            return Cosmos3AVAEAudioTokenizer.from_config(stored).config
+
+    @functools.cached_property
+    def tokenizer(self) -> Cosmos3AVAEAudioTokenizer:
+        return load_component(Cosmos3AVAEAudioTokenizer, self.source, "sound_tokenizer", self.dtype).to(self.device)
+
+    def latent_length(self, seconds: float) -> int:
+        hop = self.config.hop_size or math.prod(self.config.dec_strides)
+        return math.ceil(int(seconds * self.config.sampling_rate) / hop)
+
+    def decode(self, latents: Tensor) -> Tensor:  # [dim, time] -> [channels, samples]
+        return self.tokenizer.decode(latents[None].to(self.tokenizer.dtype))[0]
+
+
+def _empty_history(module: torch.nn.Module) -> list[Tensor | None]:
+    """A slot for the last frames that each causal convolution saw."""
+    return [None for layer in module.modules() if isinstance(layer, torch.nn.Conv3d)]
+
+
+def _tiles(length: int, tile: int, scale: int) -> Iterator[tuple[int, Tensor]]:
+    """Each tile's first latent, and a weight per pixel. Where tiles overlap their weights sum to one."""
+    starts = range(0, max(length - TILE_OVERLAP, 1), tile - TILE_OVERLAP)
+    ramp = (torch.arange(TILE_OVERLAP * scale) + 0.5) / (TILE_OVERLAP * scale)
+    for start in starts:
+        weight = torch.ones(min(tile, length - start) * scale)
+        if start != starts[0]:
+            weight[: len(ramp)] *= ramp
+        if start != starts[-1]:
+            weight[-len(ramp) :] *= 1 - ramp
+        yield start, weight

@@ -1,0 +1,124 @@
+"""A checkpoint as its config files describe it. This is all that planning a run needs."""
+
+import functools
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.quantization import Quantization, read_quantization
+from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, Source
+from cosmos3.checkpoint.validation import validated
+from cosmos3.errors import InputError
+from cosmos3.model.block import Tower
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.quant.formats import Format
+from cosmos3.quant.precision import LINEAR_GROUPS, group_name
+from cosmos3.request.documents import as_mapping, read_mapping
+from cosmos3.request.files import read_prompt, without_version
+from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer
+from cosmos3.request.resolve import ModelProfile
+
+# For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
+Formats = dict[Tower, list[dict[str, Format]]]
+RESTORE = "Restore the file from the published checkpoint."
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    base_dim: int = 96
+    decoder_base_dim: int | None = None
+    z_dim: int = 16
+    dim_mult: tuple[int, ...] = (1, 2, 4, 4)
+    num_res_blocks: int = 2
+    temperal_downsample: tuple[bool, ...] = (False, True, True)  # Spelled as diffusers spells it.
+    patch_size: int | None = None
+    scale_factor_spatial: int = 8
+    scale_factor_temporal: int = 4
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    model: ModelConfig
+    quantization: Quantization
+    vae: VaeConfig
+    scheduler: dict[str, Any]
+    use_native_flow_schedule: bool
+    profile: ModelProfile
+
+    @functools.cached_property
+    def declared_formats(self) -> Formats:
+        linears = [(group, name) for group, shapes in self.model.linear_shapes.items() for name in shapes]
+        return {
+            tower: [
+                {name: self.quantization.format_of(tower, index, f"{group}.{name}") for group, name in linears}
+                for index in range(self.model.num_hidden_layers)
+            ]
+            for tower in TOWERS
+        }
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    root = source.root
+    _check_layout(source)
+    index = read_mapping(root / "model_index.json")  # Its class names are often old ones, and are not needed.
+    transformer = read_mapping(file := root / "transformer" / "config.json")
+    model = _model_config(transformer, file)
+    quantization = read_quantization(transformer.get("quantization_config"), str(file))
+    vae = validated(VaeConfig, read_mapping(file := root / "vae" / "config.json"), file, RESTORE)
+    if (vae.z_dim, vae.scale_factor_temporal) != (model.latent_channel, FRAMES_PER_LATENT):
+        raise InputError(f"{file}: z_dim must be {model.latent_channel} and scale_factor_temporal 4. {RESTORE}")
+    negative_prompt = root / NEGATIVE_PROMPT_FILE
+    profile = ModelProfile(
+        name=source.name,
+        defaults=_read_defaults(root / DEFAULTS_FILE),
+        pixels_per_latent=vae.scale_factor_spatial,
+        is_edge=model.hidden_act == "relu2",
+        use_system_prompt=bool(index.get("default_use_system_prompt", True)),
+        negative_prompt=read_prompt(negative_prompt) if negative_prompt.exists() else "",
+        has_sound=model.sound_gen and (root / "sound_tokenizer" / "config.json").exists(),
+        action_dim=model.action_dim or 0,
+        action_domains=model.num_embodiment_domains if model.action_gen else 0,
+        policy=quantization.policy,
+        pinnable=frozenset(group_name(i, group) for i in range(model.num_hidden_layers) for group in LINEAR_GROUPS),
+    )
+    scheduler = read_mapping(root / "scheduler" / "scheduler_config.json")
+    return Checkpoint(source, model, quantization, vae, scheduler, bool(index.get("use_native_flow_schedule")), profile)
+
+
+def _check_layout(source: Source) -> None:
+    root = source.root
+    if (root / "model_index.json").exists() or (root / "transformer").is_dir():
+        return
+    if any(any(root.glob(pattern)) for pattern in ("checkpoint.json", "*.safetensors", "*.distcp", "model/*.distcp")):
+        raise InputError(
+            f"{source.name}: has no model_index.json, and looks like a training export. Convert it with NVIDIA's "
+            f"framework: python -m cosmos_framework.scripts.convert_model_to_diffusers --checkpoint-path "
+            f"{source.name} -o OUTPUT (for .distcp shards, run cosmos_framework.scripts.export_model first)."
+        )
+    raise InputError(f"{source.name}: has no model_index.json. Give the top folder of a Cosmos3 checkpoint.")
+
+
+def _model_config(stored: dict[str, Any], file: Path) -> ModelConfig:
+    if not str(stored.get("_class_name", "Cosmos3")).startswith("Cosmos3"):
+        raise InputError(f"{file}: _class_name is {stored['_class_name']!r}. Give a Cosmos3 checkpoint.")
+    known = {field.name: stored[field.name] for field in fields(ModelConfig) if stored.get(field.name) is not None}
+    if isinstance(scaling := stored.get("rope_scaling"), dict) and "mrope_section" in scaling:
+        known.setdefault("rope_axes_dim", scaling["mrope_section"])
+    config = validated(ModelConfig, known, file, RESTORE)
+    for name, value in known.items():
+        if type(value) in (int, float) and value <= 0 and not name.endswith("margin"):
+            raise InputError(f"{file}: {name} is {value}, but must be positive. {RESTORE}")
+    return config
+
+
+def _read_defaults(file: Path) -> Layer:
+    if not file.exists():
+        return Layer(str(file))
+    defaults = without_version(read_mapping(file), str(file)).get("defaults")
+    layer = parse_layer(as_mapping(defaults, f"{file}: defaults"), str(file))
+    if paths := layer.fields.keys() & set(PATH_FIELDS):
+        raise layer.error(paths.pop(), "is refused: a checkpoint may not name files to read. Remove it.")
+    return layer

@@ -1,0 +1,50 @@
+"""Everything that a run needs, loaded."""
+
+import functools
+
+import torch
+from diffusers import AutoencoderKLWan
+
+from cosmos3.checkpoint.blocks import Blocks
+from cosmos3.checkpoint.codecs import SoundCodec, VideoCodec, load_component
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.lora import load_lora, lora_file
+from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.tokenizer import Tokenizer
+from cosmos3.checkpoint.weights import Weights
+from cosmos3.model.compiled import CompiledGenerator
+from cosmos3.model.generator import Generator
+from cosmos3.model.lora import Lora
+from cosmos3.model.reasoner import Reasoner
+
+MAX_LORAS = 8  # Kept on the device between requests.
+
+
+class Model:
+    """Blocks reach the device as a memory plan allows; see `Blocks.keep`."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        self.checkpoint, self.placement, self.config = checkpoint, placement, checkpoint.model
+        source, device, dtype = checkpoint.source, placement.device, placement.dtype
+        self.weights = Weights(checkpoint)
+        self.tokenizer = Tokenizer(source)
+        self.video = VideoCodec(load_component(AutoencoderKLWan, source, "vae", placement.codec_dtype).to(device))
+        self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
+        load = functools.partial(self.weights.block, device=device, dtype=dtype)
+        self.blocks = {
+            tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device) for tower in TOWERS
+        }
+        self.reasoner = Reasoner(self.config, self.weights.embedding(), self.blocks["reasoner"], device, dtype)
+        generator = CompiledGenerator if placement.compile else Generator
+        self.generator = generator(self.config, self.weights.heads(device, dtype), self.blocks["generator"])
+        heads = self.generator.heads
+        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
+
+    def lora(self, path: str | None, scale: float) -> Lora | None:
+        """The same object for the same adapter while its file is unchanged, so that requests can share passes."""
+        return None if path is None else self._loras(path, scale, lora_file(path).stat().st_mtime_ns)
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement.device

@@ -1,0 +1,39 @@
+"""How the tensors of a block are named in a checkpoint, for each tower."""
+
+from cosmos3.model.block import Tower
+
+TOWERS: tuple[Tower, ...] = ("reasoner", "generator")
+EMBEDDING = "embed_tokens.weight"
+TEXT_HEAD = ("norm.weight", "lm_head.weight")  # Generation does not read these.
+# Published FP8 checkpoints repeat each scale under ModelOpt's own names.
+REDUNDANT_SUFFIXES = (".weight_quantizer._scale", ".weight_quantizer._amax", ".input_quantizer._amax")
+
+# fmt: off
+_STORED = {
+    # in `Block`       reasoner                               generator
+    "qkv.q":          ("self_attn.to_q",                      "self_attn.add_q_proj"),
+    "qkv.k":          ("self_attn.to_k",                      "self_attn.add_k_proj"),
+    "qkv.v":          ("self_attn.to_v",                      "self_attn.add_v_proj"),
+    "out.out":        ("self_attn.to_out",                    "self_attn.to_add_out"),
+    "up.up":          ("mlp.up_proj",                         "mlp_moe_gen.up_proj"),
+    "up.gate":        ("mlp.gate_proj",                       "mlp_moe_gen.gate_proj"),
+    "down.down":      ("mlp.down_proj",                       "mlp_moe_gen.down_proj"),
+    "attention_norm": ("input_layernorm.weight",              "input_layernorm_moe_gen.weight"),
+    "mlp_norm":       ("post_attention_layernorm.weight",     "post_attention_layernorm_moe_gen.weight"),
+    "q_norm":         ("self_attn.norm_q.weight",             "self_attn.norm_added_q.weight"),
+    "k_norm":         ("self_attn.norm_k.weight",             "self_attn.norm_added_k.weight"),
+    "shared_k_norm":  ("self_attn.k_norm_und_for_gen.weight", ""),
+}
+# fmt: on
+
+
+def stored_name(tower: Tower, index: int, name: str) -> str:
+    """For a linear ("qkv.q"), one of its tensors ("qkv.q.weight") or a norm of block `index`."""
+    parts = name.split(".")
+    return ".".join((f"layers.{index}", _STORED[".".join(parts[:2])][TOWERS.index(tower)], *parts[2:]))
+
+
+def serving_name(tower: Tower, index: int, linear: str) -> str:
+    """The name under which a mixed checkpoint's `quantized_layers` lists a linear: vLLM-Omni's."""
+    name = stored_name("reasoner", index, linear)
+    return f"language_model.{name}" if tower == "reasoner" else f"gen_{name.replace('self_attn', 'cross_attention')}"

@@ -1,0 +1,115 @@
+"""The `quantization_config` of a checkpoint: its formats and its step policy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, Strict
+
+from cosmos3.checkpoint.names import serving_name, stored_name
+from cosmos3.checkpoint.validation import validated
+from cosmos3.errors import InputError
+from cosmos3.model.block import Tower
+from cosmos3.quant.formats import Format
+from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
+
+INT8_FORMAT_VERSION = 1
+
+
+class Window(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    count: Annotated[int, Strict(), Field(ge=0)]
+    mode: Literal["a16", "native"]
+
+    @property
+    def a16_steps(self) -> int:
+        return self.count if self.mode == "a16" else 0
+
+
+class StepPolicy(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    schema_version: Annotated[int, Strict(), Field(ge=1, le=1)]
+    type: Literal["first_last_n"]
+    index_space: Literal["denoising_loop_iteration"]
+    scope: Annotated[list[str], Field(min_length=1)]
+    default_mode: Literal["native"]
+    first_steps: Window
+    last_steps: Window
+    overlap: Literal["a16"]
+    reasoner: Literal["a16", "native"]
+
+    @classmethod
+    def of(cls, policy: Cosmos3MixedPrecisionConfig) -> StepPolicy:
+        return cls(
+            schema_version=1,
+            type="first_last_n",
+            index_space="denoising_loop_iteration",
+            scope=["transformer"],
+            default_mode="native",
+            first_steps=Window(count=policy.first_steps, mode="a16"),
+            last_steps=Window(count=policy.last_steps, mode="a16"),
+            overlap="a16",
+            reasoner=policy.reasoner,
+        )
+
+
+class _Runtime(BaseModel):
+    diffusion_step_policy: StepPolicy | None = None
+
+
+class _Layer(BaseModel):
+    quant_algo: Literal["FP8", "NVFP4"]
+    group_size: Literal[16] = 16
+
+
+class _ModelOpt(BaseModel):
+    quant_method: Literal["modelopt"]
+    quant_algo: Literal["FP8", "NVFP4", "MIXED_PRECISION"]
+    weight_only: Literal[False] = False
+    group_size: Literal[16] | None = None
+    ignore: list[str] = []
+    quantized_layers: dict[str, _Layer] = {}
+    runtime: _Runtime | None = None
+
+
+class _Int8(BaseModel):
+    quant_method: Literal["cosmos3"]
+    quant_algo: Literal["INT8"]
+    format_version: Literal[1]
+    ignore: list[str] = []
+    runtime: _Runtime | None = None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    policy: Cosmos3MixedPrecisionConfig | None = None  # None: the checkpoint is dense.
+    default: Format = Format.DENSE
+    ignore: tuple[str, ...] = ()
+    by_layer: dict[str, Format] = field(default_factory=dict)
+
+    def format_of(self, tower: Tower, index: int, linear: str) -> Format:
+        """What the config promises for a linear. Once the weights are at hand, their dtype is believed instead."""
+        name = stored_name(tower, index, linear)
+        default = Format.DENSE if any(fnmatch(name, pattern) for pattern in self.ignore) else self.default
+        return self.by_layer.get(serving_name(tower, index, linear), self.by_layer.get(name, default))
+
+
+def read_quantization(config: Any, file: str) -> Quantization:
+    if config is None:
+        return Quantization()
+    fix = "This release reads ModelOpt FP8 and NVFP4 with a first_last_n policy, and its own INT8."
+    parsed: _Int8 | _ModelOpt
+    if isinstance(config, dict) and config.get("quant_method") == "cosmos3":
+        parsed, layers = validated(_Int8, config, file, fix, "quantization_config"), {}
+    else:
+        parsed = validated(_ModelOpt, config, file, fix, "quantization_config")
+        layers = {name: Format(layer.quant_algo.lower()) for name, layer in parsed.quantized_layers.items()}
+    policy = ALL_NATIVE
+    if stored := parsed.runtime and parsed.runtime.diffusion_step_policy:
+        if "transformer" not in stored.scope:
+            raise InputError(f"{file}: diffusion_step_policy.scope is {stored.scope}. Add 'transformer' to it.")
+        policy = Cosmos3MixedPrecisionConfig(stored.first_steps.a16_steps, stored.last_steps.a16_steps, stored.reasoner)
+    default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format(parsed.quant_algo.lower())
+    return Quantization(policy, default, tuple(parsed.ignore), layers)

@@ -1,0 +1,76 @@
+"""The safetensors files of one component."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from cosmos3.checkpoint.source import Source
+from cosmos3.errors import InputError
+from cosmos3.request.documents import as_mapping, read_mapping
+
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+}
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype | str  # The file's own name for it, if it is none that a checkpoint should hold.
+
+
+class Shards:
+    """Only the files that the index lists are fetched or read: real repositories hold stray ones."""
+
+    def __init__(self, source: Source, component: str) -> None:
+        self.folder = source.root / component
+        index = self.folder / INDEX_FILE
+        listed = as_mapping(read_mapping(index).get("weight_map"), f"{index}: weight_map") if index.exists() else {}
+        self.files = sorted(set(map(str, listed.values()))) or [WEIGHTS_FILE]
+        if strays := [name for name in self.files if Path(name).name != name]:
+            raise InputError(f"{index}: weight_map names {strays[0]!r}, outside its folder. Restore the index.")
+        source.fetch([f"{component}/{name}" for name in self.files])
+        self.entries: dict[str, Entry] = {}
+        for name in self.files:
+            with open_safetensors(self.folder / name) as file:
+                for key in file.keys():  # noqa: SIM118  (not a mapping)
+                    if listed.get(key, name) == name:
+                        header = file.get_slice(key)
+                        dtype = DTYPES.get(header.get_dtype(), header.get_dtype())
+                        self.entries[key] = Entry(self.folder / name, tuple(header.get_shape()), dtype)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Map the tensors without copying them. Their pages leave the process when the last of them is dropped."""
+        by_file: dict[Path, list[str]] = {}
+        for key in keys:
+            by_file.setdefault(self.entries[key].file, []).append(key)
+        tensors: dict[str, Tensor] = {}
+        for path, names in by_file.items():
+            with open_safetensors(path) as file:
+                tensors |= {name: file.get_tensor(name) for name in names}
+        return tensors
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise InputError(f"{path}: is missing. Download the checkpoint again; only safetensors weights are read.")
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path}: is truncated or damaged ({error}). Download it again (in a git clone, run `git lfs pull`)."
+        ) from None

@@ -1,0 +1,112 @@
+"""The transformer's tensors: checked against a model built on `meta`, then read into it block by block."""
+
+import torch
+from torch import Tensor
+
+from cosmos3.checkpoint.config import Checkpoint, Formats
+from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, stored_name
+from cosmos3.checkpoint.shards import Shards
+from cosmos3.errors import InputError
+from cosmos3.model.block import Block, Tower
+from cosmos3.model.heads import Heads
+from cosmos3.quant.formats import Format
+from cosmos3.quant.registry import FORMAT_OF_WEIGHT
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+AGAIN = "Download or export the checkpoint again."
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.config = checkpoint.model
+        self.shards = Shards(checkpoint.source, "transformer")
+        layers = range(self.config.num_hidden_layers)
+        self.formats: Formats = {tower: [self._stored_formats(tower, i) for i in layers] for tower in TOWERS}
+        quantized = any(fmt is not Format.DENSE for t in TOWERS for block in self.formats[t] for fmt in block.values())
+        if quantized != (checkpoint.quantization.policy is not None):
+            raise InputError(
+                f"{self.shards.folder / 'config.json'}: quantization_config is {'missing' if quantized else 'set'}, "
+                f"but the weights are {'quantized' if quantized else 'dense'}. Use the config that came with them."
+            )
+        expected = self._expected()
+        self._check_headers(expected)
+        for key in expected:
+            if key.endswith(("_scale", "_scale_2")):
+                self._check_scale(key)
+
+    def block(self, tower: Tower, index: int, device: torch.device, dtype: torch.dtype) -> Block:
+        block = self._empty_block(tower, index)
+        wanted = {stored_name(tower, index, name): (name, tensor) for name, tensor in block.state_dict().items()}
+        tensors = {}
+        for key, tensor in self.shards.read(wanted).items():
+            name, like = wanted[key]
+            # Weights stay as stored, unless that is wider than the run can use.
+            narrowed = tensor.dtype == torch.float32 and name.endswith(".weight")
+            tensors[name] = tensor.view(like.shape).to(device, dtype if narrowed else None)
+            if like.dtype == torch.float32:
+                tensors[name] = tensors[name].float()
+        block.assign(tensors)
+        return block
+
+    def heads(self, device: torch.device, dtype: torch.dtype) -> Heads:
+        with torch.device("meta"):
+            heads = Heads(self.config)
+        heads.load_state_dict(self.shards.read(heads.state_dict()), assign=True)
+        return heads.place(device, dtype)
+
+    def embedding(self) -> Tensor:
+        return self.shards.read([EMBEDDING])[EMBEDDING]
+
+    def _stored_formats(self, tower: Tower, index: int) -> dict[str, Format]:
+        formats = {}
+        for group, shapes in self.config.linear_shapes.items():
+            for name in shapes:
+                entry = self.shards.entries.get(stored_name(tower, index, f"{group}.{name}.weight"))
+                dtype = entry.dtype if entry and isinstance(entry.dtype, torch.dtype) else torch.bfloat16
+                formats[name] = FORMAT_OF_WEIGHT.get(dtype, Format.DENSE)
+        return formats
+
+    def _empty_block(self, tower: Tower, index: int) -> Block:
+        with torch.device("meta"):
+            return Block(self.config, tower, self.formats[tower][index])
+
+    def _expected(self) -> dict[str, Tensor]:
+        with torch.device("meta"):
+            expected = Heads(self.config).state_dict()
+            expected[EMBEDDING] = torch.empty(self.config.vocab_size, self.config.hidden_size)
+        for tower in TOWERS:
+            for index in range(self.config.num_hidden_layers):
+                tensors = self._empty_block(tower, index).state_dict()
+                expected |= {stored_name(tower, index, name): tensor for name, tensor in tensors.items()}
+        return expected
+
+    def _check_headers(self, expected: dict[str, Tensor]) -> None:
+        entries = self.shards.entries
+        for key, like in expected.items():
+            if key not in entries:
+                raise InputError(f"{self.shards.folder}: the tensor {key} is missing. {AGAIN}")
+            file, shape, dtype = entries[key]
+            if (shape != like.shape and (shape, like.ndim) != ((1,), 0)) or (
+                dtype not in FLOATS if like.dtype in FLOATS else dtype != like.dtype
+            ):
+                raise InputError(
+                    f"{file}: {key} is {dtype} {list(shape)}, but config.json calls for {like.dtype} "
+                    f"{list(like.shape)}. Use the config that came with these weights."
+                )
+        for key, entry in entries.items():
+            if key not in expected and key not in TEXT_HEAD and not key.endswith(REDUNDANT_SUFFIXES):
+                raise InputError(
+                    f"{entry.file}: holds {key}, a tensor that this release does not know, so the result would be "
+                    "wrong without it. Export with plain max calibration (no SmoothQuant or AWQ), or use "
+                    "`cosmos3 quantize`; and check that config.json belongs to these weights."
+                )
+
+    def _check_scale(self, key: str) -> None:
+        scale = self.shards.read([key])[key]
+        if scale.dtype == torch.float8_e4m3fn:
+            # As bytes: 0x7F is NaN and all above it are negative. One block's scale may underflow to zero.
+            usable = 0 < int(scale.view(torch.uint8).max()) < 0x7F
+        else:
+            usable = bool((scale.isfinite() & (scale > 0)).all())
+        if not usable:
+            raise InputError(f"{self.shards.entries[key].file}: {key} is zero, negative or not finite. {AGAIN}")

@@ -1,0 +1,79 @@
+"""Flags that several commands share, and what they resolve to."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cosmos3.errors import InputError
+
+if TYPE_CHECKING:
+    from cosmos3.checkpoint.device import Placement
+    from cosmos3.tools.samples import Overrides
+
+FIELD_FLAGS = {
+    "negative_prompt": "what to steer away from",
+    "seed": "the noise's seed (default: derived from the sample's name and prompt)",
+    "num_frames": "rounded up to 4k+1; 1 makes an image",
+    "height": "in pixels",
+    "width": "in pixels",
+    "resolution": "a size tier: 256, 480, 704, 720 or 768",
+    "aspect_ratio": "16:9, 9:16, 4:3, 3:4 or 1:1",
+    "fps": "frames per second",
+    "num_inference_steps": "denoising steps",
+    "guidance_scale": "1 turns guidance off",
+    "step_cache": "skip steps while the velocity drifts by less than this; lossy, try 0.1",
+}
+SHORT_FLAGS = {"num_inference_steps": ["--steps"], "guidance_scale": ["--guidance"]}
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a folder, a Hub name or tiny-world (default: tiny-world in FP8)")
+    parser.add_argument("--revision", help="a Hub branch, tag or commit, such as fp8")
+
+
+def add_placement(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, else bfloat16)")
+    parser.add_argument("--max-memory", metavar="SIZE", help="plan the run to fit this much, such as 16GB")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile, and CUDA graphs on a GPU")
+
+
+def add_inputs(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "-i", "--input", nargs="+", action="extend", default=[], required=required, metavar="FILE",
+        help="sample files: JSON, JSON Lines or YAML; globs expand",
+    )  # fmt: skip
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("request fields", "Flags beat sample files, which beat the config file.")
+    group.add_argument("--config", type=Path, metavar="FILE", help="defaults and a policy, in YAML, JSON or TOML")
+    group.add_argument("--additional-config", metavar="JSON", help='such as {"cosmos3_mixed_precision": {...}}')
+    group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any field; keys may be dotted")
+    for name, text in FIELD_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", *SHORT_FLAGS.get(name, ()), metavar="X", help=text)
+
+
+def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
+    from cosmos3.checkpoint.device import Placement
+
+    return Placement.choose(args.device, args.dtype or dtype, args.max_memory, args.compile)
+
+
+def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
+    from cosmos3.request.documents import parse_json
+    from cosmos3.request.files import parse_assignments, read_config
+    from cosmos3.request.layers import Layer, parse_layer, stack
+    from cosmos3.tools.samples import Overrides
+
+    flags = {name: getattr(args, name) for name in FIELD_FLAGS} | more
+    if args.additional_config is not None:
+        flags["additional_config"] = parse_json(args.additional_config, "--additional-config")
+    named, assigned = parse_layer(flags, "the flags"), parse_layer(parse_assignments(args.set), "--set")
+    for name in named.fields.keys() & assigned.fields.keys():
+        if named.fields[name] != assigned.fields[name]:
+            raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
+    config = read_config(args.config) if args.config else Layer("the config file")
+    return Overrides(config, stack([named, assigned], "the flags"))

@@ -1,0 +1,1 @@
+"""Reading conditioning media, and writing results that ordinary players open."""

@@ -1,0 +1,88 @@
+"""Encoding frames as they arrive: H.264 MP4, GIF, PNG or JPEG."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
+from PIL import Image
+
+from cosmos3.errors import InputError
+
+STILL_SUFFIXES = (".png", ".jpg", ".jpeg")
+SUFFIXES = (".mp4", ".gif", *STILL_SUFFIXES)
+BT709 = 1  # FFmpeg's code for it, as a matrix, as primaries and as a transfer curve.
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: np.ndarray  # [channels, samples] float32 in [-1, 1]
+    rate: int
+
+
+@dataclass(frozen=True)
+class Clip:
+    chunks: Iterable[np.ndarray]  # Each uint8 [frames, height, width, 3].
+    fps: float
+    sound: Sound | None = None
+    video_quality: int = 10
+    image_quality: int = 95
+
+
+def check_format(path: Path, num_frames: int, has_sound: bool) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path}: the file name must end in one of {', '.join(SUFFIXES)}.")
+    if suffix in STILL_SUFFIXES and num_frames > 1:
+        raise InputError(f"{path}: holds one frame, but num_frames is {num_frames}. Use .mp4 or .gif, or make 1 frame.")
+    if has_sound and suffix != ".mp4":
+        raise InputError(f"{path}: cannot hold the sound. Use .mp4.")
+
+
+def encode(clip: Clip, file: IO[bytes], suffix: str) -> None:
+    frames = chain.from_iterable(clip.chunks)
+    match suffix.lower():
+        case ".mp4":
+            _encode_mp4(clip, frames, file)
+        case ".gif":
+            first, *rest = map(Image.fromarray, frames)
+            # GIF counts in hundredths of a second; rounding each frame's end keeps the whole length right.
+            ends = [10 * round(100 * index / clip.fps) for index in range(len(rest) + 2)]
+            durations = np.diff(ends).tolist() if rest else ends[1]
+            first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+        case ".png":
+            Image.fromarray(next(frames)).save(file, "PNG")
+        case _:
+            Image.fromarray(next(frames)).save(file, "JPEG", quality=clip.image_quality)
+
+
+def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], file: IO[bytes]) -> None:
+    with av.open(file, "w", format="mp4") as container:
+        # Quality 10 stops short of lossless, which needs an H.264 profile that browsers do not play.
+        options = {"crf": str(42 - 3 * clip.video_quality)}
+        video = container.add_stream("libx264", Fraction(clip.fps).limit_denominator(1001), options)
+        video.pix_fmt, context = "yuv420p", video.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = BT709
+        context.color_range = ColorRange.MPEG
+        context.thread_count, context.thread_type = 4, "FRAME"  # The bytes depend on the count, so it is fixed.
+        if clip.sound is not None:
+            layout = "stereo" if len(clip.sound.samples) == 2 else "mono"
+            audio = container.add_stream("aac", clip.sound.rate, layout=layout)
+        count = 0
+        for count, pixels in enumerate(frames, 1):
+            if count == 1:
+                video.height, video.width = pixels.shape[:2]
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+        if clip.sound is not None:
+            samples = np.ascontiguousarray(clip.sound.samples[:, : round(count / clip.fps * clip.sound.rate)])
+            track = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+            track.sample_rate, track.pts = clip.sound.rate, 0
+            container.mux([*audio.encode(track), *audio.encode()])

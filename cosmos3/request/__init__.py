@@ -1,0 +1,1 @@
+"""The one request schema, its defaults, and the files that carry it."""

@@ -1,0 +1,133 @@
+"""Reading JSON, JSON Lines, YAML and TOML as people really save them, within stated limits."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cosmos3.errors import InputError
+
+MAX_BYTES = 256 * 2**20
+MAX_YAML_BYTES = 2**20  # YAML parses a hundred times slower than JSON.
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000  # In one document, counted after YAML's aliases are expanded.
+BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path}: is larger than the limit of {max_bytes // 2**20} MiB. Split it.")
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_document(path: Path) -> Any:
+    """The value in a JSON, YAML or TOML file."""
+    match path.suffix.lower():
+        case ".json":
+            return parse_json(read_text(path), str(path))
+        case ".yaml" | ".yml":
+            return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path))
+        case ".toml":
+            text = read_text(path, MAX_YAML_BYTES)
+            with _syntax_errors(str(path), "TOML"):
+                return _within_limits(tomllib.loads(text), str(path))
+    raise InputError(f"{path}: the file name must end in .json, .yaml, .yml or .toml.")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    return as_mapping(read_document(path), str(path))
+
+
+def as_mapping(value: Any, source: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        found = "nothing" if value is None else f"a {type(value).__name__}"
+        raise InputError(f"{source}: holds {found}, but must hold an object of names and values.")
+    return value
+
+
+def parse_json(text: str, source: str) -> Any:
+    with _syntax_errors(source, "JSON"):
+        return _within_limits(json.loads(text, object_pairs_hook=_without_duplicates), source)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    with _syntax_errors(source, "YAML"):
+        return _within_limits(yaml.load(text, _Loader), source)
+
+
+@contextmanager
+def _syntax_errors(source: str, language: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError(f"{source}: nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{source}: is not valid {language}: {' '.join(str(error).split())}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice. Keep one.")
+        mapping[key] = value
+    return mapping
+
+
+def _within_limits(document: Any, source: str) -> Any:
+    level, count = [document], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
+        count += sum(map(len, containers))
+        if count > MAX_VALUES:
+            raise InputError(f"{source}: expands to more than {MAX_VALUES:,} values. Split it, or use fewer aliases.")
+        if not (level := [child for container in containers for child in container]):
+            return document
+    raise RecursionError
+
+
+class _Loader(yaml.SafeLoader):
+    """Plain scalars as in YAML 1.2: under 1.1, `16:9` is the number 969, `010` is 8 and `no` is false."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own registry, per class)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if not hasattr(node, "checked"):  # A merged mapping comes here again, holding what it inherited.
+            _without_duplicates([(str(key.value), None) for key, _ in node.value])
+            node.checked = True  # type: ignore[attr-defined]
+        super().flatten_mapping(node)
+        if len(node.value) > MAX_VALUES // 100:
+            raise ValueError(f"a mapping expands to more than {MAX_VALUES // 100:,} keys. Use fewer aliases.")
+
+
+for _tag, _pattern in (
+    ("null", r"~|null|Null|NULL|"),
+    ("bool", r"true|True|TRUE|false|False|FALSE"),
+    ("int", r"[-+]?(0|[1-9][0-9]*)"),
+    ("float", r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?"),
+    ("merge", r"<<"),
+):
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)

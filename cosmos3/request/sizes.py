@@ -1,0 +1,30 @@
+"""The frame sizes that Cosmos3 was trained on."""
+
+ASPECT_RATIOS = ("1,1", "4,3", "3,4", "16,9", "9,16")
+
+# Per tier: the square's side, then the short and long sides at 4:3 and at 16:9.
+_SIDES = {
+    "256": (256, (256, 320), (192, 320)),
+    "480": (640, (544, 736), (480, 832)),
+    "704": (960, (832, 1088), (704, 1280)),
+    "720": (960, (832, 1104), (720, 1280)),
+    "768": (1024, (880, 1184), (768, 1360)),
+}
+
+# (height, width) by tier and aspect ratio.
+SIZES: dict[str, dict[str, tuple[int, int]]] = {
+    tier: dict(zip(ASPECT_RATIOS, ((side, side), classic, classic[::-1], wide, wide[::-1]), strict=True))
+    for tier, (side, classic, wide) in _SIDES.items()
+}
+
+
+def nearest_aspect_ratio(height: int, width: int) -> str:
+    def distance(name: str) -> float:
+        across, down = name.split(",")
+        return abs(int(across) / int(down) - width / height)
+
+    return min(ASPECT_RATIOS, key=distance)
+
+
+def nearest_canvas(tier: str, height: int, width: int) -> tuple[int, int]:
+    return min(SIZES[tier].values(), key=lambda size: abs(size[0] / size[1] - height / width))

@@ -1,0 +1,77 @@
+"""Field types that take a value as people write it, and refuse what is past the limits."""
+
+import re
+import string
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+MAX_TEXT = 200_000
+MAX_SIDE = 4096
+MAX_FRAMES = 5001
+MAX_STEPS = 1000
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds bytes that are not text. Write it as UTF-8") from None
+    return text
+
+
+def _folder_name(name: str) -> str:
+    parts = re.split(r"[/\\]", name)
+    if any(part.strip() in ("", ".", "..") or len(part.encode()) > 200 for part in parts) or not name.isprintable():
+        raise ValueError("must name a folder inside the output folder: no '..', no leading '/', 200 bytes at most")
+    return name
+
+
+def _interval(interval: tuple[float, float]) -> tuple[float, float]:
+    if not 0 <= interval[0] < interval[1]:
+        raise ValueError("must be [low, high] in timesteps from 0 to 1000")
+    return interval
+
+
+def spelled(**synonyms: str) -> BeforeValidator:
+    """Take an enum's value in any letter case, and under the other names given."""
+
+    def canonical(value: Any) -> Any:
+        word = _as_text(value)
+        return synonyms.get(word.strip().lower(), word.strip().lower()) if isinstance(word, str) else word
+
+    return BeforeValidator(canonical)
+
+
+def template_of(*names: str) -> Callable[[str], str]:
+    """A template is the user's text, so it may name these values and do nothing else that `format` can."""
+
+    def check(template: str) -> str:
+        for _, name, spec, conversion in string.Formatter().parse(template):
+            if name is not None and (name not in names or conversion or not re.fullmatch(r"(\.\d[fg])?", spec or "")):
+                raise ValueError(f"may only use {' and '.join(f'{{{name}}}' for name in names)}, as in {{x:.1f}}")
+        return template
+
+    return check
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
+Text = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_as_text), AfterValidator(_encodable)]
+Name = Annotated[Text, AfterValidator(_folder_name)]
+Side = Annotated[Integer, Field(gt=0, le=MAX_SIDE)]
+Interval = Annotated[tuple[Number, Number], AfterValidator(_interval)]
+DurationTemplate = Annotated[Text, AfterValidator(template_of("duration", "fps"))]
+ResolutionTemplate = Annotated[Text, AfterValidator(template_of("height", "width"))]
+with_comma = BeforeValidator(lambda value: re.sub(r"\s*[:/x,]\s*", ",", value) if isinstance(value, str) else value)

@@ -1,0 +1,1 @@
+"""Whole jobs built on the pipeline: batches, quantizing, comparing, tuning and benchmarks."""

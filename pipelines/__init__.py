@@ -1,0 +1,1 @@
+"""The denoising loop, and the modes, guidance and plans that feed it."""

@@ -1,0 +1,28 @@
+"""Action modes never scale an observation up: they shrink it to fit a trained size, and pad the rest."""
+
+from typing import NamedTuple
+
+from cosmos3.request.schema import Request
+from cosmos3.request.sizes import nearest_canvas
+
+
+class Canvas(NamedTuple):
+    """Each is (height, width) in pixels."""
+
+    source: tuple[int, int]  # The observation, cut to whole latents.
+    size: tuple[int, int]
+    content: tuple[int, int]  # The part of the canvas that the observation covers.
+    output: tuple[int, int]  # The whole latents within the content.
+
+
+def fit_canvas(request: Request, observation: tuple[int, int], pixels_per_latent: int) -> Canvas:
+    def whole_latents(height: int, width: int) -> tuple[int, int]:
+        unit = pixels_per_latent
+        return max(height // unit, 1) * unit, max(width // unit, 1) * unit
+
+    assert request.image_size is not None
+    height, width = source = whole_latents(*observation)
+    size = nearest_canvas(request.image_size, height, width)
+    scale = min(size[0] / height, size[1] / width, 1.0)
+    content = max(int(scale * height + 0.5), 1), max(int(scale * width + 0.5), 1)
+    return Canvas(source, size, content, whole_latents(*content))

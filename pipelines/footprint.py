@@ -1,0 +1,132 @@
+"""How many bytes each part of a run takes, from the configs alone. benchmarks/memory.py checks these sums."""
+
+import functools
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.model.block import Tower
+from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.quant.formats import Format
+from cosmos3.request.schema import Request
+
+BYTES_PER_WEIGHT = {Format.DENSE: 2.0, Format.FP8: 1.0, Format.INT8: 1.0, Format.NVFP4: 0.5 + 1 / 16}
+# Beyond tensors. A CPU process: Python and its libraries. A GPU: the CUDA context and library workspaces.
+OVERHEAD = {"cpu": 600 * 10**6, "cuda": 800 * 10**6}
+SOUND_PARAMETERS = 500 * 10**6  # Of NVIDIA's sound tokenizer, which has a decoder width of 320.
+# Float32 temporaries per activation while torch quantizes it. Fused kernels need none, but may be unavailable.
+QUANTIZING_COPIES = {Format.DENSE: 0, Format.FP8: 2, Format.INT8: 2, Format.NVFP4: 5}
+SOLVER_COPIES = 12  # Of the latents: themselves, velocities, and the solver's history and temporaries.
+VAE_WORKING_COPIES = 7  # Of a stage's widest activation, alive inside one residual block.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    checkpoint: Checkpoint
+    placement: Placement
+    request: Request
+    prompt_tokens: int
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.placement.device.type == "cpu"
+
+    @property
+    def latent_grid(self) -> tuple[int, int, int]:
+        height, width = (side // self.checkpoint.profile.pixels_per_latent for side in self.request.size)
+        return (self.request.num_frames - 1) // FRAMES_PER_LATENT + 1, height, width
+
+    @property
+    def tokens(self) -> int:
+        """Of one guidance branch."""
+        config, request, (time, height, width) = self.checkpoint.model, self.request, self.latent_grid
+        vision = time * math.ceil(height / config.latent_patch_size) * math.ceil(width / config.latent_patch_size)
+        sound = request.enable_sound * request.num_frames / request.fps * config.sound_latent_fps
+        return vision + math.ceil(sound) + (request.action_chunk_size or 0)
+
+    def blocks(self, tower: Tower) -> list[int]:
+        sizes = {
+            name: i * o for group in self.checkpoint.model.linear_shapes.values() for name, (i, o) in group.items()
+        }
+        formats = self.checkpoint.declared_formats[tower]
+        return [int(sum(size * BYTES_PER_WEIGHT[block[name]] for name, size in sizes.items())) for block in formats]
+
+    def streaming(self, tower: Tower) -> int:
+        """A CPU maps one block at a time. A GPU holds the last, the running and the next."""
+        return max(self.blocks(tower)) * (1 if self.on_cpu else 3)
+
+    @functools.cached_property
+    def always(self) -> int:
+        """The process, the heads, the codecs, the prompts' keys and values, and the latents."""
+        config, size = self.checkpoint.model, self.placement.dtype.itemsize
+        heads = 2 * config.patch_dim + 2 * (config.action_dim or 0) * config.num_embodiment_domains
+        heads = config.hidden_size * (size * heads + 4 * config.hidden_size)
+        codecs = sum(self._vae_parameters(decoder) for decoder in (False, True))
+        codecs += self.request.enable_sound * SOUND_PARAMETERS
+        keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        latents = SOLVER_COPIES * 4 * config.latent_channel * math.prod(self.latent_grid)
+        codecs *= self.placement.codec_dtype.itemsize
+        return (
+            OVERHEAD[self.placement.device.type]
+            + heads
+            + codecs
+            + keys_and_values * self.prompt_tokens * size
+            + latents
+        )
+
+    def encoding(self) -> int:
+        conditioned = not self.request.mode.startswith("text")
+        return self._vae_activations(False, *self.latent_grid[1:]) if conditioned else 0
+
+    def reading(self) -> int:
+        return self._tower_activations("reasoner", self.prompt_tokens, self.prompt_tokens)
+
+    def denoising(self, chunk_rows: int) -> int:
+        branches = 1 if self.request.guidance_scale == 1 or 2 * self.tokens > chunk_rows else 2
+        return self._tower_activations("generator", branches * self.tokens, chunk_rows)
+
+    def decoding(self, tile: int | None) -> int:
+        _, height, width = self.latent_grid
+        if tile is None:
+            return self._vae_activations(True, height, width)
+        blended = 2 * 3 * self.request.num_frames * math.prod(self.request.size) if self.on_cpu else 0
+        return blended + self._vae_activations(True, min(height, tile), min(width, tile))
+
+    def _tower_activations(self, tower: Tower, tokens: int, chunk_rows: int) -> int:
+        config, size = self.checkpoint.model, self.placement.dtype.itemsize
+        formats = {fmt for block in self.checkpoint.declared_formats[tower] for fmt in block.values()}
+        qkv = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
+        held = tokens * (2 * config.hidden_size + qkv) * size
+        native = tower == "generator" or (self.request.policy is not None and self.request.policy.reasoner == "native")
+        quantizing = 4 * max(QUANTIZING_COPIES[fmt] for fmt in formats) if native else 0
+        mlp = config.intermediate_size * max(4 * size, 3 * size + quantizing) + config.hidden_size * size
+        decoded_weight = (
+            0 if self.on_cpu or formats == {Format.DENSE} else config.hidden_size * config.intermediate_size
+        )
+        return held + max(min(tokens, chunk_rows) * mlp + decoded_weight * (size + 4), tokens * qkv * size)
+
+    def _vae_widths(self, decoder: bool) -> list[int]:
+        vae = self.checkpoint.vae
+        if decoder:
+            return [(vae.decoder_base_dim or vae.base_dim) * m for m in (vae.dim_mult[-1], *vae.dim_mult[::-1])]
+        return [vae.base_dim * m for m in (1, *vae.dim_mult)]
+
+    def _vae_parameters(self, decoder: bool) -> int:
+        widths, convolutions = self._vae_widths(decoder), 2 * (self.checkpoint.vae.num_res_blocks + decoder)
+        stages = sum(27 * (a * b + (convolutions - 1) * b * b) + 12 * b * b for a, b in pairwise(widths))
+        return stages + 4 * 28 * max(widths) ** 2
+
+    def _vae_activations(self, decoder: bool, height: int, width: int) -> int:
+        """Two frames of history for each causal convolution, plus the busiest stage's working set."""
+        vae, stages = self.checkpoint.vae, list(pairwise(self._vae_widths(decoder)))
+        convolutions, moving = 2 * (vae.num_res_blocks + decoder), self.request.num_frames > 1
+        doubles_time = (False, *vae.temperal_downsample[::-1])
+        frames, history, working = 1, 0, 0
+        for level, (before, after) in enumerate(stages if decoder else stages[::-1]):  # From the latents' size up.
+            frames *= 2 if moving and doubles_time[level] else 1
+            area = height * width * 4**level
+            history += (1 + moving) * area * (before + (convolutions - 1) * after)
+            working = max(working, (VAE_WORKING_COPIES * frames + 4) * area * max(before, after))
+        return (history + working) * self.placement.codec_dtype.itemsize

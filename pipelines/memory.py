@@ -1,0 +1,73 @@
+"""The memory plan: the fastest arrangement of a run that fits the device."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.errors import InputError
+from cosmos3.pipelines.footprint import Footprint
+from cosmos3.request.schema import Request
+
+# Rows that go through the linears at once, fastest first. More than the first gains nothing.
+CHUNK_ROWS = {"cpu": (4096, 1024, 256), "cuda": (16384, 4096, 1024)}
+TILES = (None, 32, 24, 16, 12, 8)  # The side of a VAE tile, in latents.
+HEADROOM = {"cpu": 0.9, "cuda": 0.95}  # The share of the budget that is planned; allocators waste the rest.
+SMALL_REASONER = 2**28  # On a CPU a larger one always leaves: it comes back from the page cache at no cost.
+CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    peak_bytes: int
+    reasoner_stays: bool
+    # How many of the generator's blocks stay on the device in each stage; the others stream.
+    blocks_preparing: int
+    blocks_denoising: int
+    blocks_decoding: int
+    chunk_rows: int
+    vae_tile: int | None
+
+
+def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
+    """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
+    text = len(request.prompt) + len(request.negative_prompt) * (request.guidance_scale != 1)
+    need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128)
+    budget, kind = placement.budget(), placement.device.type
+    room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always
+    reasoner, count = sum(need.blocks("reasoner")), checkpoint.model.num_hidden_layers
+    resident = [0, *accumulate(need.blocks("generator"))]
+    streaming, chunk_sizes = need.streaming("generator"), CHUNK_ROWS[kind]
+
+    busiest = max(need.encoding(), need.reading(), need.denoising(chunk_sizes[0]), need.decoding(None))
+    if (total := reasoner + resident[-1] + busiest) <= room and (kind == "cuda" or reasoner <= SMALL_REASONER):
+        return MemoryPlan(need.always + total, True, count, count, count, chunk_sizes[0], None)
+
+    def fits(rows: int, weights: int) -> bool:
+        return need.denoising(rows) + weights <= room
+
+    # On a GPU, smaller chunks cost less than streaming does; on a CPU it is the other way round.
+    choices = [(rows, streaming) for rows in chunk_sizes]
+    if kind == "cuda":
+        choices = [(rows, resident[-1]) for rows in chunk_sizes[:2]] + choices[1:]
+    rows = next((rows for rows, weights in choices if fits(rows, weights)), chunk_sizes[-1])
+    tile = next((tile for tile in TILES if need.decoding(tile) <= room), min(TILES, key=need.decoding))
+    stages = (
+        max(need.encoding(), need.reading() + need.streaming("reasoner")),
+        need.denoising(rows) + (0 if fits(rows, resident[-1]) else streaming),
+        need.decoding(tile),
+    )
+    if max(stages) > room:
+        assert budget is not None
+        least = (need.always + max(stages)) / HEADROOM[kind]
+        raise InputError(
+            f"{request.name}: {request.width}x{request.height} with {request.num_frames} frames does not fit the "
+            f"{budget / 1e9:.1f} GB that {placement.device} may use. It would fit max_memory "
+            f"{least / 1e9 + 0.05:.1f}GB; or make it smaller or shorter."
+        )
+    preparing, denoising, decoding = (
+        max(n for n, size in enumerate(resident) if used + size <= room) for used in stages
+    )
+    preparing, decoding = min(preparing, denoising), min(decoding, denoising)
+    peak = max(used + resident[kept] for used, kept in zip(stages, (preparing, denoising, decoding), strict=True))
+    return MemoryPlan(need.always + peak, False, preparing, denoising, decoding, rows, tile)

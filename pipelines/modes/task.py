@@ -1,0 +1,27 @@
+"""What a mode hands to the loop."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cosmos3.checkpoint.load import Model
+from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
+from cosmos3.pipelines.prompts import Texts
+from cosmos3.request.schema import Request
+
+
+@dataclass(frozen=True)
+class Task:
+    texts: Texts
+    streams: list[Stream]  # Vision first. Their latents hold what is given; the loop adds the noise.
+
+
+def vision_stream(model: Model, request: Request, known: Tensor | None = None, clean: tuple[int, ...] = ()) -> Stream:
+    """The request's whole clip, starting with the `known` latents."""
+    height, width = (side // model.checkpoint.profile.pixels_per_latent for side in request.size)
+    time = (request.num_frames - 1) // FRAMES_PER_LATENT + 1
+    latents = torch.zeros(1, model.config.latent_channel, time, height, width, device=model.device)
+    if known is not None:
+        latents[:, :, : known.shape[2]] = known[..., :height, :width]
+    return Stream("vision", latents, request.fps, clean)

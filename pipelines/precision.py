@@ -1,0 +1,60 @@
+"""Asking a request's policy what each step runs at, and what that really is on this device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from cosmos3.checkpoint.config import Formats
+from cosmos3.errors import warn
+from cosmos3.model.config import ModelConfig
+from cosmos3.quant.formats import Format, runs_natively
+from cosmos3.quant.precision import A16, NATIVE, Precision
+from cosmos3.quant.tuned import TunedPolicy
+from cosmos3.request.schema import Request
+
+CACHED = "cached"
+
+
+@dataclass(frozen=True)
+class PrecisionPlan:
+    request: Request
+    narrowest: Format  # Of the generator's linears; it names the steps.
+    runs_natively: bool
+
+    @classmethod
+    def of(cls, request: Request, formats: Formats, device: torch.device) -> "PrecisionPlan":
+        stored = {fmt for block in formats["generator"] for fmt in block.values()}
+        narrowest = min(stored, key=lambda fmt: fmt.bits)
+        plan = cls(request, narrowest, runs_natively(narrowest, device))
+        if any(plan.at(step).native for step in range(request.num_inference_steps)):
+            for fmt in sorted(stored - {Format.DENSE}):
+                if not runs_natively(fmt, device):
+                    warn(f"{device} has no {fmt.name} matmul, so those layers run at {fmt.label(False)} in every step.")
+        return plan
+
+    def at(self, step: int) -> Precision:
+        policy = self.request.policy
+        if policy is None or policy.use_high_precision(step, self.request.num_inference_steps):
+            return A16
+        return Precision(native=True, pinned=self.pinned, attention_8bit=self.request.attention_8bit)
+
+    @property
+    def reasoner(self) -> Precision:
+        return NATIVE if self.request.policy is not None and self.request.policy.reasoner == "native" else A16
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        return frozenset(self.request.policy.pinned_layers if isinstance(self.request.policy, TunedPolicy) else ())
+
+    def pinned_share(self, config: ModelConfig) -> float:
+        return round(sum(config.group_shares[name.rsplit(".", 1)[1]] for name in self.pinned), 6) + 0.0
+
+    def may_cache(self, step: int) -> bool:
+        """A step that the policy protects is always computed."""
+        return self.request.policy is None or self.at(step).native
+
+    def label(self, step: int) -> str:
+        return self.narrowest.label(self.at(step).native and self.runs_natively)
+
+    def trace(self) -> list[str]:
+        return [self.label(step) for step in range(self.request.num_inference_steps)]

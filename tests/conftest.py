@@ -1,0 +1,81 @@
+import functools
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests are small, and run side by side.
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """`checkpoints(shape, clip) / variant` is a tiny random checkpoint, made once for all workers. Do not edit it."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder(shape="a", clip=1.0):
+        from make_fixtures import make_fixtures
+
+        out = root / f"checkpoints-{shape}-{clip}"
+        with FileLock(f"{out}.lock"):
+            if not (out / "complete").exists():
+                make_fixtures(out, shape_name=shape, clip=clip)
+                (out / "complete").touch()
+        return out
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def load():
+    """Load a pipeline once per path. Tests that change one must load their own."""
+
+    @functools.cache
+    def cached(path, **options):
+        from cosmos3 import Cosmos3Pipeline
+
+        pipe = Cosmos3Pipeline.from_pretrained(path, enable_safety_checker=False, **options)
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    return cached
+
+
+@pytest.fixture
+def editable(checkpoints, tmp_path):
+    """A private copy of a checkpoint."""
+    return lambda variant="fp8", shape="a": shutil.copytree(checkpoints(shape) / variant, tmp_path / "checkpoint")
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command line in this process, inside `tmp_path`."""
+    from cosmos3.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        capsys.readouterr()
+        code = main([str(arg) for arg in args])
+        return Finished(code, *capsys.readouterr())
+
+    return run

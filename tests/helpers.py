@@ -1,0 +1,35 @@
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parents[1]
+SMALL = {"num_frames": 5, "height": 32, "width": 32, "num_inference_steps": 8}
+SMALL_FLAGS = [f"--set={name}={value}" for name, value in SMALL.items()]
+
+
+def policy(first=3, last=3, reasoner="a16"):
+    return {"cosmos3_mixed_precision": {"first_steps": first, "last_steps": last, "reasoner": reasoner}}
+
+
+ALL_A16 = policy(first=1000)
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def edit_tensors(checkpoint, change):
+    path = checkpoint / "transformer" / "diffusion_pytorch_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+def decode(path):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
