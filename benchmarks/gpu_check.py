@@ -1,0 +1,125 @@
+"""Check the kernels and the linears on a GPU, then time Nano's generator. Run as `python -m benchmarks.gpu_check`.
+
+It needs torch and triton alone. The exit status is 1 on a mismatch and 2 without a GPU.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+import torch
+
+from benchmarks.gpu_timing import WORKLOADS, Workload, random_weights, timing_table
+from cosmos3.model.config import ModelConfig
+from cosmos3.quant import ops
+from cosmos3.quant.attention import attention, attention_backend
+from cosmos3.quant.formats import Format, runs_natively
+from cosmos3.quant.kernels.selfcheck import difference, find_fault, values_of
+from cosmos3.quant.kernels.variants import QUANTIZED, all_variants
+from cosmos3.quant.linear import FEW_ROWS
+from cosmos3.quant.registry import LINEARS
+
+SECONDS = 240  # Timings get what the checks leave of this.
+TOLERANCE = 6e-3  # Relative L2. Rounding to bfloat16 costs less than half of it, and any quantizer more than all.
+
+Outcome = tuple[str, str | None]  # What was checked, and what is wrong with it.
+
+
+def check_kernels(config: ModelConfig, device: torch.device, native: Sequence[Format]) -> Iterator[Outcome]:
+    sizes = config.hidden_size, config.intermediate_size, config.head_dim, config.num_key_value_heads
+    rows = 150 if device.type == "cuda" else 5  # More than any kernel's tile, except in Triton's slow interpreter.
+    for variant in all_variants(torch.bfloat16, *sizes):
+        if variant.native_format in (None, *native):
+            yield str(variant), find_fault(variant, device, rows)
+
+
+def check_linears(config: ModelConfig, device: torch.device, native: Sequence[Format]) -> Iterator[Outcome]:
+    """Against a float32 matmul, on the CPU, of the decoded weight and the input as the format rounds it."""
+    shapes = sorted({shape for group in config.linear_shapes.values() for shape in group.values()})
+    for fmt in QUANTIZED:
+        for shape in shapes:
+            linear = LINEARS[fmt](*shape)
+            linear.load_state_dict(random_weights(fmt, *shape, device), assign=True)
+            weight = linear.cpu().decode(slice(None), torch.float32)
+            x = torch.randn(2 * FEW_ROWS + 3, shape[0]).bfloat16()
+            expected = {False: x.float() @ weight.T}
+            if fmt in native:
+                expected[True] = values_of(ops.quantize(x, linear.input_format())) @ weight.T
+            linear.to(device)
+            # Few rows take other code than many. Float32 is tried on one shape, as it compiles every kernel anew.
+            runs = [(1, x.dtype), (FEW_ROWS // 2 + 1, x.dtype), (len(x), x.dtype)]
+            runs += [(len(x), torch.float32)] if shape == shapes[0] else []
+            for is_native, wanted in expected.items():
+                faults = (
+                    fault_of(f"{rows} rows of {dtype}", wanted[:rows], linear, x[:rows].to(device, dtype), is_native)
+                    for rows, dtype in runs
+                )
+                yield f"{fmt} {fmt.label(is_native)} linear {shape[0]} -> {shape[1]}", next(filter(None, faults), None)
+
+
+def check_attention(config: ModelConfig, device: torch.device) -> Iterator[Outcome]:
+    q = torch.randn(300, config.num_attention_heads, config.head_dim).bfloat16().float()
+    k, v = torch.randn(2, 300, config.num_key_value_heads, config.head_dim).bfloat16().float()
+    for dtype in (torch.bfloat16, torch.float32):
+        for causal in (False, True):
+            inputs = (x.to(device, dtype) for x in (q, k, v))
+            name = f"{'causal' if causal else 'full'} attention"
+            yield f"{name} in {dtype}", fault_of(name, attention(q, k, v, causal), attention, *inputs, causal)
+
+
+def check_large_offsets(device: torch.device) -> Iterator[Outcome]:
+    """Quantize a tensor whose last rows lie past element 2**31. It takes 6.5 GB."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > 8e9:
+        tail, target = torch.randn(4, 4096).bfloat16(), ops.InputFormat(Format.INT8, None)
+        x = torch.zeros(2**31 // 4096 + 4, 4096, dtype=tail.dtype, device=device)
+        x[-4:] = tail
+        codes, scale, *_ = ops.quantize(x, target)
+        result = ops.Quantized(codes[-4:], scale[-4:], None, tail.dtype)
+        yield "quantize past 2**31 elements", difference(result, ops.quantize(tail, target))
+    else:
+        print("skipped  quantize past 2**31 elements: it needs a card with 8 GB free")
+
+
+def fault_of(case: str, expected: torch.Tensor, function: Callable[..., torch.Tensor], *args: object) -> str | None:
+    try:
+        error = float((function(*args).float().cpu() - expected).norm() / expected.norm())
+    except (RuntimeError, ValueError) as refusal:  # One refusal by cuBLAS should not hide the other results.
+        return f"{case}: {refusal}"
+    return None if error <= TOLERANCE else f"{case}: relative error {error:.1e}"
+
+
+@torch.inference_mode()
+def run(device: torch.device, config: ModelConfig, workloads: Sequence[Workload], seconds: float) -> int:
+    deadline = time.monotonic() + seconds
+    torch.manual_seed(0)
+    native = [fmt for fmt in QUANTIZED if runs_natively(fmt, device)]
+    for fmt in QUANTIZED:
+        if fmt not in native:
+            print(f"skipped  {fmt} {fmt.label(native=True)}: this card has no {fmt} matmul")
+    mismatches = 0
+    for name, fault in chain(
+        check_kernels(config, device, native),
+        check_linears(config, device, native),
+        check_attention(config, device),
+        check_large_offsets(device),
+    ):
+        print(f"MISMATCH {name}: {fault}" if fault else f"ok       {name}", flush=True)
+        mismatches += fault is not None
+    print(f"\n{mismatches} mismatches. Attention runs on {attention_backend(device)}.")
+    for line in timing_table(config, device, native, workloads, deadline):
+        print(line, flush=True)
+    return 1 if mismatches else 0
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        print(f"gpu_check needs an NVIDIA GPU, and torch {torch.__version__} sees none.", file=sys.stderr)
+        return 2
+    card = torch.cuda.get_device_properties(0)
+    print(f"{card.name} (sm_{card.major}{card.minor}), torch {torch.__version__}")
+    return run(torch.device("cuda", 0), ModelConfig(), WORKLOADS, SECONDS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
