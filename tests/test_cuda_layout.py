@@ -1,0 +1,198 @@
+"""The code that a card runs, on `meta` and on fake CUDA tensors: layouts, tracing, graph capture and attention."""
+
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.gpu_timing import Workload, random_block, random_branches
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.generator import Generator
+from cosmos3.model.heads import Heads
+from cosmos3.model.rope import Rope
+from cosmos3.quant import attention as attention_module
+from cosmos3.quant.attention import attention
+from cosmos3.quant.formats import Format
+from cosmos3.quant.precision import A16, NATIVE, Precision
+from cosmos3.quant.registry import LINEARS
+
+META, BF16, NANO = torch.device("meta"), torch.bfloat16, ModelConfig()
+VIDEO = Workload("720p, 189 frames", (48, 45, 80))
+TOKENS = 48 * 23 * 40
+NATIVE_MATMUL = {Format.FP8: "_scaled_mm_v2", Format.NVFP4: "_scaled_mm_v2", Format.INT8: "_int_mm"}
+ALL_8BIT = Precision(native=True, attention_8bit=True)
+
+
+class Calls(TorchDispatchMode):
+    """Counts operators, and holds `_int_mm` to the rules of its CUDA kernel, which `meta` does not know."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.largest = Counter(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        self.counts[name] += 1
+        if name == "_int_mm":
+            a, b = args
+            assert a.shape[0] > 16 and a.shape[1] % 8 == 0 and b.shape[1] % 8 == 0
+            assert a.is_contiguous() and b.T.is_contiguous()
+        result = func(*args, **(kwargs or {}))
+        self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
+        return result
+
+
+class NoHostTensors(TorchFunctionMode):
+    """A CUDA graph holds no copy from the host. A read from the card fails on `meta` by itself."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert func not in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor), "a copy from the host"
+        assert not any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves((args, kwargs, result)))
+        return result
+
+
+def step(block, precision, layers, workload=VIDEO):
+    with META:
+        heads = Heads(NANO).place(META, BF16)
+    branches = random_branches(NANO, workload, META)
+    with Calls() as calls:
+        velocities = Generator(NANO, heads, [block] * layers)(branches, precision, chunk_rows=2 * TOKENS)
+    assert [velocity.shape for (velocity,) in velocities] == [(1, 48, *workload.latents)] * 2
+    return calls
+
+
+def rows_and_rope(rows, device):
+    angles = torch.empty(rows, NANO.head_dim // 2, device=device)
+    return torch.empty(rows, NANO.hidden_size, dtype=BF16, device=device), Rope(angles, angles.clone())
+
+
+@pytest.mark.parametrize("fmt", list(Format))
+@pytest.mark.parametrize("precision", [NATIVE, A16], ids=["native", "a16"])
+def test_a_whole_step_of_nano_at_720p_passes_the_layout_checks(fmt, precision):
+    calls = step(random_block(NANO, fmt, META), precision, NANO.num_hidden_layers)
+    matmuls = Counter({name: calls.counts[name] for name in ("_scaled_mm_v2", "_int_mm", "mm")})
+    assert matmuls == Counter({NATIVE_MATMUL.get(fmt, "mm") if precision.native else "mm": 36 * 7})
+    assert calls.largest == 2 * TOKENS * NANO.intermediate_size  # So there is no mask and no matrix of scores.
+
+
+@pytest.mark.parametrize("fmt", [Format.FP8, Format.NVFP4])
+def test_the_layout_checks_can_fail(fmt):
+    block = random_block(NANO, fmt, META)
+    block.down.down.weight = block.down.down.weight.T.contiguous().T
+    with pytest.raises(RuntimeError, match=r"col_major|stride"):
+        step(block, NATIVE, 1)
+
+
+def test_the_layout_checks_notice_scales_that_are_not_swizzled(monkeypatch):
+    monkeypatch.setattr("cosmos3.quant.ops.swizzle", torch.flatten)
+    with pytest.raises(RuntimeError, match="scale_a must have"):
+        step(random_block(NANO, Format.NVFP4, META), NATIVE, 1, Workload("image", (1, 6, 10)))
+
+
+@pytest.mark.parametrize("fmt", list(NATIVE_MATMUL))
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("rows", [1, 16, 17, 129])
+def test_any_number_of_rows_passes(fmt, dtype, rows):
+    with META, Calls() as calls:
+        linear, x = LINEARS[fmt](4096, 1024), torch.empty(4096, rows, dtype=dtype).T
+        assert {(y.shape, y.dtype) for y in (linear(x, native=True), linear(x))} == {((rows, 1024), dtype)}
+    assert calls.counts[NATIVE_MATMUL[fmt]] == 1
+
+
+@pytest.mark.parametrize("fmt", list(Format))
+@pytest.mark.parametrize("precision", [ALL_8BIT, A16], ids=["native", "a16"])
+def test_the_blocks_never_touch_the_host(monkeypatch, fmt, precision):
+    def guarded(*args, **kwargs):
+        with NoHostTensors():
+            passes.append(run_blocks(*args, **kwargs))
+        return passes[-1]
+
+    run_blocks, passes = Generator.run_blocks, []
+    monkeypatch.setattr(Generator, "run_blocks", guarded)
+    for workload in (Workload("few rows", (1, 4, 4)), VIDEO):
+        step(random_block(NANO, fmt, META), precision, 1, workload)
+    assert len(passes) == 2
+
+
+def test_a_copy_from_the_host_is_noticed():
+    with NoHostTensors(), pytest.raises(AssertionError):
+        torch.tensor([1.0], device=META)
+
+
+@pytest.mark.parametrize("fmt", list(Format))
+@pytest.mark.parametrize(("precision", "rows"), [(NATIVE, 500), (A16, 500), (A16, 8)], ids=["native", "a16", "few"])
+def test_both_halves_of_a_block_trace_as_one_graph(fmt, precision, rows):
+    torch.compiler.reset()
+    block, (x, rope), precision = random_block(NANO, fmt, META), rows_and_rope(rows, META), precision.of_block(0)
+    backend = "aot_eager" if precision.qkv else "eager"
+    before, after = (
+        torch.compile(half, backend=backend, fullgraph=True) for half in (block.before_attention, block.after_attention)
+    )
+    q, *_ = before(x, rope, precision)
+    assert after(x, q, precision).shape == x.shape
+
+
+def test_fake_cuda_tensors_take_the_torch_versions():
+    with FakeTensorMode(), torch.device("cuda"):
+        linear = LINEARS[Format.FP8](64, 32)
+        assert linear(torch.empty(3, 64, dtype=BF16)).is_cuda
+
+
+def plain_attention(q, k, v, causal):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    if causal:
+        scores = scores + torch.full_like(scores, -torch.inf).triu(1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+@pytest.fixture
+def qkv():
+    rng = torch.Generator().manual_seed(0)
+    return [torch.randn(40, heads, 16, generator=rng) for heads in (6, 2, 2)]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_on_a_cpu_copies_nothing_and_sets_no_flags(monkeypatch, qkv, causal):
+    monkeypatch.delattr(attention_module, "sdpa_kernel")
+    with Calls() as calls:
+        result = attention(*qkv, causal)
+    torch.testing.assert_close(result, plain_attention(*qkv, causal))
+    assert set(calls.counts) <= {"_scaled_dot_product_flash_attention_for_cpu", "transpose", "unsqueeze", "select"}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("backend", ["cuDNN", None])
+def test_attention_for_a_card_copies_nothing_with_or_without_a_grouped_backend(monkeypatch, qkv, causal, backend):
+    def sdpa(q, k, v, **options):
+        assert [x.data_ptr() for x in (q, k, v)] == [x.data_ptr() for x in qkv]
+        assert options.get("enable_gqa", False) == bool(backend)
+        return real(q, k, v, **options)
+
+    real = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
+    monkeypatch.setattr(attention_module, "_grouped_backend", lambda *args: backend)
+    result = attention_module._on_card(*(x.transpose(0, 1)[None] for x in qkv), causal)
+    torch.testing.assert_close(result[0].transpose(0, 1), plain_attention(*qkv, causal))
+
+
+def test_two_threads_leave_the_attention_flags_as_they_were(monkeypatch, qkv):
+    def attend(delay):
+        start.wait()
+        time.sleep(delay)  # The second thread arrives while the first is inside, and leaves after it.
+        attention_module._on_card(*(x.transpose(0, 1)[None] for x in qkv), False)
+
+    start = threading.Barrier(2)
+    monkeypatch.setattr(attention_module, "_grouped_backend", lambda *args: time.sleep(0.1))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), ThreadPoolExecutor(2) as pool:
+        list(pool.map(attend, (0, 0.03)))
+        assert not torch.backends.cuda.flash_sdp_enabled()
