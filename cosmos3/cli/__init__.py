@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from cosmos3.cli import generate
+from cosmos3.cli import bench, compare, doctor, generate, quantize, tune
 from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
 
-COMMANDS = (generate,)
+COMMANDS = (generate, quantize, compare, tune, bench, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

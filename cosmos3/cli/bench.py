@@ -1,0 +1,76 @@
+"""Time one request on cosmos3 and on diffusers, stage by stage, with the peak memory of each."""
+
+import argparse
+import json
+from typing import Any
+
+from cosmos3.cli import options
+from cosmos3.errors import InputError, warn
+
+SHARED_FIELDS = (
+    *("prompt", "negative_prompt", "seed", "num_frames", "height", "width", "fps", "num_inference_steps"),
+    *("guidance_scale", "use_system_prompt", "add_duration_template", "add_resolution_template"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--reference", metavar="DENSE", help="what diffusers runs if the model is quantized")
+    parser.add_argument("--vllm-omni", metavar="URL", help="also time this running vLLM-Omni server")
+    parser.add_argument("--prompt", metavar="TEXT")
+    options.add_inputs(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON line per engine")
+    options.add_placement(parser)
+    options.add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from cosmos3.checkpoint.config import open_checkpoint
+    from cosmos3.checkpoint.source import BUILT_IN, locate
+    from cosmos3.pipelines.memory import plan_memory
+    from cosmos3.quant.tuned import write_policy
+    from cosmos3.request.files import Sample
+    from cosmos3.request.layers import is_url, parse_layer
+    from cosmos3.tools.bench import time_engine, time_server
+    from cosmos3.tools.samples import load_samples, resolve_samples
+
+    placement, overrides = options.placement(args), options.overrides(args, prompt=args.prompt)
+    placement.require_present()
+    if args.vllm_omni is not None and not is_url(args.vllm_omni):
+        raise InputError(f"--vllm-omni is {args.vllm_omni!r}. Give the server's URL, such as http://localhost:8000.")
+    checkpoint = open_checkpoint(source := locate(args.model, args.revision))
+    samples = load_samples(args.input) or [Sample(parse_layer({"prompt": "A red ball moves left."}, "bench"), "bench")]
+    request, *others = resolve_samples(samples, overrides, checkpoint.profile)
+    if others or not request.mode.startswith("text") or request.enable_sound:
+        raise InputError("bench times one text-to-image or text-to-video sample, without sound. Give one such.")
+    plan_memory(checkpoint, placement, request)
+    reference = args.reference or (BUILT_IN if source.name == BUILT_IN else None)
+    dense = locate(reference) if reference else source if request.policy is None else None
+
+    call = {name: getattr(request, name) for name in SHARED_FIELDS}
+    speedups = {"step_cache": request.step_cache, "attention_8bit": request.attention_8bit}
+    speedups |= write_policy(request.policy) if request.policy else {}
+    timings = [time_engine("cosmos3", source.name, source.revision, placement, call | speedups)]
+    if dense is None:
+        warn("diffusers is left out, as it needs dense weights. Name them with --reference.")
+    else:
+        path = str(dense.root) if dense.hub_options is None else dense.name
+        timings.append(
+            time_engine("diffusers", path, None if dense.hub_options is None else dense.revision, placement, call)
+        )
+    if args.vllm_omni is not None:
+        timings.append(time_server(args.vllm_omni, call))
+    for timing in timings:
+        figures = timing.figures(timings[0])
+        print(json.dumps(figures) if args.json else _describe(figures))
+    return 0
+
+
+def _describe(figures: dict[str, Any]) -> str:
+    parts = [f"{figures['engine']}: {figures['seconds']:.2f} s ({figures['times_ours']:.2f}x ours)"]
+    parts += [f"{stage} {seconds:.3f} s" for stage, seconds in figures["stages"].items()]
+    if figures["peak_bytes"] is not None:
+        parts.append(f"peak {figures['peak_bytes'] / 1e9:.2f} GB")
+    if figures["latents_differ_by"] is not None:
+        parts.append(f"latents differ from ours by {figures['latents_differ_by']:.1e}")
+    return ", ".join(parts)

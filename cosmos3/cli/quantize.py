@@ -1,0 +1,55 @@
+"""Make an FP8, NVFP4 or INT8 checkpoint from a dense one."""
+
+import argparse
+from pathlib import Path
+
+from cosmos3.cli import options
+from cosmos3.errors import InputError, warn
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a dense checkpoint: a folder, a Hub name or tiny-world")
+    parser.add_argument("destination", metavar="DST", type=Path, help="a folder that does not exist yet")
+    parser.add_argument("--format", required=True, type=str.lower, choices=("fp8", "nvfp4", "int8"))
+    parser.add_argument("--revision", help="a Hub branch, tag or commit of SRC")
+    options.add_inputs(parser)
+    options.add_placement(parser)
+    options.add_overrides(parser)
+    parser.epilog = "Sample files calibrate (default: built-in prompts). The policy given is stored (default: 3/3)."
+
+
+def run(args: argparse.Namespace) -> int:
+    from dataclasses import replace
+
+    from cosmos3.checkpoint.config import open_checkpoint
+    from cosmos3.checkpoint.source import locate
+    from cosmos3.quant.formats import Format
+    from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
+    from cosmos3.request.files import Sample
+    from cosmos3.request.layers import parse_layer
+    from cosmos3.tools.calibrate import BUILT_IN_PROMPTS
+    from cosmos3.tools.planning import plan_record
+    from cosmos3.tools.quantize import check_quantizable, quantize
+    from cosmos3.tools.samples import for_each, load_samples, resolve_samples
+
+    overrides, placement, fmt = options.overrides(args), options.placement(args), Format(args.format)
+    placement.require_present()
+    policy = (overrides.config.fields | overrides.flags.fields).get("policy", Cosmos3MixedPrecisionConfig())
+    if not isinstance(policy, Cosmos3MixedPrecisionConfig):
+        raise InputError("A checkpoint stores a first/last policy only. Pass a tuned one to `generate --config`.")
+    checkpoint = open_checkpoint(locate(args.source, args.revision))
+    check_quantizable(checkpoint, args.destination)
+    if fmt is Format.INT8 and args.input:
+        warn("-i has no effect with int8, which scales activations as they come and needs no calibration.")
+    samples = load_samples(args.input) or [
+        Sample(parse_layer({"prompt": prompt}, "the built-in prompts"), f"prompt_{index}")
+        for index, prompt in enumerate(BUILT_IN_PROMPTS)
+    ]
+    # Calibration runs the dense weights, whatever policy the samples or the new checkpoint have.
+    dense = replace(overrides.flags, fields=overrides.flags.fields | {"policy": ALL_NATIVE, "attention_8bit": False})
+    requests = resolve_samples(samples, replace(overrides, flags=dense), checkpoint.profile)
+    if fmt is not Format.INT8:
+        for_each(requests, lambda request: plan_record(checkpoint, placement, request, dry_run=False))
+    quantize(checkpoint, args.destination, fmt, None if policy == ALL_NATIVE else policy, requests, placement)
+    print(args.destination)
+    return 0

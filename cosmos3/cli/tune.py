@@ -1,0 +1,61 @@
+"""Find the steps and layers that most need 16-bit activations, and write them as a config file."""
+
+import argparse
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from cosmos3.cli import experiment
+from cosmos3.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    budget = parser.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--a16-steps", type=int, metavar="N", help="the best quality with this many A16 steps")
+    budget.add_argument("--min-psnr", type=float, metavar="DB", help="the fewest A16 steps with this mean PSNR")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="POLICY.yaml")
+    experiment.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    import yaml
+
+    from cosmos3.media.atomic import write_text
+    from cosmos3.quant.tuned import write_policy
+    from cosmos3.tools.tune import Tuner
+
+    setup = experiment.Experiment(args, (".yaml", ".yml", ".json"))
+    first = setup.requests[0]
+    if first.policy is None:
+        raise InputError(f"{setup.checkpoint.source.name} is dense. Make one to tune with `cosmos3 quantize`.")
+    for name in ("num_inference_steps", "step_cache", "attention_8bit"):
+        if any(getattr(request, name) != getattr(first, name) for request in setup.requests):
+            raise InputError(f"The samples differ in {name}. Give them one value with --set {name}=...")
+    if args.a16_steps is not None and not 0 <= args.a16_steps <= first.num_inference_steps:
+        raise InputError(f"--a16-steps is {args.a16_steps}. Give 0 to {first.num_inference_steps}, the step count.")
+    if args.min_psnr is not None and not math.isfinite(args.min_psnr):
+        raise InputError(f"--min-psnr is {args.min_psnr}. Give a number of dB, such as 30.")
+
+    progress = args.output.with_name(f"{args.output.name}.progress")
+    tuner = Tuner(*setup.load(), setup.requests, progress)
+    tuned = tuner.for_quality(args.min_psnr) if args.a16_steps is None else tuner.for_steps(args.a16_steps)
+    tuner.bar.close()
+    lossy = {name: value for name in ("step_cache", "attention_8bit") if (value := getattr(first, name))}
+    config = write_policy(tuned.policy) | lossy
+    as_json = args.output.suffix.lower() == ".json"
+    text = json.dumps(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, default_flow_style=None)
+    write_text(args.output, text)
+    for measurement in progress.glob("*-*.safetensors"):
+        measurement.unlink()
+    with suppress(OSError):  # Someone else's files are in it.
+        progress.rmdir()
+
+    print(
+        f"A16 steps: {list(tuned.policy.a16_steps)}; pinned layers: {', '.join(tuned.policy.pinned_layers) or 'none'}"
+    )
+    print(f"Mean PSNR on these samples: {tuned.psnr:.2f} dB (all-A16: {tuned.a16_psnr:.2f} dB)")
+    measured = "" if tuned.plain_psnr is None else f" ({tuned.plain_psnr:.2f} dB)"
+    print(f"Best plain policy, for other engines{measured}: {json.dumps(write_policy(tuned.plain))}")
+    print(args.output)
+    return 0

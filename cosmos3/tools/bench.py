@@ -1,0 +1,106 @@
+"""Timing engines on one request. Each runs in a fresh process, so that its peak memory is its own."""
+
+import json
+import multiprocessing
+import re
+import resource
+import statistics
+import sys
+import time
+import urllib.parse
+import urllib.request
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cosmos3.checkpoint.device import Placement
+from cosmos3.errors import GenerationError
+from cosmos3.tools.metrics import relative_l2
+
+SERVER_TIMEOUT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Timing:
+    engine: str
+    total: float  # Seconds for the call, without loading.
+    peak_bytes: int | None
+    stages: dict[str, float] = field(default_factory=dict)
+    latents: np.ndarray | None = None
+
+    def figures(self, ours: "Timing") -> dict[str, Any]:
+        distance = None
+        if self.latents is not None and ours.latents is not None and self is not ours:
+            distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
+        figures = {"engine": self.engine, "seconds": self.total, "times_ours": self.total / ours.total}
+        return figures | {"peak_bytes": self.peak_bytes, "stages": self.stages, "latents_differ_by": distance}
+
+
+def time_engine(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
+    """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that both take, and a `seed`."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_time_here, engine, model, revision, placement, call).result()
+        except (RuntimeError, OSError, TypeError) as error:
+            raise GenerationError(f"{engine} failed: {error}") from None
+
+
+def time_server(url: str, call: dict[str, Any]) -> Timing:
+    """A running vLLM-Omni server, through its synchronous video route. The time includes encoding the MP4."""
+    form = {key: value for key, value in call.items() if isinstance(value, str | int | float)}
+    data, start = urllib.parse.urlencode(form | {"fps": round(call["fps"])}).encode(), time.perf_counter()
+    try:
+        with urllib.request.urlopen(f"{url.rstrip('/')}/v1/videos/sync", data, SERVER_TIMEOUT_SECONDS) as response:
+            response.read()
+    except OSError as error:
+        raise GenerationError(f"{url} failed: {error}") from None
+    peak = int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None
+    return Timing(url, time.perf_counter() - start, peak, json.loads(response.headers.get("X-Stage-Durations", "{}")))
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Of this process: what torch reserved on a GPU, or the resident size, mapped files included."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    # Linux's `ru_maxrss` starts from the parent's size, so it is only the fallback.
+    if sys.platform == "linux" and (match := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        return int(match[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _time_here(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
+    def now() -> float:
+        if placement.device.type == "cuda":
+            torch.cuda.synchronize(placement.device)
+        return time.perf_counter()
+
+    options: dict[str, Any] = {"revision": revision, "torch_dtype": placement.dtype, "enable_safety_checker": False}
+    if engine == "cosmos3":
+        from cosmos3.api.pipeline import Cosmos3Pipeline as Pipeline
+
+        options |= {"device": placement.device, "max_memory": placement.max_memory, "compile": placement.compile}
+    else:
+        from diffusers import Cosmos3OmniPipeline as Pipeline  # type: ignore[no-redef]
+
+    began = now()
+    pipe = Pipeline.from_pretrained(model, **options).to(placement.device)
+    pipe.set_progress_bar_config(disable=None, desc=engine, leave=False)
+    marks, last = [now()], {}
+
+    def mark(_pipe: object, _index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
+        marks.append(now())
+        last.update(tensors)
+        return {}
+
+    generator = torch.Generator().manual_seed(call["seed"])
+    pipe(**{key: value for key, value in call.items() if key != "seed"}, generator=generator, callback_on_step_end=mark)
+    end, steps = now(), [after - before for before, after in pairwise(marks)]
+    step = statistics.median(steps[1:] or steps)
+    # Neither engine reports where its first step begins, so a typical step is taken off.
+    stages = {"load": marks[0] - began, "prepare": max(steps[0] - step, 0), "step": step, "decode": end - marks[-1]}
+    return Timing(engine, end - marks[0], peak_bytes(placement.device), stages, last["latents"].cpu().numpy())

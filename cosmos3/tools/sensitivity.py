@@ -1,0 +1,89 @@
+"""How much of a run's final error comes from running each step, and each layer, natively.
+
+Along one all-A16 run, every step is also evaluated natively, which gives the error that it would inject. A few
+forks, each with one native step, show how much an injected error has grown by the end; between them that gain is
+interpolated. Errors of different steps and layers are taken to be independent, so their squares add.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cosmos3.checkpoint.load import Model
+from cosmos3.errors import InputError
+from cosmos3.model.config import ModelConfig
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.quant.precision import A16, LINEAR_GROUPS, Precision, group_name
+from cosmos3.quant.tuned import TunedPolicy
+from cosmos3.request.schema import Request
+from cosmos3.tools.trials import decoded, exact, noisy_latents
+
+# Where the forks start, as a share of the steps. The gain falls fastest early, and together they cost 3.3 runs.
+FORKS = (0.0, 0.08, 0.2, 0.45, 0.98)
+LAYER_BUDGET = 1.5  # In runs.
+TINY = 1e-30
+
+
+def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:
+    """What is measured and pinned as one: a group of linears, or more where the budget cannot cover each."""
+    names = [group_name(block, group) for block in range(config.num_hidden_layers) for group in LINEAR_GROUPS]
+    size = 2 ** max(math.ceil(math.log2(len(names) / (LAYER_BUDGET * num_steps))), 0)
+    return [tuple(names[start : start + size]) for start in range(0, len(names), size)]
+
+
+def measure(model: Model, request: Request, tick: Callable[[], object]) -> dict[str, Tensor]:
+    """Return the shares of squared error by step and by layer unit, and the all-A16 frames. `tick` counts steps."""
+    count, units = request.num_inference_steps, layer_units(model.config, request.num_inference_steps)
+    native = Precision(native=True, attention_8bit=request.attention_8bit)
+    state = loop.prepare(model, *read_inputs(exact(model, request), model.checkpoint))
+    fork_steps = sorted({int(position * count) for position in FORKS})
+    # Layers are probed just after the first steps, which any policy protects: where native steps will matter most.
+    layer_steps = [int(p * count) for p in (0.2, 0.35, 0.55)][: max(int(LAYER_BUDGET * count / len(units)), 1)]
+    injected, forks, by_layer = [], [], []
+    while not state.done:
+        if state.index == count:
+            raise InputError(f"{request.name}: runs in several chunks. Tune on a sample of one chunk.")
+        base = loop.velocities(model, [state], A16)[0]
+
+        def error_at(precision: Precision, base: list[Tensor] = base) -> float:
+            tick()
+            changed = loop.velocities(model, [state], precision)[0]
+            return sum(float((new - old).square().sum()) for new, old in zip(changed, base, strict=True)) + TINY
+
+        stride = state.sigma - state.solvers[0].sigma(state.index + 1)
+        injected.append(error_at(native) * stride**2 + TINY)
+        if state.index in layer_steps:
+            everything = model.checkpoint.profile.pinnable
+            by_layer.append([error_at(Precision(native=True, pinned=everything - set(unit))) for unit in units])
+        if state.index in fork_steps:
+            forks.append(_finish_with_one_native_step(model, state, request.attention_8bit, tick))
+        loop.advance(state, base, "A16")
+        tick()
+    frames, _ = decoded(model, state)
+    final = [float((latents - noisy_latents(state)).square().sum()) + TINY for latents in forks]
+    gain = np.interp(range(count), fork_steps, np.log(np.array(final) / np.array(injected)[fork_steps]))
+    steps, layers = torch.tensor(injected * np.exp(gain)), torch.tensor(by_layer, dtype=torch.float64)
+    layers = (layers / layers.sum(1, keepdim=True)).mean(0)
+    return {"steps": steps / steps.sum(), "layers": layers, "frames": torch.from_numpy(frames)}
+
+
+def _finish_with_one_native_step(
+    model: Model, state: loop.State, attention_8bit: bool, tick: Callable[[], object]
+) -> Tensor:
+    count = state.request.num_inference_steps
+    policy = TunedPolicy(count, tuple(step for step in range(count) if step != state.index))
+    request = state.request.model_copy(update={"policy": policy, "attention_8bit": attention_8bit})
+    precision = replace(state.precision, request=request)
+    fork = replace(state, precision=precision, solvers=copy.deepcopy(state.solvers), trace=list(state.trace))
+    while fork.error is None and fork.index < count:
+        loop.step(model, [fork])
+        tick()
+    if fork.error is not None:
+        raise fork.error
+    return noisy_latents(fork)
