@@ -1,10 +1,11 @@
 """Writing a file so that it is either whole or absent."""
 
-import glob
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cosmos3.errors import InputError
@@ -17,9 +18,10 @@ def check_writable(path: Path, overwrite: bool, option: str = "--overwrite") -> 
             raise InputError(f"{path}: is a folder. Name a file.")
         if os.path.lexists(path) and not overwrite:
             raise InputError(f"{path}: exists. Choose another name, or pass {option}.")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        with _scratch_beside(folder / path.name) as probe:
-            probe.touch()
+        folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+        if not folder.is_dir():
+            raise InputError(f"{path}: cannot be written, as {folder} is not a folder. Choose another place.")
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
 
@@ -27,14 +29,25 @@ def check_writable(path: Path, overwrite: bool, option: str = "--overwrite") -> 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):  # Of a run that was killed.
-        leftover.unlink(missing_ok=True)
-    with _scratch_beside(path) as scratch:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+    with atomic_group([path]) as scratches:
+        yield scratches[path]
+
+
+@contextmanager
+def atomic_group(paths: Sequence[Path]) -> Iterator[dict[Path, Path]]:
+    """Yield a scratch path for each. They are renamed in order once all are on the disk, so a full one loses none."""
+    with ExitStack() as stack:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            for leftover in path.parent.glob(_scratch_name(path, "*")):  # Of a run that was killed.
+                leftover.unlink(missing_ok=True)
+        scratches = {path: stack.enter_context(_scratch_beside(path)) for path in paths}
+        yield scratches
+        for scratch in scratches.values():
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+        for path, scratch in scratches.items():
+            scratch.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -42,9 +55,14 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def _scratch_name(path: Path, token: str) -> str:
+    """Short, as the name of `path` may already be as long as the file system allows."""
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}.{token}.partial"
+
+
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    scratch = path.with_name(_scratch_name(path, secrets.token_hex(4)))
     try:
         yield scratch
     finally:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import http.client
+import os
 import tempfile
 import time
 import urllib.request
@@ -15,13 +16,14 @@ from cosmos3.request.layers import is_url
 MAX_DOWNLOAD_BYTES = 512 * 2**20
 MAX_DOWNLOAD_SECONDS = 120.0
 MAX_SILENCE_SECONDS = 20.0
+HEADERS = {"User-Agent": "cosmos3"}  # Many hosts refuse urllib's own.
 
 
 def local_file(location: str) -> Path:
     """The file itself, or a download that lasts as long as the process."""
     if is_url(location):
         return _download(location)
-    if not Path(location).is_file():
+    if not os.path.isfile(location):  # noqa: PTH113  (pathlib's raises on a name that is too long)
         raise InputError(f"{location}: no such file. Relative paths start at the folder of the file that names them.")
     return Path(location)
 
@@ -41,7 +43,7 @@ def _download(url: str) -> Path:
     path = Path(_downloads().name) / hashlib.sha256(url.encode()).hexdigest()
     deadline = time.monotonic() + MAX_DOWNLOAD_SECONDS
     try:
-        address = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+        address = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers=HEADERS)
         with urllib.request.urlopen(address, timeout=MAX_SILENCE_SECONDS) as response, path.open("wb") as file:
             while (size := file.tell() + (response.length or 0)) <= MAX_DOWNLOAD_BYTES and (data := response.read1()):
                 file.write(data)

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from cosmos3.errors import InputError
+from cosmos3.media.read import as_viewed
 
 # As in diffusers: arrays are [height, width, 3] and tensors [3, height, width].
 Frame = Image.Image | np.ndarray | Tensor
@@ -20,7 +21,7 @@ def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
     if isinstance(media, Image.Image) or (isinstance(media, np.ndarray | Tensor) and media.ndim == 3):
         rgb = isinstance(media, Image.Image) or media.shape[0 if isinstance(media, Tensor) else 2] == 3
         if rgb and min(frame_size(media)) > 0:
-            return [media]
+            return [as_viewed(media) if isinstance(media, Image.Image) else media]
     elif (isinstance(media, list | tuple) or getattr(media, "ndim", 0) > 3) and len(media):
         return [frame for part in media for frame in as_frames(part, name)]
     raise InputError(
@@ -71,6 +72,7 @@ def _levels(frames: Sequence[Frame]) -> Tensor:
         raise InputError("The frames of the conditioning video differ in size. Resize them to one size.")
     pixels = torch.stack(tensors)
     if not pixels.is_floating_point():
-        return pixels.float()
-    pixels = pixels.float()
+        return pixels.float() / (257 if pixels.dtype == torch.uint16 else 1)
+    if not (pixels := pixels.float()).isfinite().all():
+        raise InputError("The conditioning frames hold values that are not finite. Give pixels in [0, 1].")
     return (pixels + 1) * 127.5 if pixels.min() < 0 else pixels * 255 if pixels.max() <= 1 else pixels

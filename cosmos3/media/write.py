@@ -1,5 +1,7 @@
 """Encoding frames as they arrive: H.264 MP4, GIF, PNG or JPEG."""
 
+import shutil
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,6 +19,7 @@ from cosmos3.errors import InputError
 STILL_SUFFIXES = (".png", ".jpg", ".jpeg")
 SUFFIXES = (".mp4", ".gif", *STILL_SUFFIXES)
 BT709 = 1  # FFmpeg's code for it, as a matrix, as primaries and as a transfer curve.
+AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,14 @@ def encode(clip: Clip, file: IO[bytes], suffix: str) -> None:
     frames = chain.from_iterable(clip.chunks)
     match suffix.lower():
         case ".mp4":
-            _encode_mp4(clip, frames, file)
+            # A player can start before the download ends only if the index comes first. To move it there,
+            # FFmpeg reads its output back by name.
+            with tempfile.TemporaryDirectory(prefix="cosmos3-") as folder:
+                _encode_mp4(clip, frames, path := Path(folder) / "clip.mp4")
+                with path.open("rb") as encoded:
+                    shutil.copyfileobj(encoded, file)
         case ".gif":
-            first, *rest = map(Image.fromarray, frames)
+            first, *rest = (Image.fromarray(frame).convert("P", palette=Image.Palette.ADAPTIVE) for frame in frames)
             # GIF counts in hundredths of a second; rounding each frame's end keeps the whole length right.
             ends = [10 * round(100 * index / clip.fps) for index in range(len(rest) + 2)]
             durations = np.diff(ends).tolist() if rest else ends[1]
@@ -61,8 +69,8 @@ def encode(clip: Clip, file: IO[bytes], suffix: str) -> None:
             Image.fromarray(next(frames)).save(file, "JPEG", quality=clip.image_quality)
 
 
-def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], file: IO[bytes]) -> None:
-    with av.open(file, "w", format="mp4") as container:
+def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:
+    with av.open(str(path), "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
         # Quality 10 stops short of lossless, which needs an H.264 profile that browsers do not play.
         options = {"crf": str(42 - 3 * clip.video_quality)}
         video = container.add_stream("libx264", Fraction(clip.fps).limit_denominator(1001), options)
@@ -70,19 +78,23 @@ def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], file: IO[bytes]) -> No
         context.colorspace = context.color_primaries = context.color_trc = BT709
         context.color_range = ColorRange.MPEG
         context.thread_count, context.thread_type = 4, "FRAME"  # The bytes depend on the count, so it is fixed.
-        if clip.sound is not None:
-            layout = "stereo" if len(clip.sound.samples) == 2 else "mono"
-            audio = container.add_stream("aac", clip.sound.rate, layout=layout)
-        count = 0
-        for count, pixels in enumerate(frames, 1):
-            if count == 1:
+        if (sound := clip.sound) is not None:
+            layout = "stereo" if len(sound.samples) == 2 else "mono"
+            audio = container.add_stream("aac", sound.rate if sound.rate in AAC_RATES else 48000, layout=layout)
+        for index, pixels in enumerate(frames):
+            if index == 0:
                 video.height, video.width = pixels.shape[:2]
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
-            container.mux(video.encode(frame))
-        container.mux(video.encode())
-        if clip.sound is not None:
-            samples = np.ascontiguousarray(clip.sound.samples[:, : round(count / clip.fps * clip.sound.rate)])
-            track = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-            track.sample_rate, track.pts = clip.sound.rate, 0
-            container.mux([*audio.encode(track), *audio.encode()])
+            container.mux(video.encode(_as_yuv(pixels)))
+            if sound is not None:  # Each frame brings its own stretch of sound, so the two end together.
+                start, end = (round(edge / clip.fps * sound.rate) for edge in (index, index + 1))
+                if (samples := np.ascontiguousarray(sound.samples[:, start:end])).size:
+                    track = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+                    track.sample_rate, track.pts, track.time_base = sound.rate, start, Fraction(1, sound.rate)
+                    container.mux(audio.encode(track))
+        container.mux([*video.encode(), *(audio.encode() if sound is not None else ())])
+
+
+def _as_yuv(pixels: np.ndarray) -> av.VideoFrame:
+    return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+    )
