@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,17 +15,20 @@ from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.media.pixels import to_bytes
 from cosmos3.request.schema import Request
 
+FRAMES_PER_CHECK = 16  # NVIDIA's checker looks at frames one by one, but first copies all that it is given as floats.
+
 
 class Guardrail:
-    def __init__(self, checker: Any = None) -> None:
-        self.checker = checker
+    def __init__(self, checker: Any = None, device: torch.device | None = None) -> None:
+        self.checker, self.device = checker, device
+        self._cleared: set[str] = set()
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, enabled: bool | None, checker: Any = None) -> "Guardrail":
+    def load(cls, enabled: bool | None, checker: Any = None, device: torch.device | None = None) -> "Guardrail":
         """On if asked for, off if refused, and otherwise on when the package is installed."""
         if enabled is False or checker is not None:
-            return cls(None if enabled is False else checker)
+            return cls(None if enabled is False else checker, device)
         if find_spec("cosmos_guardrail") is None:
             if enabled:
                 raise InputError("The safety checker needs cosmos-guardrail. Install the extra `guardrail`.")
@@ -33,10 +37,11 @@ class Guardrail:
         try:
             from cosmos_guardrail import CosmosSafetyChecker
 
-            return cls(CosmosSafetyChecker())
+            return cls(CosmosSafetyChecker(), device)
         except Exception as error:  # It downloads gated weights, and fails in many ways.
+            reason = " ".join(str(error).split())[:300]
             raise InputError(
-                f"cosmos-guardrail cannot load ({error}). Accept its licence on the Hub and log in, or turn it off "
+                f"cosmos-guardrail cannot load ({reason}). Accept its licence on the Hub and log in, or turn it off "
                 "with enable_safety_checker=False or --no-guardrails."
             ) from error
 
@@ -44,22 +49,53 @@ class Guardrail:
     def is_on(self) -> bool:
         return self.checker is not None
 
+    def screen(self, requests: Sequence[Request]) -> None:
+        """Refuse all the blocked prompts of a batch at once. Those that pass are not checked again."""
+        self._check(requests)
+        self._cleared = {request.prompt for request in requests}
+
     def check_prompt(self, request: Request) -> None:
-        with self._lock:
-            if self.is_on and not self.checker.check_text_safety(request.prompt):
-                raise InputError(f"{request.name}: the guardrail blocked this prompt. Change the prompt.")
+        if request.prompt not in self._cleared:
+            self._check([request])
 
     def check_frames(self, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
-        """The checker takes a whole clip, and may blur faces in it."""
+        """The checker may blur faces. No frame is let out until all have passed."""
         if not self.is_on:
             yield from chunks
             return
-        clip = np.concatenate([to_bytes(chunk) for chunk in chunks])
+        frames = [frame for chunk in chunks for frame in to_bytes(chunk)]
+        with self._on_device():
+            for start in range(0, len(frames), FRAMES_PER_CHECK):
+                part = slice(start, start + FRAMES_PER_CHECK)
+                if (checked := self.checker.check_video_safety(np.stack(frames[part]))) is None:
+                    raise GenerationError("The guardrail blocked the generated video. Change the prompt or the input.")
+                frames[part] = checked
+        yield from (torch.from_numpy(frame[None]).permute(0, 3, 1, 2) / 255 for frame in frames)
+
+    def _check(self, requests: Sequence[Request]) -> None:
+        # NVIDIA's blocklist refuses an empty prompt, which modes that start from media may well have.
+        if not self.is_on or not (prompts := dict.fromkeys(r.prompt for r in requests if r.prompt.strip())):
+            return
+        with self._on_device():
+            blocked = {prompt for prompt in prompts if not self.checker.check_text_safety(prompt)}
+        if names := [request.name for request in requests if request.prompt in blocked]:
+            raise InputError("\n".join(f"{name}: the guardrail blocked this prompt. Change it." for name in names))
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """The memory plan has no room for the checker, so it visits the GPU only for a check, and only if it fits."""
         with self._lock:
-            checked = self.checker.check_video_safety(clip)
-        if checked is None:
-            raise GenerationError("The guardrail blocked the generated video. Change the prompt or the input.")
-        yield from (torch.from_numpy(frame[None]).permute(0, 3, 1, 2) / 255 for frame in checked)
+            if self.device is None or self.device.type == "cpu" or not hasattr(self.checker, "to"):
+                yield
+                return
+            try:
+                self.checker.to(self.device)  # Unlike a module's, this `to` returns nothing.
+            except torch.OutOfMemoryError:
+                self.checker.to("cpu")
+            try:
+                yield
+            finally:
+                self.checker.to("cpu")
 
 
 @functools.cache

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cosmos3.cli import options
-from cosmos3.errors import InputError, warn
+from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
     from cosmos3.request.files import Sample
+    from cosmos3.tools.destinations import Job
+    from cosmos3.tools.planning import Plan
+    from cosmos3.tools.samples import Faults, Overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("--prompt", metavar="TEXT")
+    parser.add_argument("--prompt", metavar="TEXT", help="what to generate")
     media = parser.add_mutually_exclusive_group()
     media.add_argument("--image", dest="vision_path", metavar="FILE", help="the first frame")
     media.add_argument("--video", dest="vision_path", metavar="FILE", help="a clip to continue")
@@ -34,39 +37,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.checkpoint.config import open_checkpoint
-    from cosmos3.checkpoint.source import locate
-    from cosmos3.tools.destinations import destinations
-    from cosmos3.tools.planning import plan_record
-    from cosmos3.tools.samples import for_each, resolve_samples
+    from cosmos3.tools.samples import Faults
 
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
-    samples = _samples(args, overrides.config.fields | overrides.flags.fields)
-    recorded = _recorded_run(samples)
-    placement = options.placement(args, recorded.get("dtype"))
-    model, revision = args.model, args.revision
-    if model is None and recorded:
-        from_hub = not str(recorded.get("commit")).startswith("local-") and not Path(recorded["model"]).is_dir()
-        model, revision = recorded["model"], revision or recorded.get("commit" if from_hub else "revision")
-    checkpoint = open_checkpoint(locate(model, revision))
-    if recorded and recorded.get("commit") != checkpoint.source.commit:
-        warn(f"The record was made with other weights than {checkpoint.source.name} holds, so the output will differ.")
-    requests = resolve_samples(samples, overrides, checkpoint.profile)
-    plans = for_each(requests, lambda request: plan_record(checkpoint, placement, request, args.dry_run))
-    if args.dry_run:
-        for plan in plans:
-            print(json.dumps(plan))
-        return 0
+    with Faults() as faults:
+        samples = _samples(args, overrides, faults)
+        if not samples:  # Leaving the block lists their faults, without waiting for a checkpoint.
+            return 2
 
-    placement.require_present()
-    named = [args.config, *(sample.file for sample in samples)]
-    for layer in (overrides.config, overrides.flags, *(sample.layer for sample in samples)):
-        named += layer.paths
-    inputs = {Path(path).resolve() for path in named if path is not None}
-    targets = destinations(args.output, requests)
-    finished = for_each(zip(targets, plans, strict=True), lambda p: p[0].is_finished(p[1], args.overwrite, inputs))
-    jobs = [(request, target) for request, target, done in zip(requests, targets, finished, strict=True) if not done]
-    if skipped := len(requests) - len(jobs):
+        from cosmos3.checkpoint.config import open_checkpoint
+        from cosmos3.checkpoint.source import locate
+        from cosmos3.tools.planning import Planner
+
+        recorded = _recorded_run(samples)
+        placement = options.placement(args, recorded.get("dtype"))
+        checkpoint = open_checkpoint(locate(*_model(args, recorded)))
+        if not args.dry_run:
+            placement.require_present()
+        plans = faults.flat(samples, Planner(checkpoint, placement, overrides, args.dry_run))
+        jobs = [] if args.dry_run else _jobs(args, overrides, samples, plans, faults)
+
+    if args.dry_run:
+        print("\n".join(json.dumps(plan.record) for plan in plans), flush=True)
+        return 0
+    if skipped := len(plans) - len(jobs):
         print(f"skipped {skipped} sample(s) whose output already matches", file=sys.stderr)
     if not jobs:
         return 0
@@ -75,19 +69,20 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.checkpoint.load import Model
     from cosmos3.tools.batch import generate_all
 
-    guardrail = Guardrail.load(args.guardrails)
+    guardrail = Guardrail.load(args.guardrails, device=placement.device)
+    guardrail.screen([job.request for job in jobs])
     return 1 if generate_all(Model(checkpoint, placement), jobs, guardrail) else 0
 
 
-def _samples(args: argparse.Namespace, given: dict[str, Any]) -> list[Sample]:
+def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
     from cosmos3.media.write import STILL_SUFFIXES
     from cosmos3.request.files import Sample
     from cosmos3.request.layers import parse_layer
     from cosmos3.tools.samples import load_samples
 
     if args.input:
-        return load_samples(args.input)
-    if not given.keys() & {"prompt", "prompt_path"}:
+        return load_samples(args.input, faults)
+    if not (overrides.config.fields | overrides.flags.fields).keys() & {"prompt", "prompt_path"}:
         raise InputError("There is nothing to generate. Give --prompt TEXT, or sample files with -i.")
     still = args.output.suffix.lower() in STILL_SUFFIXES
     return [Sample(parse_layer({"num_frames": 1} if still else {}, "the command line"), "sample")]
@@ -99,3 +94,33 @@ def _recorded_run(samples: list[Sample]) -> dict[str, Any]:
     if len({(str(run.get("commit")), str(run.get("dtype"))) for run in runs}) > 1:
         raise InputError("These run records come from different checkpoints or dtypes. Run them separately.")
     return runs[0] if runs else {}
+
+
+def _model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | None, str | None]:
+    if args.model is not None or not recorded:
+        return args.model, args.revision
+    # A branch on the Hub moves, so it is the commit that is fetched again.
+    from_hub = not str(recorded.get("commit")).startswith("local-") and not Path(recorded["model"]).is_dir()
+    return recorded["model"], args.revision or recorded.get("commit" if from_hub else "revision")
+
+
+def _jobs(
+    args: argparse.Namespace, overrides: Overrides, samples: list[Sample], plans: list[Plan], faults: Faults
+) -> list[Job]:
+    from cosmos3.tools.destinations import Destination, file_ids, names_a_file
+    from cosmos3.tools.planning import input_files
+
+    if names_a_file(args.output) and len(plans) > 1:
+        raise InputError(f"{args.output}: is one file, but there are {len(plans)} samples. Give -o a folder.")
+    layers = (overrides.config, overrides.flags, *(sample.layer for sample in samples))
+    inputs = file_ids(
+        {path for layer in layers for path in layer.paths}
+        | {path for plan in plans for path in input_files(plan.request).values()}
+        | {path for path in (args.config, *(sample.file for sample in samples)) if path}
+    )
+
+    def job(plan: Plan) -> Job | None:
+        plan.record["run"]["guardrails"] = args.guardrails  # If asked for, an unchecked output will not do.
+        return Destination.of(args.output, plan.request).job(plan, args.overwrite, inputs)
+
+    return list(filter(None, faults.each(plans, job)))

@@ -64,14 +64,14 @@ def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
 
 def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     from cosmos3.request.documents import parse_json
-    from cosmos3.request.files import parse_assignments, read_config
-    from cosmos3.request.layers import Layer, parse_layer, stack
+    from cosmos3.request.files import parse_assignments, parse_fields, read_config
+    from cosmos3.request.layers import Layer, stack
     from cosmos3.tools.samples import Overrides
 
     flags = {name: getattr(args, name) for name in FIELD_FLAGS} | more
     if args.additional_config is not None:
         flags["additional_config"] = parse_json(args.additional_config, "--additional-config")
-    named, assigned = parse_layer(flags, "the flags"), parse_layer(parse_assignments(args.set), "--set")
+    named, assigned = parse_fields(flags, "the flags"), parse_fields(parse_assignments(args.set), "--set")
     for name in named.fields.keys() & assigned.fields.keys():
         if named.fields[name] != assigned.fields[name]:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")

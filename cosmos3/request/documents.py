@@ -17,6 +17,7 @@ MAX_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 2**20  # YAML parses a hundred times slower than JSON.
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # In one document, counted after YAML's aliases are expanded.
+VERBATIM_KEYS = ("name", "prompt", "negative_prompt")  # Text, however it looks: `name: 1.10` is not 1.1.
 BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -31,11 +32,12 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    except ValueError:
+        raise InputError(f"{str(path)!r}: is not a file name. Check the path.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path}: is larger than the limit of {max_bytes // 2**20} MiB. Split it.")
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
@@ -76,6 +78,12 @@ def parse_yaml(text: str, source: str) -> Any:
         return _within_limits(yaml.load(text, _Loader), source)
 
 
+def _encoding(data: bytes) -> str:
+    """Without a byte-order mark, UTF-16 shows by the zero byte in its first character."""
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
+    return next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), unmarked)
+
+
 @contextmanager
 def _syntax_errors(source: str, language: str) -> Iterator[None]:
     try:
@@ -84,7 +92,12 @@ def _syntax_errors(source: str, language: str) -> Iterator[None]:
         raise
     except RecursionError:
         raise InputError(f"{source}: nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        fix = "Indent with spaces, and put text that holds ': ' or starts with a symbol in quotes."
+        raise InputError(f"{source}: is not valid YAML: {line}{problem}. {fix}") from None
+    except (ValueError, KeyError, AttributeError, yaml.YAMLError) as error:  # PyYAML's, for `!!bool x` and the like.
         raise InputError(f"{source}: is not valid {language}: {' '.join(str(error).split())}") from None
 
 
@@ -98,10 +111,13 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _within_limits(document: Any, source: str) -> Any:
-    level, count = [document], 0
+    level, count, characters = [document], 0, 0
     for _ in range(MAX_DEPTH + 1):
         containers = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
         count += sum(map(len, containers))
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        if characters > MAX_BYTES:
+            raise InputError(f"{source}: expands to more than {MAX_BYTES // 2**20} MiB of text. Use fewer aliases.")
         if count > MAX_VALUES:
             raise InputError(f"{source}: expands to more than {MAX_VALUES:,} values. Split it, or use fewer aliases.")
         if not (level := [child for container in containers for child in container]):
@@ -119,6 +135,9 @@ class _Loader(yaml.SafeLoader):
             _without_duplicates([(str(key.value), None) for key, _ in node.value])
             node.checked = True  # type: ignore[attr-defined]
         super().flatten_mapping(node)
+        for index, (key, value) in enumerate(node.value):
+            if key.value in VERBATIM_KEYS and value.tag.endswith((":int", ":float", ":bool")):
+                node.value[index] = key, yaml.ScalarNode("tag:yaml.org,2002:str", value.value)
         if len(node.value) > MAX_VALUES // 100:
             raise ValueError(f"a mapping expands to more than {MAX_VALUES // 100:,} keys. Use fewer aliases.")
 

@@ -2,18 +2,29 @@
 
 import glob
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cosmos3.errors import InputError
-from cosmos3.request.documents import as_mapping, parse_json, parse_yaml, read_document, read_mapping, read_text
+from cosmos3.request.documents import (
+    VERBATIM_KEYS,
+    as_mapping,
+    parse_json,
+    parse_yaml,
+    read_document,
+    read_mapping,
+    read_text,
+)
 from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer
 
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
-TEXT_FIELDS = ("name", "prompt", "negative_prompt", *PATH_FIELDS)
+SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml")
+TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -22,29 +33,44 @@ class Sample:
     default_name: str
     file: Path | None = None
     run: dict[str, Any] | None = None  # If the file is a run record: what ran it.
+    unset: frozenset[str] = frozenset()  # And the fields that it ran without.
 
 
-def expand(patterns: Iterable[str]) -> list[Path]:
-    files: list[Path] = []
-    for pattern in patterns:
-        literal = Path(pattern).exists() or "*" not in pattern
-        if not (found := [pattern] if literal else sorted(glob.glob(pattern, recursive=True))):  # noqa: PTH207
-            raise InputError(f"{pattern}: matches no file. Check the pattern.")
-        files += map(Path, found)
-    return files
+def expand(pattern: str) -> list[Path]:
+    if os.path.lexists(pattern) or not set(pattern) & set("*?["):
+        return [Path(pattern)]
+    if not (found := sorted(glob.glob(pattern, recursive=True))):  # noqa: PTH207  (pathlib's takes no absolute one)
+        raise InputError(f"{pattern}: matches no file. Check the pattern.")
+    return list(map(Path, found))
 
 
-def read_samples(path: Path) -> list[Sample]:
+def sample_readers(path: Path) -> list[Callable[[], Sample]]:
+    """A function for each sample of a file, so that one bad line does not hide the next."""
+    if path.suffix.lower() not in SAMPLE_SUFFIXES:
+        fix = f"Name the files in it, as in '{path}/*.json'" if path.is_dir() else "Rename it"
+        raise InputError(f"{path}: a sample file's name must end in one of {', '.join(SAMPLE_SUFFIXES)}. {fix}.")
     if path.suffix.lower() != ".jsonl":
-        return [_sample(read_document(path), str(path), path.stem, path)]
+        return [lambda: _sample(read_document(path), str(path), path.stem, path)]
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path}: holds no sample. Write one JSON object on each line.")
-    return [_sample(parse_json(line, at), at, f"{path.stem}_{i}", path) for i, (at, line) in enumerate(lines)]
+
+    def read(source: str, line: str, index: int) -> Sample:
+        return _sample(parse_json(line, source), source, f"{path.stem}_{index}", path)
+
+    return [partial(read, source, line, index) for index, (source, line) in enumerate(lines)]
 
 
 def read_config(path: Path) -> Layer:
-    return parse_layer(without_version(read_mapping(path), str(path)), str(path), path.parent)
+    return parse_fields(without_version(read_mapping(path), str(path)), str(path), path.parent)
+
+
+def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> Layer:
+    """As `parse_layer`, but the error lists every bad field."""
+    try:
+        return parse_layer(fields, source, folder)
+    except InputError as first:
+        raise InputError("\n".join(dict.fromkeys([str(first), *_faults(fields, source, folder)]))) from None
 
 
 def read_prompt(path: Path) -> str:
@@ -63,19 +89,35 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         target = fields
         for parent in parents:
             target = as_mapping(target.setdefault(parent, {}), f"--set {parent}")
-        target[leaf] = text if key in TEXT_FIELDS else parse_yaml(text, f"--set {key}")
+        target[leaf] = text if leaf in TEXT_FIELDS or leaf.endswith("_path") else parse_yaml(text, f"--set {key}")
     return fields
 
 
 def without_version(fields: dict[str, Any], source: str) -> dict[str, Any]:
     if (version := fields.get("format_version", FORMAT_VERSION)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise InputError(f"{source}: format_version is {version!r}, but this release reads 1. Upgrade cosmos3.")
+        raise InputError(
+            f"{source}: format_version is {version!r}, but this release reads {FORMAT_VERSION}. Upgrade cosmos3."
+        )
     return {key: value for key, value in fields.items() if key != "format_version"}
 
 
 def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample:
+    if isinstance(document, list):
+        raise InputError(
+            f"{source}: holds a list, but a sample is one object. Write several as lines of a .jsonl file."
+        )
     fields = without_version(as_mapping(document, source), source)
-    run = as_mapping(fields["run"], f"{source}: run") if "run" in fields else None
-    if run is not None:
-        fields = {key: value for key, value in fields.items() if key not in REPORT_KEYS}
-    return Sample(parse_layer(fields, source, path.parent), default_name, path, run)
+    if "run" not in fields:
+        return Sample(parse_fields(fields, source, path.parent), default_name, path)
+    run = as_mapping(fields["run"], f"{source}: run")
+    fields = {key: value for key, value in fields.items() if key not in REPORT_KEYS}
+    unset = frozenset(key for key, value in fields.items() if value is None)
+    return Sample(parse_fields(fields, source, path.parent), default_name, path, run, unset)
+
+
+def _faults(fields: Mapping[str, Any], source: str, folder: Path) -> Iterator[str]:
+    for key, value in fields.items():
+        try:
+            parse_layer({key: value}, source, folder)
+        except InputError as error:
+            yield str(error)

@@ -1,22 +1,30 @@
 """Where a sample's files go, whether they are already there, and writing them."""
 
 import json
-from collections.abc import Collection, Sequence
+import shutil
+import traceback
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from cosmos3.errors import InputError
-from cosmos3.media.atomic import atomic, check_writable, write_text
+from pydantic_core import to_jsonable_python
+
+from cosmos3.errors import InputError, warn
+from cosmos3.media.atomic import atomic, atomic_group, check_writable
 from cosmos3.media.fetch import digest
 from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.files import REPORT_KEYS
 from cosmos3.request.schema import Request
+from cosmos3.tools.planning import Plan
 
-# A record written by another release, or on another device, still matches.
-MATCHED_RUN_KEYS = ("commit", "dtype", "input_sha256")
-OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
+OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
+PREDICTS_ACTIONS = ("inverse_dynamics", "policy")
+FileId = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -24,72 +32,153 @@ class Destination:
     media: Path
     record: Path
     summary: Path | None = None  # The framework's sample_outputs.json.
+    actions: Path | None = None
+
+    @classmethod
+    def of(cls, output: Path, request: Request) -> "Destination":
+        """`output` is one media file, or a folder that gets a subfolder for each sample, as in NVIDIA's framework."""
+        if not names_a_file(output):
+            folder = output / request.name
+            media = folder / ("vision.jpg" if request.num_frames == 1 else "vision.mp4")
+            return cls(media, folder / "sample_args.json", folder / "sample_outputs.json")
+        check_format(output, request.num_frames, request.enable_sound)
+        actions = output.with_suffix(".action.json") if request.mode in PREDICTS_ACTIONS else None
+        return cls(output, output.with_suffix(".json"), actions=actions)
 
     @property
     def paths(self) -> list[Path]:
-        return [self.media, self.record, *([self.summary] if self.summary else [])]
+        """In the order of writing. A run killed at any point leaves no output without its record."""
+        return [path for path in (self.record, self.actions, self.media, self.summary) if path is not None]
 
-    def is_finished(self, planned: dict[str, Any], overwrite: bool, inputs: Collection[Path]) -> bool:
-        """Whether the planned run's output is there. If not, make sure that writing it would lose nothing."""
-        difference = self._difference(planned)
-        if difference is None and self.media.is_file():
-            return True
-        for path in self.paths:
-            if path.resolve() in inputs:
+    def job(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Job | None":
+        """What is left to do, if anything. Refuses to write where that would lose something."""
+        stored = _read_record(self.record)
+        difference = self._difference(stored, plan)
+        is_stale = difference is None and stored["run"].get("input_sha256") != plan.record["run"]["input_sha256"]
+        if difference is None and not is_stale and self._is_complete(stored):
+            return None
+        for path in reversed(self.paths):
+            if not file_ids([path]).isdisjoint(inputs):
                 raise InputError(f"{path}: is an input, and would be overwritten. Choose another output with -o.")
-            # The record is written first, so files beside a matching one are left from an interrupted run.
-            if path.is_file() and difference is not None and not overwrite:
+        for path in (self.media, *self.paths):
+            holds_result = path.is_file() and not (path == self.summary and _read(path, "status") == "error")
+            if holds_result and difference is not None and not overwrite:
                 raise InputError(f"{path}: exists, and {difference}. Choose another output, or pass --overwrite.")
-            check_writable(path, overwrite=overwrite or difference is None)
-        return False
+            check_writable(path, overwrite=overwrite or path.is_file())
+        # The same request may already have been saved in another format, beside the same record.
+        siblings = stored["run"]["output_sha256"] if difference is None and not is_stale else {}
+        return Job(plan.request, self, keeps_old=is_stale and not overwrite, siblings=siblings)
 
-    def write(self, clip: Clip, record: dict[str, Any], content: dict[str, Any]) -> None:
-        """The media appears last, so a run killed at any point leaves no output without its record."""
-        with atomic(self.media) as scratch:
-            with scratch.open("wb") as file:
-                encode(clip, file, self.media.suffix)
-            record = record | {"run": record["run"] | {"output_sha256": digest(scratch)} | content}
-            _write_json(self.record, record)
-            if self.summary is not None:
-                outputs = [{"content": content, "files": [self.media.name]}]
-                summary = {"args": record, "status": "success", "message": "", "stack_trace": "", "outputs": outputs}
-                _write_json(self.summary, summary)
-
-    def _difference(self, planned: dict[str, Any]) -> str | None:
-        try:
-            stored = read_mapping(self.record)
-            run = dict(stored["run"])
-        except (KeyError, TypeError, ValueError):
+    def _difference(self, stored: dict[str, Any], plan: Plan) -> str | None:
+        """Why the files here are not this request's. New bytes in its input files do not make another request."""
+        if not stored:
             return "no run record says what made it"
-        # Fields that a later release adds are absent from an older record; their defaults keep its meaning.
-        for key in planned.keys() - set(REPORT_KEYS):
-            default = Request.model_fields[key].default if key in Request.model_fields else None
-            if stored.get(key, default) != planned[key]:
+        planned, then, now = plan.record, stored["run"], plan.record["run"]
+        # The same files may have moved; other files may give another size.
+        free = now["input_sha256"] if then.get("input_sha256") == now["input_sha256"] else plan.from_media
+        for key in dict.fromkeys([*planned, *stored]):
+            if key not in (*REPORT_KEYS, *free) and _field(stored, key) != planned.get(key):
                 return f"was made with another {key}"
-        for key in MATCHED_RUN_KEYS:
-            if run.get(key) != planned["run"][key]:
-                return "was made from other input files" if key == "input_sha256" else f"was made with another {key}"
-        if self.media.is_file() and digest(self.media) != run.get("output_sha256"):
+        # A record written by another release, or on another device, still matches.
+        for key, noun in (("commit", "checkpoint"), ("dtype", "dtype")):
+            if then.get(key) != now[key]:
+                return f"was made with another {noun}"
+        if now.get("guardrails") and not then.get("guardrails"):
+            return "was made without guardrails"
+        if self.media.is_file() and digest(self.media) != then["output_sha256"].get(self.media.suffix.lower()):
             return "is not the file that its record describes"
         return None
 
-
-def destinations(output: Path, requests: Sequence[Request]) -> list[Destination]:
-    """`output` is one media file, or a folder that gets a subfolder for each sample, as in NVIDIA's framework."""
-    if output.is_dir() or output.suffix.lower() not in (*SUFFIXES, *OTHER_MEDIA_SUFFIXES):
-        return [
-            Destination(
-                output / request.name / ("vision.jpg" if request.num_frames == 1 else "vision.mp4"),
-                output / request.name / "sample_args.json",
-                output / request.name / "sample_outputs.json",
-            )
-            for request in requests
-        ]
-    if len(requests) > 1:
-        raise InputError(f"{output}: is one file, but there are {len(requests)} samples. Give -o a folder.")
-    check_format(output, requests[0].num_frames, requests[0].enable_sound)
-    return [Destination(output, output.with_suffix(".json"))]
+    def _is_complete(self, stored: dict[str, Any]) -> bool:
+        if self.summary is not None and _read(self.summary, "args", "run") != stored["run"]:
+            return False
+        return all(path.is_file() for path in self.paths)
 
 
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    destination: Destination
+    keeps_old: bool  # Its input files changed. The old result can no longer be made again, so it is set aside.
+    siblings: dict[str, str]
+
+    def write(self, clip: Clip, record: dict[str, Any], content: dict[str, Any]) -> None:
+        to = self.destination
+        with atomic_group(to.paths) as scratch:
+            with scratch[to.media].open("wb") as file:
+                encode(clip, file, to.media.suffix)
+            digests = self.siblings | {to.media.suffix.lower(): digest(scratch[to.media])}
+            record = record | {"run": record["run"] | {"output_sha256": digests} | content}
+            _dump(record, scratch[to.record])
+            if to.actions is not None:
+                _dump(content["action"], scratch[to.actions])
+            if to.summary is not None:
+                outputs = [{"content": content, "files": [to.media.name]}]
+                _dump(_summary(record, "success", None, None, outputs), scratch[to.summary])
+            if self.keeps_old:
+                self._set_aside()
+
+    def write_failure(self, message: str, error: BaseException) -> None:
+        """Unless it would replace the summary of an earlier result, which a failure leaves whole."""
+        if (path := self.destination.summary) is not None and not self.destination.media.exists():
+            trace = "".join(traceback.format_exception(error))
+            with suppress(OSError), atomic(path) as scratch:  # The disk itself may be what failed.
+                _dump(_summary(self.request.to_fields(), "error", message, trace, []), scratch)
+
+    def _set_aside(self) -> None:
+        media, record = self.destination.media, self.destination.record
+        if media.is_file():
+            tag = f".old-{digest(record)[:8]}"
+            with atomic(record.with_stem(record.stem + tag)) as scratch:
+                shutil.copyfile(record, scratch)
+            kept = media.replace(media.with_stem(media.stem + tag))
+            warn(f"{self.request.name}: its input files changed, so it was made again. The old result is {kept}.")
+
+
+def names_a_file(output: Path) -> bool:
+    return output.suffix.lower() in (*SUFFIXES, *OTHER_MEDIA_SUFFIXES) and not output.is_dir()
+
+
+def file_ids(paths: Iterable[str | Path]) -> set[FileId]:
+    """Of those that exist. Unlike names, these see through links and letter case."""
+    ids = set()
+    for path in paths:
+        with suppress(OSError, ValueError):
+            status = Path(path).stat()
+            ids.add((status.st_dev, status.st_ino))
+    return ids
+
+
+def _read(path: Path, *keys: str) -> Any:
+    """The value under `keys` in a JSON file; None if either is missing or damaged."""
+    try:
+        return reduce(getitem, keys, read_mapping(path))
+    except (InputError, KeyError, TypeError):
+        return None
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """Empty if there is no record of a finished output."""
+    match record := _read(path):
+        case {"run": {"output_sha256": dict()}}:
+            return record
+    return {}
+
+
+def _field(record: dict[str, Any], key: str) -> Any:
+    """Fields that a later release adds are absent from an older record; their defaults keep its meaning."""
+    if key in record or (field := Request.model_fields.get(key)) is None or field.is_required():
+        return record.get(key)
+    return to_jsonable_python(field.default)
+
+
+def _summary(
+    args: dict[str, Any], status: str, message: str | None, trace: str | None, outputs: Sequence[Any]
+) -> dict[str, Any]:
+    return {"args": args, "status": status, "message": message, "stack_trace": trace, "outputs": outputs}
+
+
+def _dump(value: Any, path: Path) -> None:
+    # A path that is not valid UTF-8 holds lone surrogates, whose backslash form is also their JSON escape.
+    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,5 +1,9 @@
 """What a sample will be, worked out without weights."""
 
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -7,31 +11,104 @@ from cosmos3.api.record import make_record
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.lora import lora_file
-from cosmos3.errors import warn
+from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.request.files import Sample
 from cosmos3.request.schema import Request
+from cosmos3.tools.samples import Overrides, Resolver
+
+TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
+MEDIA_IGNORES = {"name", "seed", "prompt", "negative_prompt", "extra", "policy"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request  # Before its media is read.
+    record: dict[str, Any]  # The one that it is expected to leave.
+    from_media: frozenset[str]  # The fields that its media decide.
+
+
+class Planner:
+    """Checks samples' media and memory. What many samples share is read once."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, overrides: Overrides, dry_run: bool) -> None:
+        self.checkpoint, self.placement, self.dry_run = checkpoint, placement, dry_run
+        self._resolve = Resolver(overrides, checkpoint.profile)
+        self._digest = functools.cache(digest)
+        self._from_media: dict[str, dict[str, Any]] = {}
+
+    def __call__(self, sample: Sample) -> list[Plan]:
+        layer = sample.layer
+        unread = self._absent(layer.source, {name: layer.fields[name] for name in TEXT_FILES if name in layer.fields})
+        fields = {name: value for name, value in layer.fields.items() if name not in unread}
+        unknown = {TEXT_FILES[name]: None for name in unread if TEXT_FILES[name] not in fields}
+        plans = []
+        for request in self._resolve(replace(sample, layer=replace(layer, fields=fields))):
+            try:
+                plan = self._plan(request, layer.source)
+            except InputError as error:
+                raise _located(error, request, layer.source) from None
+            _compare_with_record(sample, plan)
+            plans.append(replace(plan, record=plan.record | unknown))
+        return plans
+
+    def _plan(self, request: Request, source: str) -> Plan:
+        absent = self._absent(source, media_of(request))
+        from_media = {} if absent else self._read_media(request)
+        filled = request.model_copy(update=from_media)
+        memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
+        precision = PrecisionPlan.of(filled, self.checkpoint.declared_formats, self.placement.device)
+        digests = None if absent else input_digests(request, self._digest)
+        record = make_record(
+            self.checkpoint, self.placement, precision, memory, precision.trace(), input_sha256=digests
+        )
+        return Plan(request, record, frozenset(from_media))
+
+    def _absent(self, source: str, paths: dict[str, str]) -> list[str]:
+        """A dry run fetches nothing, and makes do without the files that are not here."""
+        absent = [name for name, path in paths.items() if self.dry_run and not os.path.exists(path)]  # noqa: PTH110
+        for name in absent:
+            warn(f"{source}: {name} {paths[name]} is not a local file, so what depends on it is null.")
+        return absent
+
+    def _read_media(self, request: Request) -> dict[str, Any]:
+        if (key := request.model_dump_json(exclude=MEDIA_IGNORES)) not in self._from_media:
+            filled, _ = read_inputs(request, self.checkpoint)
+            self._from_media[key] = {name: value for name, value in filled if value != getattr(request, name)}
+        return self._from_media[key]
 
 
 def media_of(request: Request) -> dict[str, str]:
-    return {name: path for name in ("vision_path", "action_path") if (path := getattr(request, name)) is not None}
+    names = ("vision_path", "action_path", "lora_path")
+    return {name: path for name in names if (path := getattr(request, name)) is not None}
 
 
-def input_digests(request: Request) -> dict[str, str]:
-    digests = {name: digest(local_file(path)) for name, path in media_of(request).items()}
-    return digests | ({"lora_path": digest(lora_file(request.lora_path))} if request.lora_path else {})
+def input_files(request: Request) -> dict[str, Path]:
+    paths = media_of(request).items()
+    return {name: lora_file(path) if name == "lora_path" else local_file(path) for name, path in paths}
 
 
-def plan_record(checkpoint: Checkpoint, placement: Placement, request: Request, dry_run: bool) -> dict[str, Any]:
-    """Check a sample's media and memory, and return the record that it is expected to leave."""
-    absent = {name: path for name, path in media_of(request).items() if dry_run and not Path(path).is_file()}
-    for name, path in absent.items():
-        warn(f"{request.name}: {name} {path} is not a local file, so it is unchecked and what depends on it is null.")
-    if not absent:
-        request, _ = read_inputs(request, checkpoint)
-    memory = None if request.height is None else plan_memory(checkpoint, placement, request)
-    precision = PrecisionPlan.of(request, checkpoint.declared_formats, placement.device)
-    digests = None if absent else input_digests(request)
-    return make_record(checkpoint, placement, precision, memory, precision.trace(), input_sha256=digests)
+def input_digests(request: Request, digest: Callable[[Path], str] = digest) -> dict[str, str]:
+    return {name: digest(file) for name, file in input_files(request).items()}
+
+
+def _located(error: InputError, request: Request, source: str) -> InputError:
+    """Readers of media know neither the sample file nor the field."""
+    text = str(error).removeprefix(f"{request.name}: ")
+    field = next((f"{name} " for name, path in media_of(request).items() if text.startswith(path)), "")
+    return InputError(f"{source}: {field}{text}")
+
+
+def _compare_with_record(sample: Sample, plan: Plan) -> None:
+    if sample.run is None:
+        return
+    source, then, now = sample.layer.source, sample.run.get("input_sha256"), plan.record["run"]["input_sha256"]
+    if sample.run.get("commit") != plan.record["run"]["commit"]:
+        warn(f"{source}: was made with other weights than {plan.record['run']['model']}, so the output will differ.")
+    if then and now and then != now:
+        warn(f"{source}: was made from other input files, so the output will differ.")
+    if "seed" in sample.unset:
+        warn(f"{source}: was made from the caller's own noise and has no seed, so the output will differ.")

@@ -2,18 +2,20 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from cosmos3.errors import InputError
-from cosmos3.request.files import Sample, expand, read_samples
+from cosmos3.request.files import Sample, expand, sample_readers
 from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import Request
 
 T = TypeVar("T")
 R = TypeVar("R")
-MAX_FAULTS_SHOWN = 50
+# A record's null in these says that the run had none, which a default of this door must not undo.
+KEPT_UNSET = ("flow_shift", "guidance_interval")
 
 
 @dataclass(frozen=True)
@@ -22,42 +24,73 @@ class Overrides:
     flags: Layer  # Stronger.
 
 
+class Faults:
+    """Collects `InputError`s, and at the end of its `with` block raises one that lists them all."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, None] = {}  # In order, without repeats.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._lines and (error is None or isinstance(error, InputError)):
+            raise InputError("\n".join(self._lines | dict.fromkeys(str(error or "").splitlines()))) from None
+
+    def each(self, items: Iterable[T], check: Callable[[T], R]) -> list[R]:
+        """The results of the items that pass `check`."""
+        results = []
+        for item in items:
+            try:
+                results.append(check(item))
+            except InputError as error:
+                self._lines |= dict.fromkeys(str(error).splitlines())
+        return results
+
+    def flat(self, items: Iterable[T], check: Callable[[T], Iterable[R]]) -> list[R]:
+        return [result for results in self.each(items, check) for result in results]
+
+
 def for_each(items: Iterable[T], check: Callable[[T], R]) -> list[R]:
     """Apply `check` to every item, and raise one error that lists all that failed."""
-    results = []
-    faults: dict[str, None] = {}  # In order, without repeats.
-    for item in items:
-        try:
-            results.append(check(item))
-        except InputError as error:
-            faults |= dict.fromkeys(str(error).splitlines())
-    if faults:
-        more = [f"... and {len(faults) - MAX_FAULTS_SHOWN} more."] if len(faults) > MAX_FAULTS_SHOWN else []
-        raise InputError("\n".join([*list(faults)[:MAX_FAULTS_SHOWN], *more]))
-    return results
+    with Faults() as faults:
+        return faults.each(items, check)
 
 
-def load_samples(patterns: Iterable[str]) -> list[Sample]:
-    return [sample for samples in for_each(expand(patterns), read_samples) for sample in samples]
+def load_samples(patterns: Iterable[str], faults: Faults | None = None) -> list[Sample]:
+    """With `faults`, bad samples are left out and reported there."""
+    with nullcontext(faults) if faults else Faults() as found:
+        files = dict.fromkeys(found.flat(patterns, expand))  # Patterns may overlap.
+        return found.each(found.flat(files, sample_readers), lambda read: read())
 
 
 def resolve_samples(samples: Sequence[Sample], overrides: Overrides, model: ModelProfile) -> list[Request]:
-    named: dict[str, str] = {}
+    with Faults() as faults:
+        return faults.flat(samples, Resolver(overrides, model))
 
-    def requests_of(sample: Sample) -> list[Request]:
+
+class Resolver:
+    """Gives the requests of one sample after another, and refuses a name that is already taken."""
+
+    def __init__(self, overrides: Overrides, model: ModelProfile) -> None:
+        self.overrides, self.model = overrides, model
+        self._named: dict[str, str] = {}
+
+    def __call__(self, sample: Sample) -> list[Request]:
         source = sample.layer.source
-        given = stack([overrides.config, sample.layer, overrides.flags], source)
-        name = given.fields.get("name", sample.default_name)
+        given = stack([self.overrides.config, sample.layer, self.overrides.flags], source)
+        name, count = given.fields.get("name", sample.default_name), given.fields.get("num_outputs", 1)
+        names = [f"{name}/{index}" for index in range(count)] if count > 1 else [name]
+        for taken in names:
+            if (key := taken.casefold()) in self._named:  # Some file systems ignore case.
+                raise InputError(f"{source}: name {taken!r} is also used by {self._named[key]}. Rename one.")
+            self._named[key] = source
         # An unset seed follows from the sample alone, so that a batch can be resumed, split or moved.
-        seed = given.fields.get("seed", zlib.crc32(f"{name}\n{given.fields.get('prompt', '')}".encode()) >> 1)
-        count = given.fields.get("num_outputs", 1)
+        text = f"{name}\n{given.fields.get('prompt', '')}".encode(errors="replace")
+        seed = given.fields.get("seed", zlib.crc32(text) >> 1)
+        unset = {key: None for key in KEPT_UNSET if key in sample.unset and key not in given.fields}
         requests = []
-        for index in range(count):
-            own = parse_layer({"name": f"{name}/{index}" if count > 1 else name, "seed": seed + index}, source)
-            requests.append(request := resolve(stack([given, own], source), "files", model))
-            if (key := request.name.casefold()) in named:  # Some file systems ignore case.
-                raise InputError(f"{source}: name {request.name!r} is also used by {named[key]}. Rename one.")
-            named[key] = source
+        for index, own_name in enumerate(names):
+            own = parse_layer({"name": own_name, "seed": seed + index}, given.sources.get("seed", source))
+            requests.append(resolve(stack([given, own], source), "files", self.model).model_copy(update=unset))
         return requests
-
-    return [request for requests in for_each(samples, requests_of) for request in requests]
