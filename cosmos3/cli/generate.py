@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.tools.samples import Faults
+    from cosmos3.tools.samples import Faults, Resolver
 
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
     with Faults() as faults:
@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = open_checkpoint(locate(*_model(args, recorded)))
         if not args.dry_run:
             placement.require_present()
-        plans = faults.flat(samples, Planner(checkpoint, placement, overrides, args.dry_run))
+        planner, resolver = Planner(checkpoint, placement, args.dry_run), Resolver(overrides, checkpoint.profile)
+        plans = faults.flat(samples, lambda sample: planner.sample(sample, resolver))
         jobs = [] if args.dry_run else _jobs(args, overrides, samples, plans, faults)
 
     if args.dry_run:

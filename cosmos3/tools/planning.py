@@ -18,7 +18,7 @@ from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.request.files import Sample
 from cosmos3.request.schema import Request
-from cosmos3.tools.samples import Overrides, Resolver
+from cosmos3.tools.samples import Resolver
 
 TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
 MEDIA_IGNORES = {"name", "seed", "prompt", "negative_prompt", "extra", "policy"}
@@ -34,26 +34,31 @@ class Plan:
 class Planner:
     """Checks samples' media and memory. What many samples share is read once."""
 
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, overrides: Overrides, dry_run: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, dry_run: bool) -> None:
         self.checkpoint, self.placement, self.dry_run = checkpoint, placement, dry_run
-        self._resolve = Resolver(overrides, checkpoint.profile)
         self._digest = functools.cache(digest)
         self._from_media: dict[str, dict[str, Any]] = {}
 
-    def __call__(self, sample: Sample) -> list[Plan]:
+    def sample(self, sample: Sample, resolve: Resolver) -> list[Plan]:
         layer = sample.layer
         unread = self._absent(layer.source, {name: layer.fields[name] for name in TEXT_FILES if name in layer.fields})
         fields = {name: value for name, value in layer.fields.items() if name not in unread}
         unknown = {TEXT_FILES[name]: None for name in unread if TEXT_FILES[name] not in fields}
         plans = []
-        for request in self._resolve(replace(sample, layer=replace(layer, fields=fields))):
-            try:
-                plan = self._plan(request, layer.source)
-            except InputError as error:
-                raise _located(error, request, layer.source) from None
+        for request in resolve(replace(sample, layer=replace(layer, fields=fields))):
+            plan = self.request(request, layer.source)
             _compare_with_record(sample, plan)
             plans.append(replace(plan, record=plan.record | unknown))
         return plans
+
+    def request(self, request: Request, source: str) -> Plan:
+        try:
+            return self._plan(request, source)
+        except InputError as error:
+            # Readers of media know neither the sample file nor the field.
+            text = str(error).removeprefix(f"{request.name}: ")
+            field = next((f"{name} " for name, path in media_of(request).items() if text.startswith(path)), "")
+            raise InputError(f"{source}: {field}{text}") from None
 
     def _plan(self, request: Request, source: str) -> Plan:
         absent = self._absent(source, media_of(request))
@@ -81,6 +86,10 @@ class Planner:
         return self._from_media[key]
 
 
+def plan_record(checkpoint: Checkpoint, placement: Placement, request: Request, dry_run: bool) -> dict[str, Any]:
+    return Planner(checkpoint, placement, dry_run).request(request, request.name).record
+
+
 def media_of(request: Request) -> dict[str, str]:
     names = ("vision_path", "action_path", "lora_path")
     return {name: path for name in names if (path := getattr(request, name)) is not None}
@@ -93,13 +102,6 @@ def input_files(request: Request) -> dict[str, Path]:
 
 def input_digests(request: Request, digest: Callable[[Path], str] = digest) -> dict[str, str]:
     return {name: digest(file) for name, file in input_files(request).items()}
-
-
-def _located(error: InputError, request: Request, source: str) -> InputError:
-    """Readers of media know neither the sample file nor the field."""
-    text = str(error).removeprefix(f"{request.name}: ")
-    field = next((f"{name} " for name, path in media_of(request).items() if text.startswith(path)), "")
-    return InputError(f"{source}: {field}{text}")
 
 
 def _compare_with_record(sample: Sample, plan: Plan) -> None:
