@@ -2,7 +2,11 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
 class InputError(ValueError):
@@ -18,7 +22,20 @@ class Cosmos3Warning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, Cosmos3Warning, stacklevel=3)
+    if (collected := _collected.get()) is None:
+        warnings.warn(message, Cosmos3Warning, stacklevel=3)
+    elif message not in collected:
+        collected.append(message)
+
+
+@contextmanager
+def collect_warnings(into: list[str]) -> Iterator[None]:
+    """Keep this thread's warnings for the one request that they concern."""
+    token = _collected.set(into)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
