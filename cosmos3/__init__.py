@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cosmos3.api.engine import Cosmos3Engine
     from cosmos3.api.output import Cosmos3Output
     from cosmos3.api.pipeline import Cosmos3Pipeline
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 
 __all__ = [
+    "Cosmos3Engine",
     "Cosmos3MixedPrecisionConfig",
     "Cosmos3Output",
     "Cosmos3Pipeline",
@@ -20,6 +22,7 @@ __all__ = [
 
 # Imported on first use, so that `--help` is instant and `quant` and `model` work without diffusers.
 _HOMES = {
+    "Cosmos3Engine": "cosmos3.api.engine",
     "Cosmos3MixedPrecisionConfig": "cosmos3.quant.policy",
     "Cosmos3Output": "cosmos3.api.output",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",

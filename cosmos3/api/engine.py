@@ -1,0 +1,157 @@
+"""The Python door to the engine, and what the engine needs from this layer: guardrails, records and files."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cosmos3.api import call
+from cosmos3.api.guardrail import Guardrail
+from cosmos3.api.output import clip_of
+from cosmos3.api.run import conclude
+from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.load import Model
+from cosmos3.checkpoint.source import locate
+from cosmos3.engine.cache import bytes_per_token
+from cosmos3.engine.client import Client
+from cosmos3.engine.interface import Completion, Conversation, Engine, Media, MediaOrder, Picture, TextOrder
+from cosmos3.engine.local import Capacity, LocalEngine
+from cosmos3.engine.pool import BLOCK_TOKENS
+from cosmos3.errors import GenerationError, InputError, suggest
+from cosmos3.media.pixels import to_bytes
+from cosmos3.media.write import SUFFIXES, check_format, encode
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.request.layers import parse_layer
+from cosmos3.request.resolve import resolve
+from cosmos3.request.sampling import parse_sampling
+
+CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, or this share of the memory if less.
+ARRAYS = ("frames", "latents")
+
+
+def start_engine(
+    checkpoint: Checkpoint,
+    placement: Placement,
+    guardrail: Guardrail,
+    capacity: Capacity = Capacity(),  # noqa: B008  (frozen)
+    seed: int | None = None,
+) -> LocalEngine:
+    """The cache's memory is set aside first, and requests are planned within the rest."""
+    placement.require_present()
+    budget, per_token = placement.budget() or 0, bytes_per_token(checkpoint.model, placement.dtype)
+    if (tokens := capacity.cache_tokens) is None:
+        tokens = min(CACHE_TOKENS, int(CACHE_SHARE * budget / per_token))
+    if not BLOCK_TOKENS <= tokens < budget / per_token:
+        raise InputError(f"cache_tokens is {tokens}, but must be from {BLOCK_TOKENS} to {budget // per_token} here.")
+    model = Model(checkpoint, replace(placement, max_memory=budget - tokens * per_token))
+    return LocalEngine(model, GuardedDelivery(model, guardrail), replace(capacity, cache_tokens=tokens), seed)
+
+
+@dataclass(frozen=True)
+class GuardedDelivery:
+    model: Model
+    guardrail: Guardrail
+
+    def screen(self, order: MediaOrder) -> None:
+        if order.output not in (*ARRAYS, *SUFFIXES):
+            raise InputError(f"output is {order.output!r}. {suggest(order.output, (*ARRAYS, *SUFFIXES))}")
+        if order.output in SUFFIXES:
+            check_format(Path(f"output{order.output}"), order.request.num_frames, order.request.enable_sound)
+        if order.guardrails:
+            self.guardrail.check_prompt(order.request)
+
+    def deliver(self, order: MediaOrder, state: loop.State, is_unwanted: Callable[[], bool]) -> Media:
+        result, record = conclude(self.model, state, self.guardrail if order.guardrails else Guardrail())
+        action = None if result.action is None else result.action.numpy()
+
+        def chunks() -> Iterator[np.ndarray]:
+            for frames in result.frames:
+                if is_unwanted():
+                    raise GenerationError("The decoding was stopped.")
+                yield to_bytes(frames)
+
+        if order.output in ARRAYS:
+            content = result.latents.cpu().numpy() if order.output == "latents" else np.concatenate(list(chunks()))
+            return Media(content, None if result.sound is None else result.sound.float().cpu().numpy(), action, record)
+        encode(clip_of(chunks(), result.sound, record), file := io.BytesIO(), order.output)
+        return Media(file.getvalue(), None, action, record)
+
+
+class Cosmos3Engine:
+    """Runs many requests at once on one model. Calls return futures at once; cancelling one stops its work."""
+
+    def __init__(self, engine: Engine, checkpoint: Checkpoint) -> None:
+        self._client, self._checkpoint = Client(engine), checkpoint
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path_or_hub_name: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        device: str | int | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        max_memory: str | int | None = None,
+        enable_safety_checker: bool | None = None,
+        max_queue: int = Capacity.max_queue,
+        cache_tokens: int | None = None,
+    ) -> Self:
+        placement = Placement.choose(device, dtype, max_memory)
+        checkpoint = open_checkpoint(locate(path_or_hub_name, revision))
+        guardrail = Guardrail.load(enable_safety_checker, device=placement.device)
+        capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
+        return cls(start_engine(checkpoint, placement, guardrail, capacity), checkpoint)
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        image: Any = None,
+        video: Any = None,
+        n: int = 1,
+        output: str = "frames",
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> Future[Sequence[Media]]:
+        """Takes the fields of docs/requests.md, with the pipeline's defaults. `output` may be a file's suffix."""
+        kind, frames = call.take_media(fields, image, video)
+        given = parse_layer(fields | {"prompt": prompt}, call.SOURCE)
+        if "num_outputs" in given.fields:
+            raise given.error("num_outputs", "belongs to sample files. Use n.")
+        request = resolve(given, "python", self._checkpoint.profile, kind)
+        request, inputs = read_inputs(request, self._checkpoint, Inputs(frames=frames))
+        return self._client.start(MediaOrder(request, inputs, n, output, timeout=timeout))
+
+    def chat(
+        self, messages: str | Sequence[Mapping[str, Any]], *, n: int = 1, timeout: float | None = None, **sampling: Any
+    ) -> Future[Sequence[Completion]]:
+        """A message's `content` is a text, or a list of texts and PIL images."""
+        given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        turns: list[dict[str, Any]] = [dict(turn) for turn in given]
+        for turn in turns:
+            if isinstance(parts := turn.get("content"), list):
+                turn["content"] = [Picture([part]) if isinstance(part, Image.Image) else part for part in parts]
+        order = TextOrder(Conversation(turns), parse_sampling(sampling, call.SOURCE), n, timeout=timeout)
+        return self._client.start(order)
+
+    def stats(self) -> dict[str, int]:
+        return self._client.engine.stats()
+
+    def close(self) -> None:
+        """Cancel what still runs, and stop."""
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

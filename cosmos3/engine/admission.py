@@ -1,0 +1,81 @@
+"""Device memory, promised to each request before it starts, so that none runs out."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from cosmos3.checkpoint.load import Model
+from cosmos3.engine.language import Language
+from cosmos3.model.block import Tower
+from cosmos3.pipelines.footprint import BYTES_PER_WEIGHT, OVERHEAD
+from cosmos3.pipelines.memory import HEADROOM, MemoryPlan
+
+WORKING_SHARE = 0.1
+STREAMED_BLOCKS = 3  # The last, the running and the next.
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A request's worst case, in bytes. All but `own` are weights, which requests share."""
+
+    own: int
+    reasoner: int = 0
+    generator: int = 0
+    language: int = 0
+
+    @property
+    def alone(self) -> int:
+        return _total([self])
+
+
+class Ledger:
+    def __init__(self, model: Model, language: Language) -> None:
+        self.model, self.language, kind = model, language, model.device.type
+        self.room = int((model.placement.budget() or 0) * HEADROOM[kind]) - OVERHEAD[kind]
+        self._claims: set[Claim] = set()
+
+    @property
+    def reserved(self) -> int:
+        return _total(self._claims.copy())
+
+    @property
+    def reasoner_blocks(self) -> int:
+        """How many stay on the device between tokens: all, or none if they would leave no room to work in."""
+        fits = self._weights("reasoner") + self.language.nbytes <= self.room * (1 - WORKING_SHARE)
+        return self.model.config.num_hidden_layers if fits else 0
+
+    def claim_for_text(self, own: int) -> Claim:
+        reasoner = self._weights("reasoner", self.reasoner_blocks or STREAMED_BLOCKS)
+        return Claim(own, reasoner, language=self.language.nbytes)
+
+    def claim_for_plan(self, plan: MemoryPlan, more: int) -> Claim:
+        """A plan's peak holds at least the weights that it keeps throughout. The rest counts as its own."""
+        reasoner = self._weights("reasoner") if plan.reasoner_stays else 0
+        throughout = self._weights("generator", min(plan.blocks_preparing, plan.blocks_decoding))
+        own = plan.peak_bytes - OVERHEAD[self.model.device.type] - reasoner - throughout
+        return Claim(own + more, reasoner, self._weights("generator", plan.blocks_denoising))
+
+    def fits(self, claim: Claim) -> bool:
+        """Alone it always does: a request that would not was refused when it came."""
+        return not self._claims or _total([*self._claims, claim]) <= self.room
+
+    def take(self, claim: Claim) -> None:
+        self._claims.add(claim)
+        everything = Claim(0, self._weights("reasoner"), self._weights("generator"), self.language.nbytes)
+        if _total([*self._claims, everything]) > self.room:  # Weights that earlier requests left must make way.
+            if not any(claim.generator for claim in self._claims):
+                self.model.blocks["generator"].keep(0)
+            if not any(claim.language for claim in self._claims):
+                self.language.unload()
+
+    def release(self, claim: Claim) -> None:
+        self._claims.discard(claim)
+
+    def _weights(self, tower: Tower, blocks: int | None = None) -> int:
+        shapes = {name: shape for group in self.model.config.linear_shapes.values() for name, shape in group.items()}
+        formats = self.model.weights.formats[tower][:blocks]
+        return int(sum(i * o * BYTES_PER_WEIGHT[block[name]] for block in formats for name, (i, o) in shapes.items()))
+
+
+def _total(claims: Collection[Claim]) -> int:
+    shared = zip(*((claim.reasoner, claim.generator, claim.language) for claim in claims), strict=True)
+    return sum(map(max, shared)) + sum(claim.own for claim in claims)

@@ -1,0 +1,126 @@
+"""What makes the reasoner a language model: the chat template, the text head and the vision encoder."""
+
+import copy
+import functools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosmos3.checkpoint.load import Model
+from cosmos3.checkpoint.names import TEXT_HEAD
+from cosmos3.checkpoint.vision import VisionEncoder
+from cosmos3.engine.guided import Grammars
+from cosmos3.engine.interface import Conversation, Picture
+from cosmos3.engine.pictures import IMAGE, VIDEO, Sight, look_at, positions_of
+from cosmos3.errors import InputError
+from cosmos3.quant import ops
+
+TOOLS_NOTE = (
+    'You can call these tools. To do so, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.\n{tools}'
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    positions: Tensor  # [tokens, 3]
+    sights: list[tuple[Sight, Tensor]]  # Each with the indexes of its tokens.
+
+    @property
+    def contents(self) -> list[int]:
+        """What the cache knows it by: all pictures have the same token, so their digests stand in."""
+        contents = list(self.tokens)
+        for sight, indexes in self.sights:
+            for index in indexes.tolist():
+                contents[index] = sight.digest
+        return contents
+
+
+class Language:
+    """Weights come to the device on first use, so a server that only makes videos never holds them."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.template = model, model.tokenizer.inner
+        self.tokenizer = copy.deepcopy(self.template.backend_tokenizer)  # Nothing changes it, so threads share it.
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.endings = {self.template.eos_token_id, self.tokenizer.token_to_id("<|endoftext|>")} - {None}
+        self.grammars = Grammars(self.tokenizer, model.config.vocab_size, self.template.eos_token_id)
+        self._head: list[Tensor] | None = None
+        self._eyes: nn.ModuleDict | None = None
+
+    @functools.cached_property
+    def vision(self) -> VisionEncoder:
+        return VisionEncoder(self.model.checkpoint)
+
+    @property
+    def nbytes(self) -> int:
+        config, vision = self.model.config, vars(self).get("vision")
+        parameters = config.vocab_size * config.hidden_size + (vision.parameters if vision else 0)
+        return parameters * self.model.placement.dtype.itemsize
+
+    def unload(self) -> None:
+        self._head = self._eyes = None
+
+    def read(self, given: Conversation | str | Sequence[int], most_tokens: int) -> Prompt:
+        if missing := set(TEXT_HEAD) - self.model.weights.shards.entries.keys():
+            raise InputError(f"{self.model.checkpoint.source.name} lacks {min(missing)}, so it cannot write text.")
+        sights: list[Sight] = []
+        if isinstance(given, Conversation):
+            tokens = self.tokenizer.encode(self._render(given, sights, most_tokens), add_special_tokens=False).ids
+        else:
+            tokens = self.tokenizer.encode(given).ids if isinstance(given, str) else list(given)
+        if not tokens or not all(0 <= token < self.model.config.vocab_size for token in tokens):
+            raise InputError(f"prompt must have at least one token, with ids below {self.model.config.vocab_size}.")
+        pads = {self.tokenizer.token_to_id(pad) for pad in (IMAGE, VIDEO) if sights}
+        indexes = torch.tensor([index for index, token in enumerate(tokens) if token in pads], dtype=torch.long)
+        counts = [math.prod(sight.grid) for sight in sights]
+        if len(indexes) != sum(counts):
+            raise InputError(f"messages with pictures must not hold {IMAGE} or {VIDEO} as text. Remove them.")
+        placed = list(zip(sights, indexes.split(counts), strict=True)) if sights else []
+        grids = {int(first): s.grid[1:] for s, own in placed for first in own.view(s.grid[0], -1)[:, 0]}
+        return Prompt(tokens, positions_of(len(tokens), grids), placed)
+
+    def see(self, sight: Sight) -> list[Tensor]:
+        self._eyes = self._eyes or self.vision.load(self.model.device, self.model.placement.dtype)
+        return self.vision.encode(self._eyes, sight.pixels, sight.patching)
+
+    def logits(self, x: Tensor) -> Tensor:  # [rows, hidden] -> [rows, vocab] float32
+        if self._head is None:
+            stored = self.model.weights.shards.read(TEXT_HEAD)
+            self._head = [stored[name].to(x.device, x.dtype) for name in TEXT_HEAD]
+        norm, weight = self._head
+        return F.linear(ops.rms_norm(x, norm, self.model.config.rms_norm_eps), weight).float()
+
+    def _render(self, conversation: Conversation, sights: list[Sight], most_tokens: int) -> str:
+        def as_text(part: str | Picture) -> str:
+            if isinstance(part, str):
+                return part
+            left = most_tokens - sum(math.prod(sight.grid) for sight in sights)
+            sights.append(look_at(part, self.vision.patchings[part.seconds is not None], left))
+            return sights[-1].text
+
+        messages: list[Mapping[str, Any]] = [
+            {**m, "content": "".join(map(as_text, [c] if isinstance(c := m.get("content") or "", str) else c))}
+            for m in conversation.messages
+        ]
+        tools = list(conversation.tools) or None
+        if "tools" not in self.template.get_chat_template(tools=tools):  # It would drop them, and the calls, unsaid.
+            messages = [{**m, "content": m["content"] + _calls_as_text(m)} for m in messages]
+            if tools:
+                messages.insert(0, {"role": "system", "content": TOOLS_NOTE.format(tools=json.dumps(tools))})
+        try:
+            return self.template.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+        except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
+            raise InputError(f"messages do not suit the model's chat template ({error}).") from None
+
+
+def _calls_as_text(message: Mapping[str, Any]) -> str:
+    return "".join(f"<tool_call>{json.dumps(c['function'])}</tool_call>" for c in message.get("tool_calls") or ())
