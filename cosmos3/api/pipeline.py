@@ -67,7 +67,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         source = locate(path_or_hub_name, revision, token=token, local_files_only=local_files_only, cache_dir=cache_dir)
         checkpoint = open_checkpoint(source)
         resolve(standing, "python", checkpoint.profile)  # Refuses a policy that does not suit it, before the weights.
-        guardrail = Guardrail.load(enable_safety_checker, safety_checker)
+        guardrail = Guardrail.load(enable_safety_checker, safety_checker, placement.device)
         return cls(Model(checkpoint, placement), standing, guardrail)
 
     @property
