@@ -1,4 +1,4 @@
-"""Show what will run on this machine: its kernels, and a checkpoint's memory plan."""
+"""Show what will run on this machine: its kernels, a checkpoint's memory plan, and proof on its weights."""
 
 import argparse
 
@@ -8,28 +8,47 @@ from cosmos3.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_inputs(parser)
+    parser.add_argument("--dry-run", action="store_true", help="stop after the plan; needs no weights")
     options.add_placement(parser)
     options.add_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Exit with 1 if a check fails."""
     from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.source import locate
     from cosmos3.request.files import Sample
     from cosmos3.request.layers import Layer
     from cosmos3.tools.diagnosis import describe_machine, describe_run
-    from cosmos3.tools.samples import load_samples, resolve_samples
+    from cosmos3.tools.samples import Faults, Resolver, load_samples
 
     placement, overrides = options.placement(args), options.overrides(args)
     _print("Machine", describe_machine(placement))
-    checkpoint = open_checkpoint(locate(args.model, args.revision))
-    samples = load_samples(args.input) or [Sample(Layer("the defaults"), "default")]
-    for request in resolve_samples(samples, overrides, checkpoint.profile):
-        _print(f"{checkpoint.source.name}, {request.name}", describe_run(checkpoint, placement, request))
-    return 0
+    with Faults() as faults:
+        samples = load_samples(args.input, faults) if args.input else [Sample(Layer("the defaults"), "default")]
+        checkpoint = open_checkpoint(locate(args.model, args.revision))
+        resolver, name = Resolver(overrides, checkpoint.profile), checkpoint.source.name
+        runs = faults.flat(samples, lambda sample: [(sample, request) for request in resolver(sample)])
+        faults.each(runs, lambda run: _print(f"{name}, {run[1].name}", describe_run(checkpoint, placement, run[1])))
+        if args.dry_run or not placement.is_present or (args.model is None and not args.input):
+            return 0
+
+        from cosmos3.checkpoint.load import Model
+        from cosmos3.tools.marks import PassMarks
+        from cosmos3.tools.proof import compare_with_diffusers
+
+        all_marks = faults.each(runs if args.input else [], lambda run: PassMarks.of(*run))
+
+    model = Model(checkpoint, placement)
+    checks = [compare_with_diffusers(model)]
+    _print("One A16 step against diffusers", {checks[0].name: str(checks[0])})
+    for marks in all_marks:
+        checks += (scores := marks.score(model))
+        _print(f"Pass marks of {marks.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
+    return 0 if all(check.passed for check in checks) else 1
 
 
 def _print(title: str, facts: dict[str, str]) -> None:
     print(title)
     for name, fact in facts.items():
-        print(f"  {name:<20} {fact}")
+        print(f"  {name:<20} {fact}".rstrip(), flush=True)
