@@ -33,8 +33,8 @@ def _encodable(text: str) -> str:
 
 def _folder_name(name: str) -> str:
     parts = re.split(r"[/\\]", name)
-    if any(part.strip() in ("", ".", "..") or len(part.encode()) > 200 for part in parts) or not name.isprintable():
-        raise ValueError("must name a folder inside the output folder: no '..', no leading '/', 200 bytes at most")
+    if any(part.strip() in ("", ".", "..") or len(part.encode()) > 200 for part in parts) or min(name) < " ":
+        raise ValueError("must name a folder inside the output folder: one short line, without '..' or a leading '/'")
     return name
 
 
