@@ -52,7 +52,7 @@ def read_document(path: Path) -> Any:
             return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path))
         case ".toml":
             text = read_text(path, MAX_YAML_BYTES)
-            with _syntax_errors(str(path), "TOML"):
+            with _syntax_errors(str(path), "TOML", text):
                 return _within_limits(tomllib.loads(text), str(path))
     raise InputError(f"{path}: the file name must end in .json, .yaml, .yml or .toml.")
 
@@ -69,12 +69,12 @@ def as_mapping(value: Any, source: str) -> dict[str, Any]:
 
 
 def parse_json(text: str, source: str) -> Any:
-    with _syntax_errors(source, "JSON"):
+    with _syntax_errors(source, "JSON", text):
         return _within_limits(json.loads(text, object_pairs_hook=_without_duplicates), source)
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    with _syntax_errors(source, "YAML"):
+    with _syntax_errors(source, "YAML", text):
         return _within_limits(yaml.load(text, _Loader), source)
 
 
@@ -85,20 +85,32 @@ def _encoding(data: bytes) -> str:
 
 
 @contextmanager
-def _syntax_errors(source: str, language: str) -> Iterator[None]:
+def _syntax_errors(source: str, language: str, text: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except RecursionError:
         raise InputError(f"{source}: nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.") from None
+    except json.JSONDecodeError as error:
+        if not text.strip():
+            raise InputError(f"{source}: is empty, but must hold JSON.") from None
+        fix = "JSON has double quotes, no comments or code fences, and no comma before a closing bracket."
+        raise InputError(f"{source}: is not valid JSON {_place(text, error.pos)}: {error.msg}. {fix}") from None
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        place = _place(text, error.problem_mark.index if error.problem_mark else 0)
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        fix = "Indent with spaces, and put text that holds ': ' or starts with a symbol in quotes."
-        raise InputError(f"{source}: is not valid YAML: {line}{problem}. {fix}") from None
+        fix = "Use plain spaces, and put text that holds ': ' or starts with a symbol in quotes."
+        raise InputError(f"{source}: is not valid YAML {place}: {problem}. {fix}") from None
     except (ValueError, KeyError, AttributeError, yaml.YAMLError) as error:  # PyYAML's, for `!!bool x` and the like.
         raise InputError(f"{source}: is not valid {language}: {' '.join(str(error).split())}") from None
+
+
+def _place(text: str, offset: int) -> str:
+    """The excerpt is escaped, which brings out tabs and no-break spaces."""
+    line = text.count("\n", 0, offset) + 1
+    where = f"in line {line}" if "\n" in text else f"at column {offset + 1}"
+    return f"{where}, near {text[max(offset - 30, 0) : offset + 15]!r}"
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

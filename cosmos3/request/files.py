@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 from cosmos3.request.documents import (
     VERBATIM_KEYS,
     as_mapping,
@@ -20,6 +20,7 @@ from cosmos3.request.documents import (
     read_text,
 )
 from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer
+from cosmos3.request.schema import ACTION_MODES
 
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
@@ -52,8 +53,9 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
     if path.suffix.lower() != ".jsonl":
         return [lambda: _sample(read_document(path), str(path), path.stem, path)]
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    if not lines:
-        raise InputError(f"{path}: holds no sample. Write one JSON object on each line.")
+    if not lines or lines[0][1].strip() in ("[", "{"):
+        problem = "is one JSON value over many lines" if lines else "holds no sample"
+        raise InputError(f"{path}: {problem}. Write one JSON object on each line.")
 
     def read(source: str, line: str, index: int) -> Sample:
         return _sample(parse_json(line, source), source, f"{path.stem}_{index}", path)
@@ -62,7 +64,9 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
 
 
 def read_config(path: Path) -> Layer:
-    return parse_fields(without_version(read_mapping(path), str(path)), str(path), path.parent)
+    if not (fields := read_mapping(path)):
+        warn(f"{path}: is empty, so it changes nothing.")
+    return parse_fields(without_version(fields, str(path)), str(path), path.parent)
 
 
 def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> Layer:
@@ -110,7 +114,8 @@ def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample
     if "run" not in fields:
         return Sample(parse_fields(fields, source, path.parent), default_name, path)
     run = as_mapping(fields["run"], f"{source}: run")
-    fields = {key: value for key, value in fields.items() if key not in REPORT_KEYS}
+    reported = (*REPORT_KEYS, *(("height", "width") if fields.get("mode") in ACTION_MODES else ()))
+    fields = {key: value for key, value in fields.items() if key not in reported}
     unset = frozenset(key for key, value in fields.items() if value is None)
     return Sample(parse_fields(fields, source, path.parent), default_name, path, run, unset)
 

@@ -1,6 +1,7 @@
 """Where a sample's files go, whether they are already there, and writing them."""
 
 import json
+import os
 import shutil
 import traceback
 from collections.abc import Collection, Iterable, Sequence
@@ -57,14 +58,13 @@ class Destination:
         is_stale = difference is None and stored["run"].get("input_sha256") != plan.record["run"]["input_sha256"]
         if difference is None and not is_stale and self._is_complete(stored):
             return None
-        for path in reversed(self.paths):
+        for path in (self.media, *self.paths):
             if not file_ids([path]).isdisjoint(inputs):
                 raise InputError(f"{path}: is an input, and would be overwritten. Choose another output with -o.")
-        for path in (self.media, *self.paths):
-            holds_result = path.is_file() and not (path == self.summary and _read(path, "status") == "error")
-            if holds_result and difference is not None and not overwrite:
-                raise InputError(f"{path}: exists, and {difference}. Choose another output, or pass --overwrite.")
-            check_writable(path, overwrite=overwrite or path.is_file())
+            check_writable(path, overwrite=True)
+        results = [path for path in (self.media, *self.paths) if path.exists() and _read(path, "status") != "error"]
+        if results and difference is not None and not overwrite:
+            raise InputError(f"{results[0]}: exists, and {difference}. Choose another output, or pass --overwrite.")
         # The same request may already have been saved in another format, beside the same record.
         siblings = stored["run"]["output_sha256"] if difference is None and not is_stale else {}
         return Job(plan.request, self, keeps_old=is_stale and not overwrite, siblings=siblings)
@@ -136,7 +136,7 @@ class Job:
 
 
 def names_a_file(output: Path) -> bool:
-    return output.suffix.lower() in (*SUFFIXES, *OTHER_MEDIA_SUFFIXES) and not output.is_dir()
+    return output.suffix.lower() in (*SUFFIXES, *OTHER_MEDIA_SUFFIXES) and not os.path.isdir(output)  # noqa: PTH112
 
 
 def file_ids(paths: Iterable[str | Path]) -> set[FileId]:

@@ -47,6 +47,8 @@ class Planner:
         plans = []
         for request in resolve(replace(sample, layer=replace(layer, fields=fields))):
             plan = self.request(request, layer.source)
+            if request.mode.startswith("text") and not request.prompt.strip() and "prompt" not in unknown:
+                warn(f"{layer.source}: the prompt is empty, so nothing says what to generate.")
             _compare_with_record(sample, plan)
             plans.append(replace(plan, record=plan.record | unknown))
         return plans

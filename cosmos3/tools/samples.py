@@ -1,5 +1,6 @@
 """From sample files and overrides to resolved requests, with every fault reported at once."""
 
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -79,7 +80,9 @@ class Resolver:
     def __call__(self, sample: Sample) -> list[Request]:
         source = sample.layer.source
         given = stack([self.overrides.config, sample.layer, self.overrides.flags], source)
-        name, count = given.fields.get("name", sample.default_name), given.fields.get("num_outputs", 1)
+        # Systems spell an accented letter in two ways, and a name must mean one folder and one seed on all.
+        name = unicodedata.normalize("NFC", given.fields.get("name", sample.default_name)).strip()
+        count = given.fields.get("num_outputs", 1)
         names = [f"{name}/{index}" for index in range(count)] if count > 1 else [name]
         for taken in names:
             if (key := taken.casefold()) in self._named:  # Some file systems ignore case.
