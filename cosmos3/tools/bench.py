@@ -79,7 +79,7 @@ def _time_here(engine: str, model: str, revision: str | None, placement: Placeme
             torch.cuda.synchronize(placement.device)
         return time.perf_counter()
 
-    options: dict[str, Any] = {"revision": revision, "torch_dtype": placement.dtype, "enable_safety_checker": False}
+    options: dict[str, Any] = {"revision": revision, "dtype": placement.dtype, "enable_safety_checker": False}
     if engine == "cosmos3":
         from cosmos3.api.pipeline import Cosmos3Pipeline as Pipeline
 

@@ -1,0 +1,84 @@
+"""Checkpoints of real shapes and random weights, for timing and memory. They are kept in build/ and never committed."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cosmos3.checkpoint.export import quantization_config, quantized_tensors, write_json, write_transformer
+from cosmos3.checkpoint.names import EMBEDDING, TOWERS, stored_name
+from cosmos3.checkpoint.source import BUILT_IN_FOLDER
+from cosmos3.model.block import Block
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.heads import Heads
+from cosmos3.quant.formats import Format
+from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+
+BUILD = Path(__file__).parents[1] / "build"
+NANO = ModelConfig(action_gen=True, action_dim=64)
+# Width and depth are published; the rest is Qwen3-VL-32B's, which gives Super's published 128 GB of shards.
+SUPER = ModelConfig(5120, 25600, 64, 64, action_gen=True, action_dim=64)
+WAN_VAE: dict[str, Any] = {
+    **{"base_dim": 160, "decoder_base_dim": 256, "num_res_blocks": 2, "z_dim": 48, "is_residual": True},
+    **{"in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16},
+    **{"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48},
+}
+THIN_VAE = WAN_VAE | {"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1}
+INPUT_AMAX = 16.0
+
+
+def write_configs(root: Path, config: ModelConfig, fmt: Format, vae: dict[str, Any]) -> dict[str, Any]:
+    """All but the weights, which is enough to plan a run. Returns the transformer's config."""
+    for part in ("scheduler", "text_tokenizer"):
+        shutil.copytree(BUILT_IN_FOLDER / "dense" / part, root / part)
+    stored = asdict(config) | {"_class_name": "Cosmos3OmniTransformer", "patch_latent_dim": config.patch_dim}
+    if fmt is not Format.DENSE:
+        stored["quantization_config"] = quantization_config(fmt, Cosmos3MixedPrecisionConfig())
+    for part, values in (("vae", vae), ("transformer", stored)):
+        (root / part).mkdir()
+        write_json(root / part / "config.json", values)
+    shutil.copy(BUILT_IN_FOLDER / "dense" / "model_index.json", root)
+    return stored
+
+
+def random_checkpoint(name: str, config: ModelConfig, fmt: Format, vae: dict[str, Any]) -> Path:
+    """Every format of one config holds the same weights, rounded its own way."""
+    from diffusers import AutoencoderKLWan
+
+    if not (root := BUILD / f"{name}-{fmt}").exists():
+        shutil.rmtree(scratch := root.with_suffix(".partial"), ignore_errors=True)
+        stored = write_configs(scratch, config, fmt, vae)
+        torch.manual_seed(0)
+        AutoencoderKLWan(**vae).bfloat16().save_pretrained(scratch / "vae")
+        shutil.rmtree(scratch / "transformer")
+        write_transformer(scratch / "transformer", stored, _tensors(config, fmt))
+        scratch.rename(root)
+    return root
+
+
+def _tensors(config: ModelConfig, fmt: Format) -> Iterator[dict[str, Tensor]]:
+    def random(name: str, like: Tensor) -> Tensor:
+        if "norm" in name:
+            return torch.ones(like.shape, dtype=torch.bfloat16)
+        bound = math.sqrt(3 if name == EMBEDDING else 3 / like.shape[-1])  # Keeps activations near unit scale.
+        return torch.empty(like.shape).uniform_(-bound, bound).bfloat16()
+
+    with torch.device("meta"):
+        table = torch.empty(config.vocab_size, config.hidden_size)
+        top = Heads(config).state_dict() | {EMBEDDING: table, "lm_head.weight": table, "norm.weight": table[0]}
+        dense = {name: Format.DENSE for group in config.linear_shapes.values() for name in group}
+        blocks = {tower: Block(config, tower, dense).state_dict() for tower in TOWERS}
+    yield from ({name: random(name, like)} for name, like in top.items())
+    for tower in TOWERS:
+        weights = {name: random(name, like) for name, like in blocks[tower].items()}
+        linears = {name.removesuffix(".weight"): w for name, w in weights.items() if name.endswith(".weight")}
+        block = {name: weight for name, weight in weights.items() if not name.endswith(".weight")}
+        for name, weight in linears.items():
+            block |= quantized_tensors(name, weight, torch.tensor(INPUT_AMAX), fmt)
+        for index in range(config.num_hidden_layers):  # Blocks repeat, which changes neither time nor memory.
+            yield {stored_name(tower, index, name): tensor.clone() for name, tensor in block.items()}

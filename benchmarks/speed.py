@@ -1,0 +1,81 @@
+"""cosmos3 beside diffusers at Nano's width, and each format's step beside a dense one.
+
+python -m benchmarks.speed FOLDER [CASE...], where FOLDER holds the framework's t2i.json and t2v.json.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
+from cosmos3 import Cosmos3Pipeline
+from cosmos3.checkpoint.device import Placement
+from cosmos3.quant.formats import Format
+from cosmos3.tools.bench import time_engine
+
+PROMPT_TOKENS = 1500  # About what these prompts take under Cosmos3's own tokenizer.
+IMAGE = {"file": "t2i.json", "num_frames": 1, "height": 256, "width": 256}
+CLIP = {"file": "t2v.json", "num_frames": 93, "height": 192, "width": 320}
+CASES: dict[str, dict[str, Any]] = {
+    "image-10": IMAGE | {"num_inference_steps": 10},
+    "image-35": IMAGE | {"num_inference_steps": 35},
+    "clip-10": CLIP | {"num_inference_steps": 10},
+    "formats": CLIP | {"num_inference_steps": 4},
+}
+A16, NATIVE = ({"cosmos3_mixed_precision": {"first_steps": first, "last_steps": 0}} for first in (1000, 0))
+
+
+def checkpoint(fmt: Format) -> Path:
+    return random_checkpoint("two-layers", replace(NANO, num_hidden_layers=2, vocab_size=1024), fmt, THIN_VAE)
+
+
+def call_for(case: str, samples: Path) -> dict[str, Any]:
+    call = dict(CASES[case])
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint(Format.DENSE) / "text_tokenizer")
+    tokens = tokenizer.encode(json.loads((samples / call.pop("file")).read_text())["prompt"])
+    return call | {"prompt": tokenizer.decode(tokens[:PROMPT_TOKENS]), "seed": 0}
+
+
+def beside_diffusers(case: str, call: dict[str, Any]) -> None:
+    model, placement = str(checkpoint(Format.DENSE)), Placement.choose()
+    ours, theirs = (time_engine(engine, model, None, placement, call) for engine in ("cosmos3", "diffusers"))
+    for timing in (ours, theirs):
+        print(case, json.dumps(timing.figures(ours)), flush=True)
+
+
+def step_by_format(call: dict[str, Any]) -> None:
+    dense = None
+    for fmt, config in (
+        (Format.DENSE, None),
+        *((fmt, config) for fmt in (Format.INT8, Format.FP8, Format.NVFP4) for config in (A16, NATIVE)),
+    ):
+        marks: list[float] = []
+
+        def mark(*_: object, marks: list[float] = marks) -> None:
+            marks.append(time.perf_counter())
+
+        pipe = Cosmos3Pipeline.from_pretrained(checkpoint(fmt), additional_config=config, enable_safety_checker=False)
+        pipe.set_progress_bar_config(disable=True)
+        label = pipe(**call, output_type="latent", callback_on_step_end=mark).precision_trace[0]
+        step = statistics.median(after - before for before, after in pairwise(marks))
+        dense = dense or step
+        print(f"formats {fmt} {label}: {step:.2f} s a step, {step / dense:.2f}x dense", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("samples", type=Path)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    args = parser.parse_args()
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s), {Placement.choose().device}")
+    for name in args.cases:
+        call = call_for(name, args.samples)
+        step_by_format(call) if name == "formats" else beside_diffusers(name, call)

@@ -1,0 +1,124 @@
+"""The real huggingface_hub client, against a loopback server that speaks the Hub's routes."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from helpers import SMALL, SMALL_FLAGS
+from huggingface_hub import constants
+
+from cosmos3 import Cosmos3Pipeline, InputError
+
+REPO, COMMIT = "acme/Cosmos3-Tiny", "c0ffee" * 6 + "abcd"
+# Files that NVIDIA's repositories hold beside the pipeline. Generation needs none of them.
+UNNEEDED = (
+    *("README.md", "assets/example_t2v_output.mp4", "assets/example_t2v_prompt.json", "images/benchmark-overall.png"),
+    *(
+        "config.json",
+        "tokenizer.json",
+        "model.safetensors.index.json",
+        "modular_model_index.json",
+        "modelopt_state.pth",
+    ),
+    *("convert_cosmos3_to_diffusers.py", "vision_encoder/model.safetensors"),
+    "transformer/cosmos_framework_model.safetensors",
+)
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        route, _, rest = path.partition(f"/{REPO}/")
+        kind, revision, name = (*rest.split("/", 2), "", "")[:3]
+        if not rest:
+            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if revision not in ("main", "v1", COMMIT):
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        if route == "/api/models" and kind == "tree":
+            tree = [{"type": "file", "path": n, "size": len(data), "oid": etag(data)} for n, data in files.items()]
+            return self.reply(200, json.dumps(tree).encode())
+        if route == "/api/models":
+            info = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(info).encode())
+        if self.command == "GET":
+            self.server.downloaded.add(name)
+        return self.reply(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(files[name])}"'})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": str(len(body))} | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def etag(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+@pytest.fixture
+def hub(checkpoints, monkeypatch, tmp_path):
+    root = checkpoints("b") / "fp8"
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+    server.files |= {name: name.encode() for name in UNNEEDED}
+    server.files["assets/negative_prompt.json"] = b'{\n  "style": "blurry"\n}'
+    server.downloaded = set()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_what_a_run_needs_is_downloaded(hub):
+    pipe = Cosmos3Pipeline.from_pretrained(REPO, revision="v1", token=False, enable_safety_checker=False)
+    assert pipe("a cube", **SMALL).record["run"]["commit"] == COMMIT
+    sound = "sound_tokenizer/diffusion_pytorch_model.safetensors"
+    assert hub.files.keys() - hub.downloaded == {*UNNEEDED, "hf_quant_config.json", sound}
+    assert pipe("a bell", **SMALL, enable_sound=True).sound is not None
+    assert sound in hub.downloaded
+
+    hub.files.clear()
+    offline = Cosmos3Pipeline.from_pretrained(REPO, revision="v1", local_files_only=True, enable_safety_checker=False)
+    assert offline("a cube", **SMALL).precision_trace[3] == "W8A8"
+
+
+def test_a_dry_run_downloads_no_weights(hub, cli):
+    (plan,) = cli("generate", "--model", REPO, "--prompt", "a cube", "--dry-run").lines
+    assert plan["negative_prompt"] == '{"style": "blurry"}'
+    assert plan["precision_trace"][2:4] == ["W8A16", "W8A8"]
+    assert all(name.endswith(".json") for name in hub.downloaded)
+
+
+def test_a_record_runs_again_from_its_commit(hub, cli, tmp_path):
+    assert cli("generate", "--model", REPO, "--prompt", "a cube", *SMALL_FLAGS, "-o", "a.mp4").code == 0
+    assert cli("generate", "-i", "a.json", "-o", "b.mp4").code == 0
+    assert json.loads((tmp_path / "b.json").read_text())["run"]["revision"] == COMMIT
+    assert (tmp_path / "a.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        (REPO, {"revision": "fp8"}, f"has no revision 'fp8'.* as {REPO}-FP8"),
+        (f"{REPO}-FP8", {}, f"neither a folder nor.* revision 'fp8' of {REPO}\\."),
+        (REPO, {"local_files_only": True}, "not in the local cache"),
+    ],
+)
+def test_a_missing_repository_names_the_other_place(hub, name, options, message):
+    with pytest.raises(InputError, match=message):
+        Cosmos3Pipeline.from_pretrained(name, **options)

@@ -1,0 +1,104 @@
+import json
+import re
+
+import pytest
+import yaml
+from helpers import SMALL, edit_tensors
+
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.generator import Generator
+from cosmos3.tools.sensitivity import layer_units
+
+STEPS = 12
+WEAK_LAYER = "layers.1.mlp_moe_gen.down_proj"
+
+
+@pytest.fixture
+def samples(tmp_path):
+    lines = [json.dumps(SMALL | {"prompt": prompt, "num_inference_steps": STEPS}) for prompt in ("a cube", "a cone")]
+    (tmp_path / "samples.jsonl").write_text("\n".join(lines))
+    return ("-i", "samples.jsonl")
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Counts the generator's passes, and interrupts the run at `passes.limit`."""
+    run = Generator.__call__
+
+    def counted(*args):
+        counted.count += 1
+        if counted.count == counted.limit:
+            raise KeyboardInterrupt
+        return run(*args)
+
+    counted.count, counted.limit = 0, None
+    monkeypatch.setattr(Generator, "__call__", counted)
+    return counted
+
+
+def test_it_pins_a_layer_that_saturates_and_beats_the_plain_policy(
+    checkpoints, editable, cli, samples, passes, tmp_path
+):
+    edit_tensors(model := editable(), lambda tensors: tensors[f"{WEAK_LAYER}.input_scale"].mul_(0.01))
+    common = ("--model", model, "--reference", checkpoints() / "dense", *samples)
+    finished = cli("tune", *common, "--a16-steps", 6, "-o", "policy.yaml")
+    assert passes.count <= 10.5 * STEPS * 2
+    policy = yaml.safe_load((tmp_path / "policy.yaml").read_text())["cosmos3_tuned_precision"]
+    assert (policy["pinned_layers"], len(policy["a16_steps"])) == (["layers.1.down"], 6)
+    plain = json.loads(re.search(r"\{.*\}", finished.out)[0])["cosmos3_mixed_precision"]
+    assert plain["first_steps"] + plain["last_steps"] == 6
+
+    (plan, _) = cli("generate", "--model", model, *samples, "--config", "policy.yaml", "--dry-run").lines
+    assert [step for step, label in enumerate(plan["precision_trace"]) if label == "W8A16"] == policy["a16_steps"]
+    assert 0 < plan["pinned_share"] <= 0.1
+    summary = cli("compare", *common, "--policy", "3/3", "policy.yaml", "--json").lines[0]["summary"]
+    assert summary["policy.yaml"]["psnr"]["mean"] > summary["3/3"]["psnr"]["mean"] + 1
+    assert f"{summary['policy.yaml']['psnr']['mean']:.2f} dB" in finished.out
+
+
+def test_an_interrupted_search_resumes(checkpoints, cli, samples, passes, tmp_path):
+    command = (
+        "tune",
+        "--model",
+        checkpoints() / "nvfp4",
+        *samples,
+        "--a16-steps",
+        3,
+        "--set",
+        "attention_8bit=true",
+        "-o",
+    )
+    assert cli(*command, "whole.yaml").code == 0
+    whole, passes.count, passes.limit = passes.count, 0, passes.count - 5
+    assert cli(*command, "resumed.yaml").code == 130
+    assert not (tmp_path / "resumed.yaml").exists()
+    passes.count, passes.limit = 0, None
+    assert cli(*command, "resumed.yaml").code == 0
+    assert passes.count == STEPS < whole
+    assert (tmp_path / "resumed.yaml").read_text() == (tmp_path / "whole.yaml").read_text()
+    assert "attention_8bit: true" in (tmp_path / "whole.yaml").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed.yaml", "samples.jsonl", "whole.yaml"]
+
+
+def test_a_higher_floor_takes_more_steps(checkpoints, cli, samples, tmp_path):
+    counts = []
+    for floor in (20, 42):
+        finished = cli("tune", "--model", checkpoints() / "nvfp4", *samples, "--min-psnr", floor, "-o", f"{floor}.json")
+        assert float(re.search(r"samples: ([\d.]+) dB", finished.out)[1]) >= floor
+        counts.append(len(json.loads((tmp_path / f"{floor}.json").read_text())["cosmos3_tuned_precision"]["a16_steps"]))
+    assert counts[0] < counts[1] < STEPS
+
+
+def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
+    command = ("tune", "--model", checkpoints() / "nvfp4", *samples, "-o", "policy.yaml")
+    finished = cli(*command, "--reference", checkpoints() / "dense", "--min-psnr", 80)
+    assert finished.code == 2
+    assert re.search(r"these samples reach \d\d\.\d\d dB", finished.err)
+    assert "Give 0 to 12" in cli(*command, "--a16-steps", 13).err
+    assert "cosmos3 quantize" in cli(*command, "--a16-steps", 3, "--model", checkpoints() / "dense").err
+    assert not (tmp_path / "policy.yaml").exists()
+
+
+def test_a_large_model_is_probed_by_whole_blocks():
+    units = layer_units(ModelConfig(), 35)
+    assert (len(units), units[1]) == (36, ("layers.1.qkv", "layers.1.out", "layers.1.up", "layers.1.down"))
