@@ -9,7 +9,7 @@ from cosmos3.request.sizes import nearest_canvas
 class Canvas(NamedTuple):
     """Each is (height, width) in pixels."""
 
-    source: tuple[int, int]  # The observation, cut to whole latents.
+    source: tuple[int, int]  # The observation. diffusers first resizes it to whole latents; the framework does not.
     size: tuple[int, int]
     content: tuple[int, int]  # The part of the canvas that the observation covers.
     output: tuple[int, int]  # The whole latents within the content.
@@ -21,8 +21,9 @@ def fit_canvas(request: Request, observation: tuple[int, int], pixels_per_latent
         return max(height // unit, 1) * unit, max(width // unit, 1) * unit
 
     assert request.image_size is not None
-    height, width = source = whole_latents(*observation)
-    size = nearest_canvas(request.image_size, height, width)
+    as_framework = request.video_fit == "crop"
+    height, width = source = observation if as_framework else whole_latents(*observation)
+    size = nearest_canvas(request.image_size, height, width, with_portrait=as_framework)
     scale = min(size[0] / height, size[1] / width, 1.0)
     content = max(int(scale * height + 0.5), 1), max(int(scale * width + 0.5), 1)
     return Canvas(source, size, content, whole_latents(*content))

@@ -36,7 +36,7 @@ class Footprint:
     @property
     def latent_grid(self) -> tuple[int, int, int]:
         height, width = (side // self.checkpoint.profile.pixels_per_latent for side in self.request.size)
-        return (self.request.num_frames - 1) // FRAMES_PER_LATENT + 1, height, width
+        return (self.request.chunk_frames - 1) // FRAMES_PER_LATENT + 1, height, width
 
     @property
     def tokens(self) -> int:
@@ -44,7 +44,8 @@ class Footprint:
         config, request, (time, height, width) = self.checkpoint.model, self.request, self.latent_grid
         vision = time * math.ceil(height / config.latent_patch_size) * math.ceil(width / config.latent_patch_size)
         sound = request.enable_sound * request.num_frames / request.fps * config.sound_latent_fps
-        return vision + math.ceil(sound) + (request.action_chunk_size or 0)
+        actions = (request.action_chunk_size or 0) + len(request.action_state or ())
+        return vision * (1 + request.num_controls) + math.ceil(sound) + actions
 
     def blocks(self, tower: Tower) -> list[int]:
         sizes = {
@@ -77,21 +78,22 @@ class Footprint:
         )
 
     def encoding(self) -> int:
-        conditioned = not self.request.mode.startswith("text")
+        conditioned = self.request.hints or not self.request.mode.startswith("text")
         return self._vae_activations(False, *self.latent_grid[1:]) if conditioned else 0
 
     def reading(self) -> int:
         return self._tower_activations("reasoner", self.prompt_tokens, self.prompt_tokens)
 
     def denoising(self, chunk_rows: int) -> int:
-        branches = 1 if self.request.guidance_scale == 1 or 2 * self.tokens > chunk_rows else 2
+        branches = 1 + (self.request.guidance_scale != 1) + (self.request.control_guidance != 1)
+        branches = max(min(branches, chunk_rows // self.tokens), 1)
         return self._tower_activations("generator", branches * self.tokens, chunk_rows)
 
     def decoding(self, tile: int | None) -> int:
         _, height, width = self.latent_grid
         if tile is None:
             return self._vae_activations(True, height, width)
-        blended = 2 * 3 * self.request.num_frames * math.prod(self.request.size) if self.on_cpu else 0
+        blended = 2 * 3 * self.request.chunk_frames * math.prod(self.request.size) if self.on_cpu else 0
         return blended + self._vae_activations(True, min(height, tile), min(width, tile))
 
     def _tower_activations(self, tower: Tower, tokens: int, chunk_rows: int) -> int:

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
-from cosmos3.errors import GenerationError, warn
+from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.model.generator import Branch
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines.guidance import guide, is_guided
+from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import MemoryPlan, plan_memory
-from cosmos3.pipelines.modes import MODES
+from cosmos3.pipelines.modes import task_of, transfer
 from cosmos3.pipelines.noise import add_noise, noise_generator
 from cosmos3.pipelines.precision import CACHED, PrecisionPlan
 from cosmos3.pipelines.solver import Solver
@@ -39,33 +39,56 @@ class State:
     streams: list[Stream]
     solvers: list[Solver]
     cache: StepCache
+    controls: list[Stream]
+    inputs: Inputs
+    generator: torch.Generator
+    earlier_chunks: list[Tensor] = field(default_factory=list)  # Their final latents, on the host.
     trace: list[str] = field(default_factory=list)
     error: GenerationError | None = None
 
     @property
     def index(self) -> int:
+        """Steps taken, over all chunks."""
         return len(self.trace)
 
     @property
+    def total_steps(self) -> int:
+        return self.request.total_steps
+
+    @property
+    def chunk_step(self) -> int:
+        """Steps taken in the chunk that `streams` hold."""
+        return self.index - len(self.earlier_chunks) * self.request.num_inference_steps
+
+    @property
     def done(self) -> bool:
-        return self.error is not None or self.index == self.request.num_inference_steps
+        return self.error is not None or self.index == self.total_steps
 
     @property
     def timestep(self) -> float:
-        return self.solvers[0].timesteps[self.index].item()
+        return self.solvers[0].timesteps[self.index % self.request.num_inference_steps].item()
 
     @property
     def sigma(self) -> float:
-        return self.solvers[0].sigma(self.index)
+        return self.solvers[0].sigma(self.index % self.request.num_inference_steps)
+
+    @property
+    def guidance(self) -> Guidance:
+        return Guidance.at(self.request, self.timestep)
 
     def branches(self) -> list[Branch]:
-        prompts = self.prompts if is_guided(self.request, self.timestep) else self.prompts[:1]
-        return [Branch(self.streams, prompt, self.timestep) for prompt in prompts]
+        prompted = Branch([*self.controls, *self.streams], self.prompts[0], self.timestep, self.request.control_weights)
+        branches = [prompted]
+        if self.guidance.without_controls:
+            branches.append(Branch([replace(self.streams[0], clips_before=0)], self.prompts[0], self.timestep))
+        if self.guidance.negative:
+            branches.append(replace(prompted, prompt=self.prompts[1]))
+        return branches
 
 
 @dataclass(frozen=True)
 class Result:
-    latents: Tensor
+    latents: Tensor  # Chunks follow each other in time.
     frames: Iterator[Tensor]  # Chunks of [frames, 3, height, width] in [0, 1], decoded as they are read.
     sound: Tensor | None  # [channels, samples] in [-1, 1]
     action: Tensor | None  # [chunk, width], if the mode predicts it
@@ -79,16 +102,17 @@ def prepare(model: Model, request: Request, inputs: Inputs, read_prompts: Prompt
     model.blocks["reasoner"].keep(model.config.num_hidden_layers if memory.reasoner_stays else 0)
     model.blocks["generator"].keep(memory.blocks_preparing)
     generator = noise_generator(request, inputs)
-    task = MODES[request.mode](model, request, inputs)
+    task = task_of(model, request, inputs)
     streams = add_noise(task.streams, request, inputs, generator)
     solvers = [Solver(model.checkpoint, request, generator, inputs.scheduler) for _ in streams]
-    guided = any(is_guided(request, timestep) for timestep in solvers[0].timesteps.tolist())
+    guided = any(Guidance.at(request, timestep).negative for timestep in solvers[0].timesteps.tolist())
     tokens = [
         model.tokenizer(text, task.texts.system) for text in (task.texts.positive, task.texts.negative)[: 1 + guided]
     ]
     lora = model.lora(request.lora_path, request.lora_scale)
     prompts = (read_prompts or model.reasoner.read)(tokens, precision.reasoner, lora)
-    return State(request, precision, memory, lora, prompts, streams, solvers, StepCache(request.step_cache))
+    cache = StepCache(request.step_cache)
+    return State(request, precision, memory, lora, prompts, streams, solvers, cache, task.controls, inputs, generator)
 
 
 @torch.no_grad()
@@ -96,14 +120,18 @@ def step(model: Model, states: Sequence[State]) -> None:
     """Advance each state by one step. Those with the same precision and adapter share their passes over the weights."""
     compatible: dict[tuple[Precision, Lora | None], list[State]] = {}
     for state in states:
+        if state.chunk_step == state.request.num_inference_steps:
+            _begin_next_chunk(model, state)
+        if state.error is not None:
+            continue
         if (cached := _cached_velocities(state)) is not None:
-            _advance(state, cached, CACHED)
+            advance(state, cached, CACHED)
         else:
             compatible.setdefault((state.precision.at(state.index), state.lora), []).append(state)
     for (precision, _), group in compatible.items():
         for state, guided in zip(group, velocities(model, group, precision), strict=True):
             state.cache.remember(state.sigma, guided)
-            _advance(state, guided, state.precision.label(state.index))
+            advance(state, guided, state.precision.label(state.index))
 
 
 @torch.no_grad()
@@ -122,7 +150,10 @@ def velocities(model: Model, states: Sequence[State], precision: Precision) -> l
         passes[-1].append(branch)
         filled += tokens
     outputs = iter([output for packed in passes for output in model.generator(packed, precision, rows, states[0].lora)])
-    return [guide(state.request, [next(outputs) for _ in own]) for state, own in zip(states, branches, strict=True)]
+    return [
+        state.guidance.combine(state.request, [next(outputs)[-len(state.streams) :] for _ in own])
+        for state, own in zip(states, branches, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -134,28 +165,50 @@ def finish(model: Model, state: State) -> Result:
         if stream.kind == "sound" and model.sound is not None:
             sound = model.sound.decode(stream.latents)
         elif stream.kind == "action" and not stream.is_given:
-            action = stream.latents[:, : stream.width].cpu()
-    return Result(vision, _decode(model, vision, state.memory), sound, action)
+            action = stream.latents[len(stream.clean) :, : stream.width].cpu()
+            action = action if (scale := state.inputs.action_scale) is None else scale.to_raw(action)
+    if not state.request.hints:
+        return Result(vision, _decode(model, vision, state.memory), sound, action)
+    chunks = [*state.earlier_chunks, vision.cpu()]
+    decoded = (_decode(model, latents.to(vision.device), state.memory) for latents in chunks)
+    return Result(torch.cat(chunks, dim=2), transfer.stitch(state.request, state.inputs, decoded), None, None)
+
+
+def _begin_next_chunk(model: Model, state: State) -> None:
+    """Only the finished chunk's latents are kept, and decoded again at the end: its frames are far larger."""
+    request, latents, index = state.request, state.streams[0].latents, len(state.earlier_chunks) + 1
+    model.blocks["generator"].keep(min(state.memory.blocks_preparing, state.memory.blocks_decoding))
+    try:
+        task = transfer.later_chunk(model, request, state.inputs, index, _decode(model, latents, state.memory))
+    except (InputError, GenerationError) as error:  # Other requests may share this step.
+        state.error = GenerationError(f"{request.name}: chunk {index} could not begin. {error}")
+        return
+    state.earlier_chunks = [*state.earlier_chunks, latents.cpu()]
+    state.controls, state.streams = (
+        task.controls,
+        add_noise(task.streams, request, state.inputs, state.generator, index),
+    )
+    state.solvers = [Solver(model.checkpoint, request, state.generator, state.inputs.scheduler)]
+    state.cache = StepCache(request.step_cache)
 
 
 def _cached_velocities(state: State) -> list[Tensor] | None:
-    if state.index > 0 and is_guided(state.request, state.timestep) != is_guided(
-        state.request, state.solvers[0].timesteps[state.index - 1].item()
-    ):
+    index = state.chunk_step
+    if index > 0 and state.guidance != Guidance.at(state.request, state.solvers[0].timesteps[index - 1].item()):
         state.cache.forget()  # Velocities jump where guidance starts or stops.
-    is_last = state.index == state.request.num_inference_steps - 1
+    is_last = index == state.request.num_inference_steps - 1
     return state.cache.predict(state.sigma) if state.precision.may_cache(state.index) and not is_last else None
 
 
-def _advance(state: State, guided: Sequence[Tensor], label: str) -> None:
+def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
     streams = []
     for stream, solver, velocity in zip(state.streams, state.solvers, guided, strict=True):
-        latents = solver.advance(stream.latents, velocity, state.index)
+        latents = solver.advance(stream.latents, velocity, state.chunk_step)
         streams.append(replace(stream, latents=torch.where(stream.noisy_mask(), latents, stream.latents)))
     if broken := [stream.kind for stream in streams if not stream.latents.isfinite().all()]:
         state.error = GenerationError(
             f"{state.request.name}: the {broken[0]} latents are not finite after step {state.index} "
-            f"(counting from 0) of {state.request.num_inference_steps}, which ran at {label}. "
+            f"(counting from 0) of {state.total_steps}, which ran at {label}. "
             "Try more A16 steps, bfloat16 or float32, or less guidance; else the checkpoint may be damaged."
         )
     state.streams = streams

@@ -21,17 +21,20 @@ def noise_generator(request: Request, inputs: Inputs) -> torch.Generator:
     return torch.Generator().manual_seed(request.seed)
 
 
-def add_noise(streams: Sequence[Stream], request: Request, inputs: Inputs, generator: torch.Generator) -> list[Stream]:
+def add_noise(
+    streams: Sequence[Stream], request: Request, inputs: Inputs, generator: torch.Generator, chunk: int = 0
+) -> list[Stream]:
     """Noise is drawn in order and at full shape, and then what is given overwrites it."""
 
     def draw(stream: Stream) -> Tensor:
         shape = tuple(stream.latents.shape)
-        if (start := (inputs.start or {}).get(stream.kind)) is not None:
+        if chunk == 0 and (start := (inputs.start or {}).get(stream.kind)) is not None:
             if start.shape != shape:
                 raise InputError(f"The {stream.kind} latents have shape {tuple(start.shape)}, but must have {shape}.")
             return start
         if request.noise_source == "numpy":
-            return torch.from_numpy(np.random.RandomState(request.seed).standard_normal(shape))
+            seed = None if request.seed is None else (request.seed + chunk) % 2**32
+            return torch.from_numpy(np.random.RandomState(seed).standard_normal(shape))
         return torch.randn(shape, generator=generator, device=generator.device)
 
     return [replace(s, latents=torch.where(s.noisy_mask(), draw(s).to(s.latents), s.latents)) for s in streams]

@@ -33,8 +33,8 @@ class PrecisionPlan:
         return plan
 
     def at(self, step: int) -> Precision:
-        policy = self.request.policy
-        if policy is None or policy.use_high_precision(step, self.request.num_inference_steps):
+        policy, count = self.request.policy, self.request.num_inference_steps
+        if policy is None or policy.use_high_precision(step % count, count):  # Each chunk follows it anew.
             return A16
         return Precision(native=True, pinned=self.pinned, attention_8bit=self.request.attention_8bit)
 
@@ -57,4 +57,4 @@ class PrecisionPlan:
         return self.narrowest.label(self.at(step).native and self.runs_natively)
 
     def trace(self) -> list[str]:
-        return [self.label(step) for step in range(self.request.num_inference_steps)]
+        return [self.label(step) for step in range(self.request.total_steps)]

@@ -4,9 +4,18 @@ import json
 from typing import Any, NamedTuple
 
 from cosmos3.request.schema import Request
-from cosmos3.request.sizes import nearest_aspect_ratio
+from cosmos3.request.sizes import PORTRAIT_CANVAS, nearest_aspect_ratio
 
 SYSTEM = "You are a helpful assistant who will generate {medium}s from a give prompt."
+EDIT_SYSTEM = "You are a helpful assistant who will edit images based on the user's instructions."
+TRANSFER_SYSTEM = (
+    "You are a helpful assistant that generates images or videos following the user's instructions and control "
+    "signals (edge maps, blur, depth, or segmentation)."
+)
+EMPHASIS = (
+    " Follow the {hints} control video precisely: shape, contour, silhouette, position, and motion of every visible "
+    "structure must align with the {hints} signal at every frame."
+)
 DURATION = "The video is {duration:.1f} seconds long and is of {fps:.0f} FPS."
 RESOLUTION = "This {medium} is of {{height}}x{{width}} resolution."
 FRAMING = {
@@ -16,6 +25,8 @@ FRAMING = {
     ),
     "wrist_view": "This video is captured from a wrist-mounted camera.",
     "concat_view": "This video contains concatenated views from multiple camera perspectives.",
+    "top_down_2d_view": "This video is captured from a top-down view of a flat 2D scene.",
+    "video_game_view": "This video is captured from an in-game camera perspective in a virtual environment.",
 }
 
 
@@ -32,22 +43,45 @@ def scene_texts(request: Request) -> Texts:
     negative = request.negative_prompt
     if request.negative_metadata_mode != "none":
         negative = _with_sentences(negative, request, inverse=request.negative_metadata_mode == "inverse")
+        negative = negative.lstrip(".").strip() if request.prompt_format == "framework" else negative
     return Texts(positive, negative, _system_prompt(request))
 
 
+def transfer_texts(request: Request) -> Texts:
+    """They describe one chunk, and serve for all."""
+    fps = max(round(request.fps), 1)
+    texts = scene_texts(request.model_copy(update={"num_frames": request.chunk_frames, "fps": fps}))
+    if not request.emphasize_control_in_prompt:
+        return texts
+    return texts._replace(positive=texts.positive.rstrip() + EMPHASIS.format(hints=", ".join(request.hints)))
+
+
 def action_texts(request: Request, canvas: tuple[int, int]) -> Texts:
-    """Action modes were trained on a JSON caption."""
+    """Action modes were trained on a caption that says where the camera is. The framework gives none to no task."""
+    framing = " ".join(filter(None, (FRAMING[request.view_point or "ego_view"], request.view_description)))
+    write = _json_caption if request.action_caption == "json" else _text_caption
+    is_bare = request.prompt_format == "framework" and not request.prompt.strip()
+    return Texts("" if is_bare else write(request, framing, canvas), request.negative_prompt, _system_prompt(request))
+
+
+def _text_caption(request: Request, framing: str, canvas: tuple[int, int]) -> str:
+    duration = DURATION.format(duration=int(request.num_frames / request.fps), fps=request.fps)
+    resolution = RESOLUTION.format(medium="video").format(height=canvas[0], width=canvas[1])
+    return " ".join(f"{part.rstrip().removesuffix('.')}." for part in (request.prompt, framing, duration, resolution))
+
+
+def _json_caption(request: Request, framing: str, canvas: tuple[int, int]) -> str:
     seconds, task = request.num_frames / request.fps, request.prompt.strip()
     task += "." if task and task[-1] not in ".!?" else ""
     caption = {
-        "cinematography": {"framing": FRAMING[request.view_point or "ego_view"]},
+        "cinematography": {"framing": framing},
         "actions": [{"time": f"0:00-{round(seconds) // 60}:{round(seconds) % 60:02d}", "description": task}],
         "duration": f"{int(seconds)}s",
         "fps": float(request.fps),
         "resolution": {"H": canvas[0], "W": canvas[1]},
-        "aspect_ratio": nearest_aspect_ratio(*canvas),
+        "aspect_ratio": "2,3" if canvas == PORTRAIT_CANVAS else nearest_aspect_ratio(*canvas),
     }
-    return Texts(json.dumps(caption), request.negative_prompt, _system_prompt(request))
+    return json.dumps(caption)
 
 
 def _medium(request: Request) -> str:
@@ -55,24 +89,30 @@ def _medium(request: Request) -> str:
 
 
 def _system_prompt(request: Request) -> str | None:
-    return SYSTEM.format(medium=_medium(request)) if request.use_system_prompt else None
+    if not request.use_system_prompt:
+        return None
+    if request.hints:
+        return TRANSFER_SYSTEM
+    return EDIT_SYSTEM if request.mode == "image2image" else SYSTEM.format(medium=_medium(request))
 
 
 def _with_sentences(text: str, request: Request, inverse: bool = False) -> str:
-    duration, resolution = DURATION, RESOLUTION.format(medium=_medium(request))
+    as_framework = request.prompt_format == "framework"
+    as_video = as_framework and inverse  # The framework words an image's negated sentences as a video's.
+    duration, resolution = DURATION, RESOLUTION.format(medium="video" if as_video else _medium(request))
     if inverse:
         duration = request.inverse_duration_template or duration.replace(" is ", " is not ")
         resolution = request.inverse_resolution_template or resolution.replace(" is ", " is not ")
     else:
         duration, resolution = request.duration_template or duration, request.resolution_template or resolution
     sentences = []
-    if request.add_duration_template and request.num_frames > 1:
+    if request.add_duration_template and (request.num_frames > 1 or as_video):
         sentences.append(duration.format(duration=request.num_frames / request.fps, fps=request.fps))
     if request.add_resolution_template:
         sentences.append(resolution.format(height=request.height, width=request.width))
-    text = text.strip() if request.prompt_format == "framework" else text
+    text = text.strip() if as_framework else text
     for sentence in sentences:
-        text = f"{text.rstrip('.')}. {sentence}" if text.rstrip(".") else sentence
+        text = f"{text.rstrip('.')}. {sentence}" if text.rstrip(".") or as_framework else sentence
     return text
 
 
@@ -90,5 +130,6 @@ def _with_keys(prompt: dict[str, Any], request: Request) -> str:
     elif request.add_duration_template:
         prompt |= {"duration": f"{int(request.num_frames / request.fps)}s", "fps": float(request.fps)}
     if request.add_resolution_template:
-        prompt |= {"resolution": {"H": request.height, "W": request.width}, "aspect_ratio": request.aspect_ratio}
+        prompt |= {"resolution": {"H": request.height, "W": request.width}}
+        prompt |= {"aspect_ratio": request.aspect_ratio} if request.aspect_ratio else {}
     return json.dumps(prompt)

@@ -61,7 +61,10 @@ def _scheduled(template: Any, checkpoint: Checkpoint, request: Request) -> Any:
         if settings.get("use_karras_sigmas"):
             warn(f"{request.name}: flow_shift has no effect on Karras sigmas. Set sigma_grid to 'native'.")
     scheduler = type(template).from_config(settings)
-    if request.sigma_grid == "native" or checkpoint.use_native_flow_schedule:
+    if sigmas := checkpoint.profile.fixed_sigmas:
+        scheduler.set_timesteps(sigmas=list(sigmas))
+    # diffusers' transfer takes no notice of the checkpoint's choice.
+    elif request.sigma_grid == "native" or (checkpoint.use_native_flow_schedule and not request.hints):
         first = 1 - 1 / settings["num_train_timesteps"]
         scheduler.set_timesteps(steps, sigmas=np.linspace(first, 0, steps + 1)[:-1])
     else:

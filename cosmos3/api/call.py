@@ -2,19 +2,22 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from cosmos3.errors import InputError, warn
+from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.pixels import Frame, as_frames
 from cosmos3.pipelines.solver import settings_of
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import Policy
+from cosmos3.request.hints import HINTS
+from cosmos3.request.layers import Layer, parse_layer, stack
 
 SOURCE = "the call"
+INTERVAL_MARGIN = 0.001
 DIFFUSERS_REASONERS = {"high_precision": "a16", "base_precision": "native"}
 
 
@@ -23,8 +26,8 @@ def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | No
     if image is not None and video is not None:
         raise InputError(f"{SOURCE}: image and video are both given. Keep one.")
     kind, media = ("image", image) if image is not None else ("video", video)
-    if kind == "image" and fields.get("num_frames") == 1:
-        warn(f"{SOURCE}: image has no effect when num_frames is 1.")
+    if kind == "image" and fields.get("num_frames") == 1 and not fields.keys() & {"mode", "model_mode", *HINTS}:
+        warn(f"{SOURCE}: image has no effect when num_frames is 1. To edit it, pass mode='image2image'.")
         return None, None
     if media is None:
         return None, None
@@ -45,7 +48,34 @@ def action_fields(action: Any) -> dict[str, Any]:
         "domain_name": action.domain_name,
         "image_size": action.resolution_tier,
         "view_point": action.view_point,
+        "actions": action.raw_actions,
     }
+
+
+def take_controls(control_videos: Any) -> tuple[Layer, dict[str, list[Frame]]]:
+    """From diffusers' `control_videos`: a hint for each, and the frames of those that are not paths."""
+    if control_videos is None:
+        return Layer(SOURCE), {}
+    if not isinstance(control_videos, Mapping) or not control_videos:
+        raise InputError(f"{SOURCE}: control_videos must map hints to videos, as in {{'edge': frames}}.")
+    hints, frames = {}, {}
+    for name, video in control_videos.items():
+        if name not in HINTS:
+            raise InputError(f"{SOURCE}: control_videos has the unknown hint {name!r}. {suggest(name, HINTS)}")
+        hints[name] = {"control_path": os.fspath(video)} if isinstance(video, str | os.PathLike) else {}
+        if not hints[name]:
+            frames[name] = as_frames(video, f"control_videos[{name!r}]")
+    return parse_layer(hints, SOURCE), frames
+
+
+def with_controls(given: Layer, hints: Layer) -> Layer:
+    """In diffusers' transfer an interval includes its ends, which a request's does not."""
+    layer = stack([hints, given], SOURCE)
+    for name in ("guidance_interval", "control_guidance_interval"):
+        if hints.fields and name in layer.fields:
+            low, high = layer.fields[name]
+            layer.fields[name] = (max(low - INTERVAL_MARGIN, 0), high + INTERVAL_MARGIN)
+    return layer
 
 
 def policy_from_keywords(

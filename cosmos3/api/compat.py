@@ -61,12 +61,12 @@ class DiffusersSurface:
 
     @property
     def num_timesteps(self) -> int | None:
-        return None if (state := self._running.state) is None else state.request.num_inference_steps
+        return None if (state := self._running.state) is None else state.total_steps
 
     @property
     def current_timestep(self) -> Tensor | None:
         state = self._running.state
-        return None if state is None else state.solvers[0].timesteps[state.index - 1]
+        return None if state is None else state.solvers[0].timesteps[state.chunk_step - 1]
 
     @property
     def guidance_scale(self) -> float | None:

@@ -13,6 +13,7 @@ from cosmos3.api import call
 from cosmos3.api.compat import DiffusersSurface
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.output import OUTPUT_TYPES, Cosmos3Output, Cosmos3Outputs, as_output_type
+from cosmos3.api.rollout import Rollout
 from cosmos3.api.run import run
 from cosmos3.checkpoint.codecs import SoundCodec
 from cosmos3.checkpoint.config import open_checkpoint
@@ -116,6 +117,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         additional_config: Mapping[str, Any] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         action: Any = None,
+        control_videos: Mapping[str, Any] | None = None,
         latents: Tensor | None = None,
         sound_latents: Tensor | None = None,
         action_latents: Tensor | None = None,
@@ -159,7 +161,8 @@ class Cosmos3Pipeline(DiffusersSurface):
             if image is not None or video is not None:
                 raise InputError(f"{call.SOURCE}: with action, give the image or video inside it.")
             fields |= call.action_fields(action)
-            image, video, inputs = action.image, action.video, replace(inputs, actions=action.raw_actions)
+            image, video = action.image, action.video
+        hints, controls = call.take_controls(control_videos)
         kind, frames = call.take_media(fields, image, video)
         amended = call.policy_from_keywords(
             self._standing.fields.get("policy", self._model.checkpoint.profile.policy),
@@ -170,7 +173,8 @@ class Cosmos3Pipeline(DiffusersSurface):
         )
         _policy_layer(additional_config, call.SOURCE)
         given = parse_layer(fields | amended | {"additional_config": additional_config}, call.SOURCE)
-        samples = self._samples(prompt, negative_prompt, generator, given, kind, replace(inputs, frames=frames))
+        inputs = replace(inputs, frames=frames, control_videos=controls)
+        samples = self._samples(prompt, negative_prompt, generator, call.with_controls(given, hints), kind, inputs)
 
         guardrail = self._guardrail if enable_safety_check else Guardrail()
         after_step = functools.partial(self._call_back, callback_on_step_end, names) if callback_on_step_end else None
@@ -183,6 +187,19 @@ class Cosmos3Pipeline(DiffusersSurface):
             outputs.append(output if return_dict else (pictures, result.sound, actions)[: 3 if action else 2])
         return Cosmos3Outputs(outputs) if isinstance(prompt, list | tuple) else outputs[0]
 
+    def rollout(self, prompt: str | None = None, *, seed: int | None = None, **fields: Any) -> Rollout:
+        """Run one prompt chunk after chunk: a robot's closed loop, or a long clip. It takes any request field."""
+        _policy_layer(fields.get("additional_config"), call.SOURCE)
+        given = parse_layer(fields | {"prompt": prompt, "seed": _random_seed() if seed is None else seed}, call.SOURCE)
+        return Rollout(self._model, self._guardrail, self._under_standing(given))
+
+    def _under_standing(self, given: Layer) -> Layer:
+        """`given` on top of what was set on the pipeline: its policy, and a scheduler if one was assigned."""
+        assigned = {}
+        if (config := call.scheduler_config(self.scheduler)) != self._own_scheduler:
+            assigned = {"scheduler": config, "flow_shift": config.get("flow_shift", config.get("shift"))}
+        return stack([self._standing, parse_layer(assigned, "pipe.scheduler"), given], call.SOURCE)
+
     def _samples(
         self, prompt: Any, negative_prompt: Any, generator: Any, given: Layer, kind: str | None, inputs: Inputs
     ) -> list[tuple[Request, Inputs]]:
@@ -194,21 +211,22 @@ class Cosmos3Pipeline(DiffusersSurface):
             raise given.error("num_outputs", "belongs to sample files. Repeat the prompt in a list.")
         negatives = call.per_prompt(negative_prompt, len(prompts), "negative_prompt")
         generators = call.per_prompt(generator, len(prompts), "generator")
-        assigned = {}
-        if (config := call.scheduler_config(self.scheduler)) != self._own_scheduler:
-            assigned = {"scheduler": config, "flow_shift": config.get("flow_shift", config.get("shift"))}
         if "scheduler" in given.fields:
             inputs = replace(inputs, scheduler=None)
-        # Drawn from torch's global generator, so that `torch.manual_seed` repeats a run.
-        first_seed = given.fields.get("seed", 0 if generator else int(torch.randint(2**31, ())))
-        weaker = [self._standing, parse_layer(assigned, "pipe.scheduler"), given]
+        first_seed = given.fields.get("seed", 0 if generator else _random_seed())
+        shared = self._under_standing(given)
         samples = []
         for index, (text, negative, rng) in enumerate(zip(prompts, negatives, generators, strict=True)):
             seed = first_seed + index if rng is None else None if rng in generators[:index] else call.seed_of(rng)
             own = parse_layer({"prompt": text, "negative_prompt": negative, "seed": seed}, call.SOURCE)
-            request = resolve(stack([*weaker, own], call.SOURCE), "python", self._model.checkpoint.profile, kind)
+            request = resolve(stack([shared, own], call.SOURCE), "python", self._model.checkpoint.profile, kind)
             samples.append(read_inputs(request, self._model.checkpoint, replace(inputs, generator=rng)))
         return samples
+
+
+def _random_seed() -> int:
+    """Drawn from torch's global generator, so that `torch.manual_seed` repeats a run."""
+    return int(torch.randint(2**31, ()))
 
 
 def _policy_layer(additional_config: Mapping[str, Any] | None, source: str) -> Layer:

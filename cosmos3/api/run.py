@@ -21,12 +21,13 @@ def run(
     guardrail: Guardrail,
     progress: dict[str, Any],
     after_step: Callable[[loop.State], bool] | None = None,
+    read_prompts: loop.PromptReader | None = None,
 ) -> tuple[loop.Result, dict[str, Any]]:
     """Return the result and its record. `progress` goes to tqdm; `after_step` returns True to stop early."""
     guardrail.check_prompt(request)
-    options: dict[str, Any] = {"total": request.num_inference_steps, "unit": "step", "desc": request.name}
+    options: dict[str, Any] = {"total": request.total_steps, "unit": "step", "desc": request.name}
     with tqdm(**options | progress) as bar:
-        state = loop.prepare(model, request, inputs)
+        state = loop.prepare(model, request, inputs, read_prompts)
         while not state.done:
             loop.step(model, [state])
             bar.set_postfix_str(state.trace[-1], refresh=False)

@@ -95,6 +95,11 @@ class SoundCodec:
         hop = self.config.hop_size or math.prod(self.config.dec_strides)
         return math.ceil(int(seconds * self.config.sampling_rate) / hop)
 
+    def encode(self, samples: Tensor) -> Tensor:  # [channels, samples] -> float32 [dim, time]
+        if self.tokenizer.encoder is None:
+            raise InputError(f"{self.source.name}: its sound tokenizer has no encoder. Remove sound_path.")
+        return self.tokenizer.encode(samples[None].to(self.device), force_pad=True).latent_dist.mode()[0].float()
+
     def decode(self, latents: Tensor) -> Tensor:  # [dim, time] -> [channels, samples]
         return self.tokenizer.decode(latents[None].to(self.tokenizer.dtype))[0]
 

@@ -17,11 +17,13 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, group_name
 from cosmos3.request.documents import as_mapping, read_mapping
 from cosmos3.request.files import read_prompt, without_version
+from cosmos3.request.hints import HINTS
 from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer
 from cosmos3.request.resolve import ModelProfile
 
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
+POLICY_MANIFEST = {"domain_name": "domain_name", "action_chunk_size": "action_chunk_size", "fps": "conditioning_fps"}
 RESTORE = "Restore the file from the published checkpoint."
 
 
@@ -39,6 +41,13 @@ class VaeConfig:
 
 
 @dataclass(frozen=True)
+class SoundConfig:
+    sampling_rate: int = 48000
+    dec_out_channels: int = 2
+    encoder_enabled: bool = True
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     source: Source
     model: ModelConfig
@@ -47,6 +56,7 @@ class Checkpoint:
     scheduler: dict[str, Any]
     use_native_flow_schedule: bool
     profile: ModelProfile
+    sound: SoundConfig | None = None
 
     @functools.cached_property
     def declared_formats(self) -> Formats:
@@ -71,21 +81,28 @@ def open_checkpoint(source: Source) -> Checkpoint:
     if (vae.z_dim, vae.scale_factor_temporal) != (model.latent_channel, FRAMES_PER_LATENT):
         raise InputError(f"{file}: z_dim must be {model.latent_channel} and scale_factor_temporal 4. {RESTORE}")
     negative_prompt = root / NEGATIVE_PROMPT_FILE
+    scheduler = read_mapping(root / "scheduler" / "scheduler_config.json")
+    file = root / "sound_tokenizer" / "config.json"
+    sound = validated(SoundConfig, read_mapping(file), file, RESTORE) if file.exists() else None
     profile = ModelProfile(
         name=source.name,
         defaults=_read_defaults(root / DEFAULTS_FILE),
+        action_defaults=_read_action_defaults(root / "checkpoint.json"),
+        fixed_sigmas=_fixed_sigmas(scheduler, root),
         pixels_per_latent=vae.scale_factor_spatial,
         is_edge=model.hidden_act == "relu2",
+        is_super=model.hidden_size > ModelConfig.hidden_size,
         use_system_prompt=bool(index.get("default_use_system_prompt", True)),
         negative_prompt=read_prompt(negative_prompt) if negative_prompt.exists() else "",
-        has_sound=model.sound_gen and (root / "sound_tokenizer" / "config.json").exists(),
+        has_sound=model.sound_gen and sound is not None,
+        encodes_sound=sound is not None and sound.encoder_enabled,
         action_dim=model.action_dim or 0,
         action_domains=model.num_embodiment_domains if model.action_gen else 0,
         policy=quantization.policy,
         pinnable=frozenset(group_name(i, group) for i in range(model.num_hidden_layers) for group in LINEAR_GROUPS),
     )
-    scheduler = read_mapping(root / "scheduler" / "scheduler_config.json")
-    return Checkpoint(source, model, quantization, vae, scheduler, bool(index.get("use_native_flow_schedule")), profile)
+    native_schedule = bool(index.get("use_native_flow_schedule"))
+    return Checkpoint(source, model, quantization, vae, scheduler, native_schedule, profile, sound)
 
 
 def _check_layout(source: Source) -> None:
@@ -119,6 +136,26 @@ def _read_defaults(file: Path) -> Layer:
         return Layer(str(file))
     defaults = without_version(read_mapping(file), str(file)).get("defaults")
     layer = parse_layer(as_mapping(defaults, f"{file}: defaults"), str(file))
-    if paths := layer.fields.keys() & set(PATH_FIELDS):
+    if paths := layer.fields.keys() & {*PATH_FIELDS, *HINTS}:
         raise layer.error(paths.pop(), "is refused: a checkpoint may not name files to read. Remove it.")
     return layer
+
+
+def _read_action_defaults(file: Path) -> Layer:
+    """What the framework's exporter says that a robot policy was trained on."""
+    manifest = read_mapping(file).get("policy") if file.exists() else None
+    stored = as_mapping(manifest or {}, f"{file}: policy")
+    return parse_layer({name: stored.get(key) for name, key in POLICY_MANIFEST.items()}, str(file))
+
+
+def _fixed_sigmas(scheduler: dict[str, Any], root: Path) -> tuple[float, ...]:
+    """A distilled checkpoint holds its schedule twice: for the framework, and for diffusers."""
+    file = root / "scheduler" / "scheduler_config.json"
+    sigmas = as_mapping(scheduler.get("fixed_step_sampler_config") or {}, str(file)).get("t_list")
+    if sigmas is None and (file := root / "modular_model_index.json").exists():
+        sigmas = read_mapping(file).get("distilled_sigmas")
+    if sigmas is None:
+        return ()
+    if not (isinstance(sigmas, list) and all(type(sigma) in (int, float) and 0 <= sigma <= 1 for sigma in sigmas)):
+        raise InputError(f"{file}: the distilled schedule is {sigmas!r:.80}, not a list of sigmas. {RESTORE}")
+    return tuple(float(sigma) for sigma in sigmas if sigma > 0)

@@ -72,14 +72,15 @@ class CompiledGenerator(Generator):
         precision: Precision,
         chunk_rows: int,
         lora: Lora | None,
+        control_weights: Sequence[tuple[float, ...]],
     ) -> Tensor:
         def run(x: Tensor, rope: Rope) -> Tensor:
-            return Generator.run_blocks(self, x, rope, prompts, lengths, precision, chunk_rows, lora)
+            return Generator.run_blocks(self, x, rope, prompts, lengths, precision, chunk_rows, lora, control_weights)
 
         with self._lock:  # Neither compiling nor a graph's static tensors are safe for two threads.
             if not x.is_cuda or len(x) > MAX_CAPTURED_TOKENS or not getattr(self.blocks, "is_resident", True):
                 return run(x, rope)
-            key = (*map(id, prompts), *lengths, precision, lora)
+            key = (*map(id, prompts), *lengths, *control_weights, precision, lora)
             with torch.cuda.device(x.device):
                 if key not in self._captured:
                     self._captured[key] = CapturedPass(run, x, rope, list(self.blocks))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.controls import attend_by_control
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
@@ -25,6 +26,7 @@ class Branch:
     streams: Sequence[Stream]
     prompt: PromptKV
     timestep: float
+    control_weights: tuple[float, ...] = ()  # Of all streams but the last. Without them, every stream sees every other.
 
     def token_counts(self, config: ModelConfig) -> list[int]:
         return [math.prod(stream.grid(config)) for stream in self.streams]
@@ -53,8 +55,8 @@ class Generator:
         positions = torch.cat([stream.positions(branch.prompt.length, self.config) for branch, stream in streams])
         rope = rope_at(positions.to(x.device), self.config)
         counts = [branch.token_counts(self.config) for branch in branches]
-        prompts = [branch.prompt for branch in branches]
-        x = self.run_blocks(x, rope, prompts, [sum(count) for count in counts], precision, chunk_rows, lora)
+        prompts, weights = [branch.prompt for branch in branches], [branch.control_weights for branch in branches]
+        x = self.run_blocks(x, rope, prompts, [sum(count) for count in counts], precision, chunk_rows, lora, weights)
         outputs = iter(x.split([tokens for count in counts for tokens in count]))
         return [[heads.velocity(stream, next(outputs)) for stream in branch.streams] for branch in branches]
 
@@ -67,6 +69,7 @@ class Generator:
         precision: Precision,
         chunk_rows: int,
         lora: Lora | None,
+        control_weights: Sequence[tuple[float, ...]],  # of each branch
     ) -> Tensor:
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(x), chunk_rows)]
         heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
@@ -76,9 +79,10 @@ class Generator:
             attend = attention_8bit if mode.attention else attention
             for rows in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
-            for prompt, queries, keys, values in zip(prompts, *(y.split(lengths) for y in (q, k, v)), strict=True):
+            each_branch = zip(prompts, control_weights, *(y.split(lengths) for y in (q, k, v)), strict=True)
+            for prompt, weights, queries, keys, values in each_branch:
                 keys, values = torch.cat((prompt.keys[index], keys)), torch.cat((prompt.values[index], values))
-                queries.copy_(attend(queries, keys, values))  # In place: each query is read once.
+                queries.copy_(attend_by_control(attend, queries, keys, values, weights))  # In place: it is read once.
             for rows in chunks:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +27,7 @@ class Stream:
     domain: int = 0  # Actions only: the embodiment's row in the action heads,
     width: int | None = None  # and how many columns it uses.
     first_step: int = 0  # Where the stream starts on its clock: action i leads to frame i + 1.
+    clips_before: int = 0  # Vision only: how many clips like it come first on the clock.
 
     @property
     def length(self) -> int:
@@ -73,6 +75,11 @@ class Stream:
     def positions(self, prompt_length: int, config: ModelConfig) -> Tensor:  # [tokens, 3] float32
         """Streams share one clock, which starts a fixed margin after the prompt."""
         origin = prompt_length + config.unified_3d_mrope_temporal_modality_margin
+        for _ in range(self.clips_before):
+            origin = math.ceil(self._positions_from(origin, config).max()) + 1
+        return self._positions_from(origin, config)
+
+    def _positions_from(self, origin: int, config: ModelConfig) -> Tensor:
         time, rows, columns = (torch.arange(size, dtype=torch.float32) for size in self.grid(config))
         time = time + self.first_step
         if config.enable_fps_modulation and self.length > 1:

@@ -6,15 +6,17 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.quant.policy import check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
-from cosmos3.request.schema import Request, Shorthand
+from cosmos3.request.hints import HINTS, Hint
+from cosmos3.request.schema import MEDIA_FIELDS, Request, Shorthand
 
 FIELDS = {name: info for name, info in (Request.model_fields | Shorthand.model_fields).items() if name != "policy"}
 FRAMEWORK_NAMES = {
@@ -23,7 +25,9 @@ FRAMEWORK_NAMES = {
     "guidance": "guidance_scale",
     "shift": "flow_shift",
 }
-PATH_FIELDS = ("vision_path", "action_path", "lora_path", "prompt_path", "negative_prompt_file", "defaults_file")
+PATH_FIELDS = (*MEDIA_FIELDS, "prompt_path", "negative_prompt_file", "defaults_file")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif")
 WITHOUT_EFFECT = {
     "output_dir": "the output goes where -o says",
     "model": "--model chooses the checkpoint",
@@ -39,6 +43,8 @@ SUPERSEDES = {
     "resolution": ("height", "width"),
     "prompt_path": ("prompt",),
     "negative_prompt_file": ("negative_prompt",),
+    "actions": ("action_path",),
+    "action_path": ("actions",),
 }
 
 
@@ -52,7 +58,8 @@ class Layer:
 
     @property
     def paths(self) -> list[str]:
-        return [self.fields[name] for name in PATH_FIELDS if name in self.fields]
+        controls = [hint.control_path for hint in self.fields.values() if isinstance(hint, Hint) and hint.control_path]
+        return [self.fields[name] for name in PATH_FIELDS if name in self.fields] + controls
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(f"{self.sources.get(name, self.source)}: {name} {problem}")
@@ -60,6 +67,11 @@ class Layer:
 
 def is_url(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
+
+
+def media_kind(location: str) -> str | None:
+    suffix = PurePosixPath(urlsplit(location).path if is_url(location) else location).suffix.lower()
+    return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
 
 
 def parse_layer(given: Mapping[str, Any], source: str, folder: Path = Path()) -> Layer:
@@ -82,22 +94,29 @@ def parse_layer(given: Mapping[str, Any], source: str, folder: Path = Path()) ->
             raise InputError(f"{source}: unknown field {key!r}. {suggest(key, known)}")
         if name != key and name in given:
             raise InputError(f"{source}: {key} and {name} are two names of one field. Keep one.")
-        fields[name] = _validate(name, os.fspath(value) if isinstance(value, Path) else value, f"{source}: {key}")
-        if name in PATH_FIELDS and not is_url(fields[name]):
-            fields[name] = os.path.normpath(folder.absolute() / fields[name])
+        value = _validate(name, os.fspath(value) if isinstance(value, Path) else value, f"{source}: {key}")
+        if isinstance(value, Hint) and value.control_path is not None:
+            value = value.model_copy(update={"control_path": _located(value.control_path, folder)})
+        fields[name] = _located(value, folder) if name in PATH_FIELDS else value
     return Layer(source, fields, dict.fromkeys(fields, source))
 
 
 def stack(layers: Iterable[Layer], source: str) -> Layer:
-    """Merge layers, weakest first. A field is replaced whole, and so is a policy."""
+    """Merge layers, weakest first. A field is replaced whole, and so is a policy; a hint is amended key by key."""
     fields: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for layer in layers:
         for name in layer.fields.keys() & SUPERSEDES.keys():
             fields = {key: value for key, value in fields.items() if key not in SUPERSEDES[name]}
-        fields |= layer.fields
+        for name, value in layer.fields.items():
+            is_amended = isinstance(value, Hint) and name in fields
+            fields[name] = fields[name].model_copy(update=value.model_dump(exclude_unset=True)) if is_amended else value
         sources |= layer.sources
     return Layer(source, fields, sources)
+
+
+def _located(location: str, folder: Path) -> str:
+    return location if is_url(location) else os.path.normpath(folder.absolute() / location)
 
 
 def _take_policy(given: dict[str, Any]) -> dict[str, Any]:
@@ -121,5 +140,11 @@ def _validate(name: str, value: Any, where: str) -> Any:
     try:
         return _adapter(name).validate_python(value)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        fault = error.errors()[0]
+        problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if name in HINTS and fault["loc"]:
+            where, value = f"{where}.{fault['loc'][0]}", fault["input"]
+            problem = "this hint has no such key. Remove it" if fault["type"] == "extra_forbidden" else problem
+        elif name in ("actions", "action_state"):
+            problem = "must be an array of rows of finite numbers"
         raise InputError(f"{where} is {value!r:.80}: {problem}.") from None

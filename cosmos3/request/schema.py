@@ -1,20 +1,24 @@
 """What to generate. Python, files, flags and HTTP all end in a `Request`; docs/requests.md describes each field."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, JsonValue
 
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import TunedPolicy, write_policy
+from cosmos3.request.hints import HINTS, BlurHint, EdgeHint, Hint
 from cosmos3.request.types import (
     MAX_FRAMES,
     MAX_STEPS,
     DurationTemplate,
+    FrameCount,
     Integer,
     Interval,
     Name,
     Number,
     ResolutionTemplate,
+    Rows,
     Side,
     Text,
     spelled,
@@ -22,11 +26,14 @@ from cosmos3.request.types import (
 )
 
 Mode = Literal[
-    "text2image", "text2video", "image2video", "video2video", "forward_dynamics", "inverse_dynamics", "policy"
-]
+    "text2image", "image2image", "text2video", "image2video", "video2video", "audio_image2video",
+    "forward_dynamics", "inverse_dynamics", "policy",
+]  # fmt: skip
 ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "policy")
 Tier = Annotated[Literal["256", "480", "704", "720", "768"], spelled(**{f"{n}p": str(n) for n in (256, 480, 720)})]
-ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"]
+ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
+Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax"]
+MEDIA_FIELDS = ("vision_path", "sound_path", "action_path", "action_stats_path", "lora_path")
 
 
 class Request(BaseModel):
@@ -41,7 +48,7 @@ class Request(BaseModel):
     seed: Annotated[Integer, Field(ge=0, lt=2**64)] | None = None  # None: the caller brought the noise.
     noise_source: Annotated[Literal["torch", "numpy"], spelled()]
 
-    num_frames: Annotated[Integer, Field(gt=0, le=MAX_FRAMES)]
+    num_frames: FrameCount  # In transfer, one chunk's until the media is read.
     height: Side | None = None  # None until the media is read, in modes that take their size from it.
     width: Side | None = None
     fps: Annotated[Number, Field(gt=0, le=1000)] = 24.0
@@ -71,13 +78,37 @@ class Request(BaseModel):
     video_fit: Annotated[Literal["stretch", "crop"], spelled()]
 
     enable_sound: bool = False
+    sound_path: Text | None = None
 
     domain_name: Annotated[Text, spelled()] | None = None
     action_path: Text | None = None
+    actions: Rows | None = None
+    action_state: Rows | None = None  # Given rows before the chunk; the last is the robot's state at the first frame.
+    action_stats_path: Text | None = None  # If set, actions are raw, in and out.
+    action_normalization: Annotated[Normalization, spelled()] | None = None
+    action_caption: Annotated[Literal["json", "text"], spelled()] = "json"
     action_chunk_size: Annotated[Integer, Field(gt=0, lt=MAX_FRAMES)] | None = None
     raw_action_dim: Annotated[Integer, Field(gt=0)] | None = None
     image_size: Tier | None = None
     view_point: Annotated[ViewPoint, spelled()] | None = None
+    view_description: Text | None = None
+
+    edge: EdgeHint | None = None
+    blur: BlurHint | None = None
+    depth: Hint | None = None
+    seg: Hint | None = None
+    wsm: Hint | None = None
+    control_guidance: Annotated[Number, Field(ge=0, le=100)] = 1.0
+    control_guidance_interval: Interval | None = None
+    control_attention: Annotated[Literal["joint", "weighted"], spelled()] | None = None
+    num_video_frames_per_chunk: FrameCount | None = None  # None: one chunk.
+    num_conditional_frames: Annotated[Integer, Field(ge=0)] | None = None
+    num_first_chunk_conditional_frames: Annotated[Integer, Field(ge=0)] | None = None
+    max_frames: Annotated[Integer, Field(gt=0)] | None = None
+    share_vision_temporal_positions: bool | None = None
+    emphasize_control_in_prompt: bool | None = None
+    show_control_condition: bool | None = None
+    show_input: bool | None = None
 
     policy: InstanceOf[Cosmos3MixedPrecisionConfig] | InstanceOf[TunedPolicy] | None = None  # None: dense weights.
     lora_path: Text | None = None
@@ -93,6 +124,56 @@ class Request(BaseModel):
     def size(self) -> tuple[int, int]:
         assert self.height is not None and self.width is not None, "The size is known once the media is read."
         return self.height, self.width
+
+    @property
+    def hints(self) -> dict[str, Hint]:
+        """A request with any is a transfer."""
+        return {name: hint for name in HINTS if (hint := getattr(self, name)) is not None}
+
+    @property
+    def media_paths(self) -> dict[str, str]:
+        """Every file that the request reads, by field."""
+        paths = {name: getattr(self, name) for name in MEDIA_FIELDS}
+        paths |= {f"{name}.control_path": hint.control_path for name, hint in self.hints.items()}
+        return {name: path for name, path in paths.items() if path is not None}
+
+    @property
+    def media_decides(self) -> tuple[str, ...]:
+        """The fields that are only provisional until the media is read."""
+        names = ["height", "width"] if self.height is None or self.mode in ACTION_MODES else []
+        if self.hints:
+            names += ["num_frames", *(["fps"] if self.vision_path else [])]
+        return tuple(names)
+
+    @property
+    def chunk_frames(self) -> int:
+        """How many frames are denoised together."""
+        return self.num_video_frames_per_chunk or self.num_frames
+
+    @property
+    def chunk_stride(self) -> int:
+        return self.chunk_frames - (self.num_conditional_frames or 0)
+
+    @property
+    def num_chunks(self) -> int:
+        beyond = self.num_frames - self.chunk_frames
+        return 1 + math.ceil(beyond / self.chunk_stride) if beyond > 0 else 1
+
+    @property
+    def total_steps(self) -> int:
+        return self.num_chunks * self.num_inference_steps
+
+    @property
+    def num_controls(self) -> int:
+        """Given clips, each of the output's size, that the generator reads beside the one it makes."""
+        return len(self.hints) or int(self.mode == "image2image")
+
+    @property
+    def control_weights(self) -> tuple[float, ...]:
+        """Each hint's share of the attention. Empty if all attend jointly, as a single one always does."""
+        weights = [hint.weight for hint in self.hints.values()]
+        is_weighted = self.control_attention == "weighted" and len(weights) > 1
+        return tuple(weight / sum(weights) for weight in weights) if is_weighted else ()
 
     def to_fields(self) -> dict[str, Any]:
         """The request as a sample file would hold it."""

@@ -17,6 +17,9 @@ SIZES: dict[str, dict[str, tuple[int, int]]] = {
     for tier, (side, classic, wide) in _SIDES.items()
 }
 
+PORTRAIT_CANVAS = (768, 512)  # At tier 480 the framework also pads observations to this, which it calls "2,3".
+EDIT_SIDE, EDIT_MULTIPLE = 512, 32
+
 
 def nearest_aspect_ratio(height: int, width: int) -> str:
     def distance(name: str) -> float:
@@ -26,5 +29,13 @@ def nearest_aspect_ratio(height: int, width: int) -> str:
     return min(ASPECT_RATIOS, key=distance)
 
 
-def nearest_canvas(tier: str, height: int, width: int) -> tuple[int, int]:
-    return min(SIZES[tier].values(), key=lambda size: abs(size[0] / size[1] - height / width))
+def nearest_canvas(tier: str, height: int, width: int, with_portrait: bool = False) -> tuple[int, int]:
+    sizes = [*SIZES[tier].values(), *([PORTRAIT_CANVAS] if with_portrait and tier == "480" else [])]
+    return min(sizes, key=lambda size: abs(size[0] / size[1] - height / width))
+
+
+def edit_size(height: int, width: int) -> tuple[int, int]:
+    """The size at which image2image works on an image, unless it is told another."""
+    scale = EDIT_SIDE / max(height, width)
+    rows, columns = (max(int(side * scale) // EDIT_MULTIPLE, 1) * EDIT_MULTIPLE for side in (height, width))
+    return rows, columns

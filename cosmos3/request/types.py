@@ -11,6 +11,7 @@ MAX_TEXT = 200_000
 MAX_SIDE = 4096
 MAX_FRAMES = 5001
 MAX_STEPS = 1000
+FRAME_STRIDE = 4  # The VAE keeps the first frame, then packs four into each latent.
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -44,6 +45,10 @@ def _interval(interval: tuple[float, float]) -> tuple[float, float]:
     return interval
 
 
+def _as_rows(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def spelled(**synonyms: str) -> BeforeValidator:
     """Take an enum's value in any letter case, and under the other names given."""
 
@@ -72,6 +77,8 @@ Text = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_as_text), Aft
 Name = Annotated[Text, AfterValidator(_folder_name)]
 Side = Annotated[Integer, Field(gt=0, le=MAX_SIDE)]
 Interval = Annotated[tuple[Number, Number], AfterValidator(_interval)]
+FrameCount = Annotated[Integer, Field(gt=0, le=MAX_FRAMES)]
+Rows = Annotated[tuple[tuple[Number, ...], ...], Field(min_length=1, max_length=MAX_FRAMES), BeforeValidator(_as_rows)]
 DurationTemplate = Annotated[Text, AfterValidator(template_of("duration", "fps"))]
 ResolutionTemplate = Annotated[Text, AfterValidator(template_of("height", "width"))]
 with_comma = BeforeValidator(lambda value: re.sub(r"\s*[:/x,]\s*", ",", value) if isinstance(value, str) else value)

@@ -8,7 +8,7 @@ from cosmos3.media.pixels import frame_size, repeat_last, stretch
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.inputs import Inputs, frames_needed
-from cosmos3.pipelines.modes.task import Task, vision_stream
+from cosmos3.pipelines.modes.task import Task, given_clip
 from cosmos3.pipelines.prompts import action_texts
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.schema import Request
@@ -21,19 +21,25 @@ def from_observation(model: Model, request: Request, inputs: Inputs) -> Task:
     pixels = repeat_last(stretch(inputs.frames[:count], *canvas.source), count)
     if canvas.content != canvas.source:
         pixels = F.interpolate(pixels, canvas.content, mode="bicubic", antialias=True)
+        if request.video_fit == "crop":  # The framework resizes in 8 bits.
+            pixels = ((pixels + 1) * 127.5).round().clamp(0, 255) / 127.5 - 1
     below, right = (side - used for side, used in zip(canvas.size, canvas.content, strict=True))
     can_reflect = below < canvas.content[0] and right < canvas.content[1]
-    known = model.video.encode(F.pad(pixels, (0, right, 0, below), "reflect" if can_reflect else "replicate"))
-    vision = vision_stream(model, request, known, tuple(range(known.shape[2])))
+    vision = given_clip(model, request, F.pad(pixels, (0, right, 0, below), "reflect" if can_reflect else "replicate"))
     return Task(action_texts(request, canvas.size), [vision, _actions(model, request, inputs)])
 
 
 def _actions(model: Model, request: Request, inputs: Inputs) -> Stream:
-    assert request.domain_name and request.action_chunk_size and model.config.action_dim
-    latents = torch.zeros(request.action_chunk_size, model.config.action_dim, device=model.device)
-    clean: tuple[int, ...] = ()
+    """The state's rows, if any, lie before the chunk: the last of them at the first frame."""
+    assert request.domain_name and request.action_chunk_size and request.raw_action_dim and model.config.action_dim
+    state = torch.tensor(request.action_state or ()).view(-1, request.raw_action_dim)
+    known = state
     if request.mode == "forward_dynamics":
         assert inputs.actions is not None
-        latents[:, : request.raw_action_dim], clean = inputs.actions, tuple(range(len(latents)))
-    domain = EMBODIMENTS[request.domain_name].domain
-    return Stream("action", latents, request.fps, clean, domain, request.raw_action_dim, first_step=1)
+        known = torch.cat((state, inputs.actions))
+    if inputs.action_scale is not None:
+        known = inputs.action_scale.normalise(known)
+    latents = torch.zeros(len(state) + request.action_chunk_size, model.config.action_dim, device=model.device)
+    latents[: len(known), : request.raw_action_dim] = known
+    clean, domain = tuple(range(len(known))), EMBODIMENTS[request.domain_name].domain
+    return Stream("action", latents, request.fps, clean, domain, request.raw_action_dim, first_step=1 - len(state))

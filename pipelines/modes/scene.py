@@ -12,7 +12,7 @@ from cosmos3.request.schema import Request
 
 
 def from_text(model: Model, request: Request, inputs: Inputs) -> Task:
-    return Task(scene_texts(request), [vision_stream(model, request), *_sound(model, request)])
+    return Task(scene_texts(request), [vision_stream(model, request), *_sound(model, request, inputs)])
 
 
 def from_frames(model: Model, request: Request, inputs: Inputs) -> Task:
@@ -22,13 +22,16 @@ def from_frames(model: Model, request: Request, inputs: Inputs) -> Task:
     fit = stretch if request.mode == "video2video" and request.video_fit == "stretch" else cover
     known = model.video.encode(repeat_last(fit(frames, *request.size), count))
     vision = vision_stream(model, request, known, request.condition_frame_indexes_vision)
-    return Task(scene_texts(request), [vision, *_sound(model, request)])
+    return Task(scene_texts(request), [vision, *_sound(model, request, inputs)])
 
 
-def _sound(model: Model, request: Request) -> list[Stream]:
+def _sound(model: Model, request: Request, inputs: Inputs) -> list[Stream]:
     if not request.enable_sound:
         return []
     assert model.sound is not None and model.config.sound_dim is not None
+    if inputs.sound is not None:
+        known = model.sound.encode(inputs.sound)
+        return [Stream("sound", known, model.config.sound_latent_fps, tuple(range(known.shape[1])))]
     _ = model.sound.tokenizer  # Loaded now, so that a damaged one is found before the denoising.
     length = max(model.sound.latent_length(request.num_frames / request.fps), 1)
     latents = torch.zeros(model.config.sound_dim, length, device=model.device)

@@ -1,6 +1,6 @@
 """What a mode hands to the loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,13 +15,20 @@ from cosmos3.request.schema import Request
 class Task:
     texts: Texts
     streams: list[Stream]  # Vision first. Their latents hold what is given; the loop adds the noise.
+    controls: list[Stream] = field(default_factory=list)  # Clips that are only read.
 
 
 def vision_stream(model: Model, request: Request, known: Tensor | None = None, clean: tuple[int, ...] = ()) -> Stream:
-    """The request's whole clip, starting with the `known` latents."""
+    """One chunk of the request's clip, starting with the `known` latents."""
     height, width = (side // model.checkpoint.profile.pixels_per_latent for side in request.size)
-    time = (request.num_frames - 1) // FRAMES_PER_LATENT + 1
+    time = (request.chunk_frames - 1) // FRAMES_PER_LATENT + 1
     latents = torch.zeros(1, model.config.latent_channel, time, height, width, device=model.device)
     if known is not None:
         latents[:, :, : known.shape[2]] = known[..., :height, :width]
     return Stream("vision", latents, request.fps, clean)
+
+
+def given_clip(model: Model, request: Request, pixels: Tensor) -> Stream:
+    """A clip whose first frames, or all of them, are `pixels`."""
+    known = model.video.encode(pixels)
+    return vision_stream(model, request, known, tuple(range(known.shape[2])))

@@ -1,0 +1,53 @@
+"""Robot actions: the embodiment, the chunk, and the units."""
+
+from cosmos3.errors import suggest
+from cosmos3.request.embodiments import EMBODIMENTS
+from cosmos3.request.rules.draft import Draft
+from cosmos3.request.rules.scene import CLEAN_FRAMES
+from cosmos3.request.types import FRAME_STRIDE
+
+ACTION_FIELDS = (
+    *("domain_name", "action_path", "actions", "action_state", "action_stats_path", "action_normalization"),
+    *("action_chunk_size", "raw_action_dim", "image_size", "view_point", "view_description"),
+)
+
+
+def resolve_action(draft: Draft) -> None:
+    fields, mode, chunk = draft.fields, draft.mode, draft.fields["action_chunk_size"]
+    _resolve_embodiment(draft)
+    if chunk % FRAME_STRIDE:
+        nearest = chunk + -chunk % FRAME_STRIDE
+        raise draft.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
+    if draft.given.fields.get("num_frames", chunk + 1) != chunk + 1:
+        draft.drop(["num_frames"], f"in {mode}, which makes action_chunk_size + 1 frames")
+    fields["num_frames"] = chunk + 1
+    draft.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
+    draft.drop([CLEAN_FRAMES], f"in {mode}")
+    draft.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
+    if ("height" in fields) != ("width" in fields):
+        draft.drop(["height", "width"], f"in {mode}: the input and image_size set the size")
+    if mode != "forward_dynamics":
+        draft.drop(["action_path", "actions"], f"in {mode}, which predicts the actions")
+    elif "actions" in fields and "action_path" in fields:
+        raise draft.error("actions", "and action_path are both set. Keep one.")
+    if "action_stats_path" in fields:
+        fields.setdefault("action_normalization", "quantile")
+    elif "action_normalization" in fields:
+        raise draft.error("action_normalization", "needs the statistics. Set action_stats_path, or remove it.")
+
+
+def _resolve_embodiment(draft: Draft) -> None:
+    model, name = draft.model, draft.fields.get("domain_name")
+    if name not in EMBODIMENTS:
+        choices = suggest(name, EMBODIMENTS)
+        raise draft.error("domain_name", f"is {name!r}, but {draft.mode} needs a known one. {choices}")
+    embodiment = EMBODIMENTS[name]
+    width = draft.fields.setdefault("raw_action_dim", embodiment.width)
+    if embodiment.width is not None and width not in (embodiment.width, embodiment.joint_width):
+        layout = f"{embodiment.width} values: {embodiment.layout}"
+        raise draft.error("raw_action_dim", f"is {width}, but a row of {name!r} is {layout}. Remove it.")
+    if embodiment.domain >= model.action_domains or (width or 0) > model.action_dim:
+        head = f"action head of {width} columns" if width else "action head"
+        raise draft.error("domain_name", f"is {name!r}, for which {model.name} has no {head}. Change either.")
+    if width is None and draft.mode != "forward_dynamics":
+        raise draft.error("raw_action_dim", f"must be set, as the width of {name!r} depends on the data set.")

@@ -1,0 +1,75 @@
+"""Transfer: a clip that follows control videos, and takes its length from them."""
+
+from cosmos3.request.hints import HINTS, Hint
+from cosmos3.request.layers import media_kind
+from cosmos3.request.rules.draft import Draft
+from cosmos3.request.rules.scene import CLEAN_FRAMES, resolve_size, round_up_frames
+from cosmos3.request.types import MAX_FRAMES
+
+CHUNK = "num_video_frames_per_chunk"
+TRANSFER_FIELDS = (
+    *("control_guidance", "control_guidance_interval", "control_attention", CHUNK, "num_conditional_frames"),
+    *("num_first_chunk_conditional_frames", "max_frames", "share_vision_temporal_positions"),
+    *("emphasize_control_in_prompt", "show_control_condition", "show_input"),
+)
+PROVISIONAL_FRAMES = 93
+
+
+def resolve_transfer(draft: Draft, has_input: bool) -> None:
+    """`has_input`: there is an input video beside the controls."""
+    fields = draft.fields
+    hints: dict[str, Hint] = {name: fields[name] for name in HINTS if name in fields}
+    for name, hint in hints.items():
+        if hint.control_path is not None and media_kind(hint.control_path) is None:
+            raise draft.error(name, f"has the control_path {hint.control_path}, which must name a video or an image.")
+    _check_weights(draft, hints)
+    _resolve_shape(draft, has_input)
+    _resolve_length(draft, next(iter(hints.values())).control_path or fields.get("vision_path"))
+    draft.drop([CLEAN_FRAMES], "in transfer. Set num_first_chunk_conditional_frames")
+    if not has_input:
+        if fields["num_first_chunk_conditional_frames"]:
+            raise draft.error("num_first_chunk_conditional_frames", "needs an input video. Set vision_path.")
+        draft.drop(["show_input"], "without vision_path")
+    elif media_kind(fields.get("vision_path", "")) == "video":
+        draft.drop_defaults(["fps"])  # The input's replaces it, with a warning only if the user asked for another.
+
+
+def refuse_transfer_fields(draft: Draft) -> None:
+    for name in TRANSFER_FIELDS:
+        value = draft.fields.pop(name, None)
+        if name in draft.given.fields and (name, value) != ("control_guidance", 1):  # Every run record holds that.
+            raise draft.error(name, f"belongs to transfer, but no hint is set. Add one of {', '.join(HINTS)}.")
+
+
+def _check_weights(draft: Draft, hints: dict[str, Hint]) -> None:
+    weights, first = {hint.weight for hint in hints.values()}, next(iter(hints))
+    if weights == {0}:
+        raise draft.error(first, "has weight 0, and so has every hint. Give one a positive weight.")
+    if len(weights) > 1:
+        if draft.given.fields.get("control_attention") == "joint":
+            raise draft.error("control_attention", "is 'joint', which cannot weigh the hints. Use 'weighted'.")
+        draft.fields["control_attention"] = "weighted"
+
+
+def _resolve_shape(draft: Draft, has_input: bool) -> None:
+    fields = draft.fields
+    if has_input or draft.door == "python" or fields.keys() & {"height", "width"}:
+        draft.drop(["image_size"], "in a transfer whose size is set")
+        resolve_size(draft)
+    else:
+        draft.drop(["aspect_ratio"], "in transfer without vision_path: the first control video sets it")
+        fields.setdefault("image_size", fields["resolution"])
+
+
+def _resolve_length(draft: Draft, first_control: str | None) -> None:
+    fields, asked = draft.fields, draft.given.fields.get("num_frames")
+    if draft.door != "files":
+        fields["max_frames"] = min(fields["max_frames"], asked or MAX_FRAMES)
+    elif asked != fields["max_frames"]:  # In a run record they are equal.
+        draft.drop(["num_frames"], "in transfer, which is as long as its first control video. Set max_frames")
+    fields["max_frames"] = min(fields["max_frames"], MAX_FRAMES)
+    if fields["max_frames"] == 1 or media_kind(first_control or "") == "image":
+        fields[CHUNK] = 1
+    if CHUNK in fields:
+        round_up_frames(draft, CHUNK)
+    fields["num_frames"] = min(fields.get(CHUNK, PROVISIONAL_FRAMES), fields["max_frames"])

@@ -1,0 +1,109 @@
+"""Rows of actions: checking them, and converting between a robot's units and the model's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cosmos3.errors import InputError, warn
+from cosmos3.media.fetch import local_file
+from cosmos3.request.documents import as_mapping, parse_json, read_text
+from cosmos3.request.embodiments import EMBODIMENTS
+from cosmos3.request.schema import Request
+
+STATISTICS = {
+    "quantile": ("q01", "q99"),
+    "quantile_rot": ("q01", "q99"),
+    "minmax": ("min", "max"),
+    "meanstd": ("mean", "std"),
+}
+LARGEST_NORMALISED = 10.0  # Scaled values pass 1 only in the outer 2% of the training data.
+ROTATION_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class ActionScale:
+    centre: Tensor  # [width]
+    spread: Tensor
+
+    def normalise(self, raw: Tensor) -> Tensor:
+        return (raw - self.centre) / self.spread
+
+    def to_raw(self, normalised: Tensor) -> Tensor:
+        return normalised * self.spread + self.centre
+
+
+def read_actions(request: Request, in_memory: Tensor | None, widest: int) -> Tensor:
+    """The `[chunk, width]` actions that forward dynamics follows, in the units they were given in."""
+    source = request.action_path or f"{request.name}: actions"
+    if request.action_path is not None:
+        rows = parse_json(read_text(local_file(request.action_path)), source)
+    elif (rows := request.actions if in_memory is None else in_memory.tolist()) is None:
+        raise InputError(f"{request.name}: forward_dynamics needs actions. Set action_path or actions.")
+    actions = checked_rows(rows, request, source, request.action_chunk_size, widest)
+    if request.action_stats_path is None and (sign := _sign_of_raw_values(actions, request)):
+        warn(
+            f"{source}: the values look raw ({sign}), but the model takes normalised ones for "
+            f"{request.domain_name!r}. Set action_stats_path to convert them."
+        )
+    return actions
+
+
+def checked_rows(rows: Any, request: Request, source: str, count: int | None, widest: int) -> Tensor:
+    assert request.domain_name is not None
+    embodiment = EMBODIMENTS[request.domain_name]
+    in_joints = embodiment.joint_width is not None and request.raw_action_dim == embodiment.joint_width
+    layout = "the joint positions, then the gripper" if in_joints else embodiment.layout
+    fix = f"Write {f'{count} ' if count else ''}rows, each of {layout}."
+    if not isinstance(rows, list | tuple) or not all(isinstance(row, list | tuple) for row in rows):
+        raise InputError(f"{source}: is not an array of rows. {fix}")
+    if count is not None and len(rows) != count:
+        raise InputError(f"{source}: has {len(rows)} rows, but action_chunk_size is {count}. {fix}")
+    width = request.raw_action_dim or min(max(len(rows[0]), 1), widest)
+    for index, row in enumerate(rows):
+        if len(row) != width:
+            raise InputError(f"{source}: row {index} has {len(row)} values, but must have {width}. {fix}")
+        if not _are_numbers(row):
+            raise InputError(f"{source}: row {index} holds something other than finite numbers. {fix}")
+    return torch.tensor(rows, dtype=torch.float32)
+
+
+def read_scale(request: Request) -> ActionScale:
+    """From a statistics file of NVIDIA's framework: a list per statistic, at the top or in a named block."""
+    path, method, width = request.action_stats_path, request.action_normalization, request.raw_action_dim
+    assert path and method and width
+    stored = as_mapping(parse_json(read_text(local_file(path)), path), path)
+    stored = as_mapping(stored.get("global_raw" if method == "quantile_rot" else "global", stored), path)
+    lengths = (width, 2 * width) if request.domain_name == "umi" else (width,)  # Its file describes two arms.
+    for name in STATISTICS[method]:
+        if not (isinstance(values := stored.get(name), list) and len(values) in lengths and _are_numbers(values)):
+            raise InputError(
+                f"{path}: {method} needs {name!r}, a list of {width} numbers. Give the statistics of "
+                f"{request.domain_name!r}, or change action_normalization."
+            )
+    first, second = (torch.tensor(stored[name][:width], dtype=torch.float32) for name in STATISTICS[method])
+    centre, spread = (first, second) if method == "meanstd" else ((first + second) / 2, (second - first) / 2)
+    if (spread < 0).any():
+        raise InputError(f"{path}: column {int(spread.argmin())} has a negative spread. Compute the statistics again.")
+    return ActionScale(centre, spread.clamp(min=1e-8))
+
+
+def _are_numbers(values: list[Any] | tuple[Any, ...]) -> bool:
+    """That float32 can hold."""
+    return all(type(value) in (int, float) and abs(value) < 1e38 for value in values)
+
+
+def _sign_of_raw_values(actions: Tensor, request: Request) -> str | None:
+    assert request.domain_name is not None
+    embodiment = EMBODIMENTS[request.domain_name]
+    if embodiment.scaling == "raw":
+        return None
+    if (largest := float(actions.abs().max())) > LARGEST_NORMALISED:
+        return f"one is {largest:g}"
+    if embodiment.scaling == "quantile" and actions.shape[1] >= 9:
+        # Scaling each column on its own leaves the first pose's rotation no longer a rotation.
+        axes = actions[:, 3:9].view(-1, 2, 3)
+        if (axes @ axes.mT - torch.eye(2)).abs().max() < ROTATION_TOLERANCE:
+            return "every row holds an exact rotation"
+    return None

@@ -1,0 +1,146 @@
+"""The Policy-DROID checkpoints, fed and read as NVIDIA's RoboLab policy server does it.
+
+request, inputs = droid.observe(observation, checkpoint)
+...  # prepare, step, finish; `result.frames` is decoded only if it is read
+reply = {"action": droid.actions(request, result.action)}
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.errors import InputError
+from cosmos3.pipelines import poses
+from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.request.layers import Layer, parse_layer, stack
+from cosmos3.request.resolve import resolve
+from cosmos3.request.schema import Request
+
+SOURCE = "the observation"
+IMAGE_SIZE = (540, 640)
+JOINTS, JOINT_WIDTH, POSE_WIDTH = 7, 8, 10
+CAMERAS = ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
+DEFAULTS = {
+    "name": "droid",
+    "mode": "policy",
+    "seed": 0,
+    "domain_name": "droid_lerobot",
+    "raw_action_dim": JOINT_WIDTH,
+    "action_chunk_size": 32,
+    "image_size": "480",
+    "fps": 15,
+    "num_inference_steps": 4,
+    "guidance_scale": 3,
+    "flow_shift": 5,
+    "action_caption": "text",
+    "view_point": "concat_view",
+    # The sentences that the policies were trained on.
+    "view_description": "The top row is from the wrist-mounted camera. The bottom row contains two horizontally "
+    "concatenated third-person perspective views of the scene from opposite sides, with the robot visible.",
+}
+EDGE_DEFAULTS = {"action_caption": "json", "guidance_interval": (960, 1001)}
+
+
+def observe(
+    observation: Mapping[str, Any], checkpoint: Checkpoint, given: Layer | None = None, history_length: int = 1
+) -> tuple[Request, Inputs]:
+    """A request that is ready for `prepare`. `given` beats the defaults; the observation's `seed` beats both.
+
+    With `raw_action_dim` 10 the policy works on the gripper's pose, which NVIDIA calls the `midtrain` action space.
+    `history_length` counts the given rows: the state, and before it the earlier ones that the observation holds.
+    """
+    if history_length < 1:
+        raise InputError(f"history_length is {history_length}, but the state's row is always given. Use 1 or more.")
+    profile = checkpoint.profile
+    defaults = parse_layer(DEFAULTS | (EDGE_DEFAULTS if profile.is_edge else {}), "the DROID defaults")
+    settings = stack([defaults, profile.action_defaults, given or Layer(SOURCE)], SOURCE)
+    if not isinstance(prompt := observation.get("prompt", settings.fields.get("prompt")), str):
+        raise InputError(f"{SOURCE}: prompt must be a text that says what to do.")
+    state = _state_rows(observation, settings.fields["raw_action_dim"], history_length)
+    seed = observation.get("seed")
+    own = {"prompt": prompt, "action_state": state, "seed": seed.item() if isinstance(seed, np.generic) else seed}
+    request = resolve(stack([settings, parse_layer(own, SOURCE)], SOURCE), "files", profile, "image")
+    return read_inputs(request, checkpoint, Inputs(frames=[_resized(_picture(observation), IMAGE_SIZE)]))
+
+
+def actions(request: Request, predicted: Tensor) -> np.ndarray:
+    """Float32 `[chunk, 8]`: seven joint positions, or a position and a quaternion, and then the gripper."""
+    rows = predicted.double().numpy()
+    arm, gripper = rows[:, :-1], 1 - rows[:, -1:]
+    if request.raw_action_dim == POSE_WIDTH:  # Each row moves the gripper on from the row before.
+        assert request.action_state is not None
+        (start,) = poses.from_rows(np.array(request.action_state[-1:]))
+        path = np.stack(list(accumulate(poses.from_rows(arm), np.matmul, initial=start)))[1:]
+        arm = np.concatenate([path[:, :3, 3], poses.to_quaternions(path)], axis=1)
+    return np.concatenate([arm, gripper], axis=1, dtype=np.float32)
+
+
+def seeds(first: int = 0) -> Iterator[int]:
+    """The seeds that NVIDIA's server gives its requests, one after another."""
+    generator = np.random.default_rng(first)
+    while True:
+        yield int(generator.integers(2**31))
+
+
+def _state_rows(observation: Mapping[str, Any], width: int, count: int) -> np.ndarray:
+    gripper = 1 - _rows(observation, "gripper_position", 1, count)  # The robot's 0 is the model's 1.
+    if width != POSE_WIDTH:
+        return np.concatenate([_rows(observation, "joint_position", JOINTS, count), gripper], axis=1)
+    quaternions = _rows(observation, "eef_quat", 4, count)
+    if np.linalg.norm(quaternions, axis=1).min() < 1e-8:
+        raise InputError(f"{SOURCE}: observation/eef_quat is zero. Give a rotation as x, y, z, w.")
+    path = poses.from_quaternions(_rows(observation, "eef_pos", 3, count), quaternions)
+    moves = np.concatenate([poses.to_rows(np.linalg.inv(path[:-1]) @ path[1:]), gripper[1:]], axis=1)
+    return np.concatenate([moves, np.concatenate([poses.to_rows(path[-1:]), gripper[-1:]], axis=1)])
+
+
+def _rows(observation: Mapping[str, Any], name: str, width: int, count: int) -> np.ndarray:
+    """The last `count` readings of a sensor, which gives one, or several with the newest last."""
+    values = _numbers(observation, name).astype(np.float32)
+    rows = values.reshape(-1, 1) if width == 1 and values.ndim < 2 else np.atleast_2d(values)
+    if rows.shape[1:] != (width,) or len(rows) < count:
+        shape = list(values.shape)
+        raise InputError(f"{SOURCE}: observation/{name} has shape {shape}. Give {count} row(s) of {width} values.")
+    return rows[-count:]
+
+
+def _picture(observation: Mapping[str, Any]) -> np.ndarray:
+    """The composed image, or else the wrist's view above the two outside ones at half its size."""
+    if "observation/image" in observation or not any(f"observation/{name}" in observation for name in CAMERAS):
+        return _image(observation, "image")
+    wrist, *outside = (_image(observation, name) for name in CAMERAS)
+    height, width, _ = wrist.shape
+    if width % 2 or height < 2:
+        raise InputError(f"{SOURCE}: observation/{CAMERAS[0]} is {width}x{height}. Give it an even width.")
+    return np.vstack([wrist, np.hstack([_resized(view, (height // 2, width // 2)) for view in outside])])
+
+
+def _image(observation: Mapping[str, Any], name: str) -> np.ndarray:
+    image = _numbers(observation, name)
+    if image.ndim != 3 or image.shape[2] != 3 or not image.size:
+        raise InputError(f"{SOURCE}: observation/{name} has shape {list(image.shape)}. Give [height, width, 3] bytes.")
+    return image.clip(0, 255).astype(np.uint8)
+
+
+def _numbers(observation: Mapping[str, Any], name: str) -> np.ndarray:
+    if (key := f"observation/{name}") not in observation:
+        raise InputError(f"{SOURCE}: {key} is missing. Add it.")
+    try:
+        values = np.asarray(observation[key])
+    except ValueError:  # Its rows differ in length.
+        values = np.asarray(np.nan)
+    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
+        raise InputError(f"{SOURCE}: {key} must be an array of finite numbers.")
+    return values
+
+
+def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bilinear, without antialiasing, and rounded down: the pixels that NVIDIA's server would see."""
+    pixels = F.interpolate(torch.from_numpy(image).permute(2, 0, 1)[None].float(), size, mode="bilinear")
+    return pixels[0].permute(1, 2, 0).to(torch.uint8).numpy()
