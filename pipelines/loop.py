@@ -202,9 +202,12 @@ def _cached_velocities(state: State) -> list[Tensor] | None:
 
 def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
     streams = []
+    # Solvers keep history, so a step that raises half way through them cannot be taken again.
+    state.error = GenerationError(f"{state.request.name}: step {state.index} was interrupted.")
     for stream, solver, velocity in zip(state.streams, state.solvers, guided, strict=True):
         latents = solver.advance(stream.latents, velocity, state.chunk_step)
         streams.append(replace(stream, latents=torch.where(stream.noisy_mask(), latents, stream.latents)))
+    state.error = None
     if broken := [stream.kind for stream in streams if not stream.latents.isfinite().all()]:
         state.error = GenerationError(
             f"{state.request.name}: the {broken[0]} latents are not finite after step {state.index} "

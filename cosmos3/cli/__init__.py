@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from cosmos3.cli import bench, compare, doctor, generate, quantize, tune
+from cosmos3.cli import bench, compare, doctor, generate, quantize, serve, tune
 from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
 
-COMMANDS = (generate, quantize, compare, tune, bench, doctor)
+COMMANDS = (generate, quantize, compare, tune, bench, doctor, serve)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cosmos3.request.files import Sample
     from cosmos3.tools.destinations import Job
     from cosmos3.tools.planning import Plan
+    from cosmos3.tools.reasoning import Reasoning
     from cosmos3.tools.samples import Faults, Overrides
 
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.tools.samples import Faults, Resolver
+    from cosmos3.tools.samples import Faults
 
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
     with Faults() as faults:
@@ -48,23 +49,26 @@ def run(args: argparse.Namespace) -> int:
         from cosmos3.checkpoint.config import open_checkpoint
         from cosmos3.checkpoint.source import locate
         from cosmos3.tools.planning import Planner
+        from cosmos3.tools.reasoning import Reasoning
 
         recorded = _recorded_run(samples)
         placement = options.placement(args, recorded.get("dtype"))
         checkpoint = open_checkpoint(locate(*_model(args, recorded)))
         if not args.dry_run:
             placement.require_present()
-        planner, resolver = Planner(checkpoint, placement, args.dry_run), Resolver(overrides, checkpoint.profile)
-        plans = faults.flat(samples, lambda sample: planner.sample(sample, resolver))
-        jobs = [] if args.dry_run else _jobs(args, overrides, samples, plans, faults)
+        reasoning = Reasoning(Planner(checkpoint, placement, args.dry_run), overrides)
+        plans = faults.flat(samples, reasoning.plan)
+        plans = plans if args.dry_run or faults.found_any else reasoning.upsample(plans)
+        jobs = [] if args.dry_run else _jobs(args, overrides, samples, plans, reasoning, faults)
 
     if args.dry_run:
-        print("\n".join(json.dumps(plan.record) for plan in plans), flush=True)
+        print("\n".join(json.dumps(record) for record in reasoning.records), flush=True)
         return 0
-    if skipped := len(plans) - len(jobs):
+    if skipped := len(reasoning.records) - len(jobs) - len(reasoning.questions):
         print(f"skipped {skipped} sample(s) whose output already matches", file=sys.stderr)
+    unanswered = reasoning.answer(args.output)
     if not jobs:
-        return 0
+        return 1 if unanswered else 0
 
     from cosmos3.api.guardrail import Guardrail
     from cosmos3.checkpoint.load import Model
@@ -72,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
     guardrail = Guardrail.load(args.guardrails, device=placement.device)
     guardrail.screen([job.request for job in jobs])
-    return 1 if generate_all(Model(checkpoint, placement), jobs, guardrail) else 0
+    return 1 if generate_all(Model(checkpoint, placement), jobs, guardrail) or unanswered else 0
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
@@ -106,7 +110,12 @@ def _model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | No
 
 
 def _jobs(
-    args: argparse.Namespace, overrides: Overrides, samples: list[Sample], plans: list[Plan], faults: Faults
+    args: argparse.Namespace,
+    overrides: Overrides,
+    samples: list[Sample],
+    plans: list[Plan],
+    reasoning: Reasoning,
+    faults: Faults,
 ) -> list[Job]:
     from cosmos3.tools.destinations import Destination, file_ids, names_a_file
     from cosmos3.tools.planning import input_files
@@ -119,9 +128,10 @@ def _jobs(
         | {path for plan in plans for path in input_files(plan.request).values()}
         | {path for path in (args.config, *(sample.file for sample in samples)) if path}
     )
+    reasoning.keep_pending(args.output, args.overwrite, inputs, faults)
 
     def job(plan: Plan) -> Job | None:
         plan.record["run"]["guardrails"] = args.guardrails  # If asked for, an unchecked output will not do.
-        return Destination.of(args.output, plan.request).job(plan, args.overwrite, inputs)
+        return Destination.of(args.output, plan).job(plan, args.overwrite, inputs)
 
     return list(filter(None, faults.each(plans, job)))

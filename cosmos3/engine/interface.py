@@ -84,6 +84,7 @@ class Completion:
     text: str
     tokens: Sequence[Token]
     finish_reason: Literal["stop", "length"]
+    completion_tokens: int
     prompt_tokens: int
     cached_tokens: int  # Of the prompt's, those that were not computed again.
 

@@ -56,7 +56,7 @@ class MediaTask(Task):
 
     @property
     def total(self) -> int:
-        return self.order.request.num_inference_steps
+        return self.order.request.total_steps
 
     @property
     def tokens(self) -> int:
@@ -112,5 +112,6 @@ class MediaTask(Task):
             streams=add_noise(first.streams, request, inputs, generator),
             solvers=[Solver(self.model.checkpoint, request, generator, inputs.scheduler) for _ in first.streams],
             cache=StepCache(request.step_cache),
+            generator=generator,
             trace=[],
         )

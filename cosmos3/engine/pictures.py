@@ -12,8 +12,10 @@ from torch import Tensor
 from cosmos3.checkpoint.vision import Patching
 from cosmos3.engine.interface import Picture
 from cosmos3.errors import InputError
+from cosmos3.media.read import MAX_HELD_PIXELS, video_frames, video_timing
 
 START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+VIDEO_FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768  # How the reasoner's training videos were sampled.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,23 @@ class Sight:
     grid: tuple[int, int, int]  # Tokens along time, height and width.
     text: str  # What stands for it in the prompt.
     digest: int  # Above any token id.
+
+
+def sample_video(
+    location: str, fps: float = VIDEO_FPS, count: int | None = None, most_pixels: int = MAX_HELD_PIXELS
+) -> Picture:
+    """`count` evenly spaced frames, or else about `fps` for each second."""
+    timing = video_timing(location)
+    total = len(timing.shown)
+    count = min(count or max(int(total / timing.fps * fps + 1e-6), MIN_FRAMES), MAX_FRAMES, total)
+    wanted = np.linspace(0, total - 1, count).round().astype(int).tolist()
+    frames = []
+    for index, frame in enumerate(video_frames(location)):
+        if count * frame.width * frame.height > most_pixels:
+            raise InputError(f"{location}: {count} frames of it are over the limit of {most_pixels:,} pixels.")
+        if index in wanted:
+            frames.append(frame)
+    return Picture(frames, [index / timing.fps for index in wanted])
 
 
 def look_at(picture: Picture, patching: Patching, most_tokens: int) -> Sight:

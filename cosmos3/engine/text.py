@@ -105,8 +105,9 @@ class TextTask(Task):
                 first += len(own)
 
     def conclude(self) -> list[Completion]:
+        prompt = (self.length, self.cached_tokens)
         return [
-            Completion(self._echo + c.text, self.echoed + c.tokens, reason, self.length, self.cached_tokens)
+            Completion(self._echo + c.text, self.echoed + c.tokens, reason, len(c.tokens), *prompt)
             for c in self.choices
             if (reason := c.finish_reason)
         ]

@@ -9,9 +9,9 @@ from PIL import Image
 
 from cosmos3.engine.interface import Completion, Conversation, MediaOrder, Picture, TextOrder
 from cosmos3.errors import GenerationError, InputError, warn
+from cosmos3.request.reasoning import UPSAMPLER_PREFIX, UPSAMPLING
 from cosmos3.request.sampling import Sampling, parse_sampling
 
-SWITCH, PREFIX = "prompt_upsampling", "prompt_upsampler_"
 # The framework's defaults. Its 20,000 tokens are a bound, so they give way to a smaller cache.
 DEFAULTS = {
     "default_max_tokens": 20_000,
@@ -30,13 +30,17 @@ MAX_CHARACTERS, MAX_ITEMS = 400, 4  # Of each text and list, so that a caption a
 
 def take_upsampling(fields: dict[str, Any], source: str) -> Sampling | None:
     """Remove the upsampler's fields from `fields`, and return how it samples if it is on."""
-    given = {key.removeprefix(PREFIX): fields.pop(key) for key in list(fields) if str(key).startswith(PREFIX)}
+    given = {
+        key.removeprefix(UPSAMPLER_PREFIX): fields.pop(key)
+        for key in list(fields)
+        if str(key).startswith(UPSAMPLER_PREFIX)
+    }
     given = {name: value for name, value in given.items() if value is not None}
-    sampling = parse_sampling(DEFAULTS | given, source, {name: PREFIX + name for name in given})
-    if (is_on := fields.pop(SWITCH, None)) not in (None, True, False):
-        raise InputError(f"{source}: {SWITCH} is {is_on!r:.80}, but must be true or false.")
+    sampling = parse_sampling(DEFAULTS | given, source, {name: UPSAMPLER_PREFIX + name for name in given})
+    if (is_on := fields.pop(UPSAMPLING, None)) not in (None, True, False):
+        raise InputError(f"{source}: {UPSAMPLING} is {is_on!r:.80}, but must be true or false.")
     if given and not is_on:
-        warn(f"{source}: {PREFIX}{min(given)} has no effect without {SWITCH}.")
+        warn(f"{source}: {UPSAMPLER_PREFIX}{min(given)} has no effect without {UPSAMPLING}.")
     return sampling if is_on else None
 
 
@@ -44,10 +48,10 @@ def caption_order(order: MediaOrder, sampling: Sampling) -> TextOrder | None:
     """What to ask the reasoner, or None if the prompt is to stay as it is."""
     request = order.request
     if request.mode not in ("text2image", "text2video", "image2video"):
-        warn(f"{request.name}: {SWITCH} has no effect in {request.mode}.")
+        warn(f"{request.name}: {UPSAMPLING} has no effect in {request.mode}.")
         return None
     if request.prompt.lstrip().startswith(("{", "```")):
-        warn(f"{request.name}: {SWITCH} has no effect on a prompt that is JSON already.")
+        warn(f"{request.name}: {UPSAMPLING} has no effect on a prompt that is JSON already.")
         return None
     moves, first = request.num_frames > 1, [f for f in order.inputs.frames or () if isinstance(f, Image.Image)][:1]
     medium = f"a video of {request.num_frames / request.fps:.1f} seconds" if moves else "an image"
@@ -63,7 +67,7 @@ def with_caption(order: MediaOrder, completion: Completion) -> MediaOrder:
     if completion.finish_reason == "length":
         raise GenerationError(
             f"{order.request.name}: the caption was cut off after {len(completion.tokens)} tokens. "
-            f"Raise {PREFIX}max_tokens, or the size of the cache."
+            f"Raise {UPSAMPLER_PREFIX}max_tokens, or the size of the cache."
         )
     extra = order.request.extra | {"prompt_before_upsampling": order.request.prompt}
     prompt = json.dumps(json.loads(completion.text), ensure_ascii=False)

@@ -19,8 +19,8 @@ from cosmos3.request.documents import (
     read_mapping,
     read_text,
 )
-from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer
-from cosmos3.request.schema import ACTION_MODES
+from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer, stack
+from cosmos3.request.reasoning import split_reasoning
 
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
@@ -70,9 +70,10 @@ def read_config(path: Path) -> Layer:
 
 
 def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> Layer:
-    """As `parse_layer`, but the error lists every bad field."""
+    """As `parse_layer`, but the error lists every bad field, and the reasoner's own fields pass unchecked."""
+    fields, reasoning = split_reasoning(fields)
     try:
-        return parse_layer(fields, source, folder)
+        return stack([parse_layer(fields, source, folder), Layer(source, reasoning)], source)
     except InputError as first:
         raise InputError("\n".join(dict.fromkeys([str(first), *_faults(fields, source, folder)]))) from None
 
@@ -114,8 +115,7 @@ def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample
     if "run" not in fields:
         return Sample(parse_fields(fields, source, path.parent), default_name, path)
     run = as_mapping(fields["run"], f"{source}: run")
-    reported = (*REPORT_KEYS, *(("height", "width") if fields.get("mode") in ACTION_MODES else ()))
-    fields = {key: value for key, value in fields.items() if key not in reported}
+    fields = {key: value for key, value in fields.items() if key not in REPORT_KEYS}
     unset = frozenset(key for key, value in fields.items() if value is None)
     return Sample(parse_fields(fields, source, path.parent), default_name, path, run, unset)
 

@@ -9,6 +9,7 @@ from cosmos3.request.defaults import SHIFT_BY_TIER, SUPER_SHIFT, Door, defaults_
 from cosmos3.request.files import read_config, read_prompt
 from cosmos3.request.hints import HINTS
 from cosmos3.request.layers import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Layer, media_kind, stack
+from cosmos3.request.reasoning import refuse_reasoning
 from cosmos3.request.rules.action import ACTION_FIELDS, resolve_action
 from cosmos3.request.rules.draft import Draft, ModelProfile
 from cosmos3.request.rules.scene import resolve_scene, resolve_sound
@@ -35,7 +36,7 @@ def resolve(given: Layer, door: Door, model: ModelProfile, in_memory: str | None
     kind = _input_kind(given) or in_memory
     mode = _choose_mode(given, kind, hints)
     family = "action" if mode in ACTION_MODES else "image" if mode.endswith("2image") else "video"
-    layer = stack([*_defaults(given, door, model, family, mode, hints), given], given.source)
+    layer = refuse_reasoning(stack([*_defaults(given, door, model, family, mode, hints), given], given.source))
     layer.fields["mode"] = mode
     draft = Draft(layer, given, door, model)
     _read_prompts(draft)

@@ -38,6 +38,10 @@ class Faults:
         if self._lines and (error is None or isinstance(error, InputError)):
             raise InputError("\n".join(self._lines | dict.fromkeys(str(error or "").splitlines()))) from None
 
+    @property
+    def found_any(self) -> bool:
+        return bool(self._lines)
+
     def each(self, items: Iterable[T], check: Callable[[T], R]) -> list[R]:
         """The results of the items that pass `check`."""
         results = []

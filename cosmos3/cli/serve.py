@@ -1,0 +1,141 @@
+"""Serve videos, images, actions and text over HTTP."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+import sys
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cosmos3.cli import options
+from cosmos3.errors import InputError, suggest, warn
+
+if TYPE_CHECKING:
+    from cosmos3.checkpoint.config import Checkpoint
+    from cosmos3.serve.settings import Limits, Settings
+
+PACKAGES = ("fastapi", "llguidance", "msgpack", "prometheus_client", "python_multipart", "uvicorn", "websockets")
+GRACE_SECONDS = 10  # For the replies under way when the server is told to stop.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
+    add("--served-model-name", metavar="NAME", help="the model's name in requests (default: as --model gives it)")
+    add("--api-key", metavar="KEY", help="require it on every route but /health (default: $COSMOS3_API_KEY)")
+    add("--lora-dir", type=Path, metavar="DIR", help="serve each adapter in it under its name")
+    add(
+        "--allowed-local-media-path", type=Path, action="append", default=[], metavar="DIR", help="requests may read it"
+    )
+    add("--allowed-media-domains", nargs="+", action="extend", default=[], metavar="HOST", help="and fetch from these")
+    add("--jobs-dir", type=Path, metavar="DIR", help="default: ~/.local/state/cosmos3/jobs-PORT")
+    add("--keep-hours", type=_positive, default=24.0, metavar="H", help="how long an ended job stays (default: 24)")
+    add("--timeout", type=_positive, default=600.0, metavar="S", help="of all requests but jobs (default: 600)")
+    add("--max-tokens", type=_count, default=1024, metavar="N", help="for text requests that set none (default: 1024)")
+    add("--max-queue", type=_count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
+    add("--cache-tokens", type=_count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
+    add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, steps, n, ...")
+    add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
+    options.add_placement(parser)
+    options.add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if missing := [name for name in PACKAGES if find_spec(name) is None]:
+        raise InputError(f"Serving needs {missing[0]}. Install the extra: pip install 'cosmos3[serve]'.")
+    import uvicorn
+
+    from cosmos3.api.engine import start_engine
+    from cosmos3.api.guardrail import Guardrail
+    from cosmos3.checkpoint.config import open_checkpoint
+    from cosmos3.checkpoint.source import locate
+    from cosmos3.engine.local import Capacity
+    from cosmos3.serve.app import create_app
+    from cosmos3.serve.store import Store
+
+    placement, checkpoint = options.placement(args), open_checkpoint(locate(args.model, args.revision))
+    settings = _settings(args, checkpoint)
+    with _listen(args.host, args.port) as listener:  # Before the weights, which may take minutes.
+        address, port = listener.getsockname()[:2]
+        if not address.startswith(("127.", "::1")) and not settings.api_key:
+            warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
+        guardrail = Guardrail.load(args.guardrails, device=placement.device)
+        capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
+        app = create_app(start_engine(checkpoint, placement, guardrail, capacity), checkpoint, store, settings)
+        host = f"[{address}]" if ":" in address else address
+        print(f"serving {settings.name} at http://{host}:{port}", file=sys.stderr, flush=True)
+        config = uvicorn.Config(
+            app, log_level="warning", ws_max_size=settings.limits.body_bytes, timeout_graceful_shutdown=GRACE_SECONDS
+        )
+        uvicorn.Server(config).run([listener])
+    return 0
+
+
+def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
+    from cosmos3.request.layers import stack
+    from cosmos3.request.resolve import resolve
+    from cosmos3.serve.settings import Settings
+
+    overrides = options.overrides(args)
+    defaults = stack([overrides.config, overrides.flags], "the server's defaults")
+    resolve(defaults, "http", checkpoint.profile)  # A default that cannot work would fail every request.
+    for folder in filter(None, (args.lora_dir, *args.allowed_local_media_path)):
+        if not folder.is_dir():
+            raise InputError(f"{folder}: no such folder.")
+    if (key := os.environ.get("COSMOS3_API_KEY") if args.api_key is None else args.api_key) == "":
+        raise InputError("The API key is empty, which would let everyone in. Set one, or leave it out.")
+    return Settings(
+        name=args.served_model_name or args.model or checkpoint.source.name,
+        keep_seconds=args.keep_hours * 3600,
+        timeout=args.timeout,
+        max_tokens=args.max_tokens,
+        api_key=key,
+        lora_folder=args.lora_dir,
+        allowed_folders=tuple(args.allowed_local_media_path),
+        allowed_hosts=tuple(args.allowed_media_domains),
+        limits=_limits(args.limit),
+        defaults=defaults,
+    )
+
+
+def _limits(assignments: list[str]) -> Limits:
+    from cosmos3.serve.settings import Limits
+
+    limits, names = Limits(), [field.name for field in fields(Limits)]
+    for assignment in assignments:
+        name, _, value = assignment.partition("=")
+        if name not in names:
+            raise InputError(f"--limit {assignment}: there is no such limit. {suggest(name, names)}")
+        if not value.isdecimal() or int(value) < 1:
+            raise InputError(f"--limit {assignment}: write it as {name}=N, with a positive whole number.")
+        limits = replace(limits, **{name: int(value)})
+    return limits
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host}:{port} ({error}). Change --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it; tokens are small.
+    return listener
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < 1e9:
+        raise argparse.ArgumentTypeError("must be a positive number")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a positive whole number")
+    return int(text)

@@ -1,0 +1,103 @@
+"""The application: its routes, its errors, and what happens at start and stop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.resources import files
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.engine.client import Client
+from cosmos3.engine.interface import Engine
+from cosmos3.errors import GenerationError, InputError
+from cosmos3.serve.errors import ApiError
+from cosmos3.serve.guard import Guard
+from cosmos3.serve.images import image_routes
+from cosmos3.serve.jobs import Jobs
+from cosmos3.serve.metrics import Timed, registry_for
+from cosmos3.serve.robot import robot_routes
+from cosmos3.serve.service import Service
+from cosmos3.serve.settings import Settings
+from cosmos3.serve.store import Store
+from cosmos3.serve.text import text_routes
+from cosmos3.serve.videos import video_routes
+
+PAGE_POLICY = "default-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; frame-ancestors 'none'"
+SCHEDULE_FIELDS = ("first_steps", "last_steps", "reasoner")
+EXPECTED = (ApiError, InputError, GenerationError, HTTPException, RequestValidationError, ClientDisconnect)
+
+
+def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: Settings) -> FastAPI:
+    """When the application stops, it closes `engine` and `store`."""
+    service = Service(Client(engine), checkpoint, settings)
+    jobs, registry = Jobs(service, store), registry_for(engine)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        jobs.resume()
+        sweeper = asyncio.create_task(jobs.sweep())
+        yield
+        sweeper.cancel()
+        await jobs.suspend()
+        await asyncio.to_thread(service.client.close)
+        store.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.include_router(_about(service, registry))
+    app.include_router(video_routes(service, jobs))
+    app.include_router(image_routes(service, store))
+    app.include_router(text_routes(service, store))
+    app.include_router(robot_routes(service))
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, _respond)
+    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Timed, registry=registry)
+    return app
+
+
+def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
+    router, name, started = APIRouter(), service.settings.name, int(time.time())
+
+    @router.get("/")
+    async def page() -> Response:
+        html = files("cosmos3.serve").joinpath("page.html").read_text(encoding="utf-8")
+        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_POLICY})
+
+    @router.get("/health")
+    async def health() -> Response:
+        is_well = service.client.failure is None
+        return JSONResponse({"status": "healthy" if is_well else "unhealthy"}, 200 if is_well else 503)
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/v1/models")
+    def models() -> Response:
+        policy = service.settings.defaults.fields.get("policy", service.checkpoint.profile.policy)
+        about = {"object": "model", "created": started, "owned_by": "cosmos3"}
+        if service.checkpoint.profile.policy is not None:
+            about["cosmos3_mixed_precision"] = {key: getattr(policy, key, None) for key in SCHEDULE_FIELDS}
+        parents = {name: None} | dict.fromkeys(service.adapters(), name)
+        data = [{"id": id, "parent": parent, **about} for id, parent in parents.items()]
+        return JSONResponse({"object": "list", "data": data})
+
+    return router
+
+
+async def _respond(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, error.detail)
+    elif isinstance(error, RequestValidationError):
+        param = str(error.errors()[0]["loc"][-1])
+        error = ApiError(400, f"{param}: {error.errors()[0]['msg']}.", param)
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(499, "The client went away.")
+    return ApiError.of(error).response()

@@ -1,0 +1,90 @@
+"""Tool calls: the schema that forces one, and finding them in what the model writes."""
+
+import json
+import re
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from cosmos3.engine.choice import certain_length
+from cosmos3.serve.bodies import ChatBody, Function, Tool
+from cosmos3.serve.errors import bad
+
+OPENING = "<tool_call>"  # How Cosmos3's chat templates ask for calls.
+TAGGED = re.compile(rf"{OPENING}(.*?)</tool_call>\s*", re.DOTALL)
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def forced_tools(body: ChatBody) -> list[Function]:
+    """Those of which one must be called."""
+    offered = [tool.function for tool in body.tools]
+    if isinstance(body.tool_choice, Tool):
+        if not (named := [function for function in offered if function.name == body.tool_choice.function.name]):
+            raise bad("tool_choice", f"names {body.tool_choice.function.name!r:.80}, which is not in tools.")
+        return named[:1]
+    if body.tool_choice == "required" and not offered:
+        raise bad("tool_choice", "is 'required', but tools is empty.")
+    return offered if body.tool_choice == "required" else []
+
+
+def call_schema(functions: list[Function]) -> dict[str, Any]:
+    calls = [
+        {
+            "type": "object",
+            "properties": {"name": {"const": function.name}, "arguments": {"$ref": f"#/$defs/{index}"}},
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+        for index, function in enumerate(functions)
+    ]
+    arguments = {
+        str(index): _moved({"type": "object"} | (function.parameters or NO_ARGUMENTS), f"#/$defs/{index}")
+        for index, function in enumerate(functions)
+    }
+    return {"anyOf": calls, "$defs": arguments}
+
+
+def _moved(schema: Any, home: str) -> Any:
+    """A schema's references start at its root, which is now `home`."""
+    if isinstance(schema, list):
+        return [_moved(item, home) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, home) for key, value in schema.items()}
+    if isinstance(target := moved.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = home + target[1:]
+    return moved
+
+
+class CallReader:
+    """Splits one choice into content, which streams, and calls, which are sent whole at its end."""
+
+    def __init__(self, body: ChatBody) -> None:
+        self.names = [] if body.tool_choice == "none" else [tool.function.name for tool in body.tools]
+        self.is_forced, self.most = bool(forced_tools(body)), None if body.parallel_tool_calls else 1
+        self.calls: list[dict[str, Any]] = []
+        self._held = ""
+
+    def read(self, text: str, is_last: bool) -> str:
+        """Return the content that is now certain. What does not parse as a call stays content."""
+        if not self.names:
+            return text
+        held = self._held + text
+        if is_last and self.is_forced:
+            return "" if self._take(held) else held
+        if is_last:
+            return TAGGED.sub(lambda match: "" if self._take(match[1]) else match[0], held)
+        free = 0 if self.is_forced else held.find(OPENING) if OPENING in held else certain_length(held, [OPENING])
+        self._held = held[free:]
+        return held[:free]
+
+    def _take(self, text: str) -> bool:
+        with suppress(ValueError, RecursionError):
+            match json.loads(text):
+                case {"name": name, "arguments": dict(arguments)} if (
+                    name in self.names and len(self.calls) != self.most
+                ):
+                    function = {"name": name, "arguments": json.dumps(arguments)}
+                    self.calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+                    return True
+        return False

@@ -1,0 +1,53 @@
+"""From OpenAI's messages to a `Conversation`, with its pictures read."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from cosmos3.engine.interface import Conversation, Picture
+from cosmos3.engine.pictures import VIDEO_FPS, sample_video
+from cosmos3.media.read import read_image
+from cosmos3.serve.bodies import ChatBody, ImagePart, Message, TextPart, VideoPart
+from cosmos3.serve.errors import bad
+from cosmos3.serve.media import Inbox
+
+
+def read_conversation(body: ChatBody, inbox: Inbox, warnings: list[str]) -> Conversation:
+    pixels_left = inbox.settings.limits.input_pixels
+
+    def read(part: TextPart | ImagePart | VideoPart, param: str) -> str | Picture:
+        nonlocal pixels_left
+        if isinstance(part, TextPart):
+            return part.text
+        location = part.image_url if isinstance(part, ImagePart) else part.video_url
+        path = inbox.folder / inbox.take(location.url, param)
+        with inbox.hidden(warnings, param):
+            if isinstance(part, ImagePart):
+                picture = Picture([read_image(str(path))])
+            else:
+                options = body.media_io_kwargs.video, body.mm_processor_kwargs
+                fps, count = options[0].fps or options[1].fps, options[0].num_frames or options[1].num_frames
+                picture = sample_video(str(path), fps or VIDEO_FPS, count, pixels_left)
+        path.unlink()
+        pixels_left -= sum(frame.width * frame.height for frame in picture.frames)
+        if pixels_left < 0:
+            raise bad(param, f"takes the pictures past the limit of {inbox.settings.limits.input_pixels:,} pixels.")
+        bounds = body.mm_processor_kwargs.size
+        return replace(picture, min_pixels=bounds.shortest_edge, max_pixels=bounds.longest_edge)
+
+    turns = [_turn(message) for message in body.messages]
+    for index, message in enumerate(body.messages):
+        if isinstance(parts := message.content, list):
+            turns[index]["content"] = [read(part, f"messages.{index}.content.{i}") for i, part in enumerate(parts)]
+    tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
+    return Conversation(turns, tools)
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    turn = message.model_dump(exclude_none=True)
+    turn["role"] = "system" if message.role == "developer" else message.role
+    for call in turn.get("tool_calls", ()):
+        with suppress(ValueError, RecursionError):  # Templates expect the arguments as an object.
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return turn

@@ -1,0 +1,132 @@
+"""From vLLM-Omni's and OpenAI's field names to ours. The result is plain JSON, so a job can be stored and run again."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from cosmos3.errors import warn
+from cosmos3.request.embodiments import EMBODIMENTS
+from cosmos3.request.hints import HINTS
+from cosmos3.request.layers import PATH_FIELDS
+from cosmos3.serve.errors import bad
+from cosmos3.serve.media import Inbox
+from cosmos3.serve.service import parse_object
+
+RENAMED = {
+    "action": "actions",
+    "action_fps": "fps",
+    "action_mode": "mode",
+    "generate_sound": "enable_sound",
+    "sound_gen": "enable_sound",
+    "audio_duration": "sound_duration",
+    "use_duration_template": "add_duration_template",
+    "use_resolution_template": "add_resolution_template",
+}
+WITHOUT_EFFECT = {
+    "max_sequence_length": "prompts are never cut",
+    "system_prompt": "use_system_prompt adds the one that the model was trained with",
+    "video_codec_options": "video_save_quality sets the encoder's quality",
+    "return_stage_metrics": "/metrics has the server's figures",
+    **dict.fromkeys(("quality", "style", "background", "moderation"), "this model has no such setting"),
+}
+# A scheduler's config chooses a class to run; the others would name the server's files.
+REFUSED = ("scheduler", "name", "num_outputs", "output_dir", *PATH_FIELDS)
+FILE_FIELDS = {"action_path": ".json", "action_stats_path": ".json", "sound_path": ".wav"}
+JSON_FIELDS = ("extra_params", "extra_args", "lora", "image_reference", "video_reference")
+REFERENCES = ("input_reference", "image_reference", "video_reference")
+
+
+def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """OpenAI's client flattens nested values to `a[b][c]` and `a[b][]`, and vLLM-Omni's clients send JSON."""
+    fields: dict[str, Any] = {}
+    for key, value in items:
+        *parents, leaf = path = re.findall(r"[^\[\]]+", key) or [key]
+        if len(path) > 1 and isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        elif key in JSON_FIELDS and isinstance(value, str):
+            value = parse_object(value, key)
+        elif key not in (*REFERENCES, *FILE_FIELDS, "control_reference") and not isinstance(value, str):
+            raise bad(key, "must be text, not an upload.")
+        target = fields
+        for parent in parents:
+            if not isinstance(target := target.setdefault(parent, {}), dict):
+                raise bad(parent, "is given twice. Send it once, as JSON.")
+        if key.endswith("[]") and isinstance(target.setdefault(leaf, []), list):
+            target[leaf].append(value)
+        elif target.setdefault(leaf, value) is not value:
+            raise bad(key, "is given twice. Keep one.")
+    return fields
+
+
+def translate(sent: Mapping[str, Any], inbox: Inbox) -> dict[str, Any]:
+    """Paths in the result are names in the inbox."""
+    sent = dict(sent)
+    if not isinstance(sent.get("prompt"), str):
+        raise bad("prompt", "is required, and must be text.")
+    extras = [sent.pop(key, {}) for key in ("extra_args", "extra_params")]
+    if not all(isinstance(extra, dict) for extra in extras):
+        raise bad("extra_params", "must be a JSON object.")
+    fields = {RENAMED.get(k, k): v for layer in (sent, *extras) for k, v in layer.items() if v is not None}
+    fields.pop("user", None)  # It tells who asked, not what for.
+    for name in fields.keys() & WITHOUT_EFFECT.keys():
+        fields.pop(name)
+        warn(f"{name} has no effect: {WITHOUT_EFFECT[name]}.")
+    files = {name: fields.pop(name) for name in FILE_FIELDS if name in fields}
+    for name in fields:
+        if name in REFUSED or name.endswith(("_path", "_file")):
+            raise bad(name, "is not accepted over HTTP. Send media as input_reference, and an adapter by its name.")
+    fields |= {name: inbox.take(source, name, suffix=FILE_FIELDS[name]) for name, source in files.items()}
+    _take_reference(fields, inbox)
+    _take_controls(fields, inbox)
+    _take_size(fields)
+    _take_domain(fields)
+    fields.setdefault("seed", inbox.settings.defaults.fields.get("seed", secrets.randbits(31)))
+    return fields
+
+
+def _take_reference(fields: dict[str, Any], inbox: Inbox) -> None:
+    given = [(name, fields.pop(name)) for name in REFERENCES if name in fields]
+    if len(given) > 1:
+        raise bad(given[1][0], f"and {given[0][0]} are both given. Keep one.")
+    for name, source in given:
+        if isinstance(source, dict):
+            if len(source) != 1 or not source.keys() & {"image_url", "video_url"}:
+                raise bad(name, "must hold image_url or video_url alone. There is no file store for a file_id.")
+            [source] = source.values()
+        fields["vision_path"] = inbox.take(source, name, "input_reference")
+
+
+def _take_controls(fields: dict[str, Any], inbox: Inbox) -> None:
+    hints = {name: fields[name] for name in HINTS if isinstance(fields.get(name), str | dict)}
+    hints = {name: {"control_path": hint} if isinstance(hint, str) else dict(hint) for name, hint in hints.items()}
+    upload, kind = fields.pop("control_reference", None), fields.pop("control_type", None)
+    if (upload, kind) != (None, None):
+        if upload is None or kind not in HINTS:
+            raise bad("control_type", f"must be one of {', '.join(HINTS)}, and come with control_reference.")
+        if hints.setdefault(kind, {}).setdefault("control_path", upload) is not upload:
+            raise bad("control_reference", f"and {kind}'s control_path are both given. Keep one.")
+    for name, hint in hints.items():
+        if hint.get("control_path") is not None:
+            hint["control_path"] = inbox.take(hint["control_path"], name)
+    fields |= hints
+
+
+def _take_size(fields: dict[str, Any]) -> None:
+    if (size := fields.pop("size", "auto")) != "auto":
+        if not (match := re.fullmatch(r"([0-9]{1,5})x([0-9]{1,5})", str(size))):
+            raise bad("size", f"is {size!r:.80}, but must be WIDTHxHEIGHT, such as 1280x720.")
+        fields["width"], fields["height"] = int(match[1]), int(match[2])
+
+
+def _take_domain(fields: dict[str, Any]) -> None:
+    if "domain_name" in fields or "domain_id" in fields:
+        if "resolution" in fields:  # For actions, vLLM-Omni takes it as another name of `image_size`.
+            fields.setdefault("image_size", fields.pop("resolution"))
+        if (number := fields.pop("domain_id", None)) is not None:
+            names = [name for name, embodiment in EMBODIMENTS.items() if str(embodiment.domain) == str(number)]
+            if not names or fields.setdefault("domain_name", names[0]) not in names:
+                raise bad("domain_id", f"is {number!r:.80}, which is no known domain, or not that of domain_name.")

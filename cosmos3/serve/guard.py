@@ -1,0 +1,52 @@
+"""What every request passes before it reaches a route: the key, the origin and the body's size."""
+
+import base64
+import hmac
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cosmos3.serve.errors import ApiError
+from cosmos3.serve.settings import Settings
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self.app, self.key, self.limit = app, settings.api_key, settings.limits.body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == "/health":
+            return await self.app(scope, receive, send)
+        if refusal := self._refusal(Headers(scope=scope)):
+            return await refusal.response()(scope, receive, send)
+        size = 0
+
+        async def counted() -> Message:  # A chunked body declares no length.
+            nonlocal size
+            message = await receive()
+            if (size := size + len(message.get("body", b""))) > self.limit:
+                raise self._too_large()
+            return message
+
+        await self.app(scope, counted, send)
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
+        if self.key and not hmac.compare_digest(_key_in(headers.get("authorization", "")), self.key.encode()):
+            return ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        # Any page that the operator visits may post a form or open a WebSocket to loopback.
+        if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
+            return ApiError(403, "Pages from another origin may not use this server.")
+        return self._too_large() if int(headers.get("content-length", 0)) > self.limit else None
+
+    def _too_large(self) -> ApiError:
+        return ApiError(413, f"The body is over the limit of {self.limit:,} bytes.")
+
+
+def _key_in(authorization: str) -> bytes:
+    """OpenAI's clients say Bearer, openpi's says Api-Key, and a browser sends the key as a password."""
+    scheme, _, value = authorization.encode("latin-1").partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(value).partition(b":")[2]
+    return value if scheme.lower() in (b"bearer", b"api-key") else b""

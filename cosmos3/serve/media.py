@@ -1,0 +1,100 @@
+"""The only way by which a request's media reaches the server: sent with it, or from where the operator allowed."""
+
+import base64
+import http.client
+import io
+import re
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+from cosmos3.errors import InputError
+from cosmos3.media.fetch import MAX_DOWNLOAD_SECONDS, MAX_SILENCE_SECONDS
+from cosmos3.request.layers import is_url
+from cosmos3.serve.errors import ApiError, bad
+from cosmos3.serve.settings import Settings
+
+IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")
+
+
+@dataclass(frozen=True)
+class Inbox:
+    """One request's files. They are named for their fields, so no name that a user chose becomes a path."""
+
+    settings: Settings
+    folder: Path
+
+    def take(self, source: Any, param: str, name: str | None = None, suffix: str | None = None) -> str:
+        """Copy an upload, a data URL, a URL or a path into the folder, and return the copy's name."""
+        path, limit = self.folder / (name or param), self.settings.limits.body_bytes
+        deadline = time.monotonic() + MAX_DOWNLOAD_SECONDS
+        try:
+            with self._open(source, param) as stream, path.open("wb") as file:
+                while data := getattr(stream, "read1", stream.read)(2**20):
+                    if file.tell() + len(data) > limit:
+                        raise ApiError(413, f"{param} is over the limit of {limit:,} bytes.", param)
+                    if time.monotonic() > deadline:
+                        raise bad(param, f"takes over {MAX_DOWNLOAD_SECONDS:.0f} seconds to read. Upload it.")
+                    file.write(data)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise bad(param, f"cannot be read ({getattr(error, 'strerror', None) or error}).") from None
+        with path.open("rb") as file:
+            head = file.read(12)
+        # The layers below tell an image from a video by the suffix, and then go by the content.
+        suffix = suffix or (".png" if head.startswith(IMAGE_MAGIC) or head[8:] == b"WEBP" else ".mp4")
+        return path.rename(path.with_name(path.name + suffix)).name
+
+    @contextmanager
+    def hidden(self, warnings: list[str], param: str | None = None) -> Iterator[None]:
+        """Keep the folder out of messages, which then name the field."""
+        try:
+            yield
+        except (InputError, ApiError) as error:
+            failure = ApiError.of(InputError(self._hide(str(error))) if isinstance(error, InputError) else error)
+            raise ApiError(failure.status, self._hide(failure.message), param or failure.param) from None
+        warnings[:] = dict.fromkeys(map(self._hide, warnings))
+
+    def _hide(self, text: str) -> str:
+        """The copy's suffix is our guess, so it goes too."""
+        return re.sub(rf"{re.escape(str(self.folder))}/([\w.]+)\.\w+", r"\1", text)
+
+    def _open(self, source: Any, param: str) -> IO[bytes]:
+        if hasattr(source, "file"):
+            return source.file
+        if not isinstance(source, str):
+            raise bad(param, "must be an upload or a URL.")
+        if source.startswith("data:"):
+            header, _, data = source.partition(",")
+            if not header.endswith(";base64"):
+                raise bad(param, "must be a data URL in base64.")
+            return io.BytesIO(base64.b64decode(data))
+        if is_url(source):
+            self._check_host(source, param)
+            return urllib.request.build_opener(_Redirects(self, param)).open(source, timeout=MAX_SILENCE_SECONDS)
+        local = urllib.request.url2pathname(urlsplit(source).path) if source.startswith("file:") else source
+        path = Path(local).resolve()  # Through links and `..`, before the comparison.
+        if not any(path.is_relative_to(folder.resolve()) for folder in self.settings.allowed_folders):
+            raise bad(param, "is a path outside the folders of --allowed-local-media-path. Upload the file.")
+        if not path.is_file():
+            raise bad(param, "names no file.")
+        return path.open("rb")
+
+    def _check_host(self, url: str, param: str) -> None:
+        parts, allowed = urlsplit(url), {host.lower() for host in self.settings.allowed_hosts}
+        plain = is_url(url) and "@" not in parts.netloc  # Parsers disagree on where a host after `@` begins.
+        if not plain or allowed.isdisjoint((parts.hostname, parts.netloc.lower())):
+            raise bad(param, "is on a host that is not in --allowed-media-domains. Upload the file.")
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def __init__(self, inbox: Inbox, param: str) -> None:
+        self.inbox, self.param = inbox, param
+
+    def redirect_request(self, *request: Any) -> urllib.request.Request | None:
+        self.inbox._check_host(request[-1], self.param)
+        return super().redirect_request(*request)

@@ -1,0 +1,124 @@
+"""From a request's fields to its media: resolved, held to the limits, upsampled if asked, and run."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastapi import Request as HttpRequest
+from PIL import Image
+
+from cosmos3.engine.interface import Media, MediaOrder, Order, Overloaded, Progress, TextOrder
+from cosmos3.engine.upsample import caption_order, take_upsampling, with_caption
+from cosmos3.errors import collect_warnings, warn
+from cosmos3.media.read import read_image, read_video
+from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
+from cosmos3.request.layers import Layer, media_kind, parse_layer, stack
+from cosmos3.request.resolve import resolve
+from cosmos3.request.schema import ACTION_MODES, Request
+from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
+from cosmos3.serve.media import Inbox
+from cosmos3.serve.service import Run, Service
+from cosmos3.serve.settings import Limits
+
+
+@dataclass
+class Rendering:
+    service: Service
+    inbox: Inbox
+    order: MediaOrder
+    caption: TextOrder | None  # Runs first, and rewrites the prompt.
+    warnings: list[str]
+    wants_guardrails: bool = False
+    http: HttpRequest | None = None
+    run: Run | None = None
+
+    async def place(self, order: Order | None = None, patiently: bool = False) -> None:
+        """Raises what the engine refuses. Work that was accepted before waits `patiently` for room in the queue."""
+        while True:
+            self.run = Run(self.service.client, self.http)
+            try:
+                return await self.run.place([order or self.caption or self.order])
+            except Overloaded:
+                if not patiently:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS / 10)
+
+    async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Media]:
+        assert self.run is not None
+        if self.caption is not None:
+            self.order = with_caption(self.order, *await self.run.finish())
+            await self.place(self.order, patiently=True)
+        with self.inbox.hidden(self.warnings):
+            outputs = await self.run.finish(on_progress)
+            self.warnings += [warning for ended in self.run.ended.values() for warning in ended.warnings]
+        if self.wants_guardrails and not outputs[0].record["run"]["guardrails"]:
+            self.warnings.append("guardrails has no effect: this server runs without them.")
+        return outputs
+
+    def cancel(self) -> None:
+        if self.run is not None:
+            self.run.cancel()
+
+
+def plan(service: Service, given: Mapping[str, Any], inbox: Inbox, warnings: list[str], **options: Any) -> Rendering:
+    """`given` is as `translate` returns it, and `options` are the order's. It reads media, so it blocks."""
+    fields = dict(given)
+    with inbox.hidden(warnings), collect_warnings(warnings):
+        upsampling, guardrails = take_upsampling(fields, SOURCE), fields.pop("guardrails", None)
+        if guardrails not in (None, True, False):
+            raise bad("guardrails", "must be true or false.")
+        fields |= service.choose_adapter(fields.pop("model", None), fields.pop("lora", None))
+        seconds, sound_seconds = (_duration(fields, name) for name in ("seconds", "sound_duration"))
+        layer = stack([service.settings.defaults, parse_layer(fields | {"name": SOURCE}, SOURCE, inbox.folder)], SOURCE)
+        if seconds is not None and "num_frames" not in fields:
+            fps = (service.checkpoint.profile.defaults.fields | layer.fields).get("fps", 24)
+            layer = stack([layer, parse_layer({"num_frames": max(round(seconds * fps), 1)}, SOURCE)], SOURCE)
+        request, inputs = _resolve(service, layer, is_sized={"width", "height"} <= fields.keys())
+        if sound_seconds is not None and abs(sound_seconds * request.fps - request.num_frames) > 1:
+            warn("sound_duration has no effect: the sound is as long as the video.")
+        order = MediaOrder(request, inputs, guardrails=guardrails is not False, **options)
+        caption = None if upsampling is None else caption_order(order, upsampling)
+    return Rendering(service, inbox, order, caption, warnings, wants_guardrails=guardrails is True)
+
+
+def check_limits(request: Request, limits: Limits) -> None:
+    for param, value, limit, unit in (
+        ("size", (request.height or 0) * (request.width or 0), limits.pixels, "pixels"),
+        ("num_frames", request.num_frames, limits.frames, "frames"),
+        ("num_video_frames_per_chunk", request.chunk_frames, limits.frames, "frames"),
+        ("num_inference_steps", request.num_inference_steps, limits.steps, "steps"),
+    ):
+        if value > limit:
+            raise bad(param, f"asks for {value:,} {unit}, but this server's limit is {limit:,}.")
+
+
+def _resolve(service: Service, layer: Layer, is_sized: bool) -> tuple[Request, Inputs]:
+    limits, path, inputs, in_memory = service.settings.limits, layer.fields.get("vision_path"), Inputs(), None
+    if is_sized and path is not None and media_kind(path) == "image":  # vLLM-Omni stretches it to the size.
+        size = (layer.fields["width"], layer.fields["height"])
+        inputs, in_memory = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)]), "image"
+        spent = ("vision_path", "width", "height") if layer.fields.get("mode") in ACTION_MODES else ("vision_path",)
+        layer = replace(layer, fields={name: value for name, value in layer.fields.items() if name not in spent})
+    request = resolve(layer, "http", service.checkpoint.profile, in_memory)
+    if not request.hints:  # Transfer's length is its control video's, and it is read a frame at a time.
+        check_limits(request, limits)
+    if path is not None and media_kind(path) == "video" and not request.hints:
+        pixels = frames_needed(request) * math.prod(read_video(path, 1)[0].size)
+        if pixels > limits.input_pixels:
+            raise bad("input_reference", f"takes {pixels:,} pixels, but the limit is {limits.input_pixels:,}.")
+    request, inputs = read_inputs(request, service.checkpoint, inputs)
+    check_limits(request, limits)  # Some modes take their size from the media.
+    return request, inputs
+
+
+def _duration(fields: dict[str, Any], name: str) -> float | None:
+    if (value := fields.pop(name, None)) is None:
+        return None
+    try:
+        if 0 < (seconds := float(value)) < 1e6:
+            return seconds
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise bad(name, f"is {value!r:.80}, but must be a positive number.")

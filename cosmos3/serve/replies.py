@@ -1,0 +1,106 @@
+"""Completions in OpenAI's two shapes, whole or as server-sent events."""
+
+import json
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from cosmos3.engine.interface import Completion, Piece, Token
+from cosmos3.serve.bodies import ChatBody, TextBody
+from cosmos3.serve.calls import CallReader
+from cosmos3.serve.errors import ApiError
+from cosmos3.serve.service import Run
+
+
+class Reply:
+    """For /v1/completions."""
+
+    prefix, kind, streamed_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: TextBody, model: str, has_logprobs: bool) -> None:
+        self.body, self.has_logprobs = body, has_logprobs
+        self.head = {"id": f"{self.prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+        self._offsets: dict[int, int] = defaultdict(int)
+
+    async def whole(self, run: Run) -> dict[str, Any]:
+        outputs = await run.finish()
+        choices = [self.choice(index, output) for index, output in enumerate(outputs)]
+        return self.head | {"object": self.kind, "choices": choices, "usage": self._usage(run)}
+
+    async def stream(self, run: Run) -> AsyncIterator[str]:
+        head, with_usage = self.head | {"object": self.streamed_kind}, self.body.stream_options.include_usage
+        try:
+            async for event in run.events():
+                if isinstance(event, Piece):
+                    choice = self.choice(run.ids.index(event.id) * self.body.n + event.index, event)
+                    yield _event(head | {"choices": [choice]} | ({"usage": None} if with_usage else {}))
+            if with_usage:
+                yield _event(head | {"choices": [], "usage": self._usage(run)})
+        except ApiError as error:  # The status line has been sent.
+            yield _event(error.body)
+        yield "data: [DONE]\n\n"
+
+    def choice(self, index: int, part: Piece | Completion) -> dict[str, Any]:
+        logprobs = self.logprobs(index, part.tokens) if self.has_logprobs else None
+        return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+
+    def logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(token.text)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                None if token.logprob is None else {t.text: t.logprob for t in (*token.likeliest, token)}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+    def _usage(self, run: Run) -> dict[str, Any]:
+        orders: list[Sequence[Completion]] = [ended.outputs for ended in run.ended.values()]
+        prompt = sum(choices[0].prompt_tokens for choices in orders)
+        written = sum(choice.completion_tokens for choices in orders for choice in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": sum(choices[0].cached_tokens for choices in orders)},
+        }
+
+
+class ChatReply(Reply):
+    prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, model: str, has_logprobs: bool) -> None:
+        super().__init__(body, model, has_logprobs)
+        self._readers: dict[int, CallReader] = defaultdict(lambda: CallReader(body))
+
+    def choice(self, index: int, part: Piece | Completion) -> dict[str, Any]:
+        message: dict[str, Any] = {} if index in self._readers else {"role": "assistant"}
+        reader = self._readers[index]
+        content = reader.read(part.text, is_last=part.finish_reason is not None)
+        message["content"] = content or (None if reader.calls or reader.is_forced else "")
+        if reader.calls:
+            message["tool_calls"] = [{"index": i, **call} for i, call in enumerate(reader.calls)]
+        return {
+            "index": index,
+            "delta" if isinstance(part, Piece) else "message": message,
+            "logprobs": self.logprobs(index, part.tokens) if self.has_logprobs else None,
+            "finish_reason": "tool_calls" if reader.calls else part.finish_reason,
+        }
+
+    def logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
+        def scored(token: Token) -> dict[str, Any]:
+            return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+
+        known = [token for token in tokens if token.logprob is not None]
+        return {"content": [scored(token) | {"top_logprobs": list(map(scored, token.likeliest))} for token in known]}
+
+
+def _event(value: dict[str, Any]) -> str:
+    return f"data: {json.dumps(value)}\n\n"

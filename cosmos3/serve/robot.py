@@ -1,0 +1,92 @@
+"""Robot policies over openpi's WebSocket protocol: msgpack observations in, action chunks out."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import torch
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from cosmos3.engine.interface import MediaOrder
+from cosmos3.errors import GenerationError, InputError
+from cosmos3.pipelines import droid
+from cosmos3.request.layers import parse_layer, stack
+from cosmos3.serve.errors import SOURCE, ApiError
+from cosmos3.serve.rendering import check_limits
+from cosmos3.serve.service import Run, Service
+
+
+class Dialect(NamedTuple):
+    answer: Callable[[np.ndarray], Any]
+    complaint: Callable[[str], Any]  # A text is sent as a text frame, which openpi's client raises.
+
+
+DIALECTS = {
+    "/": Dialect(lambda actions: {"action": actions}, lambda message: message),  # NVIDIA's RoboLab server.
+    "/v1/realtime/robot/openpi": Dialect(lambda actions: actions, lambda text: {"type": "error", "message": text}),
+}
+
+
+def robot_routes(service: Service) -> APIRouter:
+    router, settings, seeds = APIRouter(), service.settings, droid.seeds()
+
+    def order_for(observation: dict[str, Any], seed: int) -> MediaOrder:
+        given = stack([parse_layer({"seed": seed}, SOURCE), settings.defaults], SOURCE)
+        request, inputs = droid.observe(observation, service.checkpoint, given)
+        check_limits(request, settings.limits)
+        return MediaOrder(request, inputs, output="latents", timeout=settings.timeout)
+
+    async def respond(message: bytes | None, dialect: Dialect) -> Any:
+        observation = unpack(message)
+        if (endpoint := str(observation.get("endpoint", "infer"))) == "reset":  # No state is kept between calls.
+            return {"status": "reset successful"}
+        if endpoint != "infer":
+            raise InputError(f"endpoint is {endpoint!r:.80}, but must be 'infer' or 'reset'.")
+        order, run = await asyncio.to_thread(order_for, observation, next(seeds)), Run(service.client)
+        await run.place([order])
+        [media] = await run.finish()
+        return dialect.answer(droid.actions(order.request, torch.from_numpy(media.action)))
+
+    async def converse(socket: WebSocket) -> None:
+        dialect = DIALECTS[socket.scope["route"].path]
+        await socket.accept()
+        with suppress(WebSocketDisconnect):
+            await socket.send_bytes(pack({"model": settings.name, "image_resolution": droid.IMAGE_SIZE}))
+            while (message := await socket.receive())["type"] == "websocket.receive":
+                try:
+                    reply = await respond(message.get("bytes"), dialect)
+                except (ApiError, InputError, GenerationError) as error:
+                    reply = dialect.complaint(ApiError.of(error).message)
+                await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
+
+    for path in DIALECTS:
+        router.add_api_websocket_route(path, converse)
+    return router
+
+
+def pack(value: Any) -> bytes:
+    def as_map(array: np.ndarray) -> dict[bytes, Any]:
+        return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
+
+    return msgpack.packb(value, default=as_map)
+
+
+def unpack(message: bytes | None) -> dict[str, Any]:
+    def as_array(value: dict[Any, Any]) -> Any:
+        if b"__npgeneric__" in value:
+            return value[b"data"]
+        if b"__ndarray__" not in value:
+            return value
+        if (dtype := np.dtype(value[b"dtype"])).kind not in "buif":  # Objects would be pointers that the client chose.
+            raise ValueError(f"an array holds {dtype}, not numbers")
+        return np.frombuffer(value[b"data"], dtype).reshape(value[b"shape"]).copy()
+
+    try:
+        if not isinstance(observation := msgpack.unpackb(message, object_hook=as_array), dict):
+            raise ValueError("it is not a map")
+    except (ValueError, TypeError, KeyError, SyntaxError, OverflowError, msgpack.UnpackException) as error:
+        raise InputError(f"The message is not an observation in binary msgpack ({error!s:.200}).") from None
+    return observation

@@ -1,0 +1,31 @@
+"""What the operator decides."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cosmos3.request.layers import Layer
+from cosmos3.request.sampling import DEFAULT_MAX_TOKENS
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 128 * 2**20  # Also of a WebSocket message, and of each file or URL that a request names.
+    pixels: int = 1920 * 1088  # Of one generated frame.
+    input_pixels: int = 250_000_000  # Of all the frames that are read from a request's media.
+    frames: int = 401
+    steps: int = 200
+    n: int = 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str  # The model's, in requests and replies.
+    keep_seconds: float = 24 * 3600  # How long a job stays after it has ended.
+    timeout: float = 600  # Of requests that wait for their answer. Jobs have none.
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    api_key: str | None = field(default=None, repr=False)
+    lora_folder: Path | None = None
+    allowed_folders: tuple[Path, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    defaults: Layer = field(default_factory=lambda: Layer("the server's defaults"))

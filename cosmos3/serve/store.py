@@ -1,0 +1,106 @@
+"""Video jobs on disk: a row in SQLite, and a folder with the inputs and the result."""
+
+import json
+import re
+import secrets
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cosmos3.errors import InputError
+
+FORMAT_VERSION = 1
+ID = re.compile(r"video_gen_[0-9a-f]{32}")
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    fields TEXT NOT NULL,     -- JSON: the request, with its seed, and its files by their names in the folder
+    view TEXT NOT NULL,       -- JSON: the job as clients see it
+    crashes INTEGER NOT NULL, -- how often the server died while it ran
+    expires REAL              -- null until it has ended
+)
+"""
+LIVE = "(expires IS NULL OR expires > :now)"
+
+
+@dataclass
+class Job:
+    id: str
+    fields: dict[str, Any]
+    view: dict[str, Any]
+    crashes: int = 0
+    expires: float | None = None
+
+
+class Store:
+    """One thread uses it at a time. A change is on the disk when its method returns."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, path = root.absolute(), root / "jobs.sqlite3"
+        try:
+            root.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self.db = sqlite3.connect(path, timeout=1, isolation_level=None, check_same_thread=False)
+            # The lock lasts until the process ends, however it ends, and keeps a second server from the same jobs.
+            self.db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+            [version] = self.db.execute("PRAGMA user_version").fetchone()
+            if version not in (0, FORMAT_VERSION):
+                self.db.close()
+                raise InputError(f"{path}: has format version {version}, but this release reads {FORMAT_VERSION}.")
+            self.db.executescript(f"PRAGMA journal_mode = WAL; {SCHEMA}; PRAGMA user_version = {FORMAT_VERSION}")
+        except (sqlite3.Error, OSError) as error:
+            raise InputError(f"{path}: cannot be used ({error}). Is it another server's? Set --jobs-dir.") from None
+        known = {id for (id,) in self.db.execute("SELECT id FROM jobs")}
+        for folder in root.iterdir():
+            if ID.fullmatch(folder.name) and folder.name not in known:  # Its request was never answered.
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def new_folder(self) -> Iterator[Path]:
+        """Its name is a new id. It stays if a job of that id is added meanwhile."""
+        (folder := self.root / f"video_gen_{secrets.token_hex(16)}").mkdir()
+        try:
+            yield folder
+        finally:
+            if self.get(folder.name) is None:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def add(self, job: Job) -> None:
+        values = (job.id, json.dumps(job.fields), json.dumps(job.view))
+        self.db.execute("INSERT INTO jobs (id, fields, view, crashes) VALUES (?, ?, ?, 0)", values)
+
+    def update(self, job: Job) -> None:
+        values = (json.dumps(job.view), job.crashes, job.expires, job.id)
+        self.db.execute("UPDATE jobs SET view = ?, crashes = ?, expires = ? WHERE id = ?", values)
+
+    def get(self, id: str) -> Job | None:
+        return next(iter(self._select("id = :id", id=id)), None)
+
+    def page(self, after: str | None, limit: int, newest_first: bool) -> list[Job]:
+        beyond = f"number {'<' if newest_first else '>'} (SELECT number FROM jobs WHERE id = :after)"
+        order = f"ORDER BY number {'DESC' if newest_first else ''} LIMIT :limit"
+        return self._select(f"(:after IS NULL OR {beyond}) {order}", after=after, limit=limit)
+
+    def unfinished(self) -> list[Job]:
+        return self._select("expires IS NULL ORDER BY number")
+
+    def delete(self, id: str) -> None:
+        self.db.execute("DELETE FROM jobs WHERE id = ?", (id,))
+        shutil.rmtree(self.root / id, ignore_errors=True)
+
+    def expire(self) -> None:
+        for (id,) in self.db.execute(f"SELECT id FROM jobs WHERE NOT {LIVE}", {"now": time.time()}).fetchall():
+            self.delete(id)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def _select(self, clause: str, **values: Any) -> list[Job]:
+        query = f"SELECT id, fields, view, crashes, expires FROM jobs WHERE {LIVE} AND {clause}"
+        rows = self.db.execute(query, values | {"now": time.time()})
+        return [Job(id, json.loads(fields), json.loads(view), *rest) for id, fields, view, *rest in rows]

@@ -1,0 +1,100 @@
+"""OpenAI's chat and completion routes."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from cosmos3.engine.interface import TextOrder
+from cosmos3.errors import InputError, collect_warnings
+from cosmos3.request.layers import parse_layer, stack
+from cosmos3.request.resolve import resolve
+from cosmos3.request.sampling import Sampling, parse_sampling
+from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, parse_body
+from cosmos3.serve.calls import call_schema, forced_tools
+from cosmos3.serve.conversation import read_conversation
+from cosmos3.serve.errors import SOURCE, ApiError, bad
+from cosmos3.serve.media import Inbox
+from cosmos3.serve.replies import ChatReply, Reply
+from cosmos3.serve.service import Run, Service, read_json, warnings_header
+from cosmos3.serve.store import Store
+
+
+def text_routes(service: Service, store: Store) -> APIRouter:
+    router, settings = APIRouter(), service.settings
+
+    async def answer(
+        request: Request, reply: Reply, prompts: Sequence[Any], sampling: Sampling, warnings: Sequence[str] = ()
+    ) -> Response:
+        body = reply.body
+        options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
+        orders = [TextOrder(prompt, sampling, body.n, timeout=settings.timeout, **options) for prompt in prompts]
+        run = Run(service.client, request)
+        try:
+            await run.place(orders)
+        except InputError as error:
+            if not str(error).startswith("json_schema"):
+                raise
+            param = "tools" if body.response_format.type == "text" else "response_format"
+            raise ApiError(400, f"{param}: {error}", param) from None
+        if body.stream:
+            return StreamingResponse(reply.stream(run), 200, warnings_header(warnings), "text/event-stream")
+        return JSONResponse(await reply.whole(run), headers=warnings_header(warnings))
+
+    @router.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body, rest = parse_body(ChatBody, await read_json(request))
+        if body.top_logprobs is not None and not body.logprobs:
+            raise bad("top_logprobs", "needs logprobs to be true.")
+        forced, warnings = forced_tools(body), list[str]()
+        sampling = _sampling(service, body, rest | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None})
+        if forced and sampling.json_schema is not None:
+            raise bad("response_format", "cannot be followed, as tool_choice forces a call. Keep one.")
+        if body.tools and sampling.echo:
+            raise bad("echo", "cannot be used with tools.")
+        if forced:
+            sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
+        with store.new_folder() as folder, collect_warnings(warnings):
+            conversation = await asyncio.to_thread(read_conversation, body, Inbox(settings, folder), warnings)
+        reply = ChatReply(body, body.model or settings.name, body.logprobs)
+        return await answer(request, reply, [conversation], sampling, warnings)
+
+    @router.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body, rest = parse_body(CompletionBody, await read_json(request))
+        sampling = _sampling(service, body, rest)
+        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
+        if len(prompts) * body.n > settings.limits.n:
+            raise bad("prompt", f"and n ask for more than {settings.limits.n} choices. Send fewer.")
+        reply = Reply(body, body.model or settings.name, sampling.logprobs is not None)
+        return await answer(request, reply, prompts, sampling)
+
+    return router
+
+
+def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Sampling:
+    service.check_n(body.n)
+    if internal := rest.keys() & {"json_schema", "default_max_tokens"}:
+        raise bad(internal.pop(), "is not a field of this route. Use response_format and max_tokens.")
+    fields, spelled = rest | {"default_max_tokens": service.settings.max_tokens}, {}
+    if body.max_completion_tokens is not None:
+        fields["max_tokens"], spelled["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
+    if (wanted := body.response_format).type == "json_object":
+        fields["json_schema"] = {"type": "object"}
+    elif wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise bad("response_format", "has the type json_schema, but no json_schema.")
+        fields["json_schema"] = wanted.json_schema.content
+    return parse_sampling(fields, SOURCE, spelled)
+
+
+def _reasoner(service: Service, body: TextBody) -> str | None:
+    """Of a policy, text needs only the reasoner's precision."""
+    given = parse_layer({"additional_config": body.extra_params}, SOURCE)
+    if "policy" in given.fields:
+        resolve(given, "http", service.checkpoint.profile)  # Refuses a policy on dense weights.
+    policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")
+    return policy and policy.reasoner
