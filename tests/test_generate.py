@@ -150,6 +150,19 @@ def test_predicted_actions_are_saved_ready_to_be_fed_back(generate):
     assert read("again.action.json") == read("a.action.json") and "no effect" not in done.err
 
 
+def test_a_transfer_saves_its_control_and_its_record_reproduces_it(generate):
+    save_video("depth.mp4", control := np.stack(oracle.frames(7, 32, 32)), lossless=True)
+    fields = {"depth": {"control_path": "depth.mp4"}, "num_video_frames_per_chunk": 5, "height": 32, "width": 32}
+    sample = ("-i", write("a.json", fields | {"prompt": "a", "num_steps": 1}))
+    assert generate(*sample).code == 0 and "skipped 1" in generate(*sample).err
+    assert read("outputs/a/sample_outputs.json")["outputs"][0]["files"] == ["vision.mp4", "control_depth.mp4"]
+    assert np.abs(play("outputs/a/control_depth.mp4", 32, 32)[0] - control.astype(int)).mean() < 8
+    done = generate("-i", "outputs/a/sample_args.json", "-o", "again.mp4", "--no-guardrails")
+    assert done.err == "" and Path("again.mp4").read_bytes() == Path("outputs/a/vision.mp4").read_bytes()
+    save_video("depth.mp4", control[:5])
+    assert "made again" in generate(*sample).err and len(decode("outputs/a/vision.mp4")) == 5
+
+
 def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(generate, monkeypatch):
     assert "step" not in generate("--prompt", "a", *QUICK, "-o", "a.mp4").err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)

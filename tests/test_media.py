@@ -18,7 +18,7 @@ from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.media import fetch, read
 from cosmos3.media.atomic import atomic, atomic_group, check_writable
 from cosmos3.media.pixels import as_frames, cover, stretch
-from cosmos3.media.read import read_image, read_video, video_timing
+from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.media.write import Clip, Sound, encode
 
 COLOURS = np.array([[220, 30, 30], [30, 200, 60], [40, 60, 230], [128, 128, 128]], np.uint8)
@@ -175,7 +175,7 @@ def test_an_even_video_is_read_frame_for_frame(tmp_path, name):
     options = {"a.gif": ("-pix_fmt", "gray"), "a.avi": ("-c:v", "libx264")}.get(name, ())
     path = save_video(tmp_path / name, greys(25), *options, fps=24)
     with warnings.catch_warnings(action="error"):
-        assert numbers(read_video(path, 100)) == list(range(25))
+        assert numbers(video_frames(path)) == list(range(25))
         assert numbers(read_video(path, 3)) == [0, 1, 2]
         assert numbers(read_video(path, 3, "last")) == [22, 23, 24]
     assert video_timing(path).fps == pytest.approx(24, rel=0.01)
@@ -187,13 +187,13 @@ def test_a_variable_frame_rate_is_evened_out(tmp_path):
     path = save_video(tmp_path / "a.mp4", greys(10), *dropped)
     assert numbers(play(path, 32, 48)[0]) == [0, 1, 5, 6, 7, 8, 9]
     with pytest.warns(Cosmos3Warning, match="variable frame rate"):
-        assert numbers(read_video(path, 100)) == [0, 1, 1, 5, 6, 8, 9]  # At times 0, 1.5, 3, ... 9.
+        assert numbers(video_frames(path)) == [0, 1, 1, 5, 6, 8, 9]  # At times 0, 1.5, 3, ... 9.
     assert video_timing(path).fps == pytest.approx(10 / 1.5, rel=0.06)
 
 
 def test_a_trimmed_video_starts_where_a_player_starts_it(tmp_path):
     ffmpeg("-ss", 0.5, "-i", save_video(tmp_path / "a.mp4", greys(12)), "-c", "copy", path := tmp_path / "cut.mp4")
-    assert numbers(read_video(str(path), 100)) == numbers(play(path, 32, 48)[0]) == list(range(5, 12))
+    assert numbers(video_frames(str(path))) == numbers(play(path, 32, 48)[0]) == list(range(5, 12))
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])

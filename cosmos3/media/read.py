@@ -53,7 +53,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
 
 
 def read_video(location: str, count: int, keep: str = "first") -> list[Image.Image]:
-    """The first or last `count` frames, or all of them if there are fewer."""
+    """The first or last `count` frames. If there are fewer, the caller makes up the rest by repeating the last."""
     images = []
     for image in video_frames(location, slice(count) if keep == "first" else slice(-count, None)):
         images.append(image)
@@ -62,6 +62,8 @@ def read_video(location: str, count: int, keep: str = "first") -> list[Image.Ima
                 f"{location}: {len(images)} frames of {image.width}x{image.height} are over the limit of "
                 f"{MAX_HELD_PIXELS:,} pixels at once. Scale it down."
             )
+    if len(images) < count:
+        warn(f"{location}: has {len(images)} frame(s), but {count} are needed, so its last frame is repeated.")
     return images
 
 

@@ -17,11 +17,13 @@ from cosmos3.api.output import clip_of
 from cosmos3.api.run import run
 from cosmos3.checkpoint.load import Model
 from cosmos3.media.pixels import to_bytes
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.request.schema import Request
 from cosmos3.tools.destinations import Job
 from cosmos3.tools.planning import input_digests
 
 MAX_WAITING_BYTES = 256 * 2**20  # Of frames that are decoded but not yet encoded.
+CONTROL_FRAMES_AT_ONCE = 32
 
 
 def generate_all(model: Model, jobs: Sequence[Job], guardrail: Guardrail) -> int:
@@ -92,7 +94,8 @@ class _Batch:
     def generate(self, job: Job, progress: dict[str, Any]) -> None:
         try:
             digests = input_digests(job.request)  # Again, as the plan may be hours old.
-            result, record = run(self.model, *read_inputs(job.request, self.model.checkpoint), self.guardrail, progress)
+            request, inputs = read_inputs(job.request, self.model.checkpoint)
+            result, record = run(self.model, request, inputs, self.guardrail, progress)
         except Exception as error:
             self._fail(job, error)
             return
@@ -102,10 +105,11 @@ class _Batch:
             self._encoding.result()  # One clip at a time bounds the memory.
         relay = Relay()
         clip = clip_of(relay.receive(), result.sound, record)
+        controls = {hint: clip_of(_control_frames(hint, request, inputs), None, record) for hint in request.hints}
 
         def encode() -> None:
             try:
-                job.write(clip, record, content)
+                job.write(clip, controls, record, content)
             except Exception as error:
                 self._fail(job, error)
             else:
@@ -126,6 +130,14 @@ class _Batch:
         message = str(error).removeprefix(f"{job.request.name}: ") or type(error).__name__
         job.write_failure(message, error)
         _say(f"error: {job.request.name} failed: {message}")
+
+
+def _control_frames(hint: str, request: Request, inputs: Inputs) -> Iterator[np.ndarray]:
+    """A control video as the model saw it."""
+    assert inputs.controls is not None
+    for start in range(0, request.num_frames, CONTROL_FRAMES_AT_ONCE):
+        indexes = range(request.num_frames)[start : start + CONTROL_FRAMES_AT_ONCE]
+        yield to_bytes(inputs.controls.pixels(hint, indexes, request) / 2 + 0.5)
 
 
 def _print_paths(job: Job) -> None:

@@ -4,9 +4,9 @@ import json
 import os
 import shutil
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -34,22 +34,25 @@ class Destination:
     record: Path
     summary: Path | None = None  # The framework's sample_outputs.json.
     actions: Path | None = None
+    controls: Mapping[str, Path] = field(default_factory=dict)  # By hint.
 
     @classmethod
-    def of(cls, output: Path, request: Request) -> "Destination":
+    def of(cls, output: Path, plan: Plan) -> "Destination":
         """`output` is one media file, or a folder that gets a subfolder for each sample, as in NVIDIA's framework."""
+        request, num_frames = plan.request, plan.record["num_frames"]
         if not names_a_file(output):
-            folder = output / request.name
-            media = folder / ("vision.jpg" if request.num_frames == 1 else "vision.mp4")
-            return cls(media, folder / "sample_args.json", folder / "sample_outputs.json")
-        check_format(output, request.num_frames, request.enable_sound)
+            folder, suffix = output / request.name, ".jpg" if num_frames == 1 else ".mp4"
+            controls = {hint: folder / f"control_{hint}{suffix}" for hint in request.hints}
+            record, summary = folder / "sample_args.json", folder / "sample_outputs.json"
+            return cls(folder / f"vision{suffix}", record, summary, controls=controls)
+        check_format(output, num_frames, request.enable_sound)
         actions = output.with_suffix(".action.json") if request.mode in PREDICTS_ACTIONS else None
         return cls(output, output.with_suffix(".json"), actions=actions)
 
     @property
     def paths(self) -> list[Path]:
         """In the order of writing. A run killed at any point leaves no output without its record."""
-        return [path for path in (self.record, self.actions, self.media, self.summary) if path is not None]
+        return list(filter(None, (self.record, self.actions, *self.controls.values(), self.media, self.summary)))
 
     def job(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Job | None":
         """What is left to do, if anything. Refuses to write where that would lose something."""
@@ -74,10 +77,11 @@ class Destination:
         if not stored:
             return "no run record says what made it"
         planned, then, now = plan.record, stored["run"], plan.record["run"]
-        # The same files may have moved; other files may give another size.
-        free = now["input_sha256"] if then.get("input_sha256") == now["input_sha256"] else plan.from_media
+        moved = then.get("input_sha256") == now["input_sha256"]  # Paths may differ, if they lead to the same bytes.
+        free = (*REPORT_KEYS, *(() if moved else plan.from_media))
         for key in dict.fromkeys([*planned, *stored]):
-            if key not in (*REPORT_KEYS, *free) and _field(stored, key) != planned.get(key):
+            old, new = {key: _field(stored, key)}, {key: planned.get(key)}
+            if key not in free and old != new and not (moved and _without_paths(old) == _without_paths(new)):
                 return f"was made with another {key}"
         # A record written by another release, or on another device, still matches.
         for key, noun in (("commit", "checkpoint"), ("dtype", "dtype")):
@@ -102,18 +106,20 @@ class Job:
     keeps_old: bool  # Its input files changed. The old result can no longer be made again, so it is set aside.
     siblings: dict[str, str]
 
-    def write(self, clip: Clip, record: dict[str, Any], content: dict[str, Any]) -> None:
+    def write(self, clip: Clip, controls: Mapping[str, Clip], record: dict[str, Any], content: dict[str, Any]) -> None:
         to = self.destination
+        clips = {to.media: clip} | {path: controls[hint] for hint, path in to.controls.items()}
         with atomic_group(to.paths) as scratch:
-            with scratch[to.media].open("wb") as file:
-                encode(clip, file, to.media.suffix)
+            for path, frames in clips.items():
+                with scratch[path].open("wb") as file:
+                    encode(frames, file, path.suffix)
             digests = self.siblings | {to.media.suffix.lower(): digest(scratch[to.media])}
             record = record | {"run": record["run"] | {"output_sha256": digests} | content}
             _dump(record, scratch[to.record])
             if to.actions is not None:
                 _dump(content["action"], scratch[to.actions])
             if to.summary is not None:
-                outputs = [{"content": content, "files": [to.media.name]}]
+                outputs = [{"content": content, "files": [path.name for path in clips]}]
                 _dump(_summary(record, "success", None, None, outputs), scratch[to.summary])
             if self.keeps_old:
                 self._set_aside()
@@ -167,9 +173,15 @@ def _read_record(path: Path) -> dict[str, Any]:
 
 def _field(record: dict[str, Any], key: str) -> Any:
     """Fields that a later release adds are absent from an older record; their defaults keep its meaning."""
-    if key in record or (field := Request.model_fields.get(key)) is None or field.is_required():
+    if key in record or (info := Request.model_fields.get(key)) is None or info.is_required():
         return record.get(key)
-    return to_jsonable_python(field.default)
+    return to_jsonable_python(info.default)
+
+
+def _without_paths(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_paths(inner) for key, inner in value.items() if not key.endswith("_path")}
 
 
 def _summary(

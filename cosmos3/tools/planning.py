@@ -59,11 +59,11 @@ class Planner:
         except InputError as error:
             # Readers of media know neither the sample file nor the field.
             text = str(error).removeprefix(f"{request.name}: ")
-            field = next((f"{name} " for name, path in media_of(request).items() if text.startswith(path)), "")
+            field = next((f"{name} " for name, path in request.media_paths.items() if text.startswith(path)), "")
             raise InputError(f"{source}: {field}{text}") from None
 
     def _plan(self, request: Request, source: str) -> Plan:
-        absent = self._absent(source, media_of(request))
+        absent = self._absent(source, request.media_paths)
         from_media = {} if absent else self._read_media(request)
         filled = request.model_copy(update=from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
@@ -72,7 +72,8 @@ class Planner:
         record = make_record(
             self.checkpoint, self.placement, precision, memory, precision.trace(), input_sha256=digests
         )
-        return Plan(request, record, frozenset(from_media))
+        unknown = dict.fromkeys(request.media_decides if absent else ())
+        return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]))
 
     def _absent(self, source: str, paths: dict[str, str]) -> list[str]:
         """A dry run fetches nothing, and makes do without the files that are not here."""
@@ -92,13 +93,8 @@ def plan_record(checkpoint: Checkpoint, placement: Placement, request: Request, 
     return Planner(checkpoint, placement, dry_run).request(request, request.name).record
 
 
-def media_of(request: Request) -> dict[str, str]:
-    names = ("vision_path", "action_path", "lora_path")
-    return {name: path for name in names if (path := getattr(request, name)) is not None}
-
-
 def input_files(request: Request) -> dict[str, Path]:
-    paths = media_of(request).items()
+    paths = request.media_paths.items()
     return {name: lora_file(path) if name == "lora_path" else local_file(path) for name, path in paths}
 
 
