@@ -50,6 +50,7 @@ def _plain_warnings() -> Iterator[None]:
             print(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Libraries address these to each other.
         warnings.simplefilter("always", Cosmos3Warning)
         warnings.showwarning = show
         yield
