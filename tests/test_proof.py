@@ -60,11 +60,17 @@ def test_an_engine_that_misreads_the_weights_fails(cli, checkpoints, monkeypatch
     assert done.code == 1 and "FAIL" in done.out
 
 
-def test_defaults_stored_in_a_checkpoint_do_not_disturb_the_comparison(editable, load):
+def test_stored_defaults_and_a_distilled_schedule_do_not_disturb_the_comparison(editable, load):
     path = editable("fp8")
     defaults = {"add_duration_template": False, "flow_shift": 3, "sigma_grid": "native", "fps": 8}
     (path / "cosmos3_defaults.json").write_text(json.dumps({"defaults": defaults}))
+    distilled = {"_class_name": "FlowMatchEulerDiscreteScheduler", "fixed_step_sampler_config": {"t_list": [1, 0.5]}}
+    (path / "scheduler" / "scheduler_config.json").write_text(json.dumps(distilled))
     assert compare_with_diffusers(load(path)._model).value < 1e-5
+
+
+def test_the_edge_architecture_passes(checkpoints, load):
+    assert compare_with_diffusers(load(checkpoints("edge") / "fp8")._model).value < 1e-5
 
 
 def test_a_dry_run_needs_no_weights(cli, editable):

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cosmos3.cli import options
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 
 if TYPE_CHECKING:
+    from cosmos3.checkpoint.config import Checkpoint
+    from cosmos3.checkpoint.device import Placement
     from cosmos3.request.files import Sample
     from cosmos3.tools.destinations import Job
     from cosmos3.tools.planning import Plan
@@ -66,9 +68,17 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if skipped := len(reasoning.records) - len(jobs) - len(reasoning.questions):
         print(f"skipped {skipped} sample(s) whose output already matches", file=sys.stderr)
-    unanswered = reasoning.answer(args.output)
+    return 1 if _make(args, checkpoint, placement, jobs, reasoning) else 0
+
+
+def _make(
+    args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, jobs: list[Job], reasoning: Reasoning
+) -> int:
+    """Return how many samples failed."""
+    if args.guardrails and reasoning.questions:
+        warn("--guardrails has no effect on reasoner samples: it checks only those that make media.")
     if not jobs:
-        return 1 if unanswered else 0
+        return reasoning.answer(args.output)
 
     from cosmos3.api.guardrail import Guardrail
     from cosmos3.checkpoint.load import Model
@@ -76,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
     guardrail = Guardrail.load(args.guardrails, device=placement.device)
     guardrail.screen([job.request for job in jobs])
-    return 1 if generate_all(Model(checkpoint, placement), jobs, guardrail) or unanswered else 0
+    return reasoning.answer(args.output) + generate_all(Model(checkpoint, placement), jobs, guardrail)
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:

@@ -1,12 +1,12 @@
 """Generating many samples: each is encoded while the next is denoised, and one that fails does not stop the others."""
 
 import errno
+import os
 import queue
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -141,10 +141,12 @@ def _control_frames(hint: str, request: Request, inputs: Inputs) -> Iterator[np.
 
 
 def _print_paths(job: Job) -> None:
-    with suppress(BrokenPipeError):  # The batch matters more than whoever stopped reading about it.
+    try:
         for path in filter(None, (job.destination.media, job.destination.actions)):
             tqdm.write(str(path), sys.stdout)
         sys.stdout.flush()
+    except BrokenPipeError:  # The batch matters more than whoever stopped reading about it.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _say(text: str) -> None:
