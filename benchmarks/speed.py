@@ -53,10 +53,7 @@ def beside_diffusers(case: str, call: dict[str, Any]) -> None:
 
 def step_by_format(call: dict[str, Any]) -> None:
     dense = None
-    for fmt, config in (
-        (Format.DENSE, None),
-        *((fmt, config) for fmt in (Format.INT8, Format.FP8, Format.NVFP4) for config in (A16, NATIVE)),
-    ):
+    for fmt, config in ((Format.DENSE, None), (Format.INT8, NATIVE), (Format.FP8, A16), (Format.NVFP4, A16)):
         marks: list[float] = []
 
         def mark(*_: object, marks: list[float] = marks) -> None:

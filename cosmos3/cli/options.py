@@ -23,7 +23,7 @@ FIELD_FLAGS = {
     "fps": "frames per second",
     "num_inference_steps": "denoising steps",
     "guidance_scale": "1 turns guidance off",
-    "step_cache": "skip steps while the velocity drifts by less than this; lossy, try 0.1",
+    "step_cache": "skip steps while the velocity drifts by less than this; lossy, try 0.2",
 }
 SHORT_FLAGS = {"num_inference_steps": ["--steps"], "guidance_scale": ["--guidance"]}
 

@@ -1,0 +1,67 @@
+"""What each format and policy costs on tiny-world, against its dense weights; and what the step cache costs.
+
+python -m benchmarks.quality [nvfp4] [fp8] [int8] [cache]
+"""
+
+import contextlib
+import io
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cosmos3.cli import main
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
+
+
+def cosmos3(*arguments: object) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        if main([str(argument) for argument in arguments]):
+            raise SystemExit(1)
+    return printed.getvalue()
+
+
+def compared(folder: Path, *arguments: object) -> list[dict[str, Any]]:
+    """Each held-out sample's figures, by policy."""
+    figures = json.loads(cosmos3("compare", "-i", HELD_OUT, "-o", folder / "page.html", "--json", *arguments))
+    return [sample["policies"] for sample in figures["samples"]]
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
+
+
+def policies(fmt: str, folder: Path) -> None:
+    model, tuned = folder / fmt, folder / "tuned.yaml"
+    cosmos3("quantize", "tiny-world", model, "--format", fmt, *(() if fmt == "int8" else ("-i", TUNING)))
+    pair = ("--model", model, "--reference", "tiny-world")
+    print(cosmos3("tune", *pair, "-i", TUNING, "--a16-steps", 6, "-o", tuned))
+    names = ("native", "3/3", str(tuned), "a16")
+    samples = compared(folder, *pair, "--policy", *names)
+    cells = [spread([sample[name]["psnr"] for sample in samples]) for name in names]
+    gains = [sample[str(tuned)]["psnr"] - sample["3/3"]["psnr"] for sample in samples]
+    print("| format | native | 3/3 | tuned | all-A16 | tuned less 3/3 |")
+    print(f"| {fmt.upper()} | {' | '.join(cells)} | {spread(gains)} |", flush=True)
+
+
+def cache(folder: Path) -> None:
+    """On the dense weights the reference is the very same run without the cache."""
+    names = ("cache=0.1", "cache=0.2")
+    samples = compared(folder, "--model", "tiny-world", "--policy", *names)
+    for name in names:
+        traces = [sample[name]["precision_trace"] for sample in samples]
+        skipped = statistics.fmean(trace.count("cached") / len(trace) for trace in traces)
+        scores = [sample[name]["psnr"] for sample in samples]
+        print(
+            f"{name}: {skipped:.0%} of the steps skipped, {spread(scores)} dB, at worst {min(scores):.1f}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("nvfp4", "fp8", "int8", "cache"):
+        with tempfile.TemporaryDirectory() as scratch:
+            cache(Path(scratch)) if part == "cache" else policies(part, Path(scratch))

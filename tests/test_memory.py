@@ -1,0 +1,133 @@
+import gc
+import weakref
+from dataclasses import replace
+
+import oracle
+import pytest
+import torch
+from helpers import ALL_A16, SMALL
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.meta_trace import CARDS, plan_and_trace
+from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
+from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
+from cosmos3.checkpoint import codecs
+from cosmos3.checkpoint.blocks import Blocks
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.device import Placement, parse_bytes
+from cosmos3.checkpoint.source import locate
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.memory import plan_memory
+from cosmos3.quant.formats import Format
+from cosmos3.request.layers import parse_layer
+from cosmos3.request.resolve import resolve
+
+
+@pytest.fixture(scope="module")
+def nano(tmp_path_factory):
+    write_configs(root := tmp_path_factory.mktemp("nano"), NANO, Format.FP8, WAN_VAE)
+    return open_checkpoint(locate(root))
+
+
+def arranged(monkeypatch, **changes):
+    monkeypatch.setattr(loop, "plan_memory", lambda *args: replace(plan_memory(*args), **changes))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_real_code_traced_at_720p_fits_the_card(card):
+    plan, traced = plan_and_trace(*CARDS[card])
+    assert traced <= parse_bytes(CARDS[card][2])
+    assert plan.peak_bytes == pytest.approx(traced, rel=0.15)
+
+
+@given(st.integers(1, 100), st.sampled_from(["256", "480", "720"]), st.sampled_from([1, 93, 189]))
+def test_a_plan_fits_or_names_a_budget_that_does(nano, gigabytes, tier, frames):
+    request = resolve(parse_layer({"resolution": tier, "num_frames": frames}, "test"), "files", nano.profile)
+
+    def plan(budget):
+        return plan_memory(nano, Placement.choose("cuda:99", None, budget), request)
+
+    try:
+        tight = plan(f"{gigabytes}GB")
+    except InputError as error:
+        enough = str(error).split("max_memory ")[1].split(";")[0]
+        assert gigabytes * 10**9 < parse_bytes(enough) >= plan(enough).peak_bytes
+    else:
+        assert tight.peak_bytes <= gigabytes * 10**9
+        assert tight.vae_tile is None or gigabytes < 16
+
+
+def test_a_dry_run_plans_for_another_card_from_configs_alone(nano, cli):
+    command = (
+        "generate",
+        "--model",
+        nano.source.root,
+        "--prompt",
+        "a",
+        "--dry-run",
+        "--device",
+        "cuda",
+        "--max-memory",
+    )
+    (large,), (small,) = cli(*command, "80GB").lines, cli(*command, "12GB").lines
+    assert small["peak_bytes"] <= 12e9 < large["peak_bytes"]
+    assert [plan["run"]["memory_plan"]["reasoner_stays"] for plan in (large, small)] == [True, False]
+    refused = cli(*command, "2GB")
+    assert (refused.code, "It would fit max_memory" in refused.err) == (2, True)
+
+
+def test_streaming_changes_nothing_and_chunks_almost_nothing(checkpoints, monkeypatch):
+    pipe = Cosmos3Pipeline.from_pretrained(checkpoints("b") / "nvfp4-mixed", enable_safety_checker=False)
+    call = oracle.CASES["sound"]
+    mixed, a16 = oracle.generate(pipe, **call), oracle.generate(pipe, **call, additional_config=ALL_A16)
+    arranged(monkeypatch, reasoner_stays=False, blocks_preparing=0, blocks_denoising=1, blocks_decoding=0)
+    assert torch.equal(oracle.generate(pipe, **call).video, mixed.video)
+    assert not any(blocks._resident for blocks in pipe._model.blocks.values())
+    arranged(monkeypatch, chunk_rows=5)
+    assert oracle.relative_l2(oracle.generate(pipe, **call, additional_config=ALL_A16).latents, a16.latents) < 1e-4
+
+
+def test_a_streamed_block_is_dropped_after_use():
+    alive = weakref.WeakSet()
+
+    def load(_):
+        alive.add(block := torch.nn.Identity())
+        return block
+
+    blocks, most = Blocks(12, load, torch.device("cpu")), 0
+    blocks.keep(2)
+    for _block in blocks:
+        most = max(most, len(alive))
+    del _block
+    gc.collect()
+    assert (most <= 2 + 3, len(alive)) == (True, 2)
+
+
+@given(st.integers(1, 90), st.integers(8, 32))
+def test_tile_weights_sum_to_one(length, tile):
+    total = torch.zeros(2 * length)
+    for start, weight in codecs._tiles(length, tile, 2):
+        total[2 * start : 2 * start + len(weight)] += weight
+    torch.testing.assert_close(total, torch.ones_like(total))
+
+
+def test_tiles_are_close_to_whole_frames_and_announced(load, monkeypatch):
+    pipe, call = load("tiny-world"), SMALL | {"height": 128, "width": 144, "seed": 0, "output_type": "pt"}
+    whole = pipe("A red ball falls.", **call).video
+    arranged(monkeypatch, vae_tile=12)
+    with pytest.warns(Cosmos3Warning, match="tiles"):
+        tiled = pipe("A red ball falls.", **call)
+    assert 0 < (tiled.video - whole).abs().mean() < 0.01
+    assert tiled.record["run"]["memory_plan"]["vae_tile"] == 12
+
+
+@pytest.mark.parametrize(("text", "size"), [("4GB", 4e9), ("1.5 gib", 1.5 * 2**30), (1000, 1000), ("512M", 512e6)])
+def test_sizes(text, size):
+    assert parse_bytes(text) == size
+
+
+@pytest.mark.parametrize("text", ["lots", "-1GB", "0", "4 parsecs"])
+def test_bad_sizes(text):
+    with pytest.raises(InputError, match="max_memory"):
+        parse_bytes(text)
