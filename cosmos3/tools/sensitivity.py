@@ -42,13 +42,13 @@ def measure(model: Model, request: Request, tick: Callable[[], object]) -> dict[
     count, units = request.num_inference_steps, layer_units(model.config, request.num_inference_steps)
     native = Precision(native=True, attention_8bit=request.attention_8bit)
     state = loop.prepare(model, *read_inputs(exact(model, request), model.checkpoint))
+    if state.total_steps != count:
+        raise InputError(f"{request.name}: runs in several chunks. Tune on a sample of one chunk.")
     fork_steps = sorted({int(position * count) for position in FORKS})
     # Layers are probed just after the first steps, which any policy protects: where native steps will matter most.
     layer_steps = [int(p * count) for p in (0.2, 0.35, 0.55)][: max(int(LAYER_BUDGET * count / len(units)), 1)]
     injected, forks, by_layer = [], [], []
     while not state.done:
-        if state.index == count:
-            raise InputError(f"{request.name}: runs in several chunks. Tune on a sample of one chunk.")
         base = loop.velocities(model, [state], A16)[0]
 
         def error_at(precision: Precision, base: list[Tensor] = base) -> float:
@@ -81,7 +81,7 @@ def _finish_with_one_native_step(
     request = state.request.model_copy(update={"policy": policy, "attention_8bit": attention_8bit})
     precision = replace(state.precision, request=request)
     fork = replace(state, precision=precision, solvers=copy.deepcopy(state.solvers), trace=list(state.trace))
-    while fork.error is None and fork.index < count:
+    while not fork.done:
         loop.step(model, [fork])
         tick()
     if fork.error is not None:
