@@ -1,0 +1,53 @@
+"""Write a model repository for Triton Inference Server."""
+
+import argparse
+from pathlib import Path
+
+from cosmos3.cli import options
+from cosmos3.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("repository", metavar="DIR", type=Path, help="the model repository, which may hold other models")
+    options.add_model(parser)
+    add("--name", default="cosmos3", help="the model's name in requests (default: cosmos3)")
+    add("--lora", action="append", default=[], metavar="NAME=PATH", help="serve this adapter under that name")
+    add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
+    options.add_placement(parser)
+    options.add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from cosmos3.checkpoint.config import open_checkpoint
+    from cosmos3.checkpoint.lora import read_adapters
+    from cosmos3.checkpoint.source import locate
+    from cosmos3.integrations.triton.repository import Options, write_model
+    from cosmos3.quant.tuned import write_policy
+    from cosmos3.request.hints import Hint
+    from cosmos3.request.layers import stack
+    from cosmos3.request.resolve import resolve
+
+    options.placement(args)  # Checked now, but chosen on the machine that serves.
+    overrides, loras = options.overrides(args), _loras(args.lora)
+    checkpoint = open_checkpoint(source := locate(args.model, args.revision))
+    resolve(layer := stack([overrides.config, overrides.flags], "the defaults"), "http", checkpoint.profile)
+    for path in loras.values():
+        read_adapters(str(path), checkpoint.model)
+    defaults = {k: v.model_dump(exclude_unset=True) if isinstance(v, Hint) else v for k, v in layer.fields.items()}
+    if (policy := defaults.pop("policy", None)) is not None:
+        defaults |= write_policy(policy)
+    chosen = {name: getattr(args, name) for name in ("device", "dtype", "max_memory", "compile", "guardrails")}
+    stored = Options(model=source.name, revision=source.revision, defaults=defaults, **chosen)
+    print(write_model(args.repository, args.name, stored, loras))
+    return 0
+
+
+def _loras(assignments: list[str]) -> dict[str, Path]:
+    loras: dict[str, Path] = {}
+    for assignment in assignments:
+        name, _, path = assignment.partition("=")
+        if not name or not path or name in loras:
+            raise InputError(f"--lora {assignment}: write it as NAME=PATH, with another name for each adapter.")
+        loras[name] = Path(path)
+    return loras
