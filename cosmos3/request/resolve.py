@@ -32,11 +32,13 @@ STARTS_FROM: dict[str, tuple[str | None, ...]] = {
 
 def resolve(given: Layer, door: Door, model: ModelProfile, in_memory: str | None = None) -> Request:
     """`in_memory` is "image" or "video" if the caller holds the media itself, in place of a `vision_path`."""
-    hints = [name for name in HINTS if name in given.fields]
-    kind = _input_kind(given) or in_memory
-    mode = _choose_mode(given, kind, hints)
+    own_defaults = [read_config(Path(given.fields["defaults_file"]))] if "defaults_file" in given.fields else []
+    said = stack([*own_defaults, given], given.source)
+    hints = [name for name in HINTS if name in said.fields]
+    kind = _input_kind(said) or in_memory
+    mode = _choose_mode(said, kind, hints)
     family = "action" if mode in ACTION_MODES else "image" if mode.endswith("2image") else "video"
-    layer = refuse_reasoning(stack([*_defaults(given, door, model, family, mode, hints), given], given.source))
+    layer = refuse_reasoning(stack([*_defaults(said, door, model, family, mode, hints), said], given.source))
     layer.fields["mode"] = mode
     draft = Draft(layer, given, door, model)
     _read_prompts(draft)
@@ -86,8 +88,7 @@ def _defaults(given: Layer, door: Door, model: ModelProfile, family: str, mode: 
     trained_on = model.action_defaults.fields.get("domain_name")
     if family == "action" and given.fields.get("domain_name", trained_on) == trained_on:
         layers.append(model.action_defaults)
-    if "defaults_file" in given.fields:
-        layers.append(read_config(Path(given.fields["defaults_file"])))
+    if "defaults_file" in given.fields:  # In the framework it replaces the mode's defaults, these two included.
         tier = stack([*layers, given], given.source).fields.get("resolution", "480" if model.is_edge else "720")
         table["flow_shift"] = SUPER_SHIFT if model.is_super else SHIFT_BY_TIER[tier]
     elif door == "files" and family == "video":

@@ -8,8 +8,9 @@ from cosmos3.request.types import FRAME_STRIDE
 
 ACTION_FIELDS = (
     *("domain_name", "action_path", "actions", "action_state", "action_stats_path", "action_normalization"),
-    *("action_chunk_size", "raw_action_dim", "image_size", "view_point", "view_description"),
+    *("action_chunk_size", "raw_action_dim", "image_size", "view_point", "view_description", "action_caption"),
 )
+TEMPLATES = ("duration_template", "resolution_template", "inverse_duration_template", "inverse_resolution_template")
 
 
 def resolve_action(draft: Draft) -> None:
@@ -22,7 +23,7 @@ def resolve_action(draft: Draft) -> None:
         draft.drop(["num_frames"], f"in {mode}, which makes action_chunk_size + 1 frames")
     fields["num_frames"] = chunk + 1
     draft.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
-    draft.drop([CLEAN_FRAMES], f"in {mode}")
+    draft.drop([CLEAN_FRAMES, "condition_video_keep", *TEMPLATES], f"in {mode}")
     draft.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
     if ("height" in fields) != ("width" in fields):
         draft.drop(["height", "width"], f"in {mode}: the input and image_size set the size")

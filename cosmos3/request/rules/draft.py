@@ -7,7 +7,7 @@ from typing import Any
 from cosmos3.errors import InputError, warn
 from cosmos3.quant.tuned import Policy
 from cosmos3.request.defaults import Door
-from cosmos3.request.layers import Layer
+from cosmos3.request.layers import FIELDS, Layer
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Draft:
     def drop(self, names: Iterable[str], when: str) -> None:
         """Remove fields that do not apply, and say so of those that the user set."""
         for name in names:
-            if self.fields.pop(name, None) is not None and self.given.fields.get(name):
+            value = self.fields.pop(name, None)
+            # A run record holds every field, so the schema's own default says nothing.
+            if value is not None and self.given.fields.get(name) and value != FIELDS[name].default:
                 warn(f"{self.given.sources[name]}: {name} has no effect {when}.")
 
     def drop_defaults(self, names: Iterable[str]) -> None:

@@ -62,6 +62,8 @@ def resolve_sound(draft: Draft, possible: bool, what: str) -> None:
 
 def _resolve_clean_frames(draft: Draft) -> None:
     fields = draft.fields
+    if draft.mode != "video2video":
+        draft.drop(["condition_video_keep"], f"in {draft.mode}")
     if draft.mode not in DEFAULT_CLEAN_FRAMES:
         draft.drop([CLEAN_FRAMES], f"in {draft.mode}")
         return

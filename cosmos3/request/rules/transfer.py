@@ -25,7 +25,7 @@ def resolve_transfer(draft: Draft, has_input: bool) -> None:
     _check_weights(draft, hints)
     _resolve_shape(draft, has_input)
     _resolve_length(draft, next(iter(hints.values())).control_path or fields.get("vision_path"))
-    draft.drop([CLEAN_FRAMES], "in transfer. Set num_first_chunk_conditional_frames")
+    draft.drop([CLEAN_FRAMES, "condition_video_keep"], "in transfer. Set num_first_chunk_conditional_frames")
     if not has_input:
         if fields["num_first_chunk_conditional_frames"]:
             raise draft.error("num_first_chunk_conditional_frames", "needs an input video. Set vision_path.")
