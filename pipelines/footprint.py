@@ -3,12 +3,13 @@
 import functools
 import math
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.model.block import Tower
 from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.request.schema import Request
 
@@ -19,6 +20,7 @@ SOUND_PARAMETERS = 500 * 10**6  # Of NVIDIA's sound tokenizer, which has a decod
 # Float32 temporaries per activation while torch quantizes it. Fused kernels need none, but may be unavailable.
 QUANTIZING_COPIES = {Format.DENSE: 0, Format.FP8: 2, Format.INT8: 2, Format.NVFP4: 5}
 SOLVER_COPIES = 12  # Of the latents: themselves, velocities, and the solver's history and temporaries.
+ULYSSES_COPIES = 4  # Of a rank's queries, keys and values, exchanged and in use, if every head's keys are repeated.
 VAE_WORKING_COPIES = 7  # Of a stage's widest activation, alive inside one residual block.
 
 
@@ -48,15 +50,22 @@ class Footprint:
         return vision * (1 + request.num_controls) + math.ceil(sound) + actions
 
     def blocks(self, tower: Tower) -> list[int]:
+        """Those of one rank. Stages differ, so each block counts as the largest in its position."""
         sizes = {
             name: i * o for group in self.checkpoint.model.linear_shapes.values() for name, (i, o) in group.items()
         }
         formats = self.checkpoint.declared_formats[tower]
-        return [int(sum(size * BYTES_PER_WEIGHT[block[name]] for name, size in sizes.items())) for block in formats]
+        whole = [int(sum(size * BYTES_PER_WEIGHT[block[name]] for name, size in sizes.items())) for block in formats]
+        layout = self._layout(tower)
+        stages = (whole[stage.start : stage.stop] for stage in portions(len(whole), layout.pipeline))
+        return [max(position) // layout.tensor for position in zip_longest(*stages, fillvalue=0)]
 
     def streaming(self, tower: Tower) -> int:
         """A CPU maps one block at a time. A GPU holds the last, the running and the next."""
-        return max(self.blocks(tower)) * (1 if self.on_cpu else 3)
+        cuts = self._layout(tower).tensor
+        if self.on_cpu:  # Parts are copies, made while the whole block is mapped.
+            return max(self.blocks(tower)) * (1 if cuts == 1 else 3 + cuts)
+        return max(self.blocks(tower)) * 3
 
     @functools.cached_property
     def always(self) -> int:
@@ -86,6 +95,8 @@ class Footprint:
 
     def denoising(self, chunk_rows: int) -> int:
         branches = 1 + (self.request.guidance_scale != 1) + (self.request.control_guidance != 1)
+        layout = self.placement.layout
+        branches = 1 if layout.pipeline > 1 else math.ceil(branches / layout.guidance)
         branches = max(min(branches, chunk_rows // self.tokens), 1)
         return self._tower_activations("generator", branches * self.tokens, chunk_rows)
 
@@ -96,18 +107,24 @@ class Footprint:
         blended = 2 * 3 * self.request.chunk_frames * math.prod(self.request.size) if self.on_cpu else 0
         return blended + self._vae_activations(True, min(height, tile), min(width, tile))
 
+    def _layout(self, tower: Tower) -> Layout:
+        """Rank 0 holds the most: its part of the generator, and the whole reasoner."""
+        return self.placement.layout if tower == "generator" else Layout()
+
     def _tower_activations(self, tower: Tower, tokens: int, chunk_rows: int) -> int:
         config, size = self.checkpoint.model, self.placement.dtype.itemsize
         formats = {fmt for block in self.checkpoint.declared_formats[tower] for fmt in block.values()}
         qkv = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
-        held = tokens * (2 * config.hidden_size + qkv) * size
+        layout = self._layout(tower)
+        rows = math.ceil(tokens / layout.sequence)
+        qkv, wide = qkv // layout.tensor, config.intermediate_size // layout.tensor
+        held = (tokens * 2 * config.hidden_size + rows * qkv) * size
+        attending = rows * qkv * size * (1 if layout.sequence == 1 else ULYSSES_COPIES)
         native = tower == "generator" or (self.request.policy is not None and self.request.policy.reasoner == "native")
         quantizing = 4 * max(QUANTIZING_COPIES[fmt] for fmt in formats) if native else 0
-        mlp = config.intermediate_size * max(4 * size, 3 * size + quantizing) + config.hidden_size * size
-        decoded_weight = (
-            0 if self.on_cpu or formats == {Format.DENSE} else config.hidden_size * config.intermediate_size
-        )
-        return held + max(min(tokens, chunk_rows) * mlp + decoded_weight * (size + 4), tokens * qkv * size)
+        mlp = wide * max(4 * size, 3 * size + quantizing) + config.hidden_size * size
+        decoded_weight = 0 if self.on_cpu or formats == {Format.DENSE} else config.hidden_size * wide
+        return held + max(min(rows, chunk_rows) * mlp + decoded_weight * (size + 4), attending)
 
     def _vae_widths(self, decoder: bool) -> list[int]:
         vae = self.checkpoint.vae

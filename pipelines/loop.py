@@ -140,16 +140,8 @@ def velocities(model: Model, states: Sequence[State], precision: Precision) -> l
     model.blocks["generator"].keep(min(state.memory.blocks_denoising for state in states))
     rows = min(state.memory.chunk_rows for state in states)
     branches = [state.branches() for state in states]
-    passes: list[list[Branch]] = []
-    filled = rows
-    for branch in (branch for own in branches for branch in own):
-        tokens = sum(branch.token_counts(model.config))
-        if filled + tokens > rows:  # Past one chunk, sharing a pass saves no weight traffic and costs memory.
-            passes.append([])
-            filled = 0
-        passes[-1].append(branch)
-        filled += tokens
-    outputs = iter([output for packed in passes for output in model.generator(packed, precision, rows, states[0].lora)])
+    together = [branch for own in branches for branch in own]
+    outputs = iter(model.generator.evaluate(together, precision, rows, states[0].lora))
     return [
         state.guidance.combine(state.request, [next(outputs)[-len(state.streams) :] for _ in own])
         for state, own in zip(states, branches, strict=True)

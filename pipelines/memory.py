@@ -8,6 +8,7 @@ from cosmos3.checkpoint.device import Placement
 from cosmos3.errors import InputError
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.request.schema import Request
+from cosmos3.split.generator import check_layout
 
 # Rows that go through the linears at once, fastest first. More than the first gains nothing.
 CHUNK_ROWS = {"cpu": (4096, 1024, 256), "cuda": (16384, 4096, 1024)}
@@ -31,11 +32,12 @@ class MemoryPlan:
 
 def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
     """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
+    check_layout(placement.layout, checkpoint.model)
     text = len(request.prompt) + len(request.negative_prompt) * (request.guidance_scale != 1)
     need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128)
     budget, kind = placement.budget(), placement.device.type
     room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always
-    reasoner, count = sum(need.blocks("reasoner")), checkpoint.model.num_hidden_layers
+    reasoner, count = sum(need.blocks("reasoner")), len(need.blocks("generator"))
     resident = [0, *accumulate(need.blocks("generator"))]
     streaming, chunk_sizes = need.streaming("generator"), CHUNK_ROWS[kind]
 

@@ -21,6 +21,7 @@ from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
 from cosmos3.errors import InputError, suggest
+from cosmos3.parallel.crew import lead_or_follow
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.pipelines.solver import build_scheduler
 from cosmos3.quant.tuned import read_policy
@@ -50,6 +51,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         enable_safety_checker: bool | None = None,
         max_memory: str | int | None = None,
         compile: bool = False,
+        parallel: str | Mapping[str, int] | None = None,
         safety_checker: Any = None,
         torch_dtype: torch.dtype | None = None,
         device_map: str | None = None,
@@ -57,13 +59,17 @@ class Cosmos3Pipeline(DiffusersSurface):
         local_files_only: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Load a folder, a Hub repository or "tiny-world". With no name, load that built-in model in FP8."""
+        """Load a folder, a Hub repository or "tiny-world". With no name, load that built-in model in FP8.
+
+        With `parallel`, under `torchrun`, this returns only on rank 0. The others work for it, and exit when it does.
+        """
         if device_map not in (None, "auto", "cpu") and not str(device_map).startswith("cuda"):
             raise InputError(f"device_map is {device_map!r}. Name one device, and pass max_memory= to fit it.")
         placement = Placement.choose(
-            device_map if device is None else device, dtype or torch_dtype, max_memory, compile
+            device_map if device is None else device, dtype or torch_dtype, max_memory, compile, parallel
         )
         placement.require_present()
+        lead_or_follow(placement.layout, placement.device)
         standing = _policy_layer(additional_config, "from_pretrained")
         source = locate(path_or_hub_name, revision, token=token, local_files_only=local_files_only, cache_dir=cache_dir)
         checkpoint = open_checkpoint(source)
@@ -91,7 +97,7 @@ class Cosmos3Pipeline(DiffusersSurface):
             device, dtype = None, device
         old = self._model.placement
         new = Placement.choose(
-            old.device if device is None else device, dtype or old.dtype, old.max_memory, old.compile
+            old.device if device is None else device, dtype or old.dtype, old.max_memory, old.compile, old.layout
         )
         new.require_present()
         if new != old:

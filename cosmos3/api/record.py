@@ -33,6 +33,7 @@ def make_record(
             "commit": source.commit,
             "device": str(placement.device),
             "dtype": placement.dtype_name,
+            **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),
             "memory_plan": memory and {key: value for key, value in vars(memory).items() if key != "peak_bytes"},
             "versions": {package: _version(package) for package in ("cosmos3", "torch")},
             **run,

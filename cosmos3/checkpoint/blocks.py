@@ -21,6 +21,10 @@ class Blocks:
     def is_resident(self) -> bool:
         return len(self._resident) == self.count
 
+    @property
+    def limit(self) -> int:
+        return self._limit
+
     def keep(self, limit: int) -> None:
         """Let the first `limit` blocks stay once they are loaded, and drop the others now."""
         self._limit = limit

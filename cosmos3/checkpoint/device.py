@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import torch
 
 from cosmos3.errors import InputError, suggest
+from cosmos3.parallel.layout import Layout
 from cosmos3.quant.formats import cpu_has_fast_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -27,6 +29,7 @@ class Placement:
     dtype: torch.dtype
     max_memory: int | None = None
     compile: bool = False
+    layout: Layout = field(default_factory=Layout)  # With several ranks, `device` and `max_memory` are each one's.
 
     @classmethod
     def choose(
@@ -35,6 +38,7 @@ class Placement:
         dtype: str | torch.dtype | None = None,
         max_memory: str | int | None = None,
         compile: bool = False,
+        parallel: str | Mapping[str, int] | Layout | None = None,
     ) -> Placement:
         """By default: bfloat16 on the GPU if there is one, else float32 on the CPU."""
         if device in (None, "auto"):
@@ -45,7 +49,9 @@ class Placement:
         name = str(dtype or ("float32" if chosen.type == "cpu" else "bfloat16")).removeprefix("torch.").lower()
         if name not in DTYPES:
             raise InputError(f"dtype is {name!r}. {suggest(name, DTYPES)}")
-        return cls(chosen, DTYPES[name], None if max_memory is None else parse_bytes(max_memory), compile)
+        if (layout := Layout.parse(parallel)).ranks > 1 and compile:
+            raise InputError("compile and parallel do not work together. Keep one.")
+        return cls(chosen, DTYPES[name], None if max_memory is None else parse_bytes(max_memory), compile, layout)
 
     @property
     def dtype_name(self) -> str:
@@ -75,6 +81,7 @@ class Placement:
             capacity = psutil.virtual_memory().total
             with suppress(OSError, ValueError):  # A container's limit, where there is one.
                 capacity = min(capacity, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+            capacity //= self.layout.ranks  # They may all be on this host.
         return min(capacity, self.max_memory or capacity)
 
 

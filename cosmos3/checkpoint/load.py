@@ -11,22 +11,28 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.lora import load_lora, lora_file
 from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.spread import spread_generator
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.compiled import CompiledGenerator
 from cosmos3.model.generator import Generator
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import Reasoner
+from cosmos3.split.generator import check_layout
 
 MAX_LORAS = 8  # Kept on the device between requests.
 
 
 class Model:
-    """Blocks reach the device as a memory plan allows; see `Blocks.keep`."""
+    """Blocks reach the device as a memory plan allows; see `Blocks.keep`.
+
+    With a parallel layout, make it on rank 0 of a `Crew`. It holds that rank's part of the generator, and all else.
+    """
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self.checkpoint, self.placement, self.config = checkpoint, placement, checkpoint.model
         source, device, dtype = checkpoint.source, placement.device, placement.dtype
+        check_layout(placement.layout, self.config)
         self.weights = Weights(checkpoint)
         self.tokenizer = Tokenizer(source)
         self.video = VideoCodec(load_component(AutoencoderKLWan, source, "vae", placement.codec_dtype).to(device))
@@ -36,8 +42,13 @@ class Model:
             tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device) for tower in TOWERS
         }
         self.reasoner = Reasoner(self.config, self.weights.embedding(), self.blocks["reasoner"], device, dtype)
-        generator = CompiledGenerator if placement.compile else Generator
-        self.generator = generator(self.config, self.weights.heads(device, dtype), self.blocks["generator"])
+        self.generator: Generator
+        if placement.layout.ranks > 1:
+            self.generator = spread = spread_generator(checkpoint, self.weights, placement)
+            self.blocks["generator"] = spread.blocks
+        else:
+            generator = CompiledGenerator if placement.compile else Generator
+            self.generator = generator(self.config, self.weights.heads(device, dtype), self.blocks["generator"])
         heads = self.generator.heads
         self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
 

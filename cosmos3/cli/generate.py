@@ -36,12 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print each sample's plan as JSON; needs no weights")
     parser.add_argument("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
     options.add_placement(parser)
+    options.add_parallel(parser)
     options.add_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.tools.samples import Faults
 
+    if not args.dry_run:
+        options.lead_or_follow(args)
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
     with Faults() as faults:
         samples = _samples(args, overrides, faults)

@@ -40,6 +40,13 @@ def add_placement(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compile", action="store_true", help="use torch.compile, and CUDA graphs on a GPU")
 
 
+def add_parallel(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--parallel", metavar="WAY=N,...",
+        help="share each clip among torchrun's ranks, by guidance, sequence, tensor or pipeline: guidance=2,sequence=4",
+    )  # fmt: skip
+
+
 def add_inputs(parser: argparse.ArgumentParser, required: bool = False) -> None:
     parser.add_argument(
         "-i", "--input", nargs="+", action="extend", default=[], required=required, metavar="FILE",
@@ -59,7 +66,17 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
     from cosmos3.checkpoint.device import Placement
 
-    return Placement.choose(args.device, args.dtype or dtype, args.max_memory, args.compile)
+    parallel = getattr(args, "parallel", None)
+    return Placement.choose(args.device, args.dtype or dtype, args.max_memory, args.compile, parallel)
+
+
+def lead_or_follow(args: argparse.Namespace) -> None:
+    """With --parallel, only rank 0 comes back from this."""
+    if args.parallel is not None:
+        from cosmos3.parallel import crew
+
+        (chosen := placement(args)).require_present()
+        crew.lead_or_follow(chosen.layout, chosen.device)
 
 
 def overrides(args: argparse.Namespace, **more: Any) -> Overrides:

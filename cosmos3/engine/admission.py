@@ -72,8 +72,9 @@ class Ledger:
 
     def _weights(self, tower: Tower, blocks: int | None = None) -> int:
         shapes = {name: shape for group in self.model.config.linear_shapes.values() for name, shape in group.items()}
-        formats = self.model.weights.formats[tower][:blocks]
-        return int(sum(i * o * BYTES_PER_WEIGHT[block[name]] for block in formats for name, (i, o) in shapes.items()))
+        formats = self.model.weights.formats[tower][: self.model.blocks[tower].count][:blocks]
+        whole = sum(i * o * BYTES_PER_WEIGHT[block[name]] for block in formats for name, (i, o) in shapes.items())
+        return int(whole / (self.model.placement.layout.tensor if tower == "generator" else 1))
 
 
 def _total(claims: Collection[Claim]) -> int:

@@ -81,13 +81,15 @@ class Block(nn.Module):
         target = self._fused_format(group, precision, lora)
         return ops.rms_norm_quantize(x, weight, self.eps, target) if target else ops.rms_norm(x, weight, self.eps)
 
+    def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Tensor]:
+        return getattr(self, group)(x, getattr(precision, group))
+
     def _project(
         self, group: str, x: Tensor | Quantized, precision: BlockPrecision, lora: BlockLora | None
     ) -> list[Tensor]:
-        linears = getattr(self, group)
-        outputs = linears(x, getattr(precision, group))
+        outputs = self._multiply(group, x, precision)
         if not lora or group not in lora:
             return outputs
         assert isinstance(x, Tensor)
-        adapters = (lora[group].get(name) for name, _ in linears.named_children())
+        adapters = (lora[group].get(name) for name, _ in getattr(self, group).named_children())
         return [y if adapter is None else y + adapter(x) for y, adapter in zip(outputs, adapters, strict=True)]

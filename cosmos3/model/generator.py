@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,15 +33,40 @@ class Branch:
         return [math.prod(stream.grid(config)) for stream in self.streams]
 
 
+class Context(NamedTuple):
+    """What one branch attends to in one block, beside itself."""
+
+    keys: Tensor  # The prompt's.
+    values: Tensor
+    tokens: int  # The branch's own.
+    control_weights: tuple[float, ...]
+
+
 @dataclass
 class Generator:
     config: ModelConfig
     heads: Heads
     blocks: Iterable[Block]
+    first_block: int = 0  # Where `blocks` begin in the tower.
 
     # Named here so that `CompiledGenerator` can replace them for all blocks at once.
     before_attention = staticmethod(Block.before_attention)
     after_attention = staticmethod(Block.after_attention)
+
+    def evaluate(
+        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+    ) -> list[list[Tensor]]:
+        """The velocity of each stream of each branch, in as many passes as their sizes call for."""
+        passes: list[list[Branch]] = []
+        filled = chunk_rows
+        for branch in branches:
+            tokens = sum(branch.token_counts(self.config))
+            if filled + tokens > chunk_rows:  # Past one chunk, sharing a pass saves no weight traffic and costs memory.
+                passes.append([])
+                filled = 0
+            passes[-1].append(branch)
+            filled += tokens
+        return [velocities for packed in passes for velocities in self(packed, precision, chunk_rows, lora)]
 
     def __call__(
         self, branches: Sequence[Branch], precision: Precision, chunk_rows: int = 2**14, lora: Lora | None = None
@@ -74,15 +100,23 @@ class Generator:
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(x), chunk_rows)]
         heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
         q, k, v = (x.new_empty(len(x), count, self.config.head_dim) for count in heads)
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(self.blocks, self.first_block):
             mode, adapters = precision.of_block(index), lora.generator[index] if lora else None
-            attend = attention_8bit if mode.attention else attention
             for rows in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
-            each_branch = zip(prompts, control_weights, *(y.split(lengths) for y in (q, k, v)), strict=True)
-            for prompt, weights, queries, keys, values in each_branch:
-                keys, values = torch.cat((prompt.keys[index], keys)), torch.cat((prompt.values[index], values))
-                queries.copy_(attend_by_control(attend, queries, keys, values, weights))  # In place: it is read once.
+            each_branch = zip(prompts, lengths, control_weights, strict=True)
+            contexts = [
+                Context(kv.keys[index], kv.values[index], tokens, weights) for kv, tokens, weights in each_branch
+            ]
+            q = self.attend(q, k, v, contexts, mode.attention)
             for rows in chunks:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], in_8_bits: bool) -> Tensor:
+        """Each branch attends to its prompt and to itself. The result overwrites `q`, which is read only once."""
+        attend, lengths = attention_8bit if in_8_bits else attention, [context.tokens for context in contexts]
+        for context, queries, keys, values in zip(contexts, *(y.split(lengths) for y in (q, k, v)), strict=True):
+            keys, values = torch.cat((context.keys, keys)), torch.cat((context.values, values))
+            queries.copy_(attend_by_control(attend, queries, keys, values, context.control_weights))
+        return q

@@ -1,0 +1,97 @@
+"""Loading a generator onto all ranks of a crew, and driving it from rank 0."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from cosmos3.checkpoint.blocks import Blocks
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.weights import Weights
+from cosmos3.errors import InputError, warn
+from cosmos3.model.block import Block
+from cosmos3.model.generator import Branch
+from cosmos3.model.lora import Lora
+from cosmos3.parallel.crew import Crew
+from cosmos3.parallel.layout import Layout, portions
+from cosmos3.parallel.mesh import Mesh
+from cosmos3.quant.precision import Precision
+from cosmos3.split.generator import SplitGenerator
+from cosmos3.split.tensor import narrowed, split_block
+
+_mesh = functools.cache(Mesh.of)  # Process groups are never freed, so models with one layout share theirs.
+
+
+@dataclass
+class SpreadGenerator(SplitGenerator):
+    """Each rank has one. Rank 0's is called like any generator, and makes the others take part.
+
+    To act on every rank's, as when weights change: `generator.crew.run(function, generator, ...)`.
+    """
+
+    blocks: Blocks
+    weights: Weights = field(kw_only=True)
+    crew: Crew = field(kw_only=True)
+
+    def evaluate(
+        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+    ) -> list[list[Tensor]]:
+        if len(branches) < self.mesh.guidance.size:
+            warn(f"parallel has guidance={self.mesh.guidance.size}, but steps with fewer branches leave ranks idle.")
+        for lasting in filter(None, (lora, *(branch.prompt for branch in branches))):
+            self.crew.mirror(lasting)  # Sent once, not at every step.
+        return self.crew.run(self._take_part, self.blocks.limit, branches, precision, chunk_rows, lora)
+
+    def _take_part(
+        self, resident: int, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+    ) -> list[list[Tensor]]:
+        self.blocks.keep(resident)
+        return super().evaluate(branches, precision, chunk_rows, lora)
+
+
+def spread_generator(checkpoint: Checkpoint, weights: Weights, placement: Placement) -> SpreadGenerator:
+    """On rank 0. The others read the files that it has, so every host needs them at the same path."""
+    crew, layout = Crew.current, placement.layout
+    if crew is None or crew.size != layout.ranks or crew.device.type != placement.device.type:
+        raise InputError(
+            f"parallel is '{layout}', but no {layout.ranks} ranks on {placement.device.type} have joined this process. "
+            f"Start it with `torchrun --nproc-per-node {layout.ranks}`, and keep its kind of device."
+        )
+    on_disk = replace(checkpoint.source, hub_options=None)  # They may hold a token, which stays here.
+    _require_alike(crew.run(_describe_ranks, crew, on_disk))
+    crew.mirror(weights, Weights, replace(checkpoint, source=on_disk))
+    return crew.make(_load_part, crew, weights, layout, placement.dtype)
+
+
+def _load_part(crew: Crew, weights: Weights, layout: Layout, dtype: torch.dtype) -> SpreadGenerator:
+    mesh, config, device = _mesh(layout, crew.backend), weights.config, crew.device
+    stage = portions(config.num_hidden_layers, layout.pipeline)[mesh.pipeline.rank]
+
+    def load(index: int) -> Block:
+        if layout.tensor == 1:
+            return weights.block("generator", stage[index], device, dtype)
+        mapped = weights.block("generator", stage[index], torch.device("cpu"), dtype)
+        return split_block(mesh.tensor, mapped, config, device)
+
+    heads, blocks = weights.heads(device, dtype), Blocks(len(stage), load, device)
+    own_config = narrowed(config, layout.tensor)
+    return SpreadGenerator(own_config, heads, blocks, stage.start, mesh=mesh, weights=weights, crew=crew)
+
+
+def _describe_ranks(crew: Crew, source: Source) -> list[dict[str, str]]:
+    card = torch.cuda.get_device_name(crew.device) if crew.device.type == "cuda" else "cpu"
+    return crew.hosts.collect({"device": card, f"checkpoint in {source.root}": source.commit})
+
+
+def _require_alike(ranks: Sequence[dict[str, str]]) -> None:
+    """Rank 0 plans precision and memory for its own card, and reads the prompt with its own weights."""
+    for rank, facts in enumerate(ranks):
+        for name, value in facts.items():
+            if value != (first := ranks[0][name]):
+                raise InputError(
+                    f"parallel: the {name} is {value} on rank {rank}, but {first} on rank 0. Use the same."
+                )

@@ -1,0 +1,63 @@
+"""The `parallel` option: how many ranks share a clip in each way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cosmos3.errors import InputError, suggest
+
+# Ranks are numbered with the last changing fastest, so those that talk most are neighbours and share a host.
+AXES = ("guidance", "pipeline", "sequence", "tensor")
+
+
+@dataclass(frozen=True)
+class Layout:
+    guidance: int = 1
+    pipeline: int = 1
+    sequence: int = 1
+    tensor: int = 1
+    timeout: int = 600  # Seconds that a rank waits for another before it takes it for dead.
+
+    @classmethod
+    def parse(cls, given: str | Mapping[str, int] | Layout | None) -> Layout:
+        """From "guidance=2,sequence=4", or the same as a mapping. None is one device."""
+        if given is None or isinstance(given, Layout):
+            return given or cls()
+        pairs: list[Any]
+        if isinstance(given, str):
+            pairs = [[word.strip() for word in part.partition("=")[::2]] for part in given.split(",")]
+        elif isinstance(given, Mapping):
+            pairs = list(given.items())
+        else:
+            raise InputError(f"parallel is {given!r}. Say how to share the work, such as 'guidance=2,sequence=4'.")
+        counts: dict[str, int] = {}
+        for name, count in pairs:
+            if name not in (known := (*AXES, "timeout")):
+                raise InputError(f"parallel has no {name!r}. {suggest(name, known)}")
+            if name in counts:
+                raise InputError(f"parallel gives {name} twice. Keep one.")
+            if not str(count).isdecimal() or int(count) < 1:
+                raise InputError(f"parallel: {name} is {count!r}. Give a whole number from 1 up, as in '{name}=2'.")
+            counts[name] = int(count)
+        return cls(**counts)
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.degrees.values())
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={size}" for axis, size in self.degrees.items() if size > 1)
+
+
+def portions(count: int, parts: int) -> list[range]:
+    """Cut `range(count)` into consecutive parts. Where it does not divide, the first ones are longer by one."""
+    size, extra = divmod(count, parts)
+    starts = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [range(starts[part], starts[part + 1]) for part in range(parts)]
