@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--vae-steps", type=int, default=4500)
     parser.add_argument("--clips-per-label", type=int, default=56)
-    parser.add_argument("--transformer-steps", type=int, default=6400)
+    parser.add_argument("--transformer-steps", type=int, default=5400)
     args = parser.parse_args(argv)
 
     args.work.mkdir(parents=True, exist_ok=True)
