@@ -28,9 +28,9 @@ _mesh = functools.cache(Mesh.of)  # Process groups are never freed, so models wi
 
 @dataclass
 class SpreadGenerator(SplitGenerator):
-    """Each rank has one. Rank 0's is called like any generator, and makes the others take part.
+    """Each rank has one. `evaluate` on rank 0's makes the others take part.
 
-    To act on every rank's, as when weights change: `generator.crew.run(function, generator, ...)`.
+    Each also has its own `weights`, so whatever changes them or the blocks must do so through `crew.run`.
     """
 
     blocks: Blocks
@@ -63,7 +63,7 @@ def spread_generator(checkpoint: Checkpoint, weights: Weights, placement: Placem
         )
     on_disk = replace(checkpoint.source, hub_options=None)  # They may hold a token, which stays here.
     _require_alike(crew.run(_describe_ranks, crew, on_disk))
-    crew.mirror(weights, Weights, replace(checkpoint, source=on_disk))
+    crew.mirror(weights, type(weights), replace(checkpoint, source=on_disk))
     return crew.make(_load_part, crew, weights, layout, placement.dtype)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,8 +33,8 @@ class Group:
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:
         """Overwrite the contiguous `x` with that of `source`."""
-        if x.numel():
-            self._call(dist.broadcast, x, group_src=source)
+        if x.numel():  # As bytes, since backends know only some dtypes.
+            self._call(dist.broadcast, x.as_strided([x.numel()], [1]).view(torch.uint8), group_src=source)
         return x
 
     def sum(self, x: Tensor) -> Tensor:
