@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from cosmos3.api.pipeline import Cosmos3Pipeline
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+    from cosmos3.serve.replicas import Cosmos3Replicas
 
 __all__ = [
     "Cosmos3Engine",
     "Cosmos3MixedPrecisionConfig",
     "Cosmos3Output",
     "Cosmos3Pipeline",
+    "Cosmos3Replicas",
     "Cosmos3Warning",
     "GenerationError",
     "InputError",
@@ -26,6 +28,7 @@ _HOMES = {
     "Cosmos3MixedPrecisionConfig": "cosmos3.quant.policy",
     "Cosmos3Output": "cosmos3.api.output",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",
+    "Cosmos3Replicas": "cosmos3.serve.replicas",
     "Cosmos3Warning": "cosmos3.errors",
     "GenerationError": "cosmos3.errors",
     "InputError": "cosmos3.errors",

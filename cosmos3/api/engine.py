@@ -20,6 +20,7 @@ from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
+from cosmos3.checkpoint.weights import Weights
 from cosmos3.engine.cache import bytes_per_token
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Completion, Conversation, Engine, Media, MediaOrder, Picture, TextOrder
@@ -44,6 +45,7 @@ def start_engine(
     guardrail: Guardrail,
     capacity: Capacity = Capacity(),  # noqa: B008  (frozen)
     seed: int | None = None,
+    weights: Weights | None = None,
 ) -> LocalEngine:
     """The cache's memory is set aside first, and requests are planned within the rest."""
     placement.require_present()
@@ -52,7 +54,7 @@ def start_engine(
         tokens = min(CACHE_TOKENS, int(CACHE_SHARE * budget / per_token))
     if not BLOCK_TOKENS <= tokens < budget / per_token:
         raise InputError(f"cache_tokens is {tokens}, but must be from {BLOCK_TOKENS} to {budget // per_token} here.")
-    model = Model(checkpoint, replace(placement, max_memory=budget - tokens * per_token))
+    model = Model(checkpoint, replace(placement, max_memory=budget - tokens * per_token), weights)
     return LocalEngine(model, GuardedDelivery(model, guardrail), replace(capacity, cache_tokens=tokens), seed)
 
 

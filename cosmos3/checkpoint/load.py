@@ -29,11 +29,11 @@ class Model:
     With a parallel layout, make it on rank 0 of a `Crew`. It holds that rank's part of the generator, and all else.
     """
 
-    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, weights: Weights | None = None) -> None:
         self.checkpoint, self.placement, self.config = checkpoint, placement, checkpoint.model
         source, device, dtype = checkpoint.source, placement.device, placement.dtype
         check_layout(placement.layout, self.config)
-        self.weights = Weights(checkpoint)
+        self.weights = weights or Weights(checkpoint)
         self.tokenizer = Tokenizer(source)
         self.video = VideoCodec(load_component(AutoencoderKLWan, source, "vae", placement.codec_dtype).to(device))
         self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None

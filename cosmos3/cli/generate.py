@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosmos3.cli import options
+from cosmos3.cli import options, replicas
 from cosmos3.errors import InputError, warn
 
 if TYPE_CHECKING:
@@ -37,13 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
     options.add_placement(parser)
     options.add_parallel(parser)
+    replicas.add_replicas(parser)
     options.add_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.tools.samples import Faults
 
-    if not args.dry_run:
+    if not args.dry_run and not replicas.are_wanted(args):
         options.lead_or_follow(args)
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
     with Faults() as faults:
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         recorded = _recorded_run(samples)
         placement = options.placement(args, recorded.get("dtype"))
         checkpoint = open_checkpoint(locate(*_model(args, recorded)))
-        if not args.dry_run:
+        if not args.dry_run and args.ray_address is None:
             placement.require_present()
         reasoning = Reasoning(Planner(checkpoint, placement, args.dry_run), overrides)
         plans = faults.flat(samples, reasoning.plan)
@@ -87,8 +88,14 @@ def _make(
     from cosmos3.checkpoint.load import Model
     from cosmos3.tools.batch import generate_all
 
-    guardrail = Guardrail.load(args.guardrails, device=placement.device)
+    guardrail = Guardrail.load(args.guardrails, device=placement.device if placement.is_present else None)
     guardrail.screen([job.request for job in jobs])
+    if replicas.are_wanted(args):
+        from cosmos3.cluster.batch import EXACT, generate_across
+
+        unanswered = reasoning.answer(args.output)
+        router = replicas.start(args, checkpoint, placement, EXACT, most=len(jobs))
+        return unanswered + generate_across(router, checkpoint, jobs)
     return reasoning.answer(args.output) + generate_all(Model(checkpoint, placement), jobs, guardrail)
 
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cosmos3.cli import options
+from cosmos3.cli import options, replicas
 from cosmos3.errors import InputError, suggest, warn
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, steps, n, ...")
     add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
     options.add_placement(parser)
+    options.add_parallel(parser)
+    replicas.add_replicas(parser)
     options.add_overrides(parser)
 
 
@@ -55,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.api.guardrail import Guardrail
     from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.source import locate
+    from cosmos3.engine.interface import Engine
     from cosmos3.engine.local import Capacity
     from cosmos3.serve.app import create_app
     from cosmos3.serve.store import Store
@@ -67,9 +70,13 @@ def run(args: argparse.Namespace) -> int:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
-        guardrail = Guardrail.load(args.guardrails, device=placement.device)
         capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
-        app = create_app(start_engine(checkpoint, placement, guardrail, capacity), checkpoint, store, settings)
+        if replicas.are_wanted(args) or placement.layout.ranks > 1:
+            engine: Engine = replicas.start(args, checkpoint, placement, capacity)
+        else:
+            guardrail = Guardrail.load(args.guardrails, device=placement.device)
+            engine = start_engine(checkpoint, placement, guardrail, capacity)
+        app = create_app(engine, checkpoint, store, settings)
         host = f"[{address}]" if ":" in address else address
         print(f"serving {settings.name} at http://{host}:{port}", file=sys.stderr, flush=True)
         config = uvicorn.Config(

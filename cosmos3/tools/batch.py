@@ -17,6 +17,7 @@ from cosmos3.api.output import clip_of
 from cosmos3.api.run import run
 from cosmos3.checkpoint.load import Model
 from cosmos3.media.pixels import to_bytes
+from cosmos3.media.write import Clip
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.request.schema import Request
 from cosmos3.tools.destinations import Job
@@ -35,12 +36,33 @@ def generate_all(model: Model, jobs: Sequence[Job], guardrail: Guardrail) -> int
                 break
             label = job.request.name + (f" ({number}/{len(jobs)})" if len(jobs) > 1 else "")
             batch.generate(job, {"desc": label, "leave": len(jobs) == 1, "disable": None})
-    missing = len(jobs) - batch.finished
-    if batch.disk_is_full:
-        _say(f"error: the disk is full. Free some space and run again to make the {missing} missing sample(s).")
-    elif missing and len(jobs) > 1:
-        _say(f"error: {missing} of {len(jobs)} samples failed. Running again retries only those.")
-    return missing
+    return batch.report(len(jobs))
+
+
+class Tally:
+    """Tells the user how each sample ended."""
+
+    finished = 0
+    disk_is_full = False
+
+    def succeed(self, job: Job) -> None:
+        self.finished += 1
+        _print_paths(job)
+
+    def fail(self, job: Job, error: Exception) -> None:
+        self.disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        message = str(error).removeprefix(f"{job.request.name}: ") or type(error).__name__
+        job.write_failure(message, error)
+        _say(f"error: {job.request.name} failed: {message}")
+
+    def report(self, total: int) -> int:
+        """Return how many are missing."""
+        missing = total - self.finished
+        if self.disk_is_full:
+            _say(f"error: the disk is full. Free some space and run again to make the {missing} missing sample(s).")
+        elif missing and total > 1:
+            _say(f"error: {missing} of {total} samples failed. Running again retries only those.")
+        return missing
 
 
 class Relay:
@@ -84,11 +106,9 @@ class Relay:
             self._room.notify()
 
 
-class _Batch:
+class _Batch(Tally):
     def __init__(self, model: Model, guardrail: Guardrail, encoder: ThreadPoolExecutor) -> None:
         self.model, self.guardrail, self.encoder = model, guardrail, encoder
-        self.finished = 0
-        self.disk_is_full = False
         self._encoding: Future[None] | None = None
 
     def generate(self, job: Job, progress: dict[str, Any]) -> None:
@@ -97,7 +117,7 @@ class _Batch:
             request, inputs = read_inputs(job.request, self.model.checkpoint)
             result, record = run(self.model, request, inputs, self.guardrail, progress)
         except Exception as error:
-            self._fail(job, error)
+            self.fail(job, error)
             return
         record["run"]["input_sha256"] = digests
         content = {} if result.action is None else {"action": result.action.tolist()}
@@ -105,16 +125,15 @@ class _Batch:
             self._encoding.result()  # One clip at a time bounds the memory.
         relay = Relay()
         clip = clip_of(relay.receive(), result.sound, record)
-        controls = {hint: clip_of(_control_frames(hint, request, inputs), None, record) for hint in request.hints}
+        controls = control_clips(request, inputs, record)
 
         def encode() -> None:
             try:
                 job.write(clip, controls, record, content)
             except Exception as error:
-                self._fail(job, error)
+                self.fail(job, error)
             else:
-                self.finished += 1
-                _print_paths(job)
+                self.succeed(job)
             finally:
                 relay.close()
 
@@ -125,11 +144,9 @@ class _Batch:
 
         relay.send(decode())
 
-    def _fail(self, job: Job, error: Exception) -> None:
-        self.disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        message = str(error).removeprefix(f"{job.request.name}: ") or type(error).__name__
-        job.write_failure(message, error)
-        _say(f"error: {job.request.name} failed: {message}")
+
+def control_clips(request: Request, inputs: Inputs, record: dict[str, Any]) -> dict[str, Clip]:
+    return {hint: clip_of(_control_frames(hint, request, inputs), None, record) for hint in request.hints}
 
 
 def _control_frames(hint: str, request: Request, inputs: Inputs) -> Iterator[np.ndarray]:

@@ -106,13 +106,16 @@ class Job:
     keeps_old: bool  # Its input files changed. The old result can no longer be made again, so it is set aside.
     siblings: dict[str, str]
 
-    def write(self, clip: Clip, controls: Mapping[str, Clip], record: dict[str, Any], content: dict[str, Any]) -> None:
+    def write(
+        self, clip: Clip | bytes, controls: Mapping[str, Clip], record: dict[str, Any], content: dict[str, Any]
+    ) -> None:
+        """`clip` may be a file that is encoded already."""
         to = self.destination
         clips = {to.media: clip} | {path: controls[hint] for hint, path in to.controls.items()}
         with atomic_group(to.paths) as scratch:
             for path, frames in clips.items():
                 with scratch[path].open("wb") as file:
-                    encode(frames, file, path.suffix)
+                    file.write(frames) if isinstance(frames, bytes) else encode(frames, file, path.suffix)
             digests = self.siblings | {to.media.suffix.lower(): digest(scratch[to.media])}
             record = record | {"run": record["run"] | {"output_sha256": digests} | content}
             _dump(record, scratch[to.record])

@@ -1,0 +1,1 @@
+"""Many engines behind one, on Ray. Only `session`, `bundles`, `remote` and `launch` know Ray."""

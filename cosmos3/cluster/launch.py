@@ -1,0 +1,78 @@
+"""The factory: it starts replicas on Ray, and returns them as one engine."""
+
+import secrets
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from cosmos3.cluster.replica import Recipe, Replica
+from cosmos3.cluster.router import Router
+from cosmos3.cluster.session import cores, ray_session
+from cosmos3.errors import InputError, warn
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """How many replicas there are, and where. A replica has a process for each rank of its parallel layout."""
+
+    replicas: int
+    ray_address: str | None = None
+    placement_group: Any = None
+    num_gpus: float | None = None  # Of each process. None: 1 on a GPU, else 0.
+    num_cpus: float | None = None  # None: 1, but see `launch`.
+    placement_timeout: float = 120
+
+    def __post_init__(self) -> None:
+        if type(self.replicas) is not int or self.replicas < 1:
+            raise InputError(f"replicas is {self.replicas!r}. Give a whole number from 1 up.")
+        if self.num_gpus is not None and not 0 < self.num_gpus <= 1:
+            raise InputError(f"num_gpus is {self.num_gpus}. Give a share of one GPU, up to 1; for more, set parallel.")
+        if self.num_cpus is not None and not (0 <= self.num_cpus < 1 or self.num_cpus % 1 == 0 < self.num_cpus):
+            raise InputError(f"num_cpus is {self.num_cpus}. Give a whole number, or a share of one core.")
+        if not self.placement_timeout > 0:
+            raise InputError(f"placement_timeout is {self.placement_timeout}. Give a positive number of seconds.")
+
+
+def launch(recipe: Recipe, hosting: Hosting, seed: int | None = None) -> Router:
+    """Closing the router ends the processes, and the Ray that was started for them."""
+    device, ranks = recipe.placement.device, recipe.placement.layout.ranks
+    if device.index is not None:
+        raise InputError(f"device is '{device}', but Ray chooses each replica's GPU. Use 'cuda'.")
+    count, seed = hosting.replicas * ranks, secrets.randbits(63) if seed is None else seed
+    with ExitStack() as stack:
+        is_ours = stack.enter_context(ray_session(hosting.ray_address, max(cores(), count)))
+
+        import ray
+
+        from cosmos3.cluster.bundles import Needs, not_placed, reserve
+        from cosmos3.cluster.remote import CONCURRENT_CALLS, RemoteReplica, Worker, fetch
+
+        cpus = max(cores() // count, 1) if is_ours else 1  # Ray gives a process a thread for each.
+        gpus = 1 if device.type == "cuda" else 0
+        needs = Needs(cpus if hosting.num_cpus is None else hosting.num_cpus, hosting.num_gpus or gpus)
+        if is_ours and needs.gpus * count > (present := torch.cuda.device_count()):
+            raise InputError(
+                f"replicas is {hosting.replicas}, which takes {needs.gpus * count:g} GPU(s), but this machine has "
+                f"{present}. Ask for fewer, or join a cluster with ray_address."
+            )
+        bundles = stack.enter_context(reserve(count, needs, hosting.placement_group, hosting.placement_timeout))
+        actor = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus, max_concurrency=CONCURRENT_CALLS)(Worker)
+        workers: list[Any] = [actor.options(scheduling_strategy=bundle).remote() for bundle in bundles]
+        for worker in workers:
+            stack.callback(ray.kill, worker)
+        # A bundle of a shared group may be full of the trainer's actors.
+        if ray.wait([w.host.remote() for w in workers], num_returns=count, timeout=hosting.placement_timeout)[1]:
+            raise not_placed(count, needs, hosting.placement_timeout)
+
+        crews = [workers[start : start + ranks] for start in range(0, count, ranks)]
+        for leader, *others in crews if ranks > 1 else ():
+            meeting = fetch(leader.convene.remote(recipe.placement))
+            for rank, other in enumerate(others, 1):
+                other.follow.remote(recipe.placement, meeting, rank)
+        loading = [leader.load.remote(recipe, index, seed) for index, (leader, *_) in enumerate(crews)]
+        for message in dict.fromkeys(message for answer in loading for message in fetch(answer)):
+            warn(message)
+        replicas = [cast(Replica, RemoteReplica(leader)) for leader, *_ in crews]
+        return Router(replicas, recipe.capacity.max_queue, stack.pop_all().close)

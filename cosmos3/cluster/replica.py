@@ -1,0 +1,216 @@
+"""An engine that can sleep and take new weights. It does both by stopping, and starting again from its weights."""
+
+import gc
+import queue
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cosmos3.api.engine import start_engine
+from cosmos3.api.guardrail import Guardrail
+from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.source import locate
+from cosmos3.checkpoint.update import UpdatableWeights
+from cosmos3.cluster.channel import Channel, Header, Rendezvous
+from cosmos3.engine.interface import Ended, Event, Media, Order
+from cosmos3.engine.local import Capacity, LocalEngine
+from cosmos3.errors import GenerationError, InputError
+from cosmos3.parallel.crew import Crew
+from cosmos3.split.generator import check_layout
+
+POLL_SECONDS = 0.1
+
+
+class Lost(GenerationError):
+    """The replica will never answer again."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that another machine needs to load a replica. It names the checkpoint, whose folder may differ there."""
+
+    model: str
+    revision: str | None
+    commit: str
+    placement: Placement
+    guardrails: bool | None = None
+    capacity: Capacity = field(default_factory=Capacity)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, placement: Placement, guardrails: bool | None, capacity: Capacity) -> "Recipe":
+        check_layout(placement.layout, checkpoint.model)  # Before any process is started.
+        source = checkpoint.source
+        return cls(source.name, source.revision, source.commit, placement, guardrails, capacity)
+
+
+class Replica:
+    """It implements `Engine`. Call the further methods only while it has no orders; see `Router.quiet`."""
+
+    def __init__(self, recipe: Recipe, index: int, seed: int, host: str = "127.0.0.1") -> None:
+        self.recipe, self.index, self.host = recipe, index, host
+        self.checkpoint = open_checkpoint(locate(recipe.model, recipe.revision))
+        if self.checkpoint.source.commit != recipe.commit:
+            raise InputError(f"{recipe.model}: replica {index} finds other weights there. Give every node the same.")
+        self.weights = UpdatableWeights(self.checkpoint)
+        self._crew = Crew.current if recipe.placement.layout.ranks > 1 else None
+        if self._crew is not None:
+            self._crew.mirror(self.weights, UpdatableWeights, self.checkpoint)
+        self.guardrail = Guardrail.load(recipe.guardrails, device=recipe.placement.device)
+        self.version = 0  # How many updates it has taken.
+        self._seeds = random.Random(f"{seed}/{index}")
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._earlier: Counter[str] = Counter()  # The totals of engines that have stopped.
+        self._staged: dict[str, Tensor] = {}
+        self._channel: Channel | None = None
+        self._engine: LocalEngine | None = None
+        self._ending: str | None = None
+        self._is_asleep = False
+        self._lock = threading.RLock()
+        self._start()
+
+    def submit(self, id: str, order: Order) -> None:
+        if self._ending is not None:
+            raise Lost(self._ending)
+        if missing := self.weights.missing:
+            raise GenerationError(
+                f"A level-2 sleep dropped the weights, and {len(missing)} have not been sent again, such as "
+                f"{min(missing)}. Send them with update_named_weights."
+            )
+        if self._is_asleep:
+            raise GenerationError("The replicas are asleep. Call wake_up.")
+        self._start().submit(id, order)
+
+    def cancel(self, id: str) -> None:
+        if (engine := self._engine) is not None:
+            engine.cancel(id)
+
+    def poll(self, timeout: float) -> list[Event]:
+        ending = self._ending
+        try:
+            first = self._events.get(ending is None, timeout)
+        except queue.Empty:
+            if ending is None:
+                return []
+            raise Lost(ending) from None
+        return [first, *(self._events.get() for _ in range(self._events.qsize()))]
+
+    def stats(self) -> dict[str, int]:
+        with self._lock:
+            now = {} if self._engine is None else self._engine.stats()
+            totals = {name: self._earlier[name] + now.get(name, 0) for name in now or self._earlier}
+        return totals | {"weights_held_bytes": sum(x.nbytes for x in list(self.weights.shards.held.values()))}
+
+    def close(self) -> None:
+        self._stop()
+        self._ending = "It was closed."
+
+    def reset_prefix_cache(self) -> None:
+        if self._engine is not None:
+            self._engine.cache.pool.forget()
+
+    def sleep(self, level: int) -> None:
+        self._is_asleep = True
+        self._stop()
+        self._on_every_rank(UpdatableWeights.hold if level == 1 else UpdatableWeights.drop, self.weights)
+
+    def wake_up(self) -> None:
+        if not self.weights.missing:
+            self._start()
+        self._is_asleep = False
+
+    def connect(self, meeting: Rendezvous, rank: int) -> None:
+        self._channel = Channel(meeting, rank, self.host)
+
+    def check(self, header: Header) -> None:
+        self.weights.check({name: shape for name, (shape, _) in header.items()})
+
+    def stage(self, header: Header) -> None:
+        """Receive and requantize an update. Until `commit` it changes nothing, so orders may run meanwhile."""
+        assert self._channel is not None
+        try:
+            for name, (shape, dtype) in header.items():
+                self._staged |= self.weights.pack(name, self._channel.receive(shape, dtype))
+        except BaseException:
+            self._channel.close()
+            raise
+
+    def discard(self) -> None:
+        self._staged = {}
+
+    def commit(self) -> None:
+        """The next order loads the model, so an update in many parts pays for that once."""
+        self._stop()
+        while self._staged:
+            name, tensor = self._staged.popitem()
+            self._on_every_rank(_put, self.weights, name, tensor.view(-1).view(torch.uint8), tensor.dtype, tensor.shape)
+        self.version += 1
+
+    def _on_every_rank(self, function: Callable[..., object], *args: Any) -> None:
+        if self._crew is None:
+            function(*args)
+            return
+        try:
+            self._crew.run(function, *args)
+        except Exception as error:
+            self._ending = str(error)
+            raise Lost(self._ending) from None
+
+    def _start(self) -> LocalEngine:
+        with self._lock:
+            if self._engine is None:
+                recipe, seed = self.recipe, self._seeds.getrandbits(63)
+                self._engine = start_engine(
+                    self.checkpoint, recipe.placement, self.guardrail, recipe.capacity, seed, weights=self.weights
+                )
+                self._forwarder = threading.Thread(target=self._forward, args=(self._engine,), daemon=True)
+                self._forwarder.start()
+            return self._engine
+
+    def _stop(self) -> None:
+        """The model, the codecs and the K/V cache all go with the engine."""
+        with self._lock:
+            if (engine := self._engine) is None:
+                return
+            self._engine = None
+            engine.close()
+            self._forwarder.join()
+            self._earlier.update({name: n * name.endswith("_total") for name, n in engine.stats().items()})
+        del engine
+        gc.collect()  # The other ranks let go of their parts once this one has.
+        self._on_every_rank(_free_memory)
+
+    def _forward(self, engine: LocalEngine) -> None:
+        try:
+            while True:
+                for event in engine.poll(POLL_SECONDS):
+                    if isinstance(event, Ended) and event.status == "failed":
+                        self._on_every_rank(int)  # If a dead rank is why, the order is to move and not to fail.
+                    self._events.put(self._signed(event) if isinstance(event, Ended) else event)
+        except GenerationError as error:
+            if engine is self._engine:
+                self._ending = str(error)
+
+    def _signed(self, ended: Ended) -> Ended:
+        facts = {"replica": self.index} | ({"weight_version": self.version} if self.version else {})
+        outputs = [
+            replace(out, record=out.record | {"run": out.record["run"] | facts}) if isinstance(out, Media) else out
+            for out in ended.outputs
+        ]
+        return replace(ended, outputs=outputs)
+
+
+def _put(weights: UpdatableWeights, name: str, data: Tensor, dtype: torch.dtype, shape: torch.Size) -> None:
+    """It comes as bytes, since gloo does not carry 8-bit floats."""
+    weights.replace(name, data.view(dtype).view(shape))
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

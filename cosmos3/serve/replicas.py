@@ -1,0 +1,76 @@
+"""The Python door to replicas. It lies in this layer, as its OpenAI calls are the server's own routes."""
+
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+import torch
+
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.source import locate
+from cosmos3.cluster.launch import Hosting, launch
+from cosmos3.cluster.replica import Recipe
+from cosmos3.cluster.session import this_host
+from cosmos3.cluster.trainer import TrainedEngine
+from cosmos3.engine.local import Capacity
+
+_STARTING = threading.Lock()
+
+
+class Cosmos3Replicas(TrainedEngine):
+    """Several engines on Ray behind the calls of one, and the calls that a trainer needs. See docs/cluster.md."""
+
+    _routes: Any = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path_or_hub_name: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        device: str | int | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        max_memory: str | int | None = None,
+        enable_safety_checker: bool | None = None,
+        max_queue: int = Capacity.max_queue,
+        cache_tokens: int | None = None,
+        replicas: int = 1,
+        parallel: str | Mapping[str, int] | None = None,
+        seed: int | None = None,
+        ray_address: str | None = None,
+        placement_group: Any = None,
+        num_gpus: float | None = None,
+        num_cpus: float | None = None,
+        placement_timeout: float = Hosting.placement_timeout,
+    ) -> Self:
+        hosting = Hosting(replicas, ray_address, placement_group, num_gpus, num_cpus, placement_timeout)
+        placement = Placement.choose(device, dtype, max_memory, parallel=parallel)
+        checkpoint = open_checkpoint(locate(path_or_hub_name, revision))
+        capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
+        router = launch(Recipe.of(checkpoint, placement, enable_safety_checker, capacity), hosting, seed)
+        return cls(router, checkpoint, placement.layout, this_host())
+
+    def chat_completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """The request and the reply of `POST /v1/chat/completions`."""
+        return self._post("/v1/chat/completions", body)
+
+    def completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """The request and the reply of `POST /v1/completions`."""
+        return self._post("/v1/completions", body)
+
+    def close(self) -> None:
+        super().close()
+        if self._routes is not None:
+            self._routes.close()
+            self._routes = None
+
+    def _post(self, path: str, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        from cosmos3.serve.embedded import EmbeddedRoutes  # It needs the extra, and importing this class must not.
+
+        self._router.require_running()
+        with _STARTING:
+            self._routes = self._routes or EmbeddedRoutes(self._client, self._checkpoint)
+        return self._routes.post(path, body)
