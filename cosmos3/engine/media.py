@@ -73,6 +73,9 @@ class MediaTask(Task):
     def may_ride_with(self, leader: Task) -> bool:
         return isinstance(leader, MediaTask) and self.tokens * self.total <= RIDER_SIZE * leader.tokens * leader.total
 
+    def yields_to(self, concluding: Task) -> bool:
+        return not self.may_ride_with(concluding)
+
     def reserve(self) -> bool:
         if fits := self.ledger.fits(self.claim):
             self.ledger.take(self.claim)

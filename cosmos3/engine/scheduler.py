@@ -53,6 +53,10 @@ class Task(ABC):
     @abstractmethod
     def may_ride_with(self, leader: "Task") -> bool: ...
 
+    def yields_to(self, concluding: "Task") -> bool:
+        """Whether its steps are so long that one would hold up the other's answer."""
+        return False
+
     @abstractmethod
     def reserve(self) -> bool:
         """Take all that it can come to need, or nothing."""
@@ -102,11 +106,12 @@ class Scheduler:
         return bool(batch)
 
     def _choose(self) -> list[Task]:
-        queue = sorted(self._by_age, key=lambda task: task.remaining)
-        if queue and self.steps >= self._fair_turn_at:
+        willing = (task for task in self._by_age if not any(map(task.yields_to, self.concluding)))
+        queue = sorted(willing, key=lambda task: task.remaining)
+        if self._by_age and self.steps >= self._fair_turn_at:
             if self._admit(oldest := self._by_age[0]):
                 self._fair_turn_at = self.steps + FAIR_TURN
-                queue.sort(key=lambda task: task is not oldest)
+                queue = [oldest, *(task for task in queue if task is not oldest)]
             else:  # Nothing else gets in until there is room for it.
                 queue = [task for task in queue if task in self.running]
         batch: list[Task] = []
