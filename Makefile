@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 # A machine that already has torch for its GPU needs no venv for `gpu-check`.
 GPU_PYTHON ?= $(shell for p in $(BIN)/python $(PYTHON); do $$p -c 'import torch' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test lint gpu-check test-vllm-omni test-triton
 
 install: $(VENV)/.installed
 
@@ -34,3 +34,31 @@ lint: $(VENV)/.installed-dev
 
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.installed)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check
+
+# The real servers, each in a venv of its own, as their pins differ from ours and from each other's.
+HOST_PIP = $(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts
+
+build/vllm-omni/.installed: tests/hosts/vllm-omni.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(HOST_PIP) '$(TORCH)'
+	$(HOST_PIP) --editable '.[serve]' pytest hypothesis --requirement $<
+	$(HOST_PIP) --no-deps vllm==0.30.0 vllm-omni==0.30.0 xgrammar apache-tvm-ffi==0.1.11 torchaudio==2.11.0 torchvision==0.28.0
+# vLLM imports these two but does not call them here. Their compiled operators would need a CUDA build of torch.
+	rm -f $(@D)/lib/*/site-packages/torchaudio/lib/*.so
+	truncate --size 0 $(@D)/lib/*/site-packages/torchvision/_meta_registrations.py
+	touch $@
+
+build/triton/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(HOST_PIP) '$(TORCH)'
+	$(HOST_PIP) --editable '.[serve]' pytest hypothesis 'numpy<2'
+	$(HOST_PIP) --no-deps nvidia-pytriton==0.7.0
+	version=$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_python_version())') && \
+		cd $(@D)/lib/python$$version/site-packages/pytriton/tritonserver && cp python_backend_stubs/$$version/* backends/python
+	touch $@
+
+test-vllm-omni: build/vllm-omni/.installed
+	build/vllm-omni/bin/pytest --quiet tests/hosts/check_vllm_omni.py tests/hosts/check_vllm_omni_loading.py
+
+test-triton: build/triton/.installed
+	build/triton/bin/pytest --quiet tests/hosts/check_triton.py
