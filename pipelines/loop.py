@@ -1,17 +1,15 @@
 """The one denoising loop: `prepare` a request, `step` it until it is done, then `finish` it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
 from cosmos3.errors import GenerationError, InputError, warn
-from cosmos3.model.generator import Branch
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
-from cosmos3.model.streams import Stream
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import MemoryPlan, plan_memory
@@ -19,71 +17,13 @@ from cosmos3.pipelines.modes import task_of, transfer
 from cosmos3.pipelines.noise import add_noise, noise_generator
 from cosmos3.pipelines.precision import CACHED, PrecisionPlan
 from cosmos3.pipelines.solver import Solver
+from cosmos3.pipelines.state import State
 from cosmos3.pipelines.step_cache import StepCache
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 
 # Gives the keys and values of tokenized prompts: the reasoner itself, or a cache in front of it.
 PromptReader = Callable[[Sequence[Sequence[int]], Precision, Lora | None], list[PromptKV]]
-
-
-@dataclass(eq=False)
-class State:
-    """All that one request changes as it runs. The model holds nothing of it."""
-
-    request: Request
-    precision: PrecisionPlan
-    memory: MemoryPlan
-    lora: Lora | None
-    prompts: list[PromptKV]  # The prompt's, then the negative prompt's if any step is guided.
-    streams: list[Stream]
-    solvers: list[Solver]
-    cache: StepCache
-    controls: list[Stream]
-    inputs: Inputs
-    generator: torch.Generator
-    earlier_chunks: list[Tensor] = field(default_factory=list)  # Their final latents, on the host.
-    trace: list[str] = field(default_factory=list)
-    error: GenerationError | None = None
-
-    @property
-    def index(self) -> int:
-        """Steps taken, over all chunks."""
-        return len(self.trace)
-
-    @property
-    def total_steps(self) -> int:
-        return self.request.total_steps
-
-    @property
-    def chunk_step(self) -> int:
-        """Steps taken in the chunk that `streams` hold."""
-        return self.index - len(self.earlier_chunks) * self.request.num_inference_steps
-
-    @property
-    def done(self) -> bool:
-        return self.error is not None or self.index == self.total_steps
-
-    @property
-    def timestep(self) -> float:
-        return self.solvers[0].timesteps[self.index % self.request.num_inference_steps].item()
-
-    @property
-    def sigma(self) -> float:
-        return self.solvers[0].sigma(self.index % self.request.num_inference_steps)
-
-    @property
-    def guidance(self) -> Guidance:
-        return Guidance.at(self.request, self.timestep)
-
-    def branches(self) -> list[Branch]:
-        prompted = Branch([*self.controls, *self.streams], self.prompts[0], self.timestep, self.request.control_weights)
-        branches = [prompted]
-        if self.guidance.without_controls:
-            branches.append(Branch([replace(self.streams[0], clips_before=0)], self.prompts[0], self.timestep))
-        if self.guidance.negative:
-            branches.append(replace(prompted, prompt=self.prompts[1]))
-        return branches
 
 
 @dataclass(frozen=True)
@@ -161,8 +101,8 @@ def finish(model: Model, state: State) -> Result:
             action = action if (scale := state.inputs.action_scale) is None else scale.to_raw(action)
     if not state.request.hints:
         return Result(vision, _decode(model, vision, state.memory), sound, action)
-    chunks = [*state.earlier_chunks, vision.cpu()]
-    decoded = (_decode(model, latents.to(vision.device), state.memory) for latents in chunks)
+    chunks, memory = [*state.earlier_chunks, vision.cpu()], state.memory
+    decoded = (_decode(model, latents, memory) for latents in chunks)  # One at a time: a decoder holds history.
     return Result(torch.cat(chunks, dim=2), transfer.stitch(state.request, state.inputs, decoded), None, None)
 
 
@@ -215,7 +155,7 @@ def _decode(model: Model, latents: Tensor, memory: MemoryPlan) -> Iterator[Tenso
     model.blocks["generator"].keep(memory.blocks_decoding)
     if memory.vae_tile is not None:
         warn("To fit the memory, the video is decoded in blended tiles, which changes its pixels slightly.")
-    for frames in model.video.decode(latents, memory.vae_tile):
+    for frames in model.video.decode(latents.to(model.device), memory.vae_tile):
         if not frames.isfinite().all():
             raise GenerationError("The VAE decoded values that are not finite. Try bfloat16 or float32.")
         yield frames

@@ -3,18 +3,22 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
+from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.pixels import Frame, as_frames
+from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.pipelines.solver import settings_of
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import Policy
 from cosmos3.request.hints import HINTS
 from cosmos3.request.layers import Layer, parse_layer, stack
+from cosmos3.request.resolve import resolve
+from cosmos3.request.schema import Request
 
 SOURCE = "the call"
 INTERVAL_MARGIN = 0.001
@@ -108,6 +112,40 @@ def seed_of(generator: torch.Generator) -> int | None:
     seed = generator.initial_seed()
     fresh = torch.Generator().manual_seed(seed).get_state()
     return seed if generator.device.type == "cpu" and torch.equal(generator.get_state(), fresh) else None
+
+
+def samples(
+    checkpoint: Checkpoint,
+    prompt: Any,
+    negative_prompt: Any,
+    generator: Any,
+    given: Layer,
+    kind: str | None,
+    inputs: Inputs,
+) -> list[tuple[Request, Inputs]]:
+    """Resolve and check every prompt's request before the first one runs."""
+    prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    if not prompts or (prompt is None and "prompt_path" not in given.fields):
+        raise InputError(f"{SOURCE}: prompt is missing. Give a text, or a list of texts.")
+    if "num_outputs" in given.fields:
+        raise given.error("num_outputs", "belongs to sample files. Repeat the prompt in a list.")
+    negatives = per_prompt(negative_prompt, len(prompts), "negative_prompt")
+    generators = per_prompt(generator, len(prompts), "generator")
+    if given.sources.get("scheduler") == SOURCE:
+        inputs = replace(inputs, scheduler=None)
+    first_seed = given.fields.get("seed", 0 if generator else random_seed())
+    checked = []
+    for index, (text, negative, rng) in enumerate(zip(prompts, negatives, generators, strict=True)):
+        seed = first_seed + index if rng is None else None if rng in generators[:index] else seed_of(rng)
+        own = parse_layer({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
+        request = resolve(stack([given, own], SOURCE), "python", checkpoint.profile, kind)
+        checked.append(read_inputs(request, checkpoint, replace(inputs, generator=rng)))
+    return checked
+
+
+def random_seed() -> int:
+    """Drawn from torch's global generator, so that `torch.manual_seed` repeats a run."""
+    return int(torch.randint(2**31, ()))
 
 
 def per_prompt(value: Any, count: int, name: str) -> list[Any]:

@@ -22,12 +22,11 @@ from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
 from cosmos3.errors import InputError, suggest
 from cosmos3.parallel.crew import lead_or_follow
-from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.solver import build_scheduler
 from cosmos3.quant.tuned import read_policy
 from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.request.resolve import resolve
-from cosmos3.request.schema import Request
 
 
 class Cosmos3Pipeline(DiffusersSurface):
@@ -180,7 +179,8 @@ class Cosmos3Pipeline(DiffusersSurface):
         _policy_layer(additional_config, call.SOURCE)
         given = parse_layer(fields | amended | {"additional_config": additional_config}, call.SOURCE)
         inputs = replace(inputs, frames=frames, control_videos=controls)
-        samples = self._samples(prompt, negative_prompt, generator, call.with_controls(given, hints), kind, inputs)
+        given = self._under_standing(call.with_controls(given, hints))
+        samples = call.samples(self._model.checkpoint, prompt, negative_prompt, generator, given, kind, inputs)
 
         guardrail = self._guardrail if enable_safety_check else Guardrail()
         after_step = functools.partial(self._call_back, callback_on_step_end, names) if callback_on_step_end else None
@@ -196,7 +196,9 @@ class Cosmos3Pipeline(DiffusersSurface):
     def rollout(self, prompt: str | None = None, *, seed: int | None = None, **fields: Any) -> Rollout:
         """Run one prompt chunk after chunk: a robot's closed loop, or a long clip. It takes any request field."""
         _policy_layer(fields.get("additional_config"), call.SOURCE)
-        given = parse_layer(fields | {"prompt": prompt, "seed": _random_seed() if seed is None else seed}, call.SOURCE)
+        given = parse_layer(
+            fields | {"prompt": prompt, "seed": call.random_seed() if seed is None else seed}, call.SOURCE
+        )
         return Rollout(self._model, self._guardrail, self._under_standing(given))
 
     def _under_standing(self, given: Layer) -> Layer:
@@ -205,34 +207,6 @@ class Cosmos3Pipeline(DiffusersSurface):
         if (config := call.scheduler_config(self.scheduler)) != self._own_scheduler:
             assigned = {"scheduler": config, "flow_shift": config.get("flow_shift", config.get("shift"))}
         return stack([self._standing, parse_layer(assigned, "pipe.scheduler"), given], call.SOURCE)
-
-    def _samples(
-        self, prompt: Any, negative_prompt: Any, generator: Any, given: Layer, kind: str | None, inputs: Inputs
-    ) -> list[tuple[Request, Inputs]]:
-        """Resolve and check every prompt's request before the first one runs."""
-        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        if not prompts or (prompt is None and "prompt_path" not in given.fields):
-            raise InputError(f"{call.SOURCE}: prompt is missing. Give a text, or a list of texts.")
-        if "num_outputs" in given.fields:
-            raise given.error("num_outputs", "belongs to sample files. Repeat the prompt in a list.")
-        negatives = call.per_prompt(negative_prompt, len(prompts), "negative_prompt")
-        generators = call.per_prompt(generator, len(prompts), "generator")
-        if "scheduler" in given.fields:
-            inputs = replace(inputs, scheduler=None)
-        first_seed = given.fields.get("seed", 0 if generator else _random_seed())
-        shared = self._under_standing(given)
-        samples = []
-        for index, (text, negative, rng) in enumerate(zip(prompts, negatives, generators, strict=True)):
-            seed = first_seed + index if rng is None else None if rng in generators[:index] else call.seed_of(rng)
-            own = parse_layer({"prompt": text, "negative_prompt": negative, "seed": seed}, call.SOURCE)
-            request = resolve(stack([shared, own], call.SOURCE), "python", self._model.checkpoint.profile, kind)
-            samples.append(read_inputs(request, self._model.checkpoint, replace(inputs, generator=rng)))
-        return samples
-
-
-def _random_seed() -> int:
-    """Drawn from torch's global generator, so that `torch.manual_seed` repeats a run."""
-    return int(torch.randint(2**31, ()))
 
 
 def _policy_layer(additional_config: Mapping[str, Any] | None, source: str) -> Layer:
