@@ -97,7 +97,7 @@ def script(tmp_path, monkeypatch, capsys):
 
 def test_tiny_world_follows_its_actions(script):
     predicted, still = map(float, re.findall(r"([\d.]+) px", script("follow_actions.py")))
-    assert predicted < still / 2
+    assert predicted < still / 5
 
 
 def test_the_closed_loop_moves_the_ball_right(script, tmp_path):
