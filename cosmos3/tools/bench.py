@@ -7,6 +7,7 @@ import resource
 import statistics
 import sys
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +24,12 @@ from cosmos3.errors import GenerationError
 from cosmos3.tools.metrics import relative_l2
 
 SERVER_TIMEOUT_SECONDS = 3600
+# vLLM-Omni reads these from `extra_params`, and ignores them in the form.
+SERVER_EXTRAS = {
+    "use_system_prompt": "use_system_prompt",
+    "add_duration_template": "use_duration_template",
+    "add_resolution_template": "use_resolution_template",
+}
 
 
 @dataclass(frozen=True)
@@ -52,15 +59,19 @@ def time_engine(engine: str, model: str, revision: str | None, placement: Placem
 
 def time_server(url: str, call: dict[str, Any]) -> Timing:
     """A running vLLM-Omni server, through its synchronous video route. The time includes encoding the MP4."""
-    form = {key: value for key, value in call.items() if isinstance(value, str | int | float)}
-    data, start = urllib.parse.urlencode(form | {"fps": round(call["fps"])}).encode(), time.perf_counter()
+    form = {key: value for key, value in call.items() if key not in SERVER_EXTRAS}
+    extras = {theirs: call[ours] for ours, theirs in SERVER_EXTRAS.items() if ours in call}
+    data, start = urllib.parse.urlencode(form | {"extra_params": json.dumps(extras)}).encode(), time.perf_counter()
     try:
         with urllib.request.urlopen(f"{url.rstrip('/')}/v1/videos/sync", data, SERVER_TIMEOUT_SECONDS) as response:
             response.read()
+    except urllib.error.HTTPError as error:
+        raise GenerationError(f"{url} failed: {error}: {error.read(500).decode(errors='replace')}") from None
     except OSError as error:
         raise GenerationError(f"{url} failed: {error}") from None
-    peak = int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None
-    return Timing(url, time.perf_counter() - start, peak, json.loads(response.headers.get("X-Stage-Durations", "{}")))
+    seconds, stages = time.perf_counter() - start, json.loads(response.headers.get("X-Stage-Durations", "{}"))
+    stages = {name.removesuffix("_ms"): value / (1000 if name.endswith("_ms") else 1) for name, value in stages.items()}
+    return Timing(url, seconds, int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None, stages)
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -12,28 +12,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, policy
+from helpers import SMALL, policy
 from hosting import AS_OVER_HTTP, data_url, engine, frames_of, running
 from safetensors.torch import save_file
 
 from cosmos3.cli import main
 
 PROMPT = "A red ball moves left."
-CLIP = {"seed": 3, "num_frames": 5, "num_inference_steps": 4}
+CLIP = SMALL | {"seed": 3, "num_inference_steps": 4, "flow_shift": 3}
 GREEDY = {"temperature": 0, "max_tokens": 12}
 TRITON = Path(distribution("nvidia-pytriton").locate_file("pytriton/tritonserver"))
 
 
 @pytest.fixture(scope="module")
-def ours():
-    with engine("tiny-world", revision="fp8") as local:
-        yield local
+def model(checkpoints):
+    """Unlike the built-in model, it has a text head, if a random one."""
+    return checkpoints() / "fp8"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("triton")
-    width = json.loads((ROOT / "cosmos3/tiny_world/fp8/transformer/config.json").read_text())["hidden_size"]
+    width = json.loads((model / "transformer/config.json").read_text())["hidden_size"]
     factors = torch.randn(2, 4, width, generator=torch.Generator().manual_seed(0))
     layer = "layers.0.self_attn.to_q"
     save_file(
@@ -41,7 +41,7 @@ def server(tmp_path_factory):
         folder / "odd.safetensors",
     )
     flags = ["--no-guardrails", f"--lora=odd={folder}/odd.safetensors", "--additional-config", json.dumps(policy(1, 0))]
-    assert main(["triton", str(folder / "models"), *flags]) == 0
+    assert main(["triton", str(folder / "models"), f"--model={model}", *flags]) == 0
 
     def command(port):
         where = [f"--model-repository={folder / 'models'}", f"--backend-directory={TRITON / 'backends'}"]
@@ -66,9 +66,11 @@ def render(server, **fields):
     return base64.b64decode(reply["media_output"]), json.loads(reply["media_info"])
 
 
-def test_the_clip_is_our_engines_under_the_stored_policy(server, ours):
+def test_the_clip_is_our_engines_under_the_stored_policy(server, model):
     content, info = render(server)
-    [expected] = ours.generate(PROMPT, output=".mp4", additional_config=policy(1, 0), **CLIP, **AS_OVER_HTTP).result()
+    with engine(model) as ours:
+        fields = CLIP | AS_OVER_HTTP | {"additional_config": policy(1, 0)}
+        [expected] = ours.generate(PROMPT, output=".mp4", **fields).result()
     assert np.array_equal(frames_of(content), frames_of(expected.content))
     assert (info["media_type"], info["precision_trace"]) == ("video/mp4", ["W8A16", "W8A8", "W8A8", "W8A8"])
 
@@ -76,7 +78,7 @@ def test_the_clip_is_our_engines_under_the_stored_policy(server, ours):
 def test_a_request_brings_its_own_policy_and_first_frame(server):
     image, info = render(server, num_frames=1, seed=8)
     assert info["media_type"] == "image/png"
-    clip, info = render(server, input_reference=data_url(image, "image/png"), additional_config=policy(0, 1), style="x")
+    _, info = render(server, input_reference=data_url(image, "image/png"), additional_config=policy(0, 1), style="x")
     assert (info["mode"], info["precision_trace"]) == ("image2video", ["W8A8", "W8A8", "W8A8", "W8A16"])
     assert info["warnings"][0].startswith("style has no effect")
 

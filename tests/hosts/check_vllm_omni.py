@@ -125,7 +125,7 @@ def test_sound_is_in_the_file(server, ours):
 def test_a_job_returns_actions(server, ours):
     image, upload = picture()
     robot, fields = (
-        {"domain_name": "av", "action_chunk_size": 4},
+        {"domain_name": "av", "action_chunk_size": 4, "image_size": "256"},
         {"seed": 3, "num_inference_steps": 2, "guidance_scale": 1.0},
     )
     job = post(
@@ -175,8 +175,8 @@ def test_bad_input_is_the_clients_fault(server):
 
 
 def test_bench_times_it(server):
-    timing = time_server(server.url, CLIP | {"prompt": PROMPT})
-    assert timing.total > 0 and timing.peak_bytes
+    timing = time_server(server.url, CLIP | {"prompt": PROMPT, "negative_prompt": "", "add_duration_template": True})
+    assert timing.peak_bytes and 0 < max(timing.stages.values()) < timing.total  # So they are in seconds too.
 
 
 def test_it_listens_on_loopback_alone(server):

@@ -18,7 +18,10 @@ class CpuPlatform(OmniPlatform):
 
     @classmethod
     def init_diffusion_worker_vllm_config(cls, vllm_config):
-        """The store that torch would make for the worker listens on every interface. One rank needs none."""
+        from vllm.utils import mem_utils
+
+        mem_utils.current_platform = cls()  # It was imported before the server made this vLLM's platform too.
+        # The store that torch would make for the worker listens on every interface. One rank needs none.
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
     @classmethod

@@ -62,7 +62,7 @@ def _text_order(guest: Guest, inputs: Mapping[str, Any]) -> TextOrder:
     name = sent.pop("lora_name", None)
     adapter = guest.choose_adapter(None, None if name is None else {"name": name})
     # As in the vLLM backend, the prompt is repeated unless the request streams or says otherwise.
-    sent["echo"] = not inputs.get("exclude_input_in_output", inputs.get("stream", False))
+    sent.setdefault("echo", not inputs.get("exclude_input_in_output", inputs.get("stream", False)))
     policy = guest.settings.defaults.fields.get("policy")
     return TextOrder(inputs["text_input"], parse_sampling(sent, SOURCE), reasoner=policy and policy.reasoner, **adapter)
 

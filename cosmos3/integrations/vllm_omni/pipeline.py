@@ -74,9 +74,8 @@ class Cosmos3OmniPipeline(nn.Module):
             rendering = self.guest.render(sent, warnings, params.num_outputs_per_prompt)
             outputs = asyncio.run(while_wanted(rendering, check_request_cancellation))
         except (InputError, ApiError) as error:
-            if (failure := ApiError.of(error)).status >= 500:
-                raise
-            raise OmniClientError(failure.message, status_code=failure.status) from None
+            failure = ApiError.of(error)  # Returned, as the host turns whatever is raised here into a 500.
+            return DiffusionOutput.from_exception(OmniClientError(failure.message, status_code=failure.status))
         # The host's replies have no place for either.
         for warning in warnings:
             logger.warning("%s: %s", batch.request_id, warning)
