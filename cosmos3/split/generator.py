@@ -37,7 +37,7 @@ class SplitGenerator(Generator):
         evaluate = partial(super().evaluate, precision=precision, chunk_rows=chunk_rows, lora=lora)
         return deal_branches(self.mesh.guidance, partial(feed_stages, self.mesh.pipeline, evaluate), branches)
 
-    def run_blocks(self, x: Tensor, rope: Rope, *rest: Any) -> Tensor:  # type: ignore[override]
+    def run_blocks(self, x: Tensor, rope: Rope, *rest: Any) -> Tensor:
         def run(x: Tensor, rope: Rope) -> Tensor:
             return run_stage(self.mesh.pipeline, lambda x: Generator.run_blocks(self, x, rope, *rest), x)
 

@@ -12,7 +12,7 @@ from cosmos3.model.lora import Adapter, BlockLora
 from cosmos3.parallel.group import Group
 from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.ops import InputFormat, Quantized
-from cosmos3.quant.precision import BlockPrecision
+from cosmos3.quant.precision import LINEAR_GROUPS, BlockPrecision
 
 # These read a part of their input, so each rank's output is one term of a sum. The others write a part of their output.
 SUMMED = ("out", "down")
@@ -26,7 +26,7 @@ def narrowed(config: ModelConfig, ranks: int) -> ModelConfig:
 
 def split_block(group: Group, whole: Block, config: ModelConfig, device: torch.device) -> Block:
     """Copy this rank's part of a generator block to `device`. Codes and scales are cut, never rounded again."""
-    formats = {name: linear.format for linears in whole.children() for name, linear in linears.named_children()}
+    formats = {name: x.format for g in LINEAR_GROUPS for name, x in getattr(whole, g).named_children()}
     with torch.device("meta"):
         part = PartialBlock(group, narrowed(config, group.size), formats)
     tensors = whole.state_dict()
