@@ -1,1 +1,1 @@
-"""Many engines behind one, on Ray. Only `session`, `bundles`, `remote` and `launch` know Ray."""
+"""Many engines behind one, on Ray. Only `session`, `bundles`, `remote` and `launch` import Ray."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -41,20 +42,21 @@ def reserve(count: int, needs: Needs, shared: PlacementGroup | None, timeout: fl
                 f"placement_group has {len(fitting)} bundle(s) with {needs}, but the replicas need {count}. "
                 "Add bundles, or ask for fewer replicas."
             )
-        if not group.wait(timeout):
-            raise not_placed(count, needs, timeout)
-        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
         try:
-            gpus = _first_gpus(group, fitting, timeout)
-        except ray.exceptions.GetTimeoutError:
-            raise not_placed(count, needs, timeout) from None
-        yield [InBundle(group, index) for index in sorted(fitting, key=lambda i: (nodes[i], gpus.get(i, "")))[:count]]
+            if not group.wait(timeout):
+                raise TimeoutError
+            bundles = [InBundle(group, index) for index in _in_order(group, fitting, timeout)[:count]]
+            if shared is not None:  # Its bundles may be full of the trainer's actors.
+                _gpus_in(bundles, needs, timeout)
+        except TimeoutError:
+            raise _not_placed(count, needs, timeout) from None
+        yield bundles
     finally:
         if shared is None:
             ray.util.remove_placement_group(group)
 
 
-def not_placed(count: int, needs: Needs, timeout: float) -> GenerationError:
+def _not_placed(count: int, needs: Needs, timeout: float) -> GenerationError:
     free = {name: ray.available_resources().get(name, 0) for name in needs.bundle}
     return GenerationError(
         f"Ray found no place for {count} process(es) with {needs} each in {timeout:g} s; it has {_describe(free)} "
@@ -62,12 +64,23 @@ def not_placed(count: int, needs: Needs, timeout: float) -> GenerationError:
     )
 
 
-def _first_gpus(group: PlacementGroup, indexes: list[int], timeout: float) -> dict[int, str]:
+def _in_order(group: PlacementGroup, indexes: list[int], timeout: float) -> list[int]:
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    with_gpu = [index for index in indexes if group.bundle_specs[index].get("GPU")]
+    found = _gpus_in([InBundle(group, index) for index in with_gpu], Needs(0, 0.001), timeout)
+    gpus = {index: str(ids[0]).zfill(4) for index, ids in zip(with_gpu, found, strict=True)}  # 9 precedes 10.
+    return sorted(indexes, key=lambda index: (nodes[index], gpus.get(index, "")))
+
+
+def _gpus_in(bundles: list[InBundle], needs: Needs, timeout: float) -> list[list[int] | list[str]]:
     """Ray tells only a task that runs in a bundle which GPU it has."""
-    ask = ray.remote(num_cpus=0, num_gpus=0.001)(lambda: str(ray.get_gpu_ids()[0]).zfill(4))  # So that 9 precedes 10.
-    indexes = [index for index in indexes if group.bundle_specs[index].get("GPU")]
-    answers = [ask.options(scheduling_strategy=InBundle(group, index)).remote() for index in indexes]
-    return dict(zip(indexes, ray.get(answers, timeout=timeout), strict=True))
+    ask: Any = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus)(lambda: ray.get_gpu_ids())
+    answers = [ask.options(scheduling_strategy=bundle).remote() for bundle in bundles]
+    try:
+        return ray.get(answers, timeout=timeout)
+    finally:
+        for answer in answers:
+            ray.cancel(answer)
 
 
 def _describe(resources: dict[str, float]) -> str:

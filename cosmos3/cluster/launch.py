@@ -46,7 +46,7 @@ def launch(recipe: Recipe, hosting: Hosting, seed: int | None = None) -> Router:
 
         import ray
 
-        from cosmos3.cluster.bundles import Needs, not_placed, reserve
+        from cosmos3.cluster.bundles import Needs, reserve
         from cosmos3.cluster.remote import CONCURRENT_CALLS, RemoteReplica, Worker, fetch
 
         cpus = max(cores() // count, 1) if is_ours else 1  # Ray gives a process a thread for each.
@@ -62,9 +62,6 @@ def launch(recipe: Recipe, hosting: Hosting, seed: int | None = None) -> Router:
         workers: list[Any] = [actor.options(scheduling_strategy=bundle).remote() for bundle in bundles]
         for worker in workers:
             stack.callback(ray.kill, worker)
-        # A bundle of a shared group may be full of the trainer's actors.
-        if ray.wait([w.host.remote() for w in workers], num_returns=count, timeout=hosting.placement_timeout)[1]:
-            raise not_placed(count, needs, hosting.placement_timeout)
 
         crews = [workers[start : start + ranks] for start in range(0, count, ranks)]
         for leader, *others in crews if ranks > 1 else ():

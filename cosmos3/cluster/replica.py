@@ -60,8 +60,6 @@ class Replica:
             raise InputError(f"{recipe.model}: replica {index} finds other weights there. Give every node the same.")
         self.weights = UpdatableWeights(self.checkpoint)
         self._crew = Crew.current if recipe.placement.layout.ranks > 1 else None
-        if self._crew is not None:
-            self._crew.mirror(self.weights, UpdatableWeights, self.checkpoint)
         self.guardrail = Guardrail.load(recipe.guardrails, device=recipe.placement.device)
         self.version = 0  # How many updates it has taken.
         self._seeds = random.Random(f"{seed}/{index}")
@@ -148,8 +146,7 @@ class Replica:
         """The next order loads the model, so an update in many parts pays for that once."""
         self._stop()
         while self._staged:
-            name, tensor = self._staged.popitem()
-            self._on_every_rank(_put, self.weights, name, tensor.view(-1).view(torch.uint8), tensor.dtype, tensor.shape)
+            self._on_every_rank(UpdatableWeights.replace, self.weights, *self._staged.popitem())
         self.version += 1
 
     def _on_every_rank(self, function: Callable[..., object], *args: Any) -> None:
@@ -162,9 +159,13 @@ class Replica:
             self._ending = str(error)
             raise Lost(self._ending) from None
 
+    def _require_ranks(self) -> None:
+        self._on_every_rank(int)  # Any call will do.
+
     def _start(self) -> LocalEngine:
         with self._lock:
             if self._engine is None:
+                self._require_ranks()
                 recipe, seed = self.recipe, self._seeds.getrandbits(63)
                 self._engine = start_engine(
                     self.checkpoint, recipe.placement, self.guardrail, recipe.capacity, seed, weights=self.weights
@@ -191,7 +192,7 @@ class Replica:
             while True:
                 for event in engine.poll(POLL_SECONDS):
                     if isinstance(event, Ended) and event.status == "failed":
-                        self._on_every_rank(int)  # If a dead rank is why, the order is to move and not to fail.
+                        self._require_ranks()  # If a dead rank is why, the order is to move and not to fail.
                     self._events.put(self._signed(event) if isinstance(event, Ended) else event)
         except GenerationError as error:
             if engine is self._engine:
@@ -204,11 +205,6 @@ class Replica:
             for out in ended.outputs
         ]
         return replace(ended, outputs=outputs)
-
-
-def _put(weights: UpdatableWeights, name: str, data: Tensor, dtype: torch.dtype, shape: torch.Size) -> None:
-    """It comes as bytes, since gloo does not carry 8-bit floats."""
-    weights.replace(name, data.view(dtype).view(shape))
 
 
 def _free_memory() -> None:
