@@ -16,13 +16,14 @@ from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
 from cosmos3.errors import InputError
+from cosmos3.media.pixels import to_bytes
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.quant.precision import A16, LINEAR_GROUPS, Precision, group_name
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.schema import Request
-from cosmos3.tools.trials import decoded, exact, noisy_latents
+from cosmos3.tools.trials import exact, noisy_latents
 
 # Where the forks start, as a share of the steps. The gain falls fastest early, and together they cost 3.3 runs.
 FORKS = (0.0, 0.08, 0.2, 0.45, 0.98)
@@ -65,17 +66,29 @@ def measure(model: Model, request: Request, tick: Callable[[], object]) -> dict[
             forks.append(_finish_with_one_native_step(model, state, request.attention_8bit, tick))
         loop.advance(state, base, "A16")
         tick()
-    frames, _ = decoded(model, state)
-    final = [float((latents - noisy_latents(state)).square().sum()) + TINY for latents in forks]
+    frames = [chunk.cpu() for chunk in loop.finish(model, state).frames]
+    final = [_final_error(model, fork, state, frames) + TINY for fork in forks]
     gain = np.interp(range(count), fork_steps, np.log(np.array(final) / np.array(injected)[fork_steps]))
     steps, layers = torch.tensor(injected * np.exp(gain)), torch.tensor(by_layer, dtype=torch.float64)
     layers = (layers / layers.sum(1, keepdim=True)).mean(0)
-    return {"steps": steps / steps.sum(), "layers": layers, "frames": torch.from_numpy(frames)}
+    return {
+        "steps": steps / steps.sum(),
+        "layers": layers,
+        "frames": torch.from_numpy(np.concatenate([*map(to_bytes, frames)])),
+    }
+
+
+def _final_error(model: Model, fork: loop.State, base: loop.State, frames: list[Tensor]) -> float:
+    """In pixels, since the VAE hides the noise that late steps leave far better than it hides a shifted object."""
+    if base.streams[0].is_given:
+        return float((noisy_latents(fork) - noisy_latents(base)).square().sum())
+    pairs = zip(loop.finish(model, fork).frames, frames, strict=True)
+    return sum(float((changed.cpu() - chunk).square().sum()) for changed, chunk in pairs)
 
 
 def _finish_with_one_native_step(
     model: Model, state: loop.State, attention_8bit: bool, tick: Callable[[], object]
-) -> Tensor:
+) -> loop.State:
     count = state.request.num_inference_steps
     policy = TunedPolicy(count, tuple(step for step in range(count) if step != state.index))
     request = state.request.model_copy(update={"policy": policy, "attention_8bit": attention_8bit})
@@ -86,4 +99,4 @@ def _finish_with_one_native_step(
         tick()
     if fork.error is not None:
         raise fork.error
-    return noisy_latents(fork)
+    return fork
