@@ -2,9 +2,9 @@
 
 import functools
 import pickle
-from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -92,12 +92,12 @@ def test_compatible_requests_share_a_pass(models, monkeypatch):
 
 
 def test_n_prepares_once_and_counts_seeds_up(models, monkeypatch):
-    rig, calls = Rig(models()), Counter()
-    for owner, name in ((rig.model.video, "encode"), (rig.model, "tokenizer"), (rig.cache, "run")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, name=name, real=real: calls.update([name]) or real(*args))
+    rig = Rig(models())
+    watched = ((rig.model.video, "encode"), (rig.model, "tokenizer"), (rig.cache, "run"))
+    for owner, name in watched:
+        monkeypatch.setattr(owner, name, Mock(wraps=getattr(owner, name)))
     outputs = rig.finish(rig.media(image=picture(), seed=5, n=3))
-    assert calls == {"encode": 1, "tokenizer": 2, "run": 1}  # The prompt, and the negative one.
+    assert [getattr(*each).call_count for each in watched] == [1, 2, 1]  # There is a negative prompt too.
     for seed, media in enumerate(outputs, 5):
         assert media.record["seed"] == seed
         assert distance(media.content, rig.finish(rig.media(image=picture(), seed=seed))[0].content) < 1e-4

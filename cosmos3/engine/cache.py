@@ -93,7 +93,9 @@ class PagedReasoner:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self.reasoner.embedding[list(tokens)].to(self.reasoner.device, self.reasoner.dtype)
 
-    def run(self, chunks: Sequence[Chunk], precision: Precision, lora: Lora | None) -> Sequence[Tensor]:
+    def run(
+        self, chunks: Sequence[Chunk], precision: Precision, lora: Lora | None, wants_output: bool = True
+    ) -> Sequence[Tensor]:
         """The last block's output for each chunk, from one pass over the weights. Until `commit`, it can be redone."""
         lengths = [len(chunk.x) for chunk in chunks]
         for chunk in chunks:
@@ -108,6 +110,8 @@ class PagedReasoner:
             layer = self.store[:, index]
             for plane, rows in zip(layer, computed, strict=False):
                 plane[new] = rows
+            if not wants_output and index == self.reasoner.config.num_hidden_layers - 1:
+                return ()  # No keys or values depend on the last block's attention and MLP.
             attended = [
                 _attend(queries, layer[KEYS].index_select(0, own), layer[VALUES].index_select(0, own))
                 for queries, own in zip(q.split(lengths), slots, strict=True)
@@ -134,7 +138,7 @@ class PagedReasoner:
                 Chunk(c, self.embed(c.contents[c.length :]), text_positions(c.length, len(c.contents) - c.length))
                 for c in contexts
             ]
-            self.run(chunks, precision, lora)
+            self.run(chunks, precision, lora, wants_output=False)
             for chunk in chunks:
                 self.commit(chunk)
             keys, values = self.store[SHARED_KEYS if len(self.store) == 3 else KEYS], self.store[VALUES]
