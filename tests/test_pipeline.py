@@ -102,6 +102,12 @@ def test_two_threads_with_different_policies_interleave(fp8):
         assert single.precision_trace == threaded.precision_trace
 
 
+def test_threads_may_load_at_the_same_time(checkpoints, fp8):
+    with ThreadPoolExecutor(4) as pool:
+        pipes = list(pool.map(Cosmos3Pipeline.from_pretrained, [checkpoints() / "fp8"] * 4))
+    assert all(torch.equal(latents(pipe), latents(fp8)) for pipe in pipes)
+
+
 def test_states_stepped_together_get_their_own_results(checkpoints, load):
     model = load(checkpoints() / "dense")._model
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.weights import BUILDING
 from cosmos3.errors import InputError
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
@@ -21,8 +22,10 @@ TILE_OVERLAP = 4  # In latents.
 
 def load_component(cls: Any, source: Source, component: str, dtype: torch.dtype) -> Any:
     folder = Shards(source, component).folder
+    options = {"torch_dtype": dtype, "use_safetensors": True, "output_loading_info": True}
     try:
-        module, report = cls.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True, output_loading_info=True)
+        with BUILDING:
+            module, report = cls.from_pretrained(folder, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). Download it again.") from None
     if report["missing_keys"]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.shards import open_safetensors
+from cosmos3.checkpoint.weights import BUILDING
 from cosmos3.errors import InputError
 from cosmos3.request.documents import read_mapping
 
@@ -68,7 +69,8 @@ class VisionEncoder:
                     tensors[name] = file.get_tensor(key).to(device, dtype)
         parts = self._empty()
         try:
-            parts.load_state_dict(tensors, assign=True)
+            with BUILDING:
+                parts.load_state_dict(tensors, assign=True)
         except RuntimeError as error:
             raise InputError(f"{self.root / FOLDER}: does not match its config ({error!s:.200}).") from None
         return parts.to(device).eval().requires_grad_(False)

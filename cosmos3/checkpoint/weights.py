@@ -1,5 +1,7 @@
 """The transformer's tensors: checked against a model built on `meta`, then read into it block by block."""
 
+import threading
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import FORMAT_OF_WEIGHT
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# While diffusers loads a module, every parameter that any thread registers lands on `meta`.
+BUILDING = threading.Lock()
 AGAIN = "Download or export the checkpoint again."
 
 
@@ -51,7 +55,8 @@ class Weights:
     def heads(self, device: torch.device, dtype: torch.dtype) -> Heads:
         with torch.device("meta"):
             heads = Heads(self.config)
-        heads.load_state_dict(self.shards.read(heads.state_dict()), assign=True)
+        with BUILDING:
+            heads.load_state_dict(self.shards.read(heads.state_dict()), assign=True)
         return heads.place(device, dtype)
 
     def embedding(self) -> Tensor:
