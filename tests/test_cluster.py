@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -35,6 +36,13 @@ def ray():
 
 def inside(ray, worker, function):
     return ray.get(worker.__ray_call__.remote(lambda _: function()))
+
+
+def family():
+    """This process, and those that it started."""
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            yield process.as_dict(["pid", "cmdline", "net_connections"], ad_value=[])
 
 
 def test_a_batch_survives_a_kill_and_gives_the_files_of_one_process(ray, cli, checkpoints, tmp_path, monkeypatch):
@@ -97,10 +105,9 @@ def test_the_sample_trains_replicas_that_share_the_trainers_gpus(ray, capsys):
             replicas.sample([10**6])
         assert replicas.stats()["requests_finished_total"] == 3
 
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        listening = [c.laddr.ip for p in family if p.is_running() for c in p.net_connections() if c.status == "LISTEN"]
+        listening = [c.laddr.ip for p in family() for c in p["net_connections"] if c.status == "LISTEN"]
         assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
-        assert not any("dashboard.py" in " ".join(p.cmdline()) for p in family if p.is_running())
+        assert not any("dashboard.py" in " ".join(p["cmdline"]) for p in family())
 
         os.kill(inside(ray, workers[1], os.getpid), signal.SIGKILL)
         update = {"proj_out.bias": torch.zeros(replicas._checkpoint.model.patch_dim)}
@@ -128,9 +135,8 @@ def test_a_replica_of_two_ranks_takes_updates_on_both(ray, checkpoints, editable
         np.testing.assert_allclose(latents(replicas), expected, atol=1e-4)
 
         leader = inside(ray, replicas._router.members[0].replica._worker, os.getpid)
-        ours = psutil.Process().children(recursive=True)
-        [follower] = [p for p in ours if p.is_running() and p.pid != leader and "ray::Worker" in " ".join(p.cmdline())]
-        follower.kill()
+        [follower] = {p["pid"] for p in family() if "ray::Worker" in " ".join(p["cmdline"])} - {leader}
+        os.kill(follower, signal.SIGKILL)
         with pytest.raises(GenerationError, match="Every replica has stopped"):
             latents(replicas)
         assert replicas.dp_size() == 0

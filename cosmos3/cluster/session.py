@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -47,11 +47,20 @@ def ray_session(address: str | None, cpus: int, gpus: int | None = None) -> Iter
             warn(f"ray_address {address} has no effect, as this process has already joined a Ray.")
         yield False
         return
-    try:
-        _start(cpus, gpus) if address is None else _join(address)
-        yield address is None
-    finally:
-        ray.shutdown()
+    with _notices_on_stderr():
+        try:
+            _start(cpus, gpus) if address is None else _join(address)
+            yield address is None
+        finally:
+            ray.shutdown()
+
+
+def _notices_on_stderr() -> AbstractContextManager[object]:
+    """Ray reports a dead worker on stdout, where `generate` lists its files, and has no setting for it."""
+    from ray._private import worker
+
+    show = worker.print_to_stdstream
+    return patch.object(worker, "print_to_stdstream", lambda data, *a, **k: show(data | {"is_err": True}, *a, **k))
 
 
 def _start(cpus: int, gpus: int | None) -> None:
