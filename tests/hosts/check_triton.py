@@ -33,13 +33,10 @@ def model(checkpoints):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("triton")
-    width = json.loads((model / "transformer/config.json").read_text())["hidden_size"]
-    factors = torch.randn(2, 4, width, generator=torch.Generator().manual_seed(0))
-    layer = "layers.0.self_attn.to_q"
-    save_file(
-        {f"{layer}.lora_A.weight": factors[0], f"{layer}.lora_B.weight": factors[1].T.contiguous()},
-        folder / "odd.safetensors",
-    )
+    config, rng = json.loads((model / "transformer/config.json").read_text()), torch.Generator().manual_seed(0)
+    shapes = {"lora_A": (4, config["hidden_size"]), "lora_B": (config["intermediate_size"], 4)}
+    factors = {f"layers.0.mlp.up_proj.{name}.weight": torch.randn(size, generator=rng) for name, size in shapes.items()}
+    save_file(factors, folder / "odd.safetensors")
     flags = ["--no-guardrails", f"--lora=odd={folder}/odd.safetensors", "--additional-config", json.dumps(policy(1, 0))]
     assert main(["triton", str(folder / "models"), f"--model={model}", *flags]) == 0
 

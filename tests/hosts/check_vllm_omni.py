@@ -16,6 +16,7 @@ from hosting import AS_OVER_HTTP, engine, frames_of, running
 from PIL import Image
 from vllm_omni.entrypoints.openai.video_api_utils import _encode_video_bytes
 
+from cosmos3 import InputError
 from cosmos3.tools.bench import time_server
 
 PROMPT = "A red ball moves left."
@@ -191,3 +192,13 @@ def test_the_built_in_pipeline_stays():
     modules = {name: entry.module_name for name, entry in DiffusionModelRegistry.models.items() if "Cosmos3" in name}
     assert modules.pop("Cosmos3EnginePipeline").startswith("cosmos3.")
     assert modules and all(module.startswith("vllm_omni.") for module in modules.values())
+
+
+@pytest.mark.parametrize("asked", [{"enable_cpu_offload": True}, {"cache_backend": "tea_cache"}, {"lora_path": "a"}])
+def test_the_hosts_own_speed_ups_are_refused_at_start(asked):
+    from vllm_omni.diffusion.data import OmniDiffusionConfig
+
+    from cosmos3.integrations.vllm_omni.pipeline import Cosmos3OmniPipeline
+
+    with pytest.raises(InputError, match="cannot run with"):
+        Cosmos3OmniPipeline(od_config=OmniDiffusionConfig(model="tiny-world", **asked))
