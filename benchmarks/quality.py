@@ -50,7 +50,7 @@ def policies(fmt: str, folder: Path) -> None:
 
 def cache(folder: Path) -> None:
     """On the dense weights the reference is the very same run without the cache."""
-    names = ("cache=0.1", "cache=0.2")
+    names = ("cache=0.2",)
     samples = compared(folder, "--model", "tiny-world", "--policy", *names)
     for name in names:
         traces = [sample[name]["precision_trace"] for sample in samples]

@@ -73,11 +73,12 @@ class Footprint:
         config, size = self.checkpoint.model, self.placement.dtype.itemsize
         heads = 2 * config.patch_dim + 2 * (config.action_dim or 0) * config.num_embodiment_domains
         heads = config.hidden_size * (size * heads + 4 * config.hidden_size)
-        codecs = sum(self._vae_parameters(decoder) for decoder in (False, True))
-        codecs += self.request.enable_sound * SOUND_PARAMETERS
+        # The VAE stays in 16 bits. On a CPU it is mapped from its file, so an unused encoder takes nothing.
+        encoder = self._vae_parameters(False) if self.encoding() or not self.on_cpu else 0
+        codecs = 2 * (encoder + self._vae_parameters(True))
+        codecs += self.request.enable_sound * SOUND_PARAMETERS * self.placement.codec_dtype.itemsize
         keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         latents = SOLVER_COPIES * 4 * config.latent_channel * math.prod(self.latent_grid)
-        codecs *= self.placement.codec_dtype.itemsize
         return (
             OVERHEAD[self.placement.device.type]
             + heads
@@ -148,4 +149,5 @@ class Footprint:
             area = height * width * 4**level
             history += (1 + moving) * area * (before + (convolutions - 1) * after)
             working = max(working, (VAE_WORKING_COPIES * frames + 4) * area * max(before, after))
-        return (history + working) * self.placement.codec_dtype.itemsize
+        widened = 2 * 27 * max(self._vae_widths(decoder)) ** 2 if self.on_cpu else 0  # One weight, and its reordering.
+        return (history + working + widened) * self.placement.codec_dtype.itemsize

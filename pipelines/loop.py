@@ -18,7 +18,7 @@ from cosmos3.pipelines.noise import add_noise, noise_generator
 from cosmos3.pipelines.precision import CACHED, PrecisionPlan
 from cosmos3.pipelines.solver import Solver
 from cosmos3.pipelines.state import State
-from cosmos3.pipelines.step_cache import StepCache
+from cosmos3.pipelines.step_cache import WARM_UP, StepCache
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 
@@ -128,8 +128,9 @@ def _cached_velocities(state: State) -> list[Tensor] | None:
     index = state.chunk_step
     if index > 0 and state.guidance != Guidance.at(state.request, state.solvers[0].timesteps[index - 1].item()):
         state.cache.forget()  # Velocities jump where guidance starts or stops.
-    is_last = index == state.request.num_inference_steps - 1
-    return state.cache.predict(state.sigma) if state.precision.may_cache(state.index) and not is_last else None
+    count = state.request.num_inference_steps
+    skippable = WARM_UP * count <= index < count - 1 and state.precision.may_cache(state.index)
+    return state.cache.predict(state.sigma) if skippable else None
 
 
 def advance(state: State, guided: Sequence[Tensor], label: str) -> None:

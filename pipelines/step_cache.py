@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 MAX_SKIPS_IN_A_ROW = 3
+WARM_UP = 0.2  # The share of the steps that is never skipped: they settle the scene, so a small error changes it.
 
 
 class StepCache:

@@ -104,6 +104,14 @@ def test_a_streamed_block_is_dropped_after_use():
     assert (most <= 2 + 3, len(alive)) == (True, 2)
 
 
+def test_a_vae_widened_layer_by_layer_gives_the_same_frames(checkpoints, load, monkeypatch):
+    expected = oracle.generate(load(checkpoints() / "dense"), **oracle.CASES["i2v"]).video
+    monkeypatch.setattr(codecs, "LARGE_WEIGHT", 2000)
+    pipe = Cosmos3Pipeline.from_pretrained(checkpoints() / "dense", enable_safety_checker=False)
+    assert {weight.dtype for weight in pipe._model.video.vae.parameters() if weight.numel() > 2000} == {torch.bfloat16}
+    assert torch.equal(oracle.generate(pipe, **oracle.CASES["i2v"]).video, expected)
+
+
 @given(st.integers(1, 90), st.integers(8, 32))
 def test_tile_weights_sum_to_one(length, tile):
     total = torch.zeros(2 * length)

@@ -8,31 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import Cosmos3OmniPipeline
 from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import CosmosActionCondition
 from PIL import Image
 from torch import Tensor
 
+from cosmos3 import Cosmos3Pipeline
 from training import scenes
 from training.checker import read_clip, track
-from training.checkpoint import CHECKPOINT, DEFAULTS
 from training.prompts import held_out_prompts
 
 Generate = Callable[..., Any]  # Takes `prompt`, `seed` and pipeline arguments; returns the pipeline's output.
 
 
-def load(model: Path) -> Generate:
-    """The one place that knows which pipeline runs the model."""
-    pipe = Cosmos3OmniPipeline.from_pretrained(model, dtype=torch.float32, enable_safety_checker=False)
+def load(model: Path | None) -> Generate:
+    """None is the default model: tiny-world in FP8."""
+    pipe = Cosmos3Pipeline.from_pretrained(model, enable_safety_checker=False)
     pipe.set_progress_bar_config(disable=True)
 
-    def generate(prompt: str, seed: int, action: dict[str, Any] | None = None, **overrides: Any) -> Any:
-        # diffusers reads the shift from the scheduler, and an action run's size from its frames.
-        unset = {"flow_shift"} | ({"height", "width", "num_frames"} if action else set())
-        settings = {key: value for key, value in DEFAULTS.items() if key not in unset} | overrides
-        condition = CosmosActionCondition(**action) if action else None
-        generator = torch.Generator().manual_seed(seed)
-        return pipe(prompt, action=condition, generator=generator, output_type="pt", **settings)
+    def generate(prompt: str, seed: int, action: dict[str, Any] | None = None) -> Any:
+        return pipe(prompt, action=CosmosActionCondition(**action) if action else None, seed=seed, output_type="pt")
 
     return generate
 
@@ -77,7 +71,7 @@ def check_actions(generate: Generate, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m training.evaluate", description=__doc__)
-    parser.add_argument("--model", type=Path, default=CHECKPOINT)
+    parser.add_argument("--model", type=Path, help="default: the built-in model in FP8")
     parser.add_argument("--prompts", type=int, default=100, help="how many unseen prompts to check")
     parser.add_argument("--action-clips", type=int, default=20, help="how many pushed scenes to check")
     args = parser.parse_args()

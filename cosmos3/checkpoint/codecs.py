@@ -9,6 +9,7 @@ import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer
 from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from torch import Tensor
+from torch.nn.utils.parametrize import register_parametrization
 
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
@@ -18,11 +19,20 @@ from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
 
 TILE_OVERLAP = 4  # In latents.
+LARGE_WEIGHT = 2**18  # In elements. Smaller ones are not worth widening at every use.
+
+
+class _Widened(torch.nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
 
 
 def load_component(cls: Any, source: Source, component: str, dtype: torch.dtype) -> Any:
-    folder = Shards(source, component).folder
-    options = {"torch_dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+    """In float32, large weights that are stored in bfloat16 stay so, and are widened as each layer runs."""
+    shards = Shards(source, component)
+    widen = dtype == torch.float32 and all(entry.dtype == torch.bfloat16 for entry in shards.entries.values())
+    folder = shards.folder
+    options = {"torch_dtype": torch.bfloat16 if widen else dtype, "use_safetensors": True, "output_loading_info": True}
     try:
         with BUILDING:
             module, report = cls.from_pretrained(folder, **options)
@@ -30,7 +40,20 @@ def load_component(cls: Any, source: Source, component: str, dtype: torch.dtype)
         raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). Download it again.") from None
     if report["missing_keys"]:
         raise InputError(f"{folder}: the tensor {min(report['missing_keys'])} is missing. Download it again.")
-    return module.requires_grad_(False)
+    module.requires_grad_(False)
+    if widen:
+        _compute_in_float32(module)
+    return module
+
+
+def _compute_in_float32(model: torch.nn.Module) -> None:
+    for layer in list(model.modules()):
+        for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+            if name == "weight" and tensor.numel() > LARGE_WEIGHT:
+                with BUILDING:
+                    register_parametrization(layer, name, _Widened(), unsafe=True)
+            elif tensor.dtype == torch.bfloat16:
+                tensor.data = tensor.data.float()
 
 
 class VideoCodec:
