@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
     for path in loras.values():
         read_adapters(str(path), checkpoint.model)
     defaults = {k: v.model_dump(exclude_unset=True) if isinstance(v, Hint) else v for k, v in layer.fields.items()}
-    if (policy := defaults.pop("policy", None)) is not None:
-        defaults |= write_policy(policy)
+    if defaults.pop("policy", None) is not None:
+        defaults |= write_policy(layer.fields["policy"])
     chosen = {name: getattr(args, name) for name in ("device", "dtype", "max_memory", "compile", "guardrails")}
     stored = Options(model=source.name, revision=source.revision, defaults=defaults, **chosen)
     print(write_model(args.repository, args.name, stored, loras))

@@ -35,7 +35,7 @@ async def answer(guest: Guest, inputs: Mapping[str, Any], send: Callable[[Values
         "warnings": warnings,
     }
     # In base64, as Triton's HTTP route for such models carries only JSON.
-    return {"media_output": base64.b64encode(media.content).decode(), "media_info": json.dumps(info)}
+    return {"media_output": base64.b64encode(bytes(media.content)).decode(), "media_info": json.dumps(info)}
 
 
 async def _text(guest: Guest, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:

@@ -19,7 +19,7 @@ from cosmos3.request.layers import parse_layer
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
 
-DTYPES = {"STRING": np.object_, "UINT32": np.uint32}
+DTYPES = {"STRING": "object", "UINT32": "uint32"}
 CODES = {400: "INVALID_ARG", 413: "INVALID_ARG", 429: "UNAVAILABLE", 499: "CANCELLED"}
 
 

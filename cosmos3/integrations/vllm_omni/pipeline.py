@@ -109,16 +109,16 @@ def _refuse_host_features(config: Any) -> None:
 
 
 def _envelope(outputs: Sequence[Media], as_images: bool) -> dict[str, Any]:
+    record, clips = outputs[0].record, [np.asarray(media.content) for media in outputs]
     if as_images:
-        return {"payload": {"image": [Image.fromarray(media.content[0]) for media in outputs]}, "metadata": {}}
-    record = outputs[0].record
-    payload = {"video": [media.content for media in outputs]}
+        return {"payload": {"image": [Image.fromarray(clip[0]) for clip in clips]}, "metadata": {}}
+    payload: dict[str, Any] = {"video": clips}
     metadata: dict[str, Any] = {"video": {"fps": record["fps"]}}
     if outputs[0].sound is not None:
         payload["audio"] = [media.sound for media in outputs]
         metadata["audio"] = {"sample_rate": record["run"]["sound_sampling_rate"]}
     if outputs[0].action is not None:
-        payload["actions"] = actions = np.stack([media.action for media in outputs])
+        payload["actions"] = actions = np.array([media.action for media in outputs])
         domain = EMBODIMENTS[record["domain_name"]].domain
         metadata["actions"] = {"raw_action_dim": actions.shape[-1], "action_mode": record["mode"], "domain_id": domain}
     return {"payload": payload, "metadata": metadata}
