@@ -6,6 +6,8 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
+import sys
 from collections import Counter
 from contextlib import suppress
 
@@ -146,6 +148,16 @@ def test_a_group_that_cannot_be_placed_times_out_and_is_removed(ray):
     with pytest.raises(GenerationError, match="no place for 3 process.* 1 CPU each in 0.5 s"):
         Cosmos3Replicas.from_pretrained(replicas=3, placement_timeout=0.5)
     eventually(lambda: all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values()))
+
+
+def test_another_process_joins_by_address_and_leaves_it_running(ray):
+    script = (
+        "import sys, ray; from cosmos3.cluster.session import ray_session, this_host\n"
+        "with ray_session(sys.argv[1], 1) as is_ours: print(is_ours, this_host(), ray.cluster_resources()['GPU'])"
+    )
+    command = [sys.executable, "-c", script, ray.get_runtime_context().gcs_address]
+    assert subprocess.check_output(command, text=True, timeout=300).split() == ["False", "127.0.0.1", "2.0"]
+    assert all(node["Alive"] for node in ray.nodes())
 
 
 def test_a_wrong_address_is_bad_input():

@@ -39,7 +39,7 @@ class Channel:
     """Over gloo, as weights go to host memory, and NCCL cannot join a trainer and a replica that share a GPU."""
 
     def __init__(self, meeting: Rendezvous, rank: int, host: str, store: dist.Store | None = None) -> None:
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = timedelta(seconds=meeting.timeout)
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         try:

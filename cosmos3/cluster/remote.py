@@ -86,6 +86,7 @@ def fetch(answer: Any) -> Any:
     try:
         return ray.get(answer)
     except ray.exceptions.RayTaskError as error:
-        raise error.cause if isinstance(error.cause, GenerationError) else reportable(error.cause) from None
+        cause: Any = error.cause
+        raise cause if isinstance(cause, GenerationError) else reportable(cause) from None
     except ray.exceptions.RayError as error:
         raise Lost(f"Its process is gone ({type(error).__name__}).") from None

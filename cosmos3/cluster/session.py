@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -63,13 +63,22 @@ def _notices_on_stderr() -> AbstractContextManager[object]:
     return patch.object(worker, "print_to_stdstream", lambda data, *a, **k: show(data | {"is_err": True}, *a, **k))
 
 
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Otherwise Ray puts the machine's outward address in place of a loopback one."""
+    from ray._private import ray_constants
+
+    # The constant was read from the environment when Ray was imported.
+    with patch.dict(os.environ, LOCAL_ENVIRONMENT), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
 def _start(cpus: int, gpus: int | None) -> None:
     import ray
-    from ray._private import node, ray_constants
+    from ray._private import node
 
     with (
-        patch.dict(os.environ, LOCAL_ENVIRONMENT),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # Read from the environment when Ray was imported.
+        _on_loopback(),
         # With the dashboard and statistics off, its process still asks three clouds' metadata services where it is.
         patch.object(node.Node, "start_api_server", lambda *_, **__: None),
     ):
@@ -96,6 +105,7 @@ def _join(address: str) -> None:
     try:
         if address != "auto":  # Ray itself would go on trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with _on_loopback() if host in ("127.0.0.1", "localhost", "[::1]") else nullcontext():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ray.exceptions.RayError) as error:
         raise InputError(f"ray_address: cannot join {address} ({error}). Check it with `ray status`.") from None
