@@ -190,6 +190,39 @@ def test_an_adapter_is_chosen_by_name(server):
     plain, named = post(server).content, post(server, model="stýle 猫").content
     assert plain != named == post(server, lora=json.dumps({"name": "stýle 猫"})).content
     assert plain == post(server, lora=json.dumps({"name": "stýle 猫", "scale": 0})).content
+    assert plain == post(server, model="stýle 猫", lora_scale=0).content
+
+
+def test_a_form_takes_switches_and_a_policy_at_its_top_level(server):
+    schedule = json.dumps({"first_steps": 1, "last_steps": 0})
+    response = post(server, prompt="forbidden", guardrails="false", cosmos3_mixed_precision=schedule)
+    assert response.headers["X-Precision-Trace"] == "W8A16,W8A8"
+
+
+def test_an_images_quality_has_two_names_and_its_seeds_must_fit(server):
+    def image(**fields):
+        body = SMALL | {"num_frames": 1, "response_format": "file", "output_format": "jpeg"} | fields
+        return server.http.post("/v1/images/generations", json=body)
+
+    assert image().content != image(image_save_quality=5).content == image(output_compression=5).content
+    assert image(seed=2**64 - 2, n=2).status_code == 200
+    assert image(seed=2**64 - 1, n=2).json()["error"]["param"] == "seed"
+
+
+def test_overlapping_chunks_cannot_multiply_the_frames(server):
+    data = SMALL | {"control_type": "depth", "num_frames": 45}
+    data |= {"num_video_frames_per_chunk": 21, "num_conditional_frames": 20}
+    error = server.http.post("/v1/videos", data=data, files={"control_reference": ("a.mp4", mp4(45))}).json()["error"]
+    assert error["param"] == "num_conditional_frames" and "480 repeated frames" in error["message"]
+
+
+def test_actions_that_json_cannot_hold_fail_their_job_alone(server):
+    statistics = base64.b64encode(json.dumps(dict.fromkeys(("mean", "std"), [9.9e37] * 9)).encode()).decode()
+    extra = {"action_mode": "policy", "domain_name": "av", "raw_action_dim": 9, "action_chunk_size": 64}
+    extra |= {"action_stats_path": f"data:;base64,{statistics}", "action_normalization": "meanstd"}
+    job = ended(server, post(server, "", ("a.png", png()), extra, size=None, num_frames=None))
+    assert job["error"]["code"] == 400 and "action_stats_path" in job["error"]["message"]
+    assert server.http.get("/v1/videos").status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -204,6 +237,12 @@ def test_an_adapter_is_chosen_by_name(server):
         ({"size": "4096x4096"}, "size"),
         ({"num_frames": 405}, "num_frames"),
         ({"num_frames": None, "seconds": "nan"}, "seconds"),
+        ({"fps": 1e-320}, "fps"),
+        ({"fps": 0.01, "generate_sound": "true"}, "fps"),
+        ({"extra" + "[a]" * 200: 1}, "extra"),
+        ({"extra[a]": "[" * 200 + "]" * 200}, "body"),
+        ({"prompt_upsampling": "true", "prompt_upsampler_stop": "a"}, "prompt_upsampler_stop"),
+        ({"lora": '{"name": "stýle 猫", "scale": 1}', "lora_scale": 2}, "lora"),
         ({"num_inference_steps": 201}, "num_inference_steps"),
         ({"guidance_scale": "high"}, "guidance_scale"),
         ({"generate_sound": "maybe"}, "generate_sound"),

@@ -20,6 +20,7 @@ from cosmos3.serve.calls import CallReader
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of /v1/completions.
 
 HELLO = [{"role": "user", "content": "hello"}]
+DEEP = json.loads('{"a":' * 130 + "1" + "}" * 130)
 NEVER_ENDS = {"logit_bias": {"70": 100}}
 
 
@@ -173,6 +174,11 @@ def test_the_cookbooks_reasoner_requests(model, chat):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "/"}}]}]},
             "messages.0.content.0",
         ),
+        ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "prompt"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f", "parameters": DEEP}}], "tool_choice": "required"},
+            "body",
+        ),
         ({"model": "other"}, "model"),
         ({"n": 0}, "n"),
         ({"temperature": -1}, "temperature"),
@@ -196,6 +202,14 @@ def test_closing_a_stream_frees_its_blocks(server, chat):
         assert server.engine.stats()["cache_blocks_held"] > 500
     eventually(lambda: server.engine.stats()["requests_cancelled_total"] == 1)
     assert server.engine.stats()["cache_blocks_held"] == 0
+
+
+def test_a_caption_uses_up_its_requests_time(server, short_captions, monkeypatch):
+    timeouts, submit = [], server.engine.submit
+    monkeypatch.setattr(server.engine, "submit", lambda id, order: (timeouts.append(order.timeout), submit(id, order)))
+    fields = {"num_inference_steps": 1, "num_frames": 5, "prompt_upsampling": True}
+    assert server.http.post("/v1/videos/sync", data={"prompt": "a cat", "size": "32x32"} | fields).status_code == 200
+    assert timeouts[0] == 600 > timeouts[1] > 0
 
 
 def test_upsampling_over_http_is_opt_in(server, short_captions):

@@ -60,6 +60,10 @@ class Language:
     def vision(self) -> VisionEncoder:
         return VisionEncoder(self.model.checkpoint)
 
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
     @property
     def nbytes(self) -> int:
         config, vision = self.model.config, vars(self).get("vision")
@@ -73,10 +77,14 @@ class Language:
         if missing := set(TEXT_HEAD) - self.model.weights.shards.entries.keys():
             raise InputError(f"{self.model.checkpoint.source.name} lacks {min(missing)}, so it cannot write text.")
         sights: list[Sight] = []
-        if isinstance(given, Conversation):
-            tokens = self.tokenizer.encode(self._render(given, sights, most_tokens), add_special_tokens=False).ids
+        text = self._render(given, sights, most_tokens) if isinstance(given, Conversation) else given
+        # Tokenizing takes a hundred times the text's size in memory, so what cannot fit is refused unread.
+        if len(text) > most_tokens * self._longest_token:
+            raise InputError(f"prompt can never fit: the cache holds {most_tokens} tokens. Send less.")
+        if isinstance(text, str):
+            tokens = self.tokenizer.encode(text, add_special_tokens=not isinstance(given, Conversation)).ids
         else:
-            tokens = self.tokenizer.encode(given).ids if isinstance(given, str) else list(given)
+            tokens = list(text)
         if not tokens or not all(0 <= token < self.model.config.vocab_size for token in tokens):
             raise InputError(f"prompt must have at least one token, with ids below {self.model.config.vocab_size}.")
         pads = {self.tokenizer.token_to_id(pad) for pad in (IMAGE, VIDEO) if sights}

@@ -41,6 +41,8 @@ class MediaTask(Task):
         super().__init__(id, order.timeout, emit)
         self.order, self.cache, self.ledger, self.delivery = order, cache, ledger, delivery
         self.model, request = ledger.model, order.request
+        if (request.seed or 0) + order.n > 2**64:
+            raise InputError(f"seed is {request.seed}, which takes the last of {order.n} seeds past 2**64. Lower it.")
         plan = plan_memory(self.model.checkpoint, self.model.placement, request)
         need = Footprint(self.model.checkpoint, self.model.placement, request, 0)
         self._tokens = order.n * need.tokens * (1 if request.guidance_scale == 1 else 2)

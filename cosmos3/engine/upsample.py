@@ -36,6 +36,8 @@ def take_upsampling(fields: dict[str, Any], source: str) -> Sampling | None:
         if str(key).startswith(UPSAMPLER_PREFIX)
     }
     given = {name: value for name, value in given.items() if value is not None}
+    if breaking := given.keys() & {"stop", "echo", "json_schema"}:
+        raise InputError(f"{source}: {UPSAMPLER_PREFIX}{min(breaking)} would break the caption's JSON. Remove it.")
     sampling = parse_sampling(DEFAULTS | given, source, {name: UPSAMPLER_PREFIX + name for name in given})
     if (is_on := fields.pop(UPSAMPLING, None)) not in (None, True, False):
         raise InputError(f"{source}: {UPSAMPLING} is {is_on!r:.80}, but must be true or false.")

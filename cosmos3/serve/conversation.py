@@ -1,6 +1,5 @@
 """From OpenAI's messages to a `Conversation`, with its pictures read."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,8 +8,9 @@ from cosmos3.engine.interface import Conversation, Picture
 from cosmos3.engine.pictures import VIDEO_FPS, sample_video
 from cosmos3.media.read import read_image
 from cosmos3.serve.bodies import ChatBody, ImagePart, Message, TextPart, VideoPart
-from cosmos3.serve.errors import bad
+from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.media import Inbox
+from cosmos3.serve.service import parse_object
 
 
 def read_conversation(body: ChatBody, inbox: Inbox, warnings: list[str]) -> Conversation:
@@ -48,6 +48,6 @@ def _turn(message: Message) -> dict[str, Any]:
     turn = message.model_dump(exclude_none=True)
     turn["role"] = "system" if message.role == "developer" else message.role
     for call in turn.get("tool_calls", ()):
-        with suppress(ValueError, RecursionError):  # Templates expect the arguments as an object.
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        with suppress(ApiError):  # Templates expect the arguments as an object.
+            call["function"]["arguments"] = parse_object(call["function"]["arguments"], "arguments")
     return turn

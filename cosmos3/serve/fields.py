@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from cosmos3.errors import warn
+from cosmos3.quant.tuned import POLICY_KEYS
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.hints import HINTS
 from cosmos3.request.layers import PATH_FIELDS
+from cosmos3.request.reasoning import UPSAMPLING
 from cosmos3.serve.errors import bad
 from cosmos3.serve.media import Inbox
-from cosmos3.serve.service import parse_object
+from cosmos3.serve.service import MAX_DEPTH, check_depth, parse_object
 
 RENAMED = {
     "action": "actions",
@@ -35,7 +37,16 @@ WITHOUT_EFFECT = {
 # A scheduler's config chooses a class to run; the others would name the server's files.
 REFUSED = ("scheduler", "name", "num_outputs", "output_dir", *PATH_FIELDS)
 FILE_FIELDS = {"action_path": ".json", "action_stats_path": ".json", "sound_path": ".wav"}
-JSON_FIELDS = ("extra_params", "extra_args", "lora", "image_reference", "video_reference")
+JSON_FIELDS = (
+    "extra_params",
+    "extra_args",
+    "lora",
+    "image_reference",
+    "video_reference",
+    "additional_config",
+    *POLICY_KEYS,
+)
+SWITCHES = ("guardrails", "stream", UPSAMPLING, *HINTS)  # No schema turns a form's text into these booleans.
 REFERENCES = ("input_reference", "image_reference", "video_reference")
 
 
@@ -44,11 +55,15 @@ def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in items:
         *parents, leaf = path = re.findall(r"[^\[\]]+", key) or [key]
+        if len(path) > MAX_DEPTH:
+            raise bad(path[0], f"is nested more than {MAX_DEPTH} deep.")
         if len(path) > 1 and isinstance(value, str):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         elif key in JSON_FIELDS and isinstance(value, str):
             value = parse_object(value, key)
+        elif key in SWITCHES and value in ("true", "false", "True", "False"):
+            value = value.lower() == "true"
         elif key not in (*REFERENCES, *FILE_FIELDS, "control_reference") and not isinstance(value, str):
             raise bad(key, "must be text, not an upload.")
         target = fields
@@ -59,6 +74,7 @@ def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             target[leaf].append(value)
         elif target.setdefault(leaf, value) is not value:
             raise bad(key, "is given twice. Keep one.")
+    check_depth(fields, "body")
     return fields
 
 

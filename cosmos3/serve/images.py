@@ -52,7 +52,7 @@ def image_routes(service: Service, store: Store) -> APIRouter:
             if value not in CHOICES[name]:
                 raise bad(name, f"is {value!r:.80}, but must be {' or '.join(map(repr, CHOICES[name]))}.")
         n, kind = service.check_n(sent.pop("n", 1)), chosen["output_format"]
-        sent |= {"num_frames": 1, "image_save_quality": sent.pop("output_compression", None)}
+        sent |= {"num_frames": 1, "image_save_quality": sent.pop("output_compression", sent.get("image_save_quality"))}
         with store.new_folder() as folder:
             _, rendering = await receive(
                 service, request, sent, folder, n=n, output="frames", timeout=service.settings.timeout

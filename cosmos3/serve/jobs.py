@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cosmos3.engine.interface import Media, Progress
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import atomic
@@ -159,6 +161,8 @@ def _result_view(media: Media, warnings: list[str]) -> dict[str, Any]:
     if "prompt_before_upsampling" in record["extra"]:
         view["revised_prompt"] = record["prompt"]
     if media.action is not None:
+        if not np.isfinite(media.action).all():  # JSON cannot hold it, so no list of jobs could be sent.
+            raise InputError("action_stats_path scales the actions past float32. Compute the statistics again.")
         view["action"] = {
             "data": media.action.tolist(),
             "shape": list(media.action.shape),

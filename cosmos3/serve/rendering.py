@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -48,7 +49,10 @@ class Rendering:
     async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Media]:
         assert self.run is not None
         if self.caption is not None:
+            started = time.monotonic()
             self.order = with_caption(self.order, *await self.run.finish())
+            if self.order.timeout is not None:  # The two orders share it.
+                self.order = replace(self.order, timeout=self.order.timeout - (time.monotonic() - started))
             await self.place(self.order, patiently=True)
         with self.inbox.hidden(self.warnings):
             outputs = await self.run.finish(on_progress)
@@ -69,7 +73,10 @@ def plan(service: Service, given: Mapping[str, Any], inbox: Inbox, warnings: lis
         upsampling, guardrails = take_upsampling(fields, SOURCE), fields.pop("guardrails", None)
         if guardrails not in (None, True, False):
             raise bad("guardrails", "must be true or false.")
-        fields |= service.choose_adapter(fields.pop("model", None), fields.pop("lora", None))
+        lora = fields.pop("lora", None)
+        fields = service.choose_adapter(fields.pop("model", None), lora) | fields
+        if "lora_scale" in given and "scale" in (lora or {}):
+            raise bad("lora", "has a scale, and lora_scale is given too. Keep one.")
         seconds, sound_seconds = (_duration(fields, name) for name in ("seconds", "sound_duration"))
         layer = stack([service.settings.defaults, parse_layer(fields | {"name": SOURCE}, SOURCE, inbox.folder)], SOURCE)
         if seconds is not None and "num_frames" not in fields:
@@ -84,10 +91,13 @@ def plan(service: Service, given: Mapping[str, Any], inbox: Inbox, warnings: lis
 
 
 def check_limits(request: Request, limits: Limits) -> None:
+    repeated = (request.num_chunks - 1) * (request.num_conditional_frames or 0)
     for param, value, limit, unit in (
         ("size", (request.height or 0) * (request.width or 0), limits.pixels, "pixels"),
         ("num_frames", request.num_frames, limits.frames, "frames"),
         ("num_video_frames_per_chunk", request.chunk_frames, limits.frames, "frames"),
+        ("num_conditional_frames", repeated, limits.frames, "repeated frames"),
+        ("fps", request.num_frames / request.fps, limits.frames, "seconds"),  # Sound costs by the second.
         ("num_inference_steps", request.num_inference_steps, limits.steps, "steps"),
     ):
         if value > limit:

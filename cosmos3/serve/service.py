@@ -19,6 +19,7 @@ from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
 
 MAX_WARNINGS_HEADER = 4000
+MAX_DEPTH = 128  # Of nested JSON. Much that reads it is recursive.
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,17 @@ def parse_object(text: str | bytes, param: str) -> dict[str, Any]:
         raise bad(param, f"is not valid JSON ({error}).") from None
     if not isinstance(value, dict):
         raise bad(param, "must be a JSON object.")
+    check_depth(value, param)
     return value
+
+
+def check_depth(value: Any, param: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        if not (level := [child for own in children for child in own if isinstance(child, dict | list)]):
+            return
+    raise bad(param, f"is nested more than {MAX_DEPTH} deep.")
 
 
 async def read_json(request: Request) -> dict[str, Any]:
