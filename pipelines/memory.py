@@ -71,5 +71,8 @@ def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) 
         max(n for n, size in enumerate(resident) if used + size <= room) for used in stages
     )
     preparing, decoding = min(preparing, denoising), min(decoding, denoising)
+    if kind == "cpu":  # A block comes back from the page cache at no cost, so reading the prompt need not be the peak.
+        limit = max(stages[1] + resident[denoising], stages[0])
+        preparing = max(n for n in range(preparing + 1) if stages[0] + resident[n] <= limit)
     peak = max(used + resident[kept] for used, kept in zip(stages, (preparing, denoising, decoding), strict=True))
     return MemoryPlan(need.always + peak, False, preparing, denoising, decoding, rows, tile)
