@@ -118,3 +118,11 @@ def test_refusals_leave_nothing_behind(checkpoints, editable, cli, tmp_path, mon
     monkeypatch.setattr(shutil, "copyfile", full_disk)
     assert cli("quantize", dense, "out", "--format", "int8").code == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint", "taken"]
+
+
+def test_calibration_sees_every_step_and_is_never_compiled(checkpoints, cli, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch, "compile")
+    command = ("quantize", checkpoints() / "dense", "--format", "fp8", *SMALL_FLAGS)
+    assert cli(*command, "plain").code == 0
+    assert "--compile has no effect" in cli(*command, "--compile", "--step-cache", 10, "hurried").err
+    assert files_of(tmp_path / "plain") == files_of(tmp_path / "hurried")

@@ -41,12 +41,15 @@ def run(args: argparse.Namespace) -> int:
     check_quantizable(checkpoint, args.destination)
     if fmt is Format.INT8 and args.input:
         warn("-i has no effect with int8, which scales activations as they come and needs no calibration.")
+    if args.compile:
+        warn("--compile has no effect: calibration watches each linear as it runs.")
     samples = load_samples(args.input) or [
         Sample(parse_layer({"prompt": prompt}, "the built-in prompts"), f"prompt_{index}")
         for index, prompt in enumerate(BUILT_IN_PROMPTS)
     ]
-    # Calibration runs the dense weights, whatever policy the samples or the new checkpoint have.
-    dense = replace(overrides.flags, fields=overrides.flags.fields | {"policy": ALL_NATIVE, "attention_8bit": False})
+    # Calibration runs the dense weights in every step, whatever the samples or the new checkpoint say.
+    exact = {"policy": ALL_NATIVE, "attention_8bit": False, "step_cache": 0.0}
+    dense = replace(overrides.flags, fields=overrides.flags.fields | exact)
     requests = resolve_samples(samples, replace(overrides, flags=dense), checkpoint.profile)
     if fmt is not Format.INT8:
         for_each(requests, lambda request: plan_record(checkpoint, placement, request, dry_run=False))

@@ -6,6 +6,7 @@ import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -66,7 +67,8 @@ def quantize(
         from cosmos3.checkpoint.load import Model
         from cosmos3.tools.calibrate import input_maxima
 
-        maxima = input_maxima(Model(checkpoint, placement), calibration)
+        # A CUDA graph's replay runs no hooks, and would overwrite the maxima found so far.
+        maxima = input_maxima(Model(checkpoint, replace(placement, compile=False)), calibration)
 
     def parts() -> Iterator[dict[str, Tensor]]:
         for key in tqdm(sorted(shards.entries), "quantizing", unit="tensor", disable=None):
