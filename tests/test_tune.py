@@ -7,6 +7,8 @@ from helpers import SMALL, edit_tensors
 
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator
+from cosmos3.quant import formats
+from cosmos3.tools import sensitivity, tune
 from cosmos3.tools.sensitivity import layer_units
 
 STEPS = 12
@@ -94,6 +96,7 @@ def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
     finished = cli(*command, "--reference", checkpoints() / "dense", "--min-psnr", 80)
     assert finished.code == 2
     assert re.search(r"these samples reach \d\d\.\d\d dB", finished.err)
+    assert "Give a number of dB" in cli(*command, "--min-psnr=-4000").err
     assert "Give 0 to 12" in cli(*command, "--a16-steps", 13).err
     assert "cosmos3 quantize" in cli(*command, "--a16-steps", 3, "--model", checkpoints() / "dense").err
     assert not (tmp_path / "policy.yaml").exists()
@@ -102,3 +105,27 @@ def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
 def test_a_large_model_is_probed_by_whole_blocks():
     units = layer_units(ModelConfig(), 35)
     assert (len(units), units[1]) == (36, ("layers.1.qkv", "layers.1.out", "layers.1.up", "layers.1.down"))
+
+
+def test_the_reference_leaves_before_each_sample_is_measured(checkpoints, cli, samples, monkeypatch):
+    run_trial, measure, references, kept = tune.run_trial, sensitivity.measure, [], []
+
+    def noted(model, request, idle):
+        references.extend([model] * (request.policy is None))
+        return run_trial(model, request, idle)
+
+    def watched(*args):
+        kept.extend(blocks.limit for reference in references for blocks in reference.blocks.values())
+        return measure(*args)
+
+    monkeypatch.setattr(tune, "run_trial", noted)
+    monkeypatch.setattr(sensitivity, "measure", watched)
+    models = ("--model", checkpoints() / "fp8", "--reference", checkpoints() / "dense")
+    assert cli("tune", *models, *samples, "--steps", 3, "--a16-steps", 1, "-o", "policy.yaml").code == 0
+    assert kept == [0, 0]
+
+
+def test_a_device_without_the_matmul_cannot_tune(checkpoints, cli, samples, monkeypatch):
+    monkeypatch.setattr(formats, "runs_natively", lambda *_: False)
+    finished = cli("tune", "--model", checkpoints() / "nvfp4", *samples, "--a16-steps", 3, "-o", "policy.yaml")
+    assert (finished.code, "none can be measured" in finished.err) == (2, True)

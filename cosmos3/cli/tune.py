@@ -22,6 +22,7 @@ def run(args: argparse.Namespace) -> int:
     import yaml
 
     from cosmos3.media.atomic import write_text
+    from cosmos3.quant.formats import runs_natively
     from cosmos3.quant.tuned import write_policy
     from cosmos3.tools.tune import Tuner
 
@@ -29,12 +30,19 @@ def run(args: argparse.Namespace) -> int:
     first = setup.requests[0]
     if first.policy is None:
         raise InputError(f"{setup.checkpoint.source.name} is dense. Make one to tune with `cosmos3 quantize`.")
+    device, blocks = setup.placement.device, setup.checkpoint.declared_formats["generator"]
+    formats = {fmt for block in blocks for fmt in block.values()}
+    if not (first.attention_8bit or any(runs_natively(fmt, device) for fmt in formats)):
+        raise InputError(
+            f"{device} has no matmul for the format of {setup.checkpoint.source.name}, so every policy runs at A16 "
+            "and none can be measured. Tune on a card that has one, or with --device cpu."
+        )
     for name in ("num_inference_steps", "step_cache", "attention_8bit"):
         if any(getattr(request, name) != getattr(first, name) for request in setup.requests):
             raise InputError(f"The samples differ in {name}. Give them one value with --set {name}=...")
     if args.a16_steps is not None and not 0 <= args.a16_steps <= first.num_inference_steps:
         raise InputError(f"--a16-steps is {args.a16_steps}. Give 0 to {first.num_inference_steps}, the step count.")
-    if args.min_psnr is not None and not math.isfinite(args.min_psnr):
+    if args.min_psnr is not None and not 0 <= args.min_psnr < math.inf:
         raise InputError(f"--min-psnr is {args.min_psnr}. Give a number of dB, such as 30.")
 
     progress = args.output.with_name(f"{args.output.name}.progress")

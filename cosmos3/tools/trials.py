@@ -52,11 +52,15 @@ def decoded(model: Model, state: loop.State) -> tuple[np.ndarray, Tensor | None]
     return np.concatenate([to_bytes(chunk) for chunk in result.frames]), result.action
 
 
-def run_trial(model: Model, request: Request, idle: Model | None = None) -> Trial:
-    """`idle` is the other model of the comparison, which leaves the device first."""
+def make_room(model: Model, idle: Model | None) -> None:
+    """A memory plan counts on the whole device, so the other model of a comparison leaves it."""
     if idle is not None and idle is not model:
         for blocks in idle.blocks.values():
             blocks.keep(0)
+
+
+def run_trial(model: Model, request: Request, idle: Model | None = None) -> Trial:
+    make_room(model, idle)
     state = loop.prepare(model, *read_inputs(request, model.checkpoint))
     for _ in model.blocks["generator"]:  # Loads those that stay, which is no part of a policy's time.
         pass

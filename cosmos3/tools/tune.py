@@ -22,7 +22,7 @@ from cosmos3.request.schema import Request
 from cosmos3.tools import sensitivity
 from cosmos3.tools.metrics import psnr
 from cosmos3.tools.planning import input_digests
-from cosmos3.tools.trials import exact, run_trial
+from cosmos3.tools.trials import exact, make_room, run_trial
 
 MAX_PINNED_SHARE = 0.1
 MAX_ATTEMPTS = 3  # At a quality floor, each of which is one run per sample.
@@ -112,6 +112,7 @@ class Tuner:
 
     def _sensitivity(self, request: Request) -> dict[str, Tensor]:
         def compute() -> dict[str, Tensor]:
+            make_room(self.model, self.reference)
             return sensitivity.measure(self.model, request, self.bar.update)
 
         return self._saved("sensitivity", self.model, request, compute)
