@@ -11,6 +11,8 @@ SHARED_FIELDS = (
     *("prompt", "negative_prompt", "seed", "num_frames", "height", "width", "fps", "num_inference_steps"),
     *("guidance_scale", "use_system_prompt", "add_duration_template", "add_resolution_template"),
 )
+# Those that only this engine takes, that the shared ones already express, or that change no work.
+OTHER_FIELDS = ("policy", "step_cache", "attention_8bit", "mode", "aspect_ratio", "name", "extra")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.files import Sample
     from cosmos3.request.layers import is_url, parse_layer
-    from cosmos3.tools.bench import time_engine, time_server
+    from cosmos3.tools.bench import Timing, time_engine, time_server
     from cosmos3.tools.samples import load_samples, resolve_samples
 
     placement, overrides = options.placement(args), options.overrides(args, prompt=args.prompt)
@@ -43,6 +45,9 @@ def run(args: argparse.Namespace) -> int:
     request, *others = resolve_samples(samples, overrides, checkpoint.profile)
     if others or not request.mode.startswith("text") or request.enable_sound:
         raise InputError("bench times one text-to-image or text-to-video sample, without sound. Give one such.")
+    given = overrides.config.fields | samples[0].layer.fields | overrides.flags.fields
+    if unused := sorted(given.keys() & type(request).model_fields.keys() - {*SHARED_FIELDS, *OTHER_FIELDS}):
+        warn(f"bench runs only what every engine takes, and leaves out {', '.join(unused)}.")
     plan_memory(checkpoint, placement, request)
     reference = args.reference or (BUILT_IN if source.name == BUILT_IN else None)
     dense = locate(reference) if reference else source if request.policy is None else None
@@ -50,19 +55,21 @@ def run(args: argparse.Namespace) -> int:
     call = {name: getattr(request, name) for name in SHARED_FIELDS}
     speedups = {"step_cache": request.step_cache, "attention_8bit": request.attention_8bit}
     speedups |= write_policy(request.policy) if request.policy else {}
-    timings = [time_engine("cosmos3", source.name, source.revision, placement, call | speedups)]
+    ours = time_engine("cosmos3", source.name, source.revision, placement, call | speedups)
+
+    def show(timing: Timing) -> None:
+        """At once, since a later engine may fail, by not fitting the card, say."""
+        figures = timing.figures(ours)
+        print(json.dumps(figures) if args.json else _describe(figures), flush=True)
+
+    show(ours)
     if dense is None:
         warn("diffusers is left out, as it needs dense weights. Name them with --reference.")
     else:
         path = str(dense.root) if dense.hub_options is None else dense.name
-        timings.append(
-            time_engine("diffusers", path, None if dense.hub_options is None else dense.revision, placement, call)
-        )
+        show(time_engine("diffusers", path, None if dense.hub_options is None else dense.revision, placement, call))
     if args.vllm_omni is not None:
-        timings.append(time_server(args.vllm_omni, call))
-    for timing in timings:
-        figures = timing.figures(timings[0])
-        print(json.dumps(figures) if args.json else _describe(figures))
+        show(time_server(args.vllm_omni, call))
     return 0
 
 
