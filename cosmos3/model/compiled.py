@@ -78,7 +78,9 @@ class CompiledGenerator(Generator):
             return Generator.run_blocks(self, x, rope, prompts, lengths, precision, chunk_rows, lora, control_weights)
 
         with self._lock:  # Neither compiling nor a graph's static tensors are safe for two threads.
-            if not x.is_cuda or len(x) > MAX_CAPTURED_TOKENS or not getattr(self.blocks, "is_resident", True):
+            if not (resident := getattr(self.blocks, "is_resident", True)):
+                self._captured.clear()  # They hold the blocks that were dropped, which are about to be loaded again.
+            if not x.is_cuda or len(x) > MAX_CAPTURED_TOKENS or not resident:
                 return run(x, rope)
             key = (*map(id, prompts), *lengths, *control_weights, precision, lora)
             with torch.cuda.device(x.device):
