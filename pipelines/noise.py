@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.request.schema import Request
@@ -33,8 +33,11 @@ def add_noise(
                 raise InputError(f"The {stream.kind} latents have shape {tuple(start.shape)}, but must have {shape}.")
             return start
         if request.noise_source == "numpy":
-            seed = None if request.seed is None else (request.seed + chunk) % 2**32
-            return torch.from_numpy(np.random.RandomState(seed).standard_normal(shape))
+            if (seed := request.seed) is None:  # The caller's generator is a used one, or on a GPU.
+                seed = int(torch.randint(2**32, (), generator=generator, device=generator.device))
+            return torch.from_numpy(np.random.RandomState((seed + chunk) % 2**32).standard_normal(shape))
         return torch.randn(shape, generator=generator, device=generator.device)
 
+    for kind in sorted((inputs.start or {}).keys() - {stream.kind for stream in streams}):
+        warn(f"{request.name}: {kind}_latents has no effect, as this request makes no {kind}.")
     return [replace(s, latents=torch.where(s.noisy_mask(), draw(s).to(s.latents), s.latents)) for s in streams]

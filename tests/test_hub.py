@@ -117,6 +117,8 @@ def test_a_record_runs_again_from_its_commit(hub, cli, tmp_path):
         (REPO, {"revision": "fp8"}, f"has no revision 'fp8'.* as {REPO}-FP8"),
         (f"{REPO}-FP8", {}, f"neither a folder nor.* revision 'fp8' of {REPO}\\."),
         (REPO, {"local_files_only": True}, "not in the local cache"),
+        ("out/nano--fp8", {}, "neither a folder nor"),
+        ("~no-such-user/nano", {}, "no such folder"),
     ],
 )
 def test_a_missing_repository_names_the_other_place(hub, name, options, message):

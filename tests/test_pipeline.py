@@ -282,3 +282,27 @@ def test_the_policy_and_the_model_import_without_diffusers():
         "import cosmos3.model.generator; assert not {'diffusers', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_used_generator_decides_numpy_noise_too(checkpoints, load):
+    def latents(seed):
+        torch.randn(1, generator=(generator := torch.Generator().manual_seed(seed)))
+        pipe = load(checkpoints() / "fp8")
+        return pipe("a cube", **SMALL, generator=generator, noise_source="numpy", output_type="latent").video
+
+    assert torch.equal(latents(1), latents(1))
+    assert not torch.equal(latents(1), latents(2))
+
+
+def test_noise_that_cannot_be_used_is_named(checkpoints, load):
+    pipe = load(checkpoints() / "fp8")
+    with pytest.warns(UserWarning, match="sound_latents has no effect"):
+        pipe("a cube", **SMALL, sound_latents=torch.zeros(2, 2))
+    with pytest.raises(InputError, match="generator is 4"):
+        pipe("a cube", **SMALL, generator=4)
+
+
+@pytest.mark.parametrize("device", [-1, "cuda:01", "cuda:256"])
+def test_a_card_number_that_torch_would_misread_is_refused(device):
+    with pytest.raises(InputError, match="Use 'cpu', 'cuda' or 'cuda:N'"):
+        Cosmos3Pipeline.from_pretrained(device=device)

@@ -131,6 +131,8 @@ def samples(
         raise given.error("num_outputs", "belongs to sample files. Repeat the prompt in a list.")
     negatives = per_prompt(negative_prompt, len(prompts), "negative_prompt")
     generators = per_prompt(generator, len(prompts), "generator")
+    if not all(rng is None or isinstance(rng, torch.Generator) for rng in generators):
+        raise InputError(f"{SOURCE}: generator is {generator!r:.80}. Give a torch.Generator, or a number as seed.")
     if given.sources.get("scheduler") == SOURCE:
         inputs = replace(inputs, scheduler=None)
     first_seed = given.fields.get("seed", 0 if generator else random_seed())

@@ -101,6 +101,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         new.require_present()
         if new != old:
             self._model = Model(self._model.checkpoint, new)
+            self._guardrail.device = new.device
         return self
 
     def __call__(

@@ -43,9 +43,10 @@ class Placement:
         """By default: bfloat16 on the GPU if there is one, else float32 on the CPU."""
         if device in (None, "auto"):
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        if not isinstance(device, int) and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        spelled = f"cuda:{device}" if isinstance(device, int) else str(device)
+        if not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", spelled):  # torch's index is one byte, and wraps around.
             raise InputError(f"device is {str(device)!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
-        chosen = torch.device(f"cuda:{device}" if isinstance(device, int) else str(device))
+        chosen = torch.device(spelled)
         name = str(dtype or ("float32" if chosen.type == "cpu" else "bfloat16")).removeprefix("torch.").lower()
         if name not in DTYPES:
             raise InputError(f"dtype is {name!r}. {suggest(name, DTYPES)}")

@@ -62,7 +62,8 @@ def locate(model: str | os.PathLike[str] | None, revision: str | None = None, **
         if revision not in (None, "main", "fp8"):
             raise InputError(f"{BUILT_IN} has no revision {revision!r}. Use 'fp8', or none for the dense model.")
         return Source(name, revision, BUILT_IN_FOLDER / ("fp8" if revision == "fp8" else "dense"))
-    if (folder := Path(name).expanduser().absolute()).is_dir():
+    folder = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111  (pathlib's raises for an unknown user)
+    if folder.is_dir():
         if revision is not None:
             warn(f"revision {revision!r} has no effect, as {name} is a folder.")
         return Source(str(folder), None, folder)
@@ -80,7 +81,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], options:
         problem = "is gated. Accept its licence on the Hub, then log in with `hf auth login`"
     except errors.RevisionNotFoundError:
         problem = f"has no revision {revision!r}"
-    except errors.RepositoryNotFoundError:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a folder nor a Hub repository that you can see. Check the name"
     except OSError as error:
         problem = f"is not in the local cache, and cannot be downloaded ({str(error).splitlines()[0]})"
