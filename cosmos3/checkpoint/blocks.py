@@ -40,9 +40,13 @@ class Blocks:
                 block = upcoming.result()
                 if index + 1 < self.count:
                     upcoming = loader.submit(self._prefetch, index + 1)
+                if self.device.type == "cuda":
+                    # Its memory belongs to the copying stream, which would otherwise reuse it under running kernels.
+                    for tensor in block.buffers():
+                        tensor.record_stream(torch.cuda.current_stream(self.device))
                 yield block
                 if self.device.type == "cuda" and index not in self._resident:
-                    # The block's memory belongs to the copying stream, which would reuse it under running kernels.
+                    # Without this the host would run ahead of the card, and load every block.
                     torch.cuda.current_stream(self.device).synchronize()
 
     def _get(self, index: int) -> Block:

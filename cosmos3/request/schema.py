@@ -59,7 +59,7 @@ class Request(BaseModel):
     guidance_interval: Interval | None = None
     normalize_cfg: bool = False
     sigma_grid: Annotated[Literal["scheduler", "native"], spelled()]
-    flow_shift: Annotated[Number, Field(gt=0, le=1000)] | None = None  # None: the scheduler's own.
+    flow_shift: Annotated[Number, Field(ge=0.01, le=1000)] | None = None  # None: the scheduler's own.
     scheduler: dict[str, JsonValue] | None = None  # A diffusers scheduler's config; None: the checkpoint's.
 
     use_system_prompt: bool
