@@ -40,6 +40,10 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
     inputs = inputs or Inputs()
     if request.lora_path is not None:
         read_adapters(request.lora_path, checkpoint.model)
+    if request.scheduler is not None and inputs.scheduler is None:
+        from cosmos3.pipelines.solver import build_scheduler  # diffusers is slow to import, and a dry run is quick.
+
+        build_scheduler(request.scheduler)
     if request.hints:
         request, controls = read_controls(request, inputs.frames, inputs.control_videos)
         return request, replace(inputs, controls=controls)

@@ -20,7 +20,6 @@ UNNEEDED = (
         "config.json",
         "tokenizer.json",
         "model.safetensors.index.json",
-        "modular_model_index.json",
         "modelopt_state.pth",
     ),
     *("convert_cosmos3_to_diffusers.py", "vision_encoder/model.safetensors"),

@@ -135,7 +135,7 @@ def test_sizes(text, size):
     assert parse_bytes(text) == size
 
 
-@pytest.mark.parametrize("text", ["lots", "-1GB", "0", "4 parsecs"])
+@pytest.mark.parametrize("text", ["lots", "-1GB", "0", "4 parsecs", "9" * 400])
 def test_bad_sizes(text):
     with pytest.raises(InputError, match="max_memory"):
         parse_bytes(text)

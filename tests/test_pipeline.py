@@ -83,6 +83,11 @@ def test_an_assigned_scheduler_takes_effect_and_its_record_runs_again(checkpoint
     assert np.array_equal(decode(tmp_path / "cli.mp4"), decode(tmp_path / "python.mp4"))
 
 
+def test_an_unknown_scheduler_is_bad_input(cli):
+    finished = cli("generate", "--prompt", "a", "--set", "scheduler._class_name=FastScheduler", "--dry-run")
+    assert (finished.code, "'FastScheduler', which diffusers lacks" in finished.err) == (2, True)
+
+
 def test_two_threads_with_different_policies_interleave(fp8):
     policies = [policy(0, 0, "native"), policy(5, 1)]
     alone = [fp8("a cube", **SMALL, seed=1, output_type="pt", additional_config=p) for p in policies]
@@ -239,6 +244,11 @@ def test_callbacks_work_as_in_diffusers(checkpoints, load):
 def test_given_latents_keep_the_conditioning_frame(fp8):
     image, noise = oracle.frames(1, 32, 32)[0], torch.randn(1, 48, 2, 2, 2, generator=torch.Generator().manual_seed(0))
     assert torch.equal(latents(fp8, image=image, latents=noise, seed=None), latents(fp8, image=image))
+
+
+def test_given_latents_leave_no_seed_in_the_record(fp8):
+    for seed in (None, 3):
+        assert fp8("a cube", **SMALL, seed=seed, latents=torch.zeros(1, 48, 2, 2, 2)).record["seed"] is None
 
 
 def test_save_never_overwrites_silently(fp8, tmp_path):

@@ -136,9 +136,12 @@ def samples(
     if given.sources.get("scheduler") == SOURCE:
         inputs = replace(inputs, scheduler=None)
     first_seed = given.fields.get("seed", 0 if generator else random_seed())
+    given = replace(given, fields={name: value for name, value in given.fields.items() if name != "seed"})
     checked = []
     for index, (text, negative, rng) in enumerate(zip(prompts, negatives, generators, strict=True)):
         seed = first_seed + index if rng is None else None if rng in generators[:index] else seed_of(rng)
+        if inputs.start:  # No seed gives the caller's own latents, so the record names none.
+            seed, rng = None, rng or torch.Generator().manual_seed(first_seed + index)
         own = parse_layer({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
         request = resolve(stack([given, own], SOURCE), "python", checkpoint.profile, kind)
         checked.append(read_inputs(request, checkpoint, replace(inputs, generator=rng)))

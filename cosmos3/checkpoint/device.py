@@ -87,7 +87,7 @@ class Placement:
 
 
 def parse_bytes(size: str | int) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
     if not match or match[2] not in UNITS or float(match[1]) * UNITS[match[2]] < 1:
         raise InputError(f"max_memory is {size!r}. Give a number of bytes, or a size such as '16GB' or '24GiB'.")
     return int(float(match[1]) * UNITS[match[2]])

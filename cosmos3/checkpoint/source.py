@@ -17,6 +17,7 @@ DEFAULTS_FILE = "cosmos3_defaults.json"
 NEGATIVE_PROMPT_FILE = "assets/negative_prompt.json"
 CONFIG_FILES = (
     "model_index.json",
+    "modular_model_index.json",
     "checkpoint.json",
     DEFAULTS_FILE,
     NEGATIVE_PROMPT_FILE,

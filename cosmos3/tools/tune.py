@@ -130,6 +130,7 @@ class Tuner:
     ) -> dict[str, Tensor]:
         about = (
             model.checkpoint.source.commit,
+            model.device.type,
             model.placement.dtype_name,
             request.to_fields(),
             input_digests(request),
