@@ -245,6 +245,33 @@ def test_a_missing_part_is_named(editable, part):
     assert str(path / part) in refusal(path)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_loading_leaves_torch_as_other_threads_expect_it(editable, dtype):
+    path, plain, seen = editable(), torch.nn.Module.register_parameter, set()
+
+    def note(*_):
+        seen.add((torch.get_default_dtype(), torch.nn.Module.register_parameter))
+
+    with torch.nn.modules.module.register_module_module_registration_hook(note):
+        pipe = Cosmos3Pipeline.from_pretrained(path, dtype=dtype, enable_safety_checker=False)
+        pipe("a cube", **SMALL, enable_sound=True)
+    assert seen == {(torch.float32, plain)}
+
+
+def test_a_sound_tokenizer_need_not_say_that_it_has_no_encoder(editable):
+    edit_json((path := editable()) / "sound_tokenizer/config.json", lambda config: config.pop("encoder_enabled"))
+    pipe = Cosmos3Pipeline.from_pretrained(path, enable_safety_checker=False)
+    assert pipe("a cube", **SMALL, enable_sound=True).sound.abs().max() > 0
+
+
+@pytest.mark.parametrize(("change", "words"), [({"base_dim": 24}, "calls for"), ({"dropout": 7}, "cannot build")])
+def test_a_vae_must_agree_with_its_config(editable, change, words):
+    edit_json((path := editable()) / "vae/config.json", lambda config: config.update(change))
+    message = refusal(path)
+    assert words in message
+    assert str(path / "vae") in message
+
+
 def test_non_finite_latents_name_the_step_and_its_precision(editable):
     # An input scale this large is finite, and harmless at A16, but it overflows the first native matmul.
     def overflow(tensors):

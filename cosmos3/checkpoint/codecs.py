@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
-from cosmos3.checkpoint.weights import BUILDING
 from cosmos3.errors import InputError
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
@@ -27,31 +27,41 @@ class _Widened(torch.nn.Module):
         return weight.float()
 
 
-def load_component(cls: Any, source: Source, component: str, dtype: torch.dtype) -> Any:
-    """In float32, large weights that are stored in bfloat16 stay so, and are widened as each layer runs."""
-    shards = Shards(source, component)
-    widen = dtype == torch.float32 and all(entry.dtype == torch.bfloat16 for entry in shards.entries.values())
-    folder = shards.folder
-    options = {"torch_dtype": torch.bfloat16 if widen else dtype, "use_safetensors": True, "output_loading_info": True}
-    try:
-        with BUILDING:
-            module, report = cls.from_pretrained(folder, **options)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). Download it again.") from None
-    if report["missing_keys"]:
-        raise InputError(f"{folder}: the tensor {min(report['missing_keys'])} is missing. Download it again.")
-    module.requires_grad_(False)
+def load_component(cls: Any, shards: Shards, dtype: torch.dtype, **settings: Any) -> Any:
+    """In float32, large weights that are stored in bfloat16 stay so, and are widened as each layer runs.
+
+    `from_pretrained` would change torch's default dtype and device for every thread, and others may be denoising.
+    """
+    module = _empty(cls, shards.folder, **settings)
+    expected = module.state_dict()
+    shards.check(expected)
+    tensors = shards.read(expected)
+    widen = dtype == torch.float32 and all(tensor.dtype == torch.bfloat16 for tensor in tensors.values())
+    module.load_state_dict(tensors, assign=True)
+    module.eval().requires_grad_(False)
     if widen:
         _compute_in_float32(module)
+    else:
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(dtype)
     return module
+
+
+def _empty(cls: Any, folder: Path, **settings: Any) -> Any:
+    path = folder / "config.json"
+    stored = read_mapping(path)
+    try:
+        with torch.device("meta"):
+            return cls.from_config(stored, **settings)
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        raise InputError(f"{path}: diffusers cannot build {cls.__name__} from it ({error}). Restore it.") from None
 
 
 def _compute_in_float32(model: torch.nn.Module) -> None:
     for layer in list(model.modules()):
         for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
             if name == "weight" and tensor.numel() > LARGE_WEIGHT:
-                with BUILDING:
-                    register_parametrization(layer, name, _Widened(), unsafe=True)
+                register_parametrization(layer, name, _Widened(), unsafe=True)
             elif tensor.dtype == torch.bfloat16:
                 tensor.data = tensor.data.float()
 
@@ -109,13 +119,13 @@ class SoundCodec:
 
     @functools.cached_property
     def config(self) -> Any:
-        with torch.device("meta"):
-            stored = read_mapping(self.source.root / "sound_tokenizer" / "config.json")
-            return Cosmos3AVAEAudioTokenizer.from_config(stored).config
+        return _empty(Cosmos3AVAEAudioTokenizer, self.source.root / "sound_tokenizer").config
 
     @functools.cached_property
     def tokenizer(self) -> Cosmos3AVAEAudioTokenizer:
-        return load_component(Cosmos3AVAEAudioTokenizer, self.source, "sound_tokenizer", self.dtype).to(self.device)
+        shards = Shards(self.source, "sound_tokenizer")
+        encodes = any(key.startswith("encoder.") for key in shards.entries)
+        return load_component(Cosmos3AVAEAudioTokenizer, shards, self.dtype, encoder_enabled=encodes).to(self.device)
 
     def latent_length(self, seconds: float) -> int:
         hop = self.config.hop_size or math.prod(self.config.dec_strides)

@@ -11,6 +11,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.lora import load_lora, lora_file
 from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.spread import spread_generator
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Weights
@@ -35,7 +36,8 @@ class Model:
         check_layout(placement.layout, self.config)
         self.weights = weights or Weights(checkpoint)
         self.tokenizer = Tokenizer(source)
-        self.video = VideoCodec(load_component(AutoencoderKLWan, source, "vae", placement.codec_dtype).to(device))
+        vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
+        self.video = VideoCodec(vae.to(device))
         self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
         load = functools.partial(self.weights.block, device=device, dtype=dtype)
         self.blocks = {

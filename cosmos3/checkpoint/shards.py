@@ -1,6 +1,6 @@
 """The safetensors files of one component."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from cosmos3.request.documents import as_mapping, read_mapping
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+AGAIN = "Download or export the checkpoint again."
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -50,6 +52,20 @@ class Shards:
                         header = file.get_slice(key)
                         dtype = DTYPES.get(header.get_dtype(), header.get_dtype())
                         self.entries[key] = Entry(self.folder / name, tuple(header.get_shape()), dtype)
+
+    def check(self, expected: Mapping[str, Tensor]) -> None:
+        """By the headers alone, each of `expected` must be stored in its shape and its kind of dtype."""
+        for key, like in expected.items():
+            if key not in self.entries:
+                raise InputError(f"{self.folder}: the tensor {key} is missing. {AGAIN}")
+            file, shape, dtype = self.entries[key]
+            if (shape != like.shape and (shape, like.ndim) != ((1,), 0)) or (
+                dtype not in FLOATS if like.dtype in FLOATS else dtype != like.dtype
+            ):
+                raise InputError(
+                    f"{file}: {key} is {dtype} {list(shape)}, but config.json calls for {like.dtype} "
+                    f"{list(like.shape)}. Use the config that came with these weights."
+                )
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Map the tensors without copying them. Their pages leave the process when the last of them is dropped."""

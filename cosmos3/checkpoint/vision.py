@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.shards import open_safetensors
-from cosmos3.checkpoint.weights import BUILDING
 from cosmos3.errors import InputError
 from cosmos3.request.documents import read_mapping
 
@@ -69,8 +68,7 @@ class VisionEncoder:
                     tensors[name] = file.get_tensor(key).to(device, dtype)
         parts = self._empty()
         try:
-            with BUILDING:
-                parts.load_state_dict(tensors, assign=True)
+            parts.load_state_dict(tensors, assign=True)
         except RuntimeError as error:
             raise InputError(f"{self.root / FOLDER}: does not match its config ({error!s:.200}).") from None
         return parts.to(device).eval().requires_grad_(False)
@@ -95,13 +93,13 @@ class VisionEncoder:
 
             config = edge.Cosmos3EdgeConfig.from_dict(read_mapping(self.root / "config.json"))
             with torch.device("meta"):
-                visual = edge.Cosmos3EdgeVisionModel._from_config(config.vision_config)
+                visual = edge.Cosmos3EdgeVisionModel(config.vision_config)
                 return nn.ModuleDict({"visual": visual, "projector": edge.Cosmos3EdgePatchMerger(config)})
         from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
         config = Qwen3VLVisionConfig.from_dict(read_mapping(self.root / FOLDER / "config.json"))
         with torch.device("meta"):
-            visual = Qwen3VLVisionModel._from_config(config)
+            visual = Qwen3VLVisionModel(config)
         for name, child in visual.named_children():
             if "Rotary" in type(child).__name__:  # Its frequencies are in no file, so it is made again, off `meta`.
                 setattr(visual, name, type(child)(getattr(child, "config", None) or child.dim))

@@ -1,23 +1,16 @@
 """The transformer's tensors: checked against a model built on `meta`, then read into it block by block."""
 
-import threading
-
 import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint, Formats
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, stored_name
-from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.shards import AGAIN, Shards
 from cosmos3.errors import InputError
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.heads import Heads
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import FORMAT_OF_WEIGHT
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-# While diffusers loads a module, every parameter that any thread registers lands on `meta`.
-BUILDING = threading.Lock()
-AGAIN = "Download or export the checkpoint again."
 
 
 class Weights:
@@ -33,7 +26,8 @@ class Weights:
                 f"but the weights are {'quantized' if quantized else 'dense'}. Use the config that came with them."
             )
         expected = self._expected()
-        self._check_headers(expected)
+        self.shards.check(expected)
+        self._refuse_unknown(expected)
         for key in expected:
             if key.endswith(("_scale", "_scale_2")):
                 self._check_scale(key)
@@ -55,8 +49,7 @@ class Weights:
     def heads(self, device: torch.device, dtype: torch.dtype) -> Heads:
         with torch.device("meta"):
             heads = Heads(self.config)
-        with BUILDING:
-            heads.load_state_dict(self.shards.read(heads.state_dict()), assign=True)
+        heads.load_state_dict(self.shards.read(heads.state_dict()), assign=True)
         return heads.place(device, dtype)
 
     def embedding(self) -> Tensor:
@@ -85,20 +78,8 @@ class Weights:
                 expected |= {stored_name(tower, index, name): tensor for name, tensor in tensors.items()}
         return expected
 
-    def _check_headers(self, expected: dict[str, Tensor]) -> None:
-        entries = self.shards.entries
-        for key, like in expected.items():
-            if key not in entries:
-                raise InputError(f"{self.shards.folder}: the tensor {key} is missing. {AGAIN}")
-            file, shape, dtype = entries[key]
-            if (shape != like.shape and (shape, like.ndim) != ((1,), 0)) or (
-                dtype not in FLOATS if like.dtype in FLOATS else dtype != like.dtype
-            ):
-                raise InputError(
-                    f"{file}: {key} is {dtype} {list(shape)}, but config.json calls for {like.dtype} "
-                    f"{list(like.shape)}. Use the config that came with these weights."
-                )
-        for key, entry in entries.items():
+    def _refuse_unknown(self, expected: dict[str, Tensor]) -> None:
+        for key, entry in self.shards.entries.items():
             if key not in expected and key not in TEXT_HEAD and not key.endswith(REDUNDANT_SUFFIXES):
                 raise InputError(
                     f"{entry.file}: holds {key}, a tensor that this release does not know, so the result would be "
