@@ -16,6 +16,7 @@ from cosmos3.cli import main
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
+TAKES = 5  # Seeds for each held-out prompt. With one, chance hides the gap between two FP8 policies.
 
 
 def cosmos3(*arguments: object) -> str:
@@ -26,8 +27,13 @@ def cosmos3(*arguments: object) -> str:
 
 
 def compared(folder: Path, *arguments: object) -> list[dict[str, Any]]:
-    """Each held-out sample's figures, by policy."""
-    figures = json.loads(cosmos3("compare", "-i", HELD_OUT, "-o", folder / "page.html", "--json", *arguments))
+    """Each held-out clip's figures, by policy."""
+    prompts = [json.loads(line) for line in HELD_OUT.read_text().splitlines()]
+    clips = [
+        p | {"name": f"{p['name']}-{take}", "seed": p["seed"] + 100 * take} for take in range(TAKES) for p in prompts
+    ]
+    (samples := folder / "samples.jsonl").write_text("\n".join(map(json.dumps, clips)))
+    figures = json.loads(cosmos3("compare", "-i", samples, "-o", folder / "page.html", "--json", *arguments))
     return [sample["policies"] for sample in figures["samples"]]
 
 
@@ -44,8 +50,9 @@ def policies(fmt: str, folder: Path) -> None:
     samples = compared(folder, *pair, "--policy", *names)
     cells = [spread([sample[name]["psnr"] for sample in samples]) for name in names]
     gains = [sample[str(tuned)]["psnr"] - sample["3/3"]["psnr"] for sample in samples]
-    print("| format | native | 3/3 | tuned | all-A16 | tuned less 3/3 |")
-    print(f"| {fmt.upper()} | {' | '.join(cells)} | {spread(gains)} |", flush=True)
+    gain = f"{statistics.fmean(gains):+.2f} ± {statistics.stdev(gains) / len(gains) ** 0.5:.2f}"
+    print("| format | native | 3/3 | tuned | all-A16 | tuned less 3/3, with its standard error |")
+    print(f"| {fmt.upper()} | {' | '.join(cells)} | {gain} |", flush=True)
 
 
 def cache(folder: Path) -> None:
