@@ -305,6 +305,16 @@ def test_the_key_the_origin_and_the_size_guard_every_route(server):
         assert server.http.post("/v1/images/generations", content=content).status_code == 413
 
 
+def test_without_a_key_loopback_answers_to_no_other_name(server, checkpoints, tmp_path):
+    def status(server, host):
+        return server.http.get("/v1/videos", headers={"Host": host}).status_code
+
+    with serving(checkpoints() / "fp8", tmp_path) as keyless:
+        assert {status(keyless, host) for host in ("localhost", "LOCALHOST:80", "127.0.0.1:80", "[::1]:80")} == {200}
+        assert {status(keyless, host) for host in ("a.test", "localhost.test:80", "127.0.0.1.test")} == {403}
+    assert status(server, "a.test") == 200
+
+
 def test_guardrails_can_be_declined_and_a_blocked_video_fails_its_job(server):
     assert post(server, prompt="forbidden", extra={"guardrails": False}).status_code == 200
     job = server.openai.videos.create_and_poll(prompt="x", extra_body=SMALL | {"num_frames": 13})

@@ -60,13 +60,14 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.engine.interface import Engine
     from cosmos3.engine.local import Capacity
     from cosmos3.serve.app import create_app
+    from cosmos3.serve.guard import is_loopback
     from cosmos3.serve.store import Store
 
     placement, checkpoint = options.placement(args), open_checkpoint(locate(args.model, args.revision))
     settings = _settings(args, checkpoint)
     with _listen(args.host, args.port) as listener:  # Before the weights, which may take minutes.
         address, port = listener.getsockname()[:2]
-        if not address.startswith(("127.", "::1")) and not settings.api_key:
+        if not is_loopback(address) and not settings.api_key:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")

@@ -1,7 +1,8 @@
-"""What every request passes before it reaches a route: the key, the origin and the body's size."""
+"""What every request passes before it reaches a route: the key, the host, the origin and the body's size."""
 
 import base64
 import hmac
+import re
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -9,6 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.settings import Settings
+
+# Names that no other site can point at this machine: localhost, and addresses.
+LOCAL_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
 
 
 class Guard:
@@ -18,7 +22,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
             return await self.app(scope, receive, send)
-        if refusal := self._refusal(Headers(scope=scope)):
+        if refusal := self._refusal(Headers(scope=scope), (scope.get("server") or ("",))[0]):
             return await refusal.response()(scope, receive, send)
         size = 0
 
@@ -31,16 +35,23 @@ class Guard:
 
         await self.app(scope, counted, send)
 
-    def _refusal(self, headers: Headers) -> ApiError | None:
+    def _refusal(self, headers: Headers, address: str) -> ApiError | None:
         if self.key and not hmac.compare_digest(_key_in(headers.get("authorization", "")), self.key.encode()):
             return ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
         # Any page that the operator visits may post a form or open a WebSocket to loopback.
         if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
             return ApiError(403, "Pages from another origin may not use this server.")
+        # Such a page can also point its own name at loopback, and so become the same origin.
+        if not self.key and is_loopback(address) and not LOCAL_HOST.fullmatch(headers.get("host", "localhost")):
+            return ApiError(403, "The Host header is not localhost or an address. To serve a name, set --api-key.")
         return self._too_large() if int(headers.get("content-length", 0)) > self.limit else None
 
     def _too_large(self) -> ApiError:
         return ApiError(413, f"The body is over the limit of {self.limit:,} bytes.")
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
 
 
 def _key_in(authorization: str) -> bytes:
