@@ -1,6 +1,6 @@
 """What each format and policy costs on tiny-world, against its dense weights; and what the step cache costs.
 
-python -m benchmarks.quality [nvfp4] [fp8] [int8] [cache]
+python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [cache]
 """
 
 import contextlib
@@ -41,9 +41,10 @@ def spread(values: list[float]) -> str:
     return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
 
 
-def policies(fmt: str, folder: Path) -> None:
-    model, tuned = folder / fmt, folder / "tuned.yaml"
-    cosmos3("quantize", "tiny-world", model, "--format", fmt, *(() if fmt == "int8" else ("-i", TUNING)))
+def policies(kind: str, folder: Path) -> None:
+    model, tuned = folder / kind, folder / "tuned.yaml"
+    calibration = () if kind == "int8" else ("-i", TUNING)
+    cosmos3("quantize", "tiny-world", model, "--format", *kind.replace("+", " --").split(), *calibration)
     pair = ("--model", model, "--reference", "tiny-world")
     print(cosmos3("tune", *pair, "-i", TUNING, "--a16-steps", 6, "-o", tuned))
     names = ("native", "3/3", str(tuned), "a16")
@@ -52,7 +53,7 @@ def policies(fmt: str, folder: Path) -> None:
     gains = [sample[str(tuned)]["psnr"] - sample["3/3"]["psnr"] for sample in samples]
     gain = f"{statistics.fmean(gains):+.2f} ± {statistics.stdev(gains) / len(gains) ** 0.5:.2f}"
     print("| format | native | 3/3 | tuned | all-A16 | tuned less 3/3, with its standard error |")
-    print(f"| {fmt.upper()} | {' | '.join(cells)} | {gain} |", flush=True)
+    print(f"| {kind} | {' | '.join(cells)} | {gain} |", flush=True)
 
 
 def cache(folder: Path) -> None:
@@ -69,6 +70,6 @@ def cache(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("nvfp4", "fp8", "int8", "cache"):
+    for part in sys.argv[1:] or ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "cache"):
         with tempfile.TemporaryDirectory() as scratch:
             cache(Path(scratch)) if part == "cache" else policies(part, Path(scratch))

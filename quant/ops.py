@@ -45,12 +45,17 @@ def to_e4m3(x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
     return (x / scale).clamp_(-FP8_MAX, FP8_MAX).masked_fill_(x.isinf(), torch.nan).to(torch.float8_e4m3fn)
 
 
-def pack_e2m1(x: Tensor) -> Tensor:
-    """Round float32 `[rows, n]` to E2M1, ties to the even code, and put the even column in the low nibble."""
+def e2m1_codes(x: Tensor) -> Tensor:
+    """Round float32 to an index into `E2M1`, ties to the even code."""
     size = x.abs().clamp(max=FP4_MAX)
     # Codes are 0.5 apart up to 2, 1 apart up to 4 and 2 apart above: three lines, of which the lowest holds.
     index = torch.minimum(torch.minimum((2 * size).round(), size.round() + 2), (size / 2).round() + 4)
-    codes = (index + 8 * (x < 0)).to(torch.uint8)
+    return (index + 8 * (x < 0)).to(torch.uint8)
+
+
+def pack_e2m1(x: Tensor) -> Tensor:
+    """Round float32 `[rows, n]` to E2M1, and put the even column in the low nibble."""
+    codes = e2m1_codes(x)
     return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 

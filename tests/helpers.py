@@ -33,3 +33,7 @@ def edit_tensors(checkpoint, change):
 def decode(path):
     with av.open(str(path)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def tensors_of(checkpoint):
+    return {k: v for file in (checkpoint / "transformer").glob("*.safetensors") for k, v in load_file(file).items()}

@@ -5,8 +5,7 @@ from collections import namedtuple
 import oracle
 import pytest
 import torch
-from helpers import ALL_A16, SMALL, SMALL_FLAGS, edit_json
-from safetensors.torch import load_file
+from helpers import ALL_A16, SMALL, SMALL_FLAGS, edit_json, tensors_of
 
 from cosmos3.checkpoint import export
 
@@ -18,10 +17,6 @@ AS_DIFFUSERS = {
     "use_system_prompt": True,
     "negative_metadata_mode": "inverse",
 }
-
-
-def tensors_of(checkpoint):
-    return {k: v for file in (checkpoint / "transformer").glob("*.safetensors") for k, v in load_file(file).items()}
 
 
 def files_of(folder):

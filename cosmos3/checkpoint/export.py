@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.quantization import INT8_FORMAT_VERSION, StepPolicy
 from cosmos3.checkpoint.shards import INDEX_FILE, WEIGHTS_FILE
+from cosmos3.quant import gptq
 from cosmos3.quant.formats import FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
@@ -21,9 +22,13 @@ DENSE_MODULES = (
 )
 
 
-def quantized_tensors(name: str, weight: Tensor, input_amax: Tensor, fmt: Format) -> dict[str, Tensor]:
-    """All that a checkpoint stores for the linear `name`."""
+def quantized_tensors(
+    name: str, weight: Tensor, input_amax: Tensor, fmt: Format, grams: Tensor | None = None
+) -> dict[str, Tensor]:
+    """All that a checkpoint stores for the linear `name`. With its inputs' `grams`, GPTQ rounds it."""
     tensors = LINEARS[fmt].pack(weight, input_amax)
+    if grams is not None:
+        tensors["weight"] = gptq.codes(fmt, weight, tensors, grams)
     if fmt is Format.FP8:  # NVIDIA's FP8 checkpoints repeat the scales under ModelOpt's own names.
         tensors["weight_quantizer._scale"] = tensors["weight_scale"].clone()
         tensors["weight_quantizer._amax"] = tensors["weight_scale"] * FP8_MAX

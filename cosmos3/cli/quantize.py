@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a dense checkpoint: a folder, a Hub name or tiny-world")
     parser.add_argument("destination", metavar="DST", type=Path, help="a folder that does not exist yet")
     parser.add_argument("--format", required=True, type=str.lower, choices=("fp8", "nvfp4", "int8"))
+    parser.add_argument("--gptq", action="store_true", help="round the generator's weights to suit the samples")
     parser.add_argument("--revision", help="a Hub branch, tag or commit of SRC")
     options.add_inputs(parser)
     options.add_placement(parser)
@@ -37,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
     policy = (overrides.config.fields | overrides.flags.fields).get("policy", Cosmos3MixedPrecisionConfig())
     if not isinstance(policy, Cosmos3MixedPrecisionConfig):
         raise InputError("A checkpoint stores a first/last policy only. Pass a tuned one to `generate --config`.")
+    if args.gptq and fmt is Format.INT8:
+        raise InputError("--gptq works with fp8 and nvfp4, as int8 is not calibrated. Remove it.")
     checkpoint = open_checkpoint(locate(args.source, args.revision))
     check_quantizable(checkpoint, args.destination)
     if fmt is Format.INT8 and args.input:
@@ -53,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     requests = resolve_samples(samples, replace(overrides, flags=dense), checkpoint.profile)
     if fmt is not Format.INT8:
         for_each(requests, lambda request: plan_record(checkpoint, placement, request, dry_run=False))
-    quantize(checkpoint, args.destination, fmt, None if policy == ALL_NATIVE else policy, requests, placement)
+    stored = None if policy == ALL_NATIVE else policy
+    quantize(checkpoint, args.destination, fmt, stored, requests, placement, args.gptq)
     print(args.destination)
     return 0

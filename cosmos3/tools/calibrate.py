@@ -1,7 +1,8 @@
-"""Finding the largest input that each linear sees."""
+"""Watching the inputs of each linear while the dense model runs."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.quant.linear import Linear
+from cosmos3.quant import gptq
+from cosmos3.quant.linear import LinearGroup
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 
@@ -26,22 +28,36 @@ BUILT_IN_PROMPTS = (
 )
 
 
-def input_maxima(model: Model, requests: Sequence[Request]) -> dict[str, Tensor]:
-    """By each linear's stored name, over every step and guidance branch. `model` is left with the hooks on.
+@dataclass
+class Seen:
+    """The inputs of a group of linears, over every step and guidance branch."""
+
+    largest: Tensor
+    grams: Tensor | None = None  # On the host.
+
+
+def calibrate(model: Model, requests: Sequence[Request], with_grams: bool) -> dict[str, Seen]:
+    """By each linear's stored name. `model` is left with the hooks on.
 
     Blocks stream as the memory plan says, so the model need not fit the memory.
     """
-    maxima: dict[str, Tensor] = {}
+    seen: dict[str, Seen] = {}
 
-    def observe(name: str, _: Linear, args: tuple[Tensor, ...]) -> None:
-        largest = args[0].abs().max().float()
-        maxima[name] = torch.maximum(maxima.get(name, largest), largest)
+    def observe(tower: Tower, names: list[str], _: LinearGroup, args: tuple[Tensor, ...]) -> None:
+        largest = args[0].abs().max().float().cpu()
+        own = seen.get(names[0], Seen(largest))
+        own.largest = torch.maximum(own.largest, largest)
+        # A few prompts are too few tokens to fit the reasoner to, and it must still read any other text.
+        if with_grams and tower == "generator":
+            grams = gptq.gram(args[0]).cpu()
+            own.grams = grams if own.grams is None else own.grams.add_(grams)
+        seen.update(dict.fromkeys(names, own))
 
     def load_observed(load: Callable[[int], Block], tower: Tower, index: int) -> Block:
         block = load(index)
-        for name, module in block.named_modules():
-            if isinstance(module, Linear):
-                module.register_forward_pre_hook(functools.partial(observe, stored_name(tower, index, name)))
+        for group, linears in model.config.linear_shapes.items():
+            names = [stored_name(tower, index, f"{group}.{linear}") for linear in linears]
+            block.get_submodule(group).register_forward_pre_hook(functools.partial(observe, tower, names))
         return block
 
     def read_to_the_end(prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
@@ -58,4 +74,4 @@ def input_maxima(model: Model, requests: Sequence[Request]) -> dict[str, Tensor]
             loop.step(model, [state])
         if state.error is not None:
             raise state.error
-    return {name: largest.cpu() for name, largest in maxima.items()}
+    return seen

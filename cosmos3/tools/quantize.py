@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.export import quantization_config, quantized_tensors, write_json, write_transformer
+from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.names import TOWERS, stored_name
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
@@ -27,6 +28,7 @@ from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.schema import Request
+from cosmos3.tools.calibrate import Seen, calibrate
 
 COMPANION_FOLDERS = ("vae", "sound_tokenizer", "text_tokenizer", "scheduler", "vision_encoder")
 COMPANION_SUFFIXES = (".json", ".jinja", ".txt", ".md", ".model", ".safetensors")
@@ -56,26 +58,28 @@ def quantize(
     policy: Cosmos3MixedPrecisionConfig | None,
     calibration: Sequence[Request],
     placement: Placement,
+    gptq: bool = False,
 ) -> None:
     """The folder is built under another name and renamed, so a checkpoint that loads is a whole one."""
     root, shards = checkpoint.source.root, Weights(checkpoint).shards
     companions = _companions(checkpoint)
     linears = _linears(checkpoint)
     _check_space(destination, shards, linears, fmt, companions)
-    maxima: dict[str, Tensor] = defaultdict(lambda: torch.ones(()))  # INT8 scales its activations as they come.
+    seen: dict[str, Seen] = defaultdict(lambda: Seen(torch.ones(())))  # INT8 scales its activations as they come.
     if fmt is not Format.INT8:
-        from cosmos3.checkpoint.load import Model
-        from cosmos3.tools.calibrate import input_maxima
-
-        # A CUDA graph's replay runs no hooks, and would overwrite the maxima found so far.
-        maxima = input_maxima(Model(checkpoint, replace(placement, compile=False)), calibration)
+        # A CUDA graph's replay runs no hooks.
+        seen = calibrate(Model(checkpoint, replace(placement, compile=False)), calibration, with_grams=gptq)
 
     def parts() -> Iterator[dict[str, Tensor]]:
         for key in tqdm(sorted(shards.entries), "quantizing", unit="tensor", disable=None):
             tensor, name = shards.read([key])[key], key.removesuffix(".weight")
-            if name in linears and not tensor.isfinite().all():
+            if name not in linears:
+                yield {key: tensor}
+                continue
+            if not tensor.isfinite().all():
                 raise InputError(f"{shards.entries[key].file}: {key} is not finite. Download the checkpoint again.")
-            yield quantized_tensors(name, tensor, maxima[name], fmt) if name in linears else {key: tensor}
+            largest, grams = seen[name].largest, seen[name].grams
+            yield quantized_tensors(name, tensor, largest, fmt, None if grams is None else grams.to(placement.device))
 
     scratch = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
     try:
