@@ -4,8 +4,10 @@ import gc
 import queue
 import random
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,13 +21,14 @@ from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.checkpoint.update import UpdatableWeights
 from cosmos3.cluster.channel import Channel, Header, Rendezvous
-from cosmos3.engine.interface import Ended, Event, Media, Order
+from cosmos3.engine.interface import Ended, Event, Media, Order, Progress
 from cosmos3.engine.local import Capacity, LocalEngine
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.parallel.crew import Crew
 from cosmos3.split.generator import check_layout
 
 POLL_SECONDS = 0.1
+PROGRESS_SECONDS = 0.25  # Progress waits this long for other events: a Ray call for each short step costs too much.
 
 
 class Lost(GenerationError):
@@ -92,12 +95,16 @@ class Replica:
     def poll(self, timeout: float) -> list[Event]:
         ending = self._ending
         try:
-            first = self._events.get(ending is None, timeout)
+            events = [self._events.get(ending is None, timeout)]
         except queue.Empty:
             if ending is None:
                 return []
             raise Lost(ending) from None
-        return [first, *(self._events.get() for _ in range(self._events.qsize()))]
+        deadline = time.monotonic() + PROGRESS_SECONDS
+        with suppress(queue.Empty):
+            while isinstance(events[-1], Progress):
+                events.append(self._events.get(timeout=max(deadline - time.monotonic(), 0)))
+        return [*events, *(self._events.get() for _ in range(self._events.qsize()))]
 
     def stats(self) -> dict[str, int]:
         with self._lock:
