@@ -94,3 +94,9 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
     config = read_config(args.config) if args.config else Layer("the config file")
     return Overrides(config, stack([named, assigned], "the flags"))
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a positive whole number")
+    return int(text)

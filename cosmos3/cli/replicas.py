@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from cosmos3.cli import options
+
 if TYPE_CHECKING:
     from cosmos3.checkpoint.config import Checkpoint
     from cosmos3.checkpoint.device import Placement
@@ -13,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def add_replicas(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--replicas", type=_count, metavar="N", help="run N engines on Ray, each on its own device")
+    parser.add_argument(
+        "--replicas", type=options.count, metavar="N", help="run N engines on Ray, each on its own device"
+    )
     parser.add_argument("--ray-address", metavar="HOST:PORT", help="join this Ray (default: start one on loopback)")
 
 
@@ -30,9 +34,3 @@ def start(
     count = args.replicas or 1
     hosting = Hosting(min(count, most or count), args.ray_address)
     return launch(Recipe.of(checkpoint, placement, args.guardrails, capacity), hosting)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("must be a positive whole number")
-    return int(text)

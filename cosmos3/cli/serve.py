@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cosmos3.cli import options, replicas
+from cosmos3.cli.options import count
 from cosmos3.errors import InputError, suggest, warn
 
 if TYPE_CHECKING:
@@ -37,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs-dir", type=Path, metavar="DIR", help="default: ~/.local/state/cosmos3/jobs-PORT")
     add("--keep-hours", type=_positive, default=24.0, metavar="H", help="how long an ended job stays (default: 24)")
     add("--timeout", type=_positive, default=600.0, metavar="S", help="of all requests but jobs (default: 600)")
-    add("--max-tokens", type=_count, default=1024, metavar="N", help="for text requests that set none (default: 1024)")
-    add("--max-queue", type=_count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
-    add("--cache-tokens", type=_count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
+    add("--max-tokens", type=count, default=1024, metavar="N", help="for text requests that set none (default: 1024)")
+    add("--max-queue", type=count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
+    add("--cache-tokens", type=count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
     add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, steps, n, ...")
     add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
     options.add_placement(parser)
@@ -141,9 +142,3 @@ def _positive(text: str) -> float:
     if not 0 < float(text) < 1e9:
         raise argparse.ArgumentTypeError("must be a positive number")
     return float(text)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("must be a positive whole number")
-    return int(text)

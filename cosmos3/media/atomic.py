@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -67,3 +68,15 @@ def _scratch_beside(path: Path) -> Iterator[Path]:
         yield scratch
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder beside `path`, which takes that name only if the block completes."""
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        scratch.rename(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

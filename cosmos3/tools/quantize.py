@@ -2,7 +2,6 @@
 
 import math
 import os
-import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.errors import InputError
-from cosmos3.media.atomic import check_writable
+from cosmos3.media.atomic import atomic_folder, check_writable
 from cosmos3.pipelines.footprint import BYTES_PER_WEIGHT
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
@@ -81,8 +80,7 @@ def quantize(
             largest, grams = seen[name].largest, seen[name].grams
             yield quantized_tensors(name, tensor, largest, fmt, None if grams is None else grams.to(placement.device))
 
-    scratch = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
-    try:
+    with atomic_folder(destination) as scratch:
         config = read_mapping(root / "transformer" / "config.json")
         config["quantization_config"] = quantization_config(fmt, policy)
         write_transformer(scratch / "transformer", config, parts())
@@ -91,9 +89,6 @@ def quantize(
         for file in [*companions, root / "model_index.json"]:
             (copy := scratch / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-        scratch.rename(destination)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _linears(checkpoint: Checkpoint) -> set[str]:

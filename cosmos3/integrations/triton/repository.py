@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from cosmos3.errors import InputError
+from cosmos3.media.atomic import atomic_folder
 from cosmos3.request.documents import read_mapping
 
 VERSION = "1"
@@ -67,16 +66,14 @@ def write_model(repository: Path, name: str, options: Options, loras: Mapping[st
         f"{VERSION}/{OPTIONS_FILE}": options.model_copy(update={"enable_lora": bool(loras)}).model_dump_json(indent=2),
         f"{VERSION}/{LORAS_FILE}": json.dumps({key: str(path.absolute()) for key, path in loras.items()}, indent=2),
     }
-    scratch = repository / f".{name}.{secrets.token_hex(4)}.partial"
     try:
-        (scratch / VERSION).mkdir(parents=True)
-        for file, text in files.items():
-            (scratch / file).write_text(text.rstrip() + "\n", encoding="utf-8")
-        return scratch.rename(folder)
+        with atomic_folder(folder) as scratch:
+            (scratch / VERSION).mkdir()
+            for file, text in files.items():
+                (scratch / file).write_text(text.rstrip() + "\n", encoding="utf-8")
     except OSError as error:
         raise InputError(f"{folder}: cannot be written ({error.strerror}). Choose another place.") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    return folder
 
 
 def read_version(folder: Path) -> tuple[Options, dict[str, Path]]:
