@@ -14,9 +14,11 @@ from cosmos3.quant.registry import FORMAT_OF_WEIGHT
 
 
 class Weights:
+    shards_class = Shards
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = checkpoint.model
-        self.shards = Shards(checkpoint.source, "transformer")
+        self.shards = self.shards_class(checkpoint.source, "transformer")
         layers = range(self.config.num_hidden_layers)
         self.formats: Formats = {tower: [self._stored_formats(tower, i) for i in layers] for tower in TOWERS}
         quantized = any(fmt is not Format.DENSE for t in TOWERS for block in self.formats[t] for fmt in block.values())

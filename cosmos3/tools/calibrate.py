@@ -44,7 +44,7 @@ def calibrate(model: Model, requests: Sequence[Request], with_grams: bool) -> di
     seen: dict[str, Seen] = {}
 
     def observe(tower: Tower, names: list[str], _: LinearGroup, args: tuple[Tensor, ...]) -> None:
-        largest = args[0].abs().max().float().cpu()
+        largest = args[0].abs().max().float()
         own = seen.get(names[0], Seen(largest))
         own.largest = torch.maximum(own.largest, largest)
         # A few prompts are too few tokens to fit the reasoner to, and it must still read any other text.
@@ -74,4 +74,4 @@ def calibrate(model: Model, requests: Sequence[Request], with_grams: bool) -> di
             loop.step(model, [state])
         if state.error is not None:
             raise state.error
-    return seen
+    return {name: Seen(own.largest.cpu(), own.grams) for name, own in seen.items()}
