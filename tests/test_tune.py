@@ -5,11 +5,9 @@ import pytest
 import yaml
 from helpers import SMALL, edit_tensors
 
-from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator
 from cosmos3.quant import formats
 from cosmos3.tools import sensitivity, tune
-from cosmos3.tools.sensitivity import layer_units
 
 STEPS = 12
 WEAK_LAYER = "layers.1.mlp_moe_gen.down_proj"
@@ -100,11 +98,6 @@ def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
     assert "Give 0 to 12" in cli(*command, "--a16-steps", 13).err
     assert "cosmos3 quantize" in cli(*command, "--a16-steps", 3, "--model", checkpoints() / "dense").err
     assert not (tmp_path / "policy.yaml").exists()
-
-
-def test_a_large_model_is_probed_by_whole_blocks():
-    units = layer_units(ModelConfig(), 35)
-    assert (len(units), units[1]) == (36, ("layers.1.qkv", "layers.1.out", "layers.1.up", "layers.1.down"))
 
 
 def test_the_reference_leaves_before_each_sample_is_measured(checkpoints, cli, samples, monkeypatch):

@@ -27,7 +27,7 @@ from cosmos3.tools.trials import exact, make_room, run_trial
 MAX_PINNED_SHARE = 0.1
 MAX_ATTEMPTS = 3  # At a quality floor, each of which is one run per sample.
 RUNS_PER_SAMPLE = 10
-PROGRESS_VERSION = 1  # Part of each saved measurement's name, so that another release never misreads one.
+PROGRESS_VERSION = 2  # Part of each saved measurement's name, so that another release never misreads one.
 
 
 @dataclass(frozen=True)

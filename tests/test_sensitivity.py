@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL
+
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.load import Model
+from cosmos3.checkpoint.source import locate
+from cosmos3.model.config import ModelConfig
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.quant.tuned import TunedPolicy
+from cosmos3.request.layers import parse_layer
+from cosmos3.request.resolve import resolve
+from cosmos3.tools.sensitivity import PROBE_AT, layer_units, measure
+
+
+def opened(path, fields):
+    model = Model(open_checkpoint(locate(path)), Placement.choose("cpu", None, None))
+    return model, resolve(parse_layer({"seed": 0} | fields, "the test"), "files", model.checkpoint.profile)
+
+
+def test_layers_are_ranked_as_whole_runs_rank_them():
+    """Needs trained weights: only they remove some errors and keep others."""
+    steps = 20
+    model, request = opened(None, {"prompt": "A red ball falls.", "num_inference_steps": steps})
+    others = tuple(step for step in range(steps) if step != int(PROBE_AT * steps))
+    pins = [model.checkpoint.profile.pinnable - set(unit) for unit in [(), *layer_units(model.config, steps)]]
+    requests = [request.model_copy(update={"policy": TunedPolicy(steps, others, tuple(pinned))}) for pinned in pins]
+    states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests]
+    for _ in range(steps):
+        loop.step(model, states)
+    a16, *clips = (torch.cat(list(loop.finish(model, state).frames)) for state in states)
+    errors = [float((clip - a16).square().sum()) for clip in clips]
+    estimates = measure(model, request, lambda: None)["layers"].numpy()
+    assert np.corrcoef(np.log(estimates), np.log(errors))[0, 1] > 0.6  # The velocity's own error gives 0.3.
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4, 12])
+@pytest.mark.parametrize("sound", [False, True])
+def test_any_step_count_gives_shares(checkpoints, steps, sound):
+    fields = SMALL | {"prompt": "a cube", "num_inference_steps": steps, "enable_sound": sound}
+    model, request = opened(checkpoints() / "nvfp4", fields)
+    measured = measure(model, request, lambda: None)
+    for name, count in (("steps", steps), ("layers", len(layer_units(model.config, steps)))):
+        assert (len(measured[name]), float(measured[name].sum())) == (count, pytest.approx(1))
+        assert measured[name].min() > 1e-12
+
+
+def test_a_large_model_is_probed_by_whole_blocks():
+    units = layer_units(ModelConfig(), 35)
+    assert (len(units), units[1]) == (36, ("layers.1.qkv", "layers.1.out", "layers.1.up", "layers.1.down"))
