@@ -1,75 +1,105 @@
 """What each format and policy costs on tiny-world, against its dense weights; and what the step cache costs.
 
-python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [cache]
+python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10] [cache]
+
+`@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10.
 """
 
 import contextlib
-import io
+import functools
 import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.load import Model
+from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.request.layers import parse_layer, stack
+from cosmos3.request.resolve import resolve
+from cosmos3.tools.compare import parse_policy
+from cosmos3.tools.metrics import psnr
+from cosmos3.tools.trials import decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
+PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10", "cache")
 TAKES = 5  # Seeds for each held-out prompt. With one, chance hides the gap between two FP8 policies.
+BATCH = 8  # Clips that share each step, which halves the time.
 
 
-def cosmos3(*arguments: object) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+def cosmos3(*arguments: object) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
         if main([str(argument) for argument in arguments]):
             raise SystemExit(1)
-    return printed.getvalue()
 
 
-def compared(folder: Path, *arguments: object) -> list[dict[str, Any]]:
-    """Each held-out clip's figures, by policy."""
-    prompts = [json.loads(line) for line in HELD_OUT.read_text().splitlines()]
-    clips = [
-        p | {"name": f"{p['name']}-{take}", "seed": p["seed"] + 100 * take} for take in range(TAKES) for p in prompts
-    ]
-    (samples := folder / "samples.jsonl").write_text("\n".join(map(json.dumps, clips)))
-    figures = json.loads(cosmos3("compare", "-i", samples, "-o", folder / "page.html", "--json", *arguments))
-    return [sample["policies"] for sample in figures["samples"]]
+def sampler_fields(sampler: str) -> dict[str, Any]:
+    return dict(zip(("guidance_scale", "flow_shift"), map(float, sampler.split("/")), strict=True)) if sampler else {}
+
+
+def generate(path: Path | str, policy: str, sampler: str = "") -> Iterator[tuple[np.ndarray, list[str]]]:
+    """Each held-out clip's frames and precision trace."""
+    model = Model(open_checkpoint(locate(path)), Placement.choose("cpu", None, None))
+    samples = [json.loads(line) | sampler_fields(sampler) for line in HELD_OUT.read_text().splitlines()]
+    clips = [sample | {"seed": sample["seed"] + 100 * take} for take in range(TAKES) for sample in samples]
+    layers = [stack([parse_layer(clip, HELD_OUT.name), parse_policy(policy)], HELD_OUT.name) for clip in clips]
+    requests = [resolve(layer, "files", model.checkpoint.profile) for layer in layers]
+    for start in range(0, len(requests), BATCH):
+        states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
+        while running := [state for state in states if not state.done]:
+            loop.step(model, running)
+        yield from ((decoded(model, state)[0], state.trace) for state in states)
+
+
+@functools.cache
+def dense_clips(sampler: str) -> list[np.ndarray]:
+    return [frames for frames, _ in generate("tiny-world", "checkpoint", sampler)]
 
 
 def spread(values: list[float]) -> str:
     return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
 
 
-def policies(kind: str, folder: Path) -> None:
-    model, tuned = folder / kind, folder / "tuned.yaml"
-    calibration = () if kind == "int8" else ("-i", TUNING)
+def gain(clips: list[np.ndarray], others: list[np.ndarray], references: list[np.ndarray]) -> str:
+    """How much closer `clips` are than `others`: the mean in dB, and its standard error."""
+    gains = [psnr(a, wanted) - psnr(b, wanted) for a, b, wanted in zip(clips, others, references, strict=True)]
+    return f"{statistics.fmean(gains):+.2f} ± {statistics.stdev(gains) / len(gains) ** 0.5:.2f}"
+
+
+def policies(part: str, folder: Path) -> None:
+    kind, _, sampler = part.partition("@")
+    model, policy = folder / kind, folder / "tuned.yaml"
+    samples = ("-i", TUNING, *(f"--set={name}={value}" for name, value in sampler_fields(sampler).items()))
+    calibration = () if kind == "int8" else samples
     cosmos3("quantize", "tiny-world", model, "--format", *kind.replace("+", " --").split(), *calibration)
-    pair = ("--model", model, "--reference", "tiny-world")
-    print(cosmos3("tune", *pair, "-i", TUNING, "--a16-steps", 6, "-o", tuned))
-    names = ("native", "3/3", str(tuned), "a16")
-    samples = compared(folder, *pair, "--policy", *names)
-    cells = [spread([sample[name]["psnr"] for sample in samples]) for name in names]
-    gains = [sample[str(tuned)]["psnr"] - sample["3/3"]["psnr"] for sample in samples]
-    gain = f"{statistics.fmean(gains):+.2f} ± {statistics.stdev(gains) / len(gains) ** 0.5:.2f}"
-    print("| format | native | 3/3 | tuned | all-A16 | tuned less 3/3, with its standard error |")
-    print(f"| {kind} | {' | '.join(cells)} | {gain} |", flush=True)
+    cosmos3("tune", "--model", model, "--reference", "tiny-world", *samples, "--a16-steps", 6, "-o", policy)
+    runs = [[frames for frames, _ in generate(model, name, sampler)] for name in ("native", "3/3", str(policy), "a16")]
+    (_, fixed, tuned, a16), dense = runs, dense_clips(sampler)
+    scores = [spread(list(map(psnr, clips, dense))) for clips in runs]
+    gains = [gain(tuned, fixed, dense), gain(a16, fixed, dense), gain(tuned, fixed, a16)]
+    print("| format | native | 3/3 | tuned | all-A16 | tuned's gain | all-A16's gain | tuned's, against all-A16 |")
+    print(f"| {part} | {' | '.join(scores + gains)} |", flush=True)
 
 
-def cache(folder: Path) -> None:
+def cache() -> None:
     """On the dense weights the reference is the very same run without the cache."""
-    names = ("cache=0.2",)
-    samples = compared(folder, "--model", "tiny-world", "--policy", *names)
-    for name in names:
-        traces = [sample[name]["precision_trace"] for sample in samples]
-        skipped = statistics.fmean(trace.count("cached") / len(trace) for trace in traces)
-        scores = [sample[name]["psnr"] for sample in samples]
-        print(
-            f"{name}: {skipped:.0%} of the steps skipped, {spread(scores)} dB, at worst {min(scores):.1f}", flush=True
-        )
+    clips, traces = zip(*generate("tiny-world", "cache=0.2"), strict=True)
+    skipped = statistics.fmean(trace.count("cached") / len(trace) for trace in traces)
+    scores = list(map(psnr, clips, dense_clips("")))
+    print(f"cache=0.2: {skipped:.0%} of the steps skipped, {spread(scores)} dB, at worst {min(scores):.1f}", flush=True)
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "cache"):
+    for part in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            cache(Path(scratch)) if part == "cache" else policies(part, Path(scratch))
+            cache() if part == "cache" else policies(part, Path(scratch))
