@@ -14,6 +14,7 @@ from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
 from cosmos3.tools.sensitivity import PROBE_AT, layer_units, measure
+from cosmos3.tools.tune import MAX_PINNED_SHARE
 
 
 def opened(path, fields):
@@ -51,3 +52,12 @@ def test_any_step_count_gives_shares(checkpoints, steps, sound):
 def test_a_large_model_is_probed_by_whole_blocks():
     units = layer_units(ModelConfig(), 35)
     assert (len(units), units[1]) == (36, ("layers.1.qkv", "layers.1.out", "layers.1.up", "layers.1.down"))
+
+
+@pytest.mark.parametrize("blocks", [28, 36, 64])
+def test_units_fit_the_probes_and_the_pinned_share(blocks):
+    for steps in range(14, 101):
+        units = layer_units(ModelConfig(num_hidden_layers=blocks), steps)
+        assert 2 * len(units) <= 2.1 * steps
+        assert sum(map(len, units)) == 4 * blocks
+        assert len(units[0]) / (4 * blocks) <= MAX_PINNED_SHARE

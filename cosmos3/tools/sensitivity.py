@@ -37,7 +37,9 @@ TINY = 1e-30
 def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:
     """What is measured and pinned as one: a group of linears, or more where the budget cannot cover each."""
     names = [group_name(block, group) for block in range(config.num_hidden_layers) for group in LINEAR_GROUPS]
-    size = 2 ** max(math.ceil(math.log2(len(names) / (UNITS_PER_STEP * num_steps))), 0)
+    size, block = math.ceil(len(names) / (UNITS_PER_STEP * num_steps)), len(LINEAR_GROUPS)
+    if block % size:  # A unit is an even part of a block, or whole blocks.
+        size = math.ceil(size / block) * block
     return [tuple(names[start : start + size]) for start in range(0, len(names), size)]
 
 
