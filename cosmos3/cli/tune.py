@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cosmos3.cli import experiment
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +44,12 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--a16-steps is {args.a16_steps}. Give 0 to {first.num_inference_steps}, the step count.")
     if args.min_psnr is not None and not 0 <= args.min_psnr < math.inf:
         raise InputError(f"--min-psnr is {args.min_psnr}. Give a number of dB, such as 30.")
+    for request in setup.requests:
+        if request.mode == "inverse_dynamics":
+            warn(
+                f"{request.name}: inverse dynamics makes no frames, so every policy gets the same PSNR. "
+                "Tune it with --a16-steps, and judge the result by the action error in `cosmos3 compare`."
+            )
 
     progress = args.output.with_name(f"{args.output.name}.progress")
     tuner = Tuner(*setup.load(), setup.requests, progress)
