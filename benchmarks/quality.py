@@ -7,7 +7,6 @@ python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4
 
 import contextlib
 import functools
-import json
 import statistics
 import sys
 import tempfile
@@ -24,10 +23,10 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.layers import parse_layer, stack
-from cosmos3.request.resolve import resolve
+from cosmos3.request.layers import parse_layer
 from cosmos3.tools.compare import parse_policy
 from cosmos3.tools.metrics import psnr
+from cosmos3.tools.samples import Overrides, load_samples, resolve_samples
 from cosmos3.tools.trials import decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -49,11 +48,10 @@ def sampler_fields(sampler: str) -> dict[str, Any]:
 
 def generate(path: Path | str, policy: str, sampler: str = "") -> Iterator[tuple[np.ndarray, list[str]]]:
     """Each held-out clip's frames and precision trace."""
-    model = Model(open_checkpoint(locate(path)), Placement.choose("cpu", None, None))
-    samples = [json.loads(line) | sampler_fields(sampler) for line in HELD_OUT.read_text().splitlines()]
-    clips = [sample | {"seed": sample["seed"] + 100 * take} for take in range(TAKES) for sample in samples]
-    layers = [stack([parse_layer(clip, HELD_OUT.name), parse_policy(policy)], HELD_OUT.name) for clip in clips]
-    requests = [resolve(layer, "files", model.checkpoint.profile) for layer in layers]
+    model = Model(open_checkpoint(locate(path)), Placement.choose("cpu"))
+    overrides = Overrides(parse_layer(sampler_fields(sampler), f"@{sampler}"), parse_policy(policy))
+    samples = resolve_samples(load_samples([str(HELD_OUT)]), overrides, model.checkpoint.profile)
+    requests = [each.model_copy(update={"seed": each.seed + 100 * take}) for take in range(TAKES) for each in samples]
     for start in range(0, len(requests), BATCH):
         states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
         while running := [state for state in states if not state.done]:

@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from engine_rig import load_model
 from helpers import SMALL
 
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
-from cosmos3.checkpoint.load import Model
-from cosmos3.checkpoint.source import locate
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
@@ -18,7 +15,7 @@ from cosmos3.tools.tune import MAX_PINNED_SHARE
 
 
 def opened(path, fields):
-    model = Model(open_checkpoint(locate(path)), Placement.choose("cpu", None, None))
+    model = load_model(path)
     return model, resolve(parse_layer({"seed": 0} | fields, "the test"), "files", model.checkpoint.profile)
 
 

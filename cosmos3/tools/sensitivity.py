@@ -8,7 +8,7 @@ of different steps and layers are taken to be independent, so their squares add.
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -99,16 +99,15 @@ def _lasting_errors(model: Model, state: loop.State, base: list[Tensor], tick: C
     return errors
 
 
-def _squared_distance(changed: Sequence[Tensor], base: Sequence[Tensor]) -> float:
+def _squared_distance(changed: Iterable[Tensor], base: Iterable[Tensor]) -> float:
     return sum(float((new - old).square().sum()) for new, old in zip(changed, base, strict=True))
 
 
 def _final_error(model: Model, fork: loop.State, base: loop.State, frames: list[Tensor]) -> float:
     """In pixels, since the VAE hides the noise that late steps leave far better than it hides a shifted object."""
     if base.streams[0].is_given:
-        return float((noisy_latents(fork) - noisy_latents(base)).square().sum())
-    pairs = zip(loop.finish(model, fork).frames, frames, strict=True)
-    return sum(float((changed.cpu() - chunk).square().sum()) for changed, chunk in pairs)
+        return _squared_distance([noisy_latents(fork)], [noisy_latents(base)])
+    return _squared_distance((chunk.cpu() for chunk in loop.finish(model, fork).frames), frames)
 
 
 def _finish_with_one_native_step(
