@@ -72,7 +72,8 @@ def encode(clip: Clip, file: IO[bytes], suffix: str) -> None:
 def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:
     with av.open(str(path), "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
         # Quality 10 stops short of lossless, which needs an H.264 profile that browsers do not play.
-        options = {"crf": str(42 - 3 * clip.video_quality)}
+        # With AVX-512, x264's own macroblock tree reads unwritten memory, so equal frames would give unequal files.
+        options = {"crf": str(42 - 3 * clip.video_quality), "x264-params": "cpu-independent=1"}
         video = container.add_stream("libx264", Fraction(clip.fps).limit_denominator(1001), options)
         video.pix_fmt, context = "yuv420p", video.codec_context
         context.colorspace = context.color_primaries = context.color_trc = BT709
