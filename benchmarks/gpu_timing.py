@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cosmos3.model.attention.plan import AttentionPlan
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Branch, Generator
+from cosmos3.model.generator import Branch, Generator, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.variants import QUANTIZED
-from cosmos3.quant.precision import A16, NATIVE, Precision
+from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.quant.registry import LINEARS
 
 DTYPE = torch.bfloat16
@@ -59,16 +60,20 @@ def random_branches(config: ModelConfig, workload: Workload, device: torch.devic
     return [Branch([stream], PromptKV(layers, layers), timestep=500.0)] * 2
 
 
-def precisions(native: Sequence[Format]) -> Iterator[tuple[str, Format, Precision]]:
-    yield "BF16", Format.DENSE, A16
+def precisions(native: Sequence[Format]) -> Iterator[tuple[str, Format, PassPlan]]:
+    yield "BF16", Format.DENSE, PassPlan(A16)
     for fmt in QUANTIZED:
-        yield f"{fmt} {fmt.label(native=False)}", fmt, A16
+        yield f"{fmt} {fmt.label(native=False)}", fmt, PassPlan(A16)
         if fmt in native:
-            yield f"{fmt} {fmt.label(native=True)}", fmt, NATIVE
-            yield f"{fmt} {fmt.label(native=True)}, 8-bit attention", fmt, Precision(True, attention_8bit=True)
+            yield f"{fmt} {fmt.label(native=True)}", fmt, PassPlan(NATIVE)
+            yield (
+                f"{fmt} {fmt.label(native=True)}, 8-bit attention",
+                fmt,
+                PassPlan(NATIVE, AttentionPlan(in_8_bits=True)),
+            )
 
 
-def seconds_of(generator: Generator, branches: Sequence[Branch], precision: Precision) -> float:
+def seconds_of(generator: Generator, branches: Sequence[Branch], precision: PassPlan) -> float:
     start = time.perf_counter()
     velocity = generator(branches, precision)[-1][0]
     if not velocity.isfinite().all():  # Reading this also waits for the card.
@@ -77,7 +82,7 @@ def seconds_of(generator: Generator, branches: Sequence[Branch], precision: Prec
 
 
 def time_layer_and_step(
-    heads: Heads, block: Block, branches: Sequence[Branch], precision: Precision, allowance: float
+    heads: Heads, block: Block, branches: Sequence[Branch], precision: PassPlan, allowance: float
 ) -> tuple[float, float, bool]:
     """Seconds for a layer and a step, and whether that step ran. It does not if it would exceed `allowance`."""
 

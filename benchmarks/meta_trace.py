@@ -17,7 +17,7 @@ from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Branch, Generator
+from cosmos3.model.generator import Branch, Generator, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.model.streams import Stream
@@ -95,7 +95,7 @@ def _run(checkpoint: Checkpoint, plan: MemoryPlan) -> None:
     )
     branch = Branch([Stream("vision", latents[0], 24.0)], prompts[0], 500)
     for precision in (A16, NATIVE):
-        Generator(config, heads, resident[:1])([branch], precision, plan.chunk_rows)
+        Generator(config, heads, resident[:1])([branch], PassPlan(precision), plan.chunk_rows)
     del resident[plan.blocks_decoding :]
     # The decoder's history is full after three latents, and tiles are blended on the host.
     for _ in codec.decode(latents[0][:, :, :3, : plan.vae_tile, : plan.vae_tile]):

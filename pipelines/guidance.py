@@ -25,6 +25,10 @@ class Guidance(NamedTuple):
             applies(request.guidance_scale, request.guidance_interval),
         )
 
+    @property
+    def passes(self) -> int:
+        return 1 + self.without_controls + self.negative
+
     def combine(self, request: Request, velocities: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """One velocity for each stream, from those of each pass."""
         prompted = list(velocities[0])
@@ -37,6 +41,10 @@ class Guidance(NamedTuple):
             shrink = (_length(prompted) / (_length(guided) + 1e-8)).clamp(max=1)
             return [velocity * shrink for velocity in guided]
         return guided
+
+
+def passes_by_step(request: Request, timesteps: Sequence[float]) -> list[int]:
+    return [Guidance.at(request, timestep).passes for timestep in timesteps]
 
 
 def _away_from(unwanted: Sequence[Tensor], wanted: Sequence[Tensor], scale: float) -> list[Tensor]:

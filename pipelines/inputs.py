@@ -16,6 +16,7 @@ from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.actions import ActionScale, checked_rows, read_actions, read_scale
 from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.controls import Controls, read_controls
+from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.request.layers import media_kind
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sizes import edit_size
@@ -44,6 +45,8 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
         from cosmos3.pipelines.solver import build_scheduler  # diffusers is slow to import, and a dry run is quick.
 
         build_scheduler(request.scheduler)
+    if request.pass_budget < 1:
+        planned_passes(checkpoint, request)  # Refuses one that is too small.
     if request.hints:
         request, controls = read_controls(request, inputs.frames, inputs.control_videos)
         return request, replace(inputs, controls=controls)

@@ -8,17 +8,20 @@ from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
 from cosmos3.errors import GenerationError, InputError, warn
+from cosmos3.model.generator import PassPlan
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
+from cosmos3.model.streams import Stream
+from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import MemoryPlan, plan_memory
 from cosmos3.pipelines.modes import task_of, transfer
 from cosmos3.pipelines.noise import add_noise, noise_generator
-from cosmos3.pipelines.precision import CACHED, PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.skipping import SKIPPED, skip_rule
 from cosmos3.pipelines.solver import Solver
-from cosmos3.pipelines.state import State
-from cosmos3.pipelines.step_cache import WARM_UP, StepCache
+from cosmos3.pipelines.state import State, StepPlan
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 
@@ -41,47 +44,54 @@ def prepare(model: Model, request: Request, inputs: Inputs, read_prompts: Prompt
     precision = PrecisionPlan.of(request, model.weights.formats, model.device)
     model.blocks["reasoner"].keep(model.config.num_hidden_layers if memory.reasoner_stays else 0)
     model.blocks["generator"].keep(memory.blocks_preparing)
-    generator = noise_generator(request, inputs)
-    task = task_of(model, request, inputs)
-    streams = add_noise(task.streams, request, inputs, generator)
-    solvers = [Solver(model.checkpoint, request, generator, inputs.scheduler) for _ in streams]
-    guided = any(Guidance.at(request, timestep).negative for timestep in solvers[0].timesteps.tolist())
-    tokens = [
-        model.tokenizer(text, task.texts.system) for text in (task.texts.positive, task.texts.negative)[: 1 + guided]
-    ]
-    lora = model.lora(request.lora_path, request.lora_scale)
-    prompts = (read_prompts or model.reasoner.read)(tokens, precision.reasoner, lora)
-    cache = StepCache(request.step_cache)
-    return State(request, precision, memory, lora, prompts, streams, solvers, cache, task.controls, inputs, generator)
+    task, lora = task_of(model, request, inputs), model.lora(request.lora_path, request.lora_scale)
+    attention = AttentionSchedule.of(model.checkpoint, model.placement, request)
+    state = State(request, precision, attention, memory, lora, [], inputs, noise_generator(request, inputs))
+    _begin_chunk(model, state, task.controls, task.streams)
+    guided = any(Guidance.at(request, timestep).negative for timestep in state.solvers[0].timesteps.tolist())
+    texts = (task.texts.positive, task.texts.negative)[: 1 + guided]
+    tokens = [model.tokenizer(text, task.texts.system) for text in texts]
+    state.prompts = (read_prompts or model.reasoner.read)(tokens, precision.reasoner, lora)
+    return state
+
+
+def fork(model: Model, state: State, seed: int) -> State:
+    """What `prepare` gives for another seed, sharing the encoded media and the prompts with an unstepped `state`."""
+    request = state.request.model_copy(update={"seed": seed})
+    precision, generator = replace(state.precision, request=request), noise_generator(request, state.inputs)
+    forked = replace(state, request=request, precision=precision, generator=generator, trace=[])
+    _begin_chunk(model, forked, state.controls, state.streams)
+    return forked
 
 
 @torch.no_grad()
 def step(model: Model, states: Sequence[State]) -> None:
-    """Advance each state by one step. Those with the same precision and adapter share their passes over the weights."""
-    compatible: dict[tuple[Precision, Lora | None], list[State]] = {}
+    """Advance each state by one step. Those with the same plan and adapter share their passes over the weights."""
+    compatible: dict[tuple[StepPlan, Lora | None], list[State]] = {}
     for state in states:
         if state.chunk_step == state.request.num_inference_steps:
             _begin_next_chunk(model, state)
         if state.error is not None:
             continue
-        if (cached := _cached_velocities(state)) is not None:
-            advance(state, cached, CACHED)
+        if (plan := state.plan_step()).computes:
+            compatible.setdefault((plan, state.lora), []).append(state)
         else:
-            compatible.setdefault((state.precision.at(state.index), state.lora), []).append(state)
-    for (precision, _), group in compatible.items():
-        for state, guided in zip(group, velocities(model, group, precision), strict=True):
-            state.cache.remember(state.sigma, guided)
+            advance(state, state.skipping.predict(state.step), SKIPPED)
+    for (plan, _), group in compatible.items():
+        for state, guided in zip(group, velocities(model, group, plan), strict=True):
+            state.skipping.remember(state.step, guided)
+            state.passes += state.guidance.passes
             advance(state, guided, state.precision.label(state.index))
 
 
 @torch.no_grad()
-def velocities(model: Model, states: Sequence[State], precision: Precision) -> list[list[Tensor]]:
+def velocities(model: Model, states: Sequence[State], plan: PassPlan) -> list[list[Tensor]]:
     """The guided velocity of each stream of each state, which is left as it is. They share one adapter."""
     model.blocks["generator"].keep(min(state.memory.blocks_denoising for state in states))
     rows = min(state.memory.chunk_rows for state in states)
     branches = [state.branches() for state in states]
     together = [branch for own in branches for branch in own]
-    outputs = iter(model.generator.evaluate(together, precision, rows, states[0].lora))
+    outputs = iter(model.generator.evaluate(together, plan, rows, states[0].lora))
     return [
         state.guidance.combine(state.request, [next(outputs)[-len(state.streams) :] for _ in own])
         for state, own in zip(states, branches, strict=True)
@@ -116,21 +126,16 @@ def _begin_next_chunk(model: Model, state: State) -> None:
         state.error = GenerationError(f"{request.name}: chunk {index} could not begin. {error}")
         return
     state.earlier_chunks = [*state.earlier_chunks, latents.cpu()]
-    state.controls, state.streams = (
-        task.controls,
-        add_noise(task.streams, request, state.inputs, state.generator, index),
-    )
-    state.solvers = [Solver(model.checkpoint, request, state.generator, state.inputs.scheduler)]
-    state.cache = StepCache(request.step_cache)
+    _begin_chunk(model, state, task.controls, task.streams)
 
 
-def _cached_velocities(state: State) -> list[Tensor] | None:
-    index = state.chunk_step
-    if index > 0 and state.guidance != Guidance.at(state.request, state.solvers[0].timesteps[index - 1].item()):
-        state.cache.forget()  # Velocities jump where guidance starts or stops.
-    count = state.request.num_inference_steps
-    skippable = WARM_UP * count <= index < count - 1 and state.precision.may_cache(state.index)
-    return state.cache.predict(state.sigma) if skippable else None
+def _begin_chunk(model: Model, state: State, controls: list[Stream], streams: list[Stream]) -> None:
+    request, inputs = state.request, state.inputs
+    state.controls = controls
+    state.streams = add_noise(streams, request, inputs, state.generator, len(state.earlier_chunks))
+    state.solvers = [Solver(model.checkpoint, request, state.generator, inputs.scheduler) for _ in streams]
+    heads = state.lora.heads if state.lora and state.lora.heads else model.generator.heads
+    state.skipping = skip_rule(request, state.solvers[0].timesteps.tolist(), heads)
 
 
 def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
@@ -141,7 +146,8 @@ def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
         latents = solver.advance(stream.latents, velocity, state.chunk_step)
         streams.append(replace(stream, latents=torch.where(stream.noisy_mask(), latents, stream.latents)))
     state.error = None
-    if broken := [stream.kind for stream in streams if not stream.latents.isfinite().all()]:
+    is_finite = torch.stack([stream.latents.isfinite().all() for stream in streams]).tolist()  # The step's one wait.
+    if broken := [stream.kind for stream, finite in zip(streams, is_finite, strict=True) if not finite]:
         state.error = GenerationError(
             f"{state.request.name}: the {broken[0]} latents are not finite after step {state.index} "
             f"(counting from 0) of {state.total_steps}, which ran at {label}. "

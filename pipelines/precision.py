@@ -1,5 +1,6 @@
 """Asking a request's policy what each step runs at, and what that really is on this device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,12 +8,11 @@ import torch
 from cosmos3.checkpoint.config import Formats
 from cosmos3.errors import warn
 from cosmos3.model.config import ModelConfig
+from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.formats import Format, runs_natively
 from cosmos3.quant.precision import A16, NATIVE, Precision
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.schema import Request
-
-CACHED = "cached"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class PrecisionPlan:
         policy, count = self.request.policy, self.request.num_inference_steps
         if policy is None or policy.use_high_precision(step % count, count):  # Each chunk follows it anew.
             return A16
-        return Precision(native=True, pinned=self.pinned, attention_8bit=self.request.attention_8bit)
+        return Precision(native=True, pinned=self.pinned)
 
     @property
     def reasoner(self) -> Precision:
@@ -49,12 +49,12 @@ class PrecisionPlan:
     def pinned_share(self, config: ModelConfig) -> float:
         return round(sum(config.group_shares[name.rsplit(".", 1)[1]] for name in self.pinned), 6) + 0.0
 
-    def may_cache(self, step: int) -> bool:
-        """A step that the policy protects is always computed."""
-        return self.request.policy is None or self.at(step).native
+    def protects(self, step: int) -> bool:
+        return self.request.policy is not None and not self.at(step).native
 
     def label(self, step: int) -> str:
         return self.narrowest.label(self.at(step).native and self.runs_natively)
 
-    def trace(self) -> list[str]:
-        return [self.label(step) for step in range(self.request.total_steps)]
+    def trace(self, passes: Sequence[int]) -> list[str]:
+        """Of a run whose steps take these passes."""
+        return [self.label(step) if count else SKIPPED for step, count in enumerate(passes)]

@@ -6,17 +6,25 @@ import torch
 from torch import Tensor
 
 from cosmos3.errors import GenerationError
-from cosmos3.model.generator import Branch
+from cosmos3.model.generator import Branch, PassPlan
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
+from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import MemoryPlan
 from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.skipping.rule import SkipRule, Step
 from cosmos3.pipelines.solver import Solver
-from cosmos3.pipelines.step_cache import StepCache
 from cosmos3.request.schema import Request
+
+
+@dataclass(frozen=True)
+class StepPlan(PassPlan):
+    """All that the loop needs to know of a step."""
+
+    computes: bool = True  # Otherwise the skipping rule predicts it.
 
 
 @dataclass(eq=False)
@@ -25,17 +33,21 @@ class State:
 
     request: Request
     precision: PrecisionPlan
+    attention: AttentionSchedule
     memory: MemoryPlan
     lora: Lora | None
     prompts: list[PromptKV]  # The prompt's, then the negative prompt's if any step is guided.
-    streams: list[Stream]
-    solvers: list[Solver]
-    cache: StepCache
-    controls: list[Stream]
     inputs: Inputs
     generator: torch.Generator
+    # Of the current chunk.
+    controls: list[Stream] = field(default_factory=list)
+    streams: list[Stream] = field(default_factory=list)
+    solvers: list[Solver] = field(default_factory=list)
+    skipping: SkipRule = field(default_factory=SkipRule)
+    # Of the whole run.
     earlier_chunks: list[Tensor] = field(default_factory=list)  # Their final latents, on the host.
     trace: list[str] = field(default_factory=list)
+    passes: int = 0  # Of the generator, one for each guidance branch of a computed step.
     error: GenerationError | None = None
 
     @property
@@ -67,6 +79,15 @@ class State:
     @property
     def guidance(self) -> Guidance:
         return Guidance.at(self.request, self.timestep)
+
+    @property
+    def step(self) -> Step:
+        is_protected = self.precision.protects(self.index)
+        return Step(self.chunk_step, self.sigma, self.timestep, self.streams, self.guidance, is_protected)
+
+    def plan_step(self) -> StepPlan:
+        precision = self.precision.at(self.index)
+        return StepPlan(precision, self.attention.at(self.chunk_step, precision), self.skipping.computes(self.step))
 
     def branches(self) -> list[Branch]:
         prompted = Branch([*self.controls, *self.streams], self.prompts[0], self.timestep, self.request.control_weights)

@@ -1,4 +1,4 @@
-"""The frozen value that the loop hands down to the model for one step."""
+"""Which linears quantize their activations in one pass."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,18 +18,16 @@ class BlockPrecision(NamedTuple):
     out: bool
     up: bool
     down: bool
-    attention: bool
 
 
 @dataclass(frozen=True)
 class Precision:
     native: bool
     pinned: frozenset[str] = frozenset()  # Groups of linears that stay at A16 in a native step.
-    attention_8bit: bool = False
 
     def of_block(self, index: int) -> BlockPrecision:
         qkv, out, up, down = (self.native and group_name(index, group) not in self.pinned for group in LINEAR_GROUPS)
-        return BlockPrecision(qkv, out, up, down, attention=self.native and self.attention_8bit)
+        return BlockPrecision(qkv, out, up, down)
 
 
 A16 = Precision(native=False)

@@ -14,21 +14,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu_timing import Workload, random_block, random_branches
+from cosmos3.model.attention.plan import AttentionPlan
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Generator
+from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.model.rope import Rope
 from cosmos3.quant import attention as attention_module
 from cosmos3.quant.attention import attention
 from cosmos3.quant.formats import Format
-from cosmos3.quant.precision import A16, NATIVE, Precision
+from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.quant.registry import LINEARS
 
 META, BF16, NANO = torch.device("meta"), torch.bfloat16, ModelConfig()
 VIDEO = Workload("720p, 189 frames", (48, 45, 80))
 TOKENS = 48 * 23 * 40
 NATIVE_MATMUL = {Format.FP8: "_scaled_mm_v2", Format.NVFP4: "_scaled_mm_v2", Format.INT8: "_int_mm"}
-ALL_8BIT = Precision(native=True, attention_8bit=True)
+ALL_8BIT = PassPlan(NATIVE, AttentionPlan(in_8_bits=True))
 
 
 class Calls(TorchDispatchMode):
@@ -60,12 +61,12 @@ class NoHostTensors(TorchFunctionMode):
         return result
 
 
-def step(block, precision, layers, workload=VIDEO):
+def step(block, plan, layers, workload=VIDEO):
     with META:
         heads = Heads(NANO).place(META, BF16)
     branches = random_branches(NANO, workload, META)
     with Calls() as calls:
-        velocities = Generator(NANO, heads, [block] * layers)(branches, precision, chunk_rows=2 * TOKENS)
+        velocities = Generator(NANO, heads, [block] * layers)(branches, plan, chunk_rows=2 * TOKENS)
     assert [velocity.shape for (velocity,) in velocities] == [(1, 48, *workload.latents)] * 2
     return calls
 
@@ -78,7 +79,7 @@ def rows_and_rope(rows, device):
 @pytest.mark.parametrize("fmt", list(Format))
 @pytest.mark.parametrize("precision", [NATIVE, A16], ids=["native", "a16"])
 def test_a_whole_step_of_nano_at_720p_passes_the_layout_checks(fmt, precision):
-    calls = step(random_block(NANO, fmt, META), precision, NANO.num_hidden_layers)
+    calls = step(random_block(NANO, fmt, META), PassPlan(precision), NANO.num_hidden_layers)
     matmuls = Counter({name: calls.counts[name] for name in ("_scaled_mm_v2", "_int_mm", "mm")})
     assert matmuls == Counter({NATIVE_MATMUL.get(fmt, "mm") if precision.native else "mm": 36 * 7})
     assert calls.largest == 2 * TOKENS * NANO.intermediate_size  # So there is no mask and no matrix of scores.
@@ -89,13 +90,13 @@ def test_the_layout_checks_can_fail(fmt):
     block = random_block(NANO, fmt, META)
     block.down.down.weight = block.down.down.weight.T.contiguous().T
     with pytest.raises(RuntimeError, match=r"col_major|stride"):
-        step(block, NATIVE, 1)
+        step(block, PassPlan(NATIVE), 1)
 
 
 def test_the_layout_checks_notice_scales_that_are_not_swizzled(monkeypatch):
     monkeypatch.setattr("cosmos3.quant.ops.swizzle", torch.flatten)
     with pytest.raises(RuntimeError, match="scale_a must have"):
-        step(random_block(NANO, Format.NVFP4, META), NATIVE, 1, Workload("image", (1, 6, 10)))
+        step(random_block(NANO, Format.NVFP4, META), PassPlan(NATIVE), 1, Workload("image", (1, 6, 10)))
 
 
 @pytest.mark.parametrize("fmt", list(NATIVE_MATMUL))
@@ -109,8 +110,8 @@ def test_any_number_of_rows_passes(fmt, dtype, rows):
 
 
 @pytest.mark.parametrize("fmt", list(Format))
-@pytest.mark.parametrize("precision", [ALL_8BIT, A16], ids=["native", "a16"])
-def test_the_blocks_never_touch_the_host(monkeypatch, fmt, precision):
+@pytest.mark.parametrize("plan", [ALL_8BIT, PassPlan(A16)], ids=["native", "a16"])
+def test_the_blocks_never_touch_the_host(monkeypatch, fmt, plan):
     def guarded(*args, **kwargs):
         with NoHostTensors():
             passes.append(run_blocks(*args, **kwargs))
@@ -119,7 +120,7 @@ def test_the_blocks_never_touch_the_host(monkeypatch, fmt, precision):
     run_blocks, passes = Generator.run_blocks, []
     monkeypatch.setattr(Generator, "run_blocks", guarded)
     for workload in (Workload("few rows", (1, 4, 4)), VIDEO):
-        step(random_block(NANO, fmt, META), precision, 1, workload)
+        step(random_block(NANO, fmt, META), plan, 1, workload)
     assert len(passes) == 2
 
 

@@ -26,8 +26,8 @@ from oracle import frames
 from scipy.spatial.transform import Rotation
 
 from cosmos3.media import filters
+from cosmos3.model.attention.controls import attend_by_control
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.controls import attend_by_control
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines import droid, prompts
 from cosmos3.pipelines.actions import read_scale

@@ -3,17 +3,23 @@ import torch
 from helpers import SMALL, policy
 
 from cosmos3.model.generator import Generator
-from cosmos3.pipelines.step_cache import StepCache
+from cosmos3.pipelines.guidance import Guidance
+from cosmos3.pipelines.skipping.rule import Step
+from cosmos3.pipelines.skipping.step_cache import StepCache
 from cosmos3.tools.metrics import psnr
 
 
 def test_it_continues_the_line_until_it_has_moved_too_far():
-    cache = StepCache(0.1)
-    cache.remember(1.0, [torch.tensor([9.0])])
-    assert cache.predict(0.9) is None
-    cache.remember(0.8, [torch.tensor([10.0])])  # 10% of the velocity per 0.2 of sigma.
-    torch.testing.assert_close(cache.predict(0.7), [torch.tensor([10.5])])
-    assert cache.predict(0.55) is None
+    def at(index, sigma):
+        return Step(index, sigma, 1000 * sigma, [], Guidance(False, True), is_protected=False)
+
+    cache = StepCache(0.1, num_steps=10)
+    cache.remember(at(2, 1.0), [torch.tensor([9.0])])
+    assert cache.computes(at(3, 0.9))
+    cache.remember(at(3, 0.8), [torch.tensor([10.0])])  # 10% of the velocity per 0.2 of sigma.
+    assert not cache.computes(at(4, 0.7))
+    torch.testing.assert_close(cache.predict(at(4, 0.7)), [torch.tensor([10.5])])
+    assert cache.computes(at(5, 0.55))
 
 
 def test_it_is_opt_in_and_never_skips_an_a16_step(checkpoints, load, monkeypatch):

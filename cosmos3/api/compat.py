@@ -17,8 +17,8 @@ DONE_ANOTHER_WAY = {
     "enable_vae_tiling": _MEMORY,
     "enable_attention_slicing": _MEMORY,
     "vae": _MEMORY,
-    "enable_cache": "pass step_cache= to the call",
-    "transformer": "pass step_cache= to the call for caching, and compile=True or max_memory= to from_pretrained",
+    "enable_cache": "pass sea_cache= to the call",
+    "transformer": "pass sea_cache= to the call for caching, and compile=True or max_memory= to from_pretrained",
 }
 
 

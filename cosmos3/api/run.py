@@ -39,7 +39,7 @@ def run(
 
 def conclude(model: Model, state: loop.State, guardrail: Guardrail) -> tuple[loop.Result, dict[str, Any]]:
     result = loop.finish(model, state)
-    facts: dict[str, Any] = {"guardrails": guardrail.is_on}
+    facts: dict[str, Any] = {"passes": state.passes, **state.attention.facts(), "guardrails": guardrail.is_on}
     if result.sound is not None and model.sound is not None:
         facts["sound_sampling_rate"] = model.sound.config.sampling_rate
     record = make_record(model.checkpoint, model.placement, state.precision, state.memory, state.trace, **facts)

@@ -14,12 +14,11 @@ from cosmos3.checkpoint.source import Source
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.errors import InputError, warn
 from cosmos3.model.block import Block
-from cosmos3.model.generator import Branch
+from cosmos3.model.generator import Branch, PassPlan
 from cosmos3.model.lora import Lora
 from cosmos3.parallel.crew import Crew
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.parallel.mesh import Mesh
-from cosmos3.quant.precision import Precision
 from cosmos3.split.generator import SplitGenerator
 from cosmos3.split.tensor import narrowed, split_block
 
@@ -38,19 +37,19 @@ class SpreadGenerator(SplitGenerator):
     crew: Crew = field(kw_only=True)
 
     def evaluate(
-        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+        self, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int, lora: Lora | None
     ) -> list[list[Tensor]]:
         if len(branches) < self.mesh.guidance.size:
             warn(f"parallel has guidance={self.mesh.guidance.size}, but steps with fewer branches leave ranks idle.")
         for lasting in filter(None, (lora, *(branch.prompt for branch in branches))):
             self.crew.mirror(lasting)  # Sent once, not at every step.
-        return self.crew.run(self._take_part, self.blocks.limit, branches, precision, chunk_rows, lora)
+        return self.crew.run(self._take_part, self.blocks.limit, branches, plan, chunk_rows, lora)
 
     def _take_part(
-        self, resident: int, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+        self, resident: int, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int, lora: Lora | None
     ) -> list[list[Tensor]]:
         self.blocks.keep(resident)
-        return super().evaluate(branches, precision, chunk_rows, lora)
+        return super().evaluate(branches, plan, chunk_rows, lora)
 
 
 def spread_generator(checkpoint: Checkpoint, weights: Weights, placement: Placement) -> SpreadGenerator:

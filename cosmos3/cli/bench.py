@@ -12,7 +12,7 @@ SHARED_FIELDS = (
     *("guidance_scale", "use_system_prompt", "add_duration_template", "add_resolution_template"),
 )
 # Those that only this engine takes, that the shared ones already express, or that change no work.
-OTHER_FIELDS = ("policy", "step_cache", "attention_8bit", "mode", "aspect_ratio", "name", "extra")
+OTHER_FIELDS = ("policy", "mode", "aspect_ratio", "name", "extra")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.files import Sample
     from cosmos3.request.layers import is_url, parse_layer
+    from cosmos3.request.schema import SPEEDUP_FIELDS
     from cosmos3.tools.bench import Timing, time_engine, time_server
     from cosmos3.tools.samples import load_samples, resolve_samples
 
@@ -46,15 +47,16 @@ def run(args: argparse.Namespace) -> int:
     if others or not request.mode.startswith("text") or request.enable_sound:
         raise InputError("bench times one text-to-image or text-to-video sample, without sound. Give one such.")
     given = overrides.config.fields | samples[0].layer.fields | overrides.flags.fields
-    if unused := sorted(given.keys() & type(request).model_fields.keys() - {*SHARED_FIELDS, *OTHER_FIELDS}):
+    if unused := sorted(
+        given.keys() & type(request).model_fields.keys() - {*SHARED_FIELDS, *OTHER_FIELDS, *SPEEDUP_FIELDS}
+    ):
         warn(f"bench runs only what every engine takes, and leaves out {', '.join(unused)}.")
     plan_memory(checkpoint, placement, request)
     reference = args.reference or (BUILT_IN if source.name == BUILT_IN else None)
     dense = locate(reference) if reference else source if request.policy is None else None
 
     call = {name: getattr(request, name) for name in SHARED_FIELDS}
-    speedups = {"step_cache": request.step_cache, "attention_8bit": request.attention_8bit}
-    speedups |= write_policy(request.policy) if request.policy else {}
+    speedups = request.speedups | (write_policy(request.policy) if request.policy else {})
     ours = time_engine("cosmos3", source.name, source.revision, placement, call | speedups)
 
     def show(timing: Timing) -> None:

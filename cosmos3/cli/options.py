@@ -23,7 +23,10 @@ FIELD_FLAGS = {
     "fps": "frames per second",
     "num_inference_steps": "denoising steps",
     "guidance_scale": "1 turns guidance off",
-    "step_cache": "skip steps while the velocity drifts by less than this; lossy, try 0.2",
+    "pass_budget": "run at most this share of the generator's passes; lossy, try 0.4",
+    "sea_cache": "skip steps as diffusers' SeaCache does at this threshold; lossy, try 0.25",
+    "step_cache": "skip steps while the velocity drifts by less than this; --pass-budget is closer",
+    "attention_backend": "cudnn, flash, fa3, fa4 or the lossy sage (default: the fastest exact one, by timing)",
 }
 SHORT_FLAGS = {"num_inference_steps": ["--steps"], "guidance_scale": ["--guidance"]}
 
@@ -61,6 +64,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any field; keys may be dotted")
     for name, text in FIELD_FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", *SHORT_FLAGS.get(name, ()), metavar="X", help=text)
+    group.add_argument("--sparse-attention", action="store_const", const=True, help="for long clips; lossy")
 
 
 def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
@@ -85,7 +89,7 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     from cosmos3.request.layers import Layer, stack
     from cosmos3.tools.samples import Overrides
 
-    flags = {name: getattr(args, name) for name in FIELD_FLAGS} | more
+    flags = {name: getattr(args, name) for name in (*FIELD_FLAGS, "sparse_attention")} | more
     if args.additional_config is not None:
         flags["additional_config"] = parse_json(args.additional_config, "--additional-config")
     named, assigned = parse_fields(flags, "the flags"), parse_fields(parse_assignments(args.set), "--set")

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
     from cosmos3.request.files import Sample
     from cosmos3.request.layers import parse_layer
+    from cosmos3.request.schema import NO_SPEEDUPS
     from cosmos3.tools.calibrate import BUILT_IN_PROMPTS
     from cosmos3.tools.planning import plan_record
     from cosmos3.tools.quantize import check_quantizable, quantize
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         for index, prompt in enumerate(BUILT_IN_PROMPTS)
     ]
     # Calibration runs the dense weights in every step, whatever the samples or the new checkpoint say.
-    exact = {"policy": ALL_NATIVE, "attention_8bit": False, "step_cache": 0.0}
+    exact = {"policy": ALL_NATIVE, **NO_SPEEDUPS}
     dense = replace(overrides.flags, fields=overrides.flags.fields | exact)
     requests = resolve_samples(samples, replace(overrides, flags=dense), checkpoint.profile)
     if fmt is not Format.INT8:

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.media.atomic import write_text
     from cosmos3.quant.formats import runs_natively
     from cosmos3.quant.tuned import write_policy
+    from cosmos3.request.schema import SPEEDUP_FIELDS
     from cosmos3.tools.tune import Tuner
 
     setup = experiment.Experiment(args, (".yaml", ".yml", ".json"))
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
             f"{device} has no matmul for the format of {setup.checkpoint.source.name}, so every policy runs at A16 "
             "and none can be measured. Tune on a card that has one, or with --device cpu."
         )
-    for name in ("num_inference_steps", "step_cache", "attention_8bit"):
+    for name in ("num_inference_steps", *SPEEDUP_FIELDS):
         if any(getattr(request, name) != getattr(first, name) for request in setup.requests):
             raise InputError(f"The samples differ in {name}. Give them one value with --set {name}=...")
     if args.a16_steps is not None and not 0 <= args.a16_steps <= first.num_inference_steps:
@@ -55,8 +56,7 @@ def run(args: argparse.Namespace) -> int:
     tuner = Tuner(*setup.load(), setup.requests, progress)
     tuned = tuner.for_quality(args.min_psnr) if args.a16_steps is None else tuner.for_steps(args.a16_steps)
     tuner.bar.close()
-    lossy = {name: value for name in ("step_cache", "attention_8bit") if (value := getattr(first, name))}
-    config = write_policy(tuned.policy) | lossy
+    config = write_policy(tuned.policy) | first.speedups
     as_json = args.output.suffix.lower() == ".json"
     text = json.dumps(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, default_flow_style=None)
     write_text(args.output, text)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Protocol, Self
 
 from cosmos3.engine.admission import Ledger
@@ -13,9 +12,6 @@ from cosmos3.errors import InputError
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.footprint import SOLVER_COPIES, Footprint
 from cosmos3.pipelines.memory import plan_memory
-from cosmos3.pipelines.noise import add_noise, noise_generator
-from cosmos3.pipelines.solver import Solver
-from cosmos3.pipelines.step_cache import StepCache
 
 RIDER_SIZE = 4  # A request this many times the leader's size would slow it too much to share its passes.
 
@@ -85,7 +81,8 @@ class MediaTask(Task):
 
     def start(self) -> None:
         first = loop.prepare(self.model, self.order.request, self.order.inputs, self.cache.read)
-        self.states = [first, *(self._sibling(first, offset) for offset in range(1, self.order.n))]
+        seed = first.request.seed or 0
+        self.states = [first, *(loop.fork(self.model, first, seed + offset) for offset in range(1, self.order.n))]
 
     @classmethod
     def advance(cls, batch: Sequence[Self]) -> None:
@@ -104,19 +101,3 @@ class MediaTask(Task):
     def release(self) -> None:
         self.states = []
         self.ledger.release(self.claim)
-
-    def _sibling(self, first: loop.State, offset: int) -> loop.State:
-        """What `prepare` would give for a later seed, sharing the encoded media and the prompts' keys and values."""
-        assert first.request.seed is not None
-        request, inputs = first.request.model_copy(update={"seed": first.request.seed + offset}), self.order.inputs
-        generator = noise_generator(request, inputs)
-        return replace(
-            first,
-            request=request,
-            precision=replace(first.precision, request=request),
-            streams=add_noise(first.streams, request, inputs, generator),
-            solvers=[Solver(self.model.checkpoint, request, generator, inputs.scheduler) for _ in first.streams],
-            cache=StepCache(request.step_cache),
-            generator=generator,
-            trace=[],
-        )

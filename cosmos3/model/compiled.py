@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cosmos3.model.attention.branch import Context
 from cosmos3.model.block import Block
-from cosmos3.model.generator import Generator
+from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.lora import Lora
-from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.rope import Rope
-from cosmos3.quant.precision import Precision
 
 # Each half has a graph for each format and precision that it meets, which can pass torch's limit of 8.
 MAX_GRAPHS = 64
@@ -67,22 +66,21 @@ class CompiledGenerator(Generator):
         self,
         x: Tensor,
         rope: Rope,
-        prompts: Sequence[PromptKV],
-        lengths: Sequence[int],
-        precision: Precision,
+        contexts: Sequence[Sequence[Context]],
+        plan: PassPlan,
         chunk_rows: int,
         lora: Lora | None,
-        control_weights: Sequence[tuple[float, ...]],
     ) -> Tensor:
         def run(x: Tensor, rope: Rope) -> Tensor:
-            return Generator.run_blocks(self, x, rope, prompts, lengths, precision, chunk_rows, lora, control_weights)
+            return Generator.run_blocks(self, x, rope, contexts, plan, chunk_rows, lora)
 
         with self._lock:  # Neither compiling nor a graph's static tensors are safe for two threads.
             if not (resident := getattr(self.blocks, "is_resident", True)):
                 self._captured.clear()  # They hold the blocks that were dropped, which are about to be loaded again.
             if not x.is_cuda or len(x) > MAX_CAPTURED_TOKENS or not resident:
                 return run(x, rope)
-            key = (*map(id, prompts), *lengths, *control_weights, precision, lora)
+            prompts = [own[0].keys for own in contexts]
+            key = (*map(id, prompts), *(own[0][2:] for own in contexts), plan, lora)
             with torch.cuda.device(x.device):
                 if key not in self._captured:
                     self._captured[key] = CapturedPass(run, x, rope, list(self.blocks))

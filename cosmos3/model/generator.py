@@ -2,22 +2,29 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from cosmos3.model.attention.branch import Context, attend_branch
+from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.controls import attend_by_control
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.rope import Rope, rope_at
 from cosmos3.model.streams import Stream
-from cosmos3.quant.attention import attention, attention_8bit
 from cosmos3.quant.precision import Precision
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    """How one pass over the weights runs."""
+
+    precision: Precision
+    attention: AttentionPlan = field(default_factory=AttentionPlan)
 
 
 @dataclass(frozen=True)
@@ -32,14 +39,22 @@ class Branch:
     def token_counts(self, config: ModelConfig) -> list[int]:
         return [math.prod(stream.grid(config)) for stream in self.streams]
 
+    def exact_tokens(self, config: ModelConfig) -> tuple[range, ...]:
+        """Given frames, sound and actions: all but the video that is being denoised."""
+        spans, start = [], 0
+        for stream, count in zip(self.streams, self.token_counts(config), strict=True):
+            if stream.kind != "vision" or stream.is_given:
+                spans.append(range(start, start + count))
+            else:
+                frame = count // stream.length
+                spans += [range(start + step * frame, start + (step + 1) * frame) for step in stream.clean]
+            start += count
+        return tuple(spans)
 
-class Context(NamedTuple):
-    """What one branch attends to in one block, beside itself."""
-
-    keys: Tensor  # The prompt's.
-    values: Tensor
-    tokens: int  # The branch's own.
-    control_weights: tuple[float, ...]
+    def contexts(self, config: ModelConfig) -> list[Context]:
+        """One for each block of the tower."""
+        own = sum(self.token_counts(config)), self.control_weights, self.exact_tokens(config)
+        return [Context(keys, values, *own) for keys, values in zip(self.prompt.keys, self.prompt.values, strict=True)]
 
 
 @dataclass
@@ -54,7 +69,7 @@ class Generator:
     after_attention = staticmethod(Block.after_attention)
 
     def evaluate(
-        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+        self, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int, lora: Lora | None
     ) -> list[list[Tensor]]:
         """The velocity of each stream of each branch, in as many passes as their sizes call for."""
         passes: list[list[Branch]] = []
@@ -66,10 +81,10 @@ class Generator:
                 filled = 0
             passes[-1].append(branch)
             filled += tokens
-        return [velocities for packed in passes for velocities in self(packed, precision, chunk_rows, lora)]
+        return [velocities for packed in passes for velocities in self(packed, plan, chunk_rows, lora)]
 
     def __call__(
-        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int = 2**14, lora: Lora | None = None
+        self, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int = 2**14, lora: Lora | None = None
     ) -> list[list[Tensor]]:
         """The velocity of each stream of each branch. Branches share one pass over the weights.
 
@@ -80,43 +95,34 @@ class Generator:
         x = torch.cat([heads.embed(stream, branch.timestep) for branch, stream in streams])
         positions = torch.cat([stream.positions(branch.prompt.length, self.config) for branch, stream in streams])
         rope = rope_at(positions.to(x.device), self.config)
-        counts = [branch.token_counts(self.config) for branch in branches]
-        prompts, weights = [branch.prompt for branch in branches], [branch.control_weights for branch in branches]
-        x = self.run_blocks(x, rope, prompts, [sum(count) for count in counts], precision, chunk_rows, lora, weights)
-        outputs = iter(x.split([tokens for count in counts for tokens in count]))
+        x = self.run_blocks(x, rope, [branch.contexts(self.config) for branch in branches], plan, chunk_rows, lora)
+        outputs = iter(x.split([tokens for branch in branches for tokens in branch.token_counts(self.config)]))
         return [[heads.velocity(stream, next(outputs)) for stream in branch.streams] for branch in branches]
 
     def run_blocks(
         self,
         x: Tensor,  # [tokens of all branches, hidden]; overwritten
         rope: Rope,
-        prompts: Sequence[PromptKV],
-        lengths: Sequence[int],  # tokens of each branch
-        precision: Precision,
+        contexts: Sequence[Sequence[Context]],  # [branch][block]
+        plan: PassPlan,
         chunk_rows: int,
         lora: Lora | None,
-        control_weights: Sequence[tuple[float, ...]],  # of each branch
     ) -> Tensor:
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(x), chunk_rows)]
         heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
         q, k, v = (x.new_empty(len(x), count, self.config.head_dim) for count in heads)
         for index, block in enumerate(self.blocks, self.first_block):
-            mode, adapters = precision.of_block(index), lora.generator[index] if lora else None
+            mode, adapters = plan.precision.of_block(index), lora.generator[index] if lora else None
             for rows in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
-            each_branch = zip(prompts, lengths, control_weights, strict=True)
-            contexts = [
-                Context(kv.keys[index], kv.values[index], tokens, weights) for kv, tokens, weights in each_branch
-            ]
-            q = self.attend(q, k, v, contexts, mode.attention)
+            q = self.attend(q, k, v, [own[index] for own in contexts], plan.attention.of_block(index))
             for rows in chunks:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], in_8_bits: bool) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], method: BlockAttention) -> Tensor:
         """Each branch attends to its prompt and to itself. The result overwrites `q`, which is read only once."""
-        attend, lengths = attention_8bit if in_8_bits else attention, [context.tokens for context in contexts]
+        lengths = [context.tokens for context in contexts]
         for context, queries, keys, values in zip(contexts, *(y.split(lengths) for y in (q, k, v)), strict=True):
-            keys, values = torch.cat((context.keys, keys)), torch.cat((context.values, values))
-            queries.copy_(attend_by_control(attend, queries, keys, values, context.control_weights))
+            queries.copy_(attend_branch(method, context, queries, keys, values))
         return q

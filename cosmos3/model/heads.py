@@ -64,7 +64,13 @@ class Heads(nn.Module):
 
     def velocity(self, stream: Stream, x: Tensor) -> Tensor:
         """Float32, shaped like the stream's latents, and zero where they are clean."""
-        x = ops.rms_norm(x, self.norm_moe_gen.weight, self.config.rms_norm_eps)
+        return self._project_out(stream, ops.rms_norm(x, self.norm_moe_gen.weight, self.config.rms_norm_eps))
+
+    def bypass(self, stream: Stream, timestep: float) -> Tensor:
+        """The velocity if there were no blocks and no norm between the heads."""
+        return self._project_out(stream, self.embed(stream, timestep))
+
+    def _project_out(self, stream: Stream, x: Tensor) -> Tensor:
         match stream.kind:
             case "vision":
                 tokens = self.proj_out(x)

@@ -14,7 +14,7 @@ from cosmos3.request.rules.action import ACTION_FIELDS, resolve_action
 from cosmos3.request.rules.draft import Draft, ModelProfile
 from cosmos3.request.rules.scene import resolve_scene, resolve_sound
 from cosmos3.request.rules.transfer import refuse_transfer_fields, resolve_transfer
-from cosmos3.request.schema import ACTION_MODES, Request, Shorthand
+from cosmos3.request.schema import ACTION_MODES, NO_SPEEDUPS, SKIP_FIELDS, Request, Shorthand
 
 # The kinds of `vision_path` that each mode starts from.
 STARTS_FROM: dict[str, tuple[str | None, ...]] = {
@@ -55,6 +55,7 @@ def resolve(given: Layer, door: Door, model: ModelProfile, in_memory: str | None
     resolve_sound(draft, family == "video" and not hints, "transfer" if hints else mode)
     _resolve_distilled(draft)
     _resolve_precision(layer, model)
+    _resolve_speedups(draft)
     if layer.fields["noise_source"] == "numpy" and layer.fields.get("seed", 0) >= 2**32:
         raise layer.error("seed", "must be below 2**32 with noise_source numpy. Choose a smaller one.")
     return Request(**{name: value for name, value in layer.fields.items() if name not in Shorthand.model_fields})
@@ -120,6 +121,18 @@ def _resolve_distilled(draft: Draft) -> None:
         raise draft.error(name, f"must be {fixed[name]}, as {draft.model.name} is distilled. Remove it.")
     draft.drop([*changed, "flow_shift", "guidance_interval"], f"on {draft.model.name}, which is distilled")
     draft.fields.update(fixed)
+
+
+def _resolve_speedups(draft: Draft) -> None:
+    rules = [name for name in SKIP_FIELDS if draft.fields.get(name, NO_SPEEDUPS[name]) != NO_SPEEDUPS[name]]
+    if len(rules) > 1:
+        first, second, *_ = rules
+        fix = f"Keep one: set {second} to {NO_SPEEDUPS[second]:g}, or {first} to {NO_SPEEDUPS[first]:g}."
+        raise draft.error(second, f"cannot go with {first}, as each chooses the steps to skip. {fix}")
+    if draft.mode == "inverse_dynamics" and rules == ["sea_cache"]:
+        raise draft.error("sea_cache", "watches the video being denoised, and this mode has none. Use pass_budget.")
+    if not draft.fields.get("sparse_attention"):
+        draft.drop(["dense_attention_layers"], "without sparse_attention")
 
 
 def _resolve_precision(layer: Layer, model: ModelProfile) -> None:

@@ -33,6 +33,9 @@ ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "policy")
 Tier = Annotated[Literal["256", "480", "704", "720", "768"], spelled(**{f"{n}p": str(n) for n in (256, 480, 720)})]
 ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
 Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax"]
+SKIP_FIELDS = ("pass_budget", "sea_cache", "step_cache")
+# Beside the policy, what trades exactness for speed. Each is off by default.
+SPEEDUP_FIELDS = (*SKIP_FIELDS, "attention_8bit", "attention_backend", "sparse_attention", "dense_attention_layers")
 MEDIA_FIELDS = ("vision_path", "sound_path", "action_path", "action_stats_path", "lora_path")
 
 
@@ -114,6 +117,11 @@ class Request(BaseModel):
     lora_path: Text | None = None
     lora_scale: Number = 1.0
     attention_8bit: bool = False
+    attention_backend: Annotated[Literal["auto", "cudnn", "flash", "fa3", "fa4", "sage"], spelled()] = "auto"
+    sparse_attention: bool = False
+    dense_attention_layers: tuple[Annotated[Integer, Field(ge=0)], ...] = ()  # They stay exact under sparse attention.
+    pass_budget: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    sea_cache: Annotated[Number, Field(ge=0, le=10)] = 0.0
     step_cache: Annotated[Number, Field(ge=0, le=10)] = 0.0
 
     video_save_quality: Annotated[Integer, Field(ge=0, le=10)] = 10
@@ -175,9 +183,17 @@ class Request(BaseModel):
         is_weighted = self.control_attention == "weighted" and len(weights) > 1
         return tuple(weight / sum(weights) for weight in weights) if is_weighted else ()
 
+    @property
+    def speedups(self) -> dict[str, Any]:
+        """Those that are on."""
+        return self.model_dump(mode="json", include=set(SPEEDUP_FIELDS), exclude_defaults=True)
+
     def to_fields(self) -> dict[str, Any]:
         """The request as a sample file would hold it."""
         return self.model_dump(mode="json", exclude={"policy"}) | (write_policy(self.policy) if self.policy else {})
+
+
+NO_SPEEDUPS = {name: Request.model_fields[name].default for name in SPEEDUP_FIELDS}
 
 
 class Shorthand(BaseModel):

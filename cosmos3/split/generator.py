@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from cosmos3.errors import InputError
+from cosmos3.model.attention.branch import Context
+from cosmos3.model.attention.plan import BlockAttention
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Branch, Context, Generator
+from cosmos3.model.generator import Branch, Generator, PassPlan
 from cosmos3.model.lora import Lora
 from cosmos3.model.rope import Rope
 from cosmos3.parallel.layout import Layout
 from cosmos3.parallel.mesh import Mesh
-from cosmos3.quant.precision import Precision
 from cosmos3.split.guidance import deal_branches
 from cosmos3.split.sequence import attend_by_heads, own_heads, split_tokens
 from cosmos3.split.stages import feed_stages, run_stage
@@ -32,9 +33,9 @@ class SplitGenerator(Generator):
     mesh: Mesh = field(kw_only=True)
 
     def evaluate(
-        self, branches: Sequence[Branch], precision: Precision, chunk_rows: int, lora: Lora | None
+        self, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int, lora: Lora | None
     ) -> list[list[Tensor]]:
-        evaluate = partial(super().evaluate, precision=precision, chunk_rows=chunk_rows, lora=lora)
+        evaluate = partial(super().evaluate, plan=plan, chunk_rows=chunk_rows, lora=lora)
         return deal_branches(self.mesh.guidance, partial(feed_stages, self.mesh.pipeline, evaluate), branches)
 
     def run_blocks(self, x: Tensor, rope: Rope, *rest: Any) -> Tensor:
@@ -43,12 +44,12 @@ class SplitGenerator(Generator):
 
         return split_tokens(self.mesh.sequence, run, x, rope)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], in_8_bits: bool) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], method: BlockAttention) -> Tensor:
         def own(x: Tensor) -> Tensor:
             return own_heads(self.mesh.sequence, own_heads(self.mesh.tensor, x))
 
         contexts = [context._replace(keys=own(context.keys), values=own(context.values)) for context in contexts]
-        attend = partial(super().attend, contexts=contexts, in_8_bits=in_8_bits)
+        attend = partial(super().attend, contexts=contexts, method=method)
         return attend_by_heads(self.mesh.sequence, attend, sum(context.tokens for context in contexts), q, k, v)
 
 

@@ -16,20 +16,25 @@ from cosmos3.media.write import Clip, encode
 from cosmos3.quant.policy import POLICY_KEY
 from cosmos3.request.files import read_config
 from cosmos3.request.layers import Layer, parse_layer, stack
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import SPEEDUP_FIELDS, Request
 from cosmos3.tools import metrics
 from cosmos3.tools.trials import ALL_A16, Trial, exact, run_trial
 
 FORMAT_VERSION = 1
 FIGURES = ("psnr", "ssim", "flicker", "action_error", "seconds")
-POLICY_FIELDS = {"policy", "step_cache", "attention_8bit"}
+POLICY_FIELDS = {"policy", *SPEEDUP_FIELDS}
 NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "checkpoint": {},
     "native": {POLICY_KEY: {"enabled": False}},
     "a16": {POLICY_KEY: vars(ALL_A16)},
     "attention8": {"attention_8bit": True},
+    "sparse": {"sparse_attention": True},
 }
-SPEC_HELP = "checkpoint, native, a16, FIRST/LAST or a config file, then +cache=THRESHOLD or +attention8 if wanted"
+SKIP_RULES = {"budget": "pass_budget", "sea": "sea_cache", "cache": "step_cache"}
+SPEC_HELP = (
+    "checkpoint, native, a16, FIRST/LAST or a config file, "
+    "then +budget=SHARE, +sea=THRESHOLD, +cache=THRESHOLD, +sparse or +attention8 if wanted"
+)
 
 
 def parse_policy(spec: str) -> Layer:
@@ -39,8 +44,8 @@ def parse_policy(spec: str) -> Layer:
         fields: dict[str, Any]
         if steps := re.fullmatch(r"(\d+)/(\d+)", part):
             fields = {POLICY_KEY: {"first_steps": int(steps[1]), "last_steps": int(steps[2])}}
-        elif part.startswith("cache="):
-            fields = {"step_cache": part.removeprefix("cache=")}
+        elif rule := re.fullmatch(rf"({'|'.join(SKIP_RULES)})=(.*)", part):
+            fields = {SKIP_RULES[rule[1]]: rule[2]}
         elif part in NAMED_POLICIES:
             fields = NAMED_POLICIES[part]
         elif Path(part).is_file():

@@ -9,6 +9,7 @@ from cosmos3.checkpoint.device import Placement
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import FIRST_CAPABILITY, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.kernels.dispatch import kernel_report
@@ -43,7 +44,8 @@ def describe_machine(placement: Placement) -> dict[str, str]:
 def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request) -> dict[str, str]:
     request, _ = read_inputs(request, checkpoint)
     plan, blocks = plan_memory(checkpoint, placement, request), checkpoint.model.num_hidden_layers
-    trace = PrecisionPlan.of(request, checkpoint.declared_formats, placement.device).trace()
+    passes = planned_passes(checkpoint, request) * request.num_chunks
+    trace = PrecisionPlan.of(request, checkpoint.declared_formats, placement.device).trace(passes)
     return {
         "request": f"{request.mode}, {request.width}x{request.height}, {request.num_frames} frame(s)",
         "steps": describe_trace(trace),

@@ -16,6 +16,7 @@ from cosmos3.media.fetch import digest, local_file
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.request.files import Sample
 from cosmos3.request.schema import Request
 from cosmos3.tools.samples import Resolver
@@ -69,9 +70,9 @@ class Planner:
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
         precision = PrecisionPlan.of(filled, self.checkpoint.declared_formats, self.placement.device)
         digests = None if absent else input_digests(request, self._digest)
-        record = make_record(
-            self.checkpoint, self.placement, precision, memory, precision.trace(), input_sha256=digests
-        )
+        passes = planned_passes(self.checkpoint, filled) * filled.num_chunks
+        facts = {"passes": None if filled.sea_cache or filled.step_cache else sum(passes), "input_sha256": digests}
+        record = make_record(self.checkpoint, self.placement, precision, memory, precision.trace(passes), **facts)
         unknown = dict.fromkeys(request.media_decides if absent else ())
         return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
+from cosmos3.model.generator import PassPlan
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs
@@ -61,7 +62,7 @@ def compare_with_diffusers(model: Model) -> Check:
     }
     request = resolve(parse_layer(call | {"seed": 0}, "doctor"), "python", model.checkpoint.profile)
     state = loop.prepare(model, request, Inputs())
-    ours = loop.velocities(model, [state], A16)[0][0].cpu()
+    ours = loop.velocities(model, [state], PassPlan(A16))[0][0].cpu()
     for blocks in model.blocks.values():
         blocks.keep(0)  # Makes room for diffusers.
     noise, dtype = state.streams[0].latents, model.placement.dtype

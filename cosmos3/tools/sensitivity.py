@@ -18,10 +18,12 @@ from torch import Tensor
 from cosmos3.checkpoint.load import Model
 from cosmos3.errors import InputError
 from cosmos3.media.pixels import to_bytes
+from cosmos3.model.attention.plan import AttentionPlan
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.generator import PassPlan
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.quant.precision import A16, LINEAR_GROUPS, Precision, group_name
+from cosmos3.quant.precision import A16, LINEAR_GROUPS, NATIVE, Precision, group_name
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.schema import Request
 from cosmos3.tools.trials import exact, noisy_latents
@@ -32,6 +34,7 @@ FORKS = (0.0, 0.08, 0.2, 0.45, 0.98)
 PROBE_AT, JUDGE_AT = 0.35, 0.55
 UNITS_PER_STEP = 1.05  # A unit takes two passes, so all of them cost about two runs.
 TINY = 1e-30
+EXACT = PassPlan(A16)
 
 
 def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:
@@ -45,14 +48,14 @@ def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:
 
 def measure(model: Model, request: Request, tick: Callable[[], object]) -> dict[str, Tensor]:
     """Return the shares of squared error by step and by layer unit, and the all-A16 frames. `tick` counts steps."""
-    count, native = request.num_inference_steps, Precision(native=True, attention_8bit=request.attention_8bit)
+    count, native = request.num_inference_steps, PassPlan(NATIVE, AttentionPlan(in_8_bits=request.attention_8bit))
     state = loop.prepare(model, *read_inputs(exact(model, request), model.checkpoint))
     if state.total_steps != count:
         raise InputError(f"{request.name}: runs in several chunks. Tune on a sample of one chunk.")
     fork_steps = sorted({int(position * count) for position in FORKS})
     injected, forks = [], []
     while not state.done:
-        base = loop.velocities(model, [state], A16)[0]
+        base = loop.velocities(model, [state], EXACT)[0]
         stride = state.sigma - state.solvers[0].sigma(state.index + 1)
         injected.append(_squared_distance(loop.velocities(model, [state], native)[0], base) * stride**2 + TINY)
         tick()
@@ -89,12 +92,14 @@ def _lasting_errors(model: Model, state: loop.State, base: list[Tensor], tick: C
         if later.done:
             return [stream.latents for stream in streams]
         tick()
-        return [s.latents - sigma * v for s, v in zip(streams, loop.velocities(model, [later], A16)[0], strict=True)]
+        return [s.latents - sigma * v for s, v in zip(streams, loop.velocities(model, [later], EXACT)[0], strict=True)]
 
     unchanged, errors = foreseen(base), []
     for unit in layer_units(model.config, count):
         alone = Precision(native=True, pinned=model.checkpoint.profile.pinnable - set(unit))
-        errors.append(_squared_distance(foreseen(loop.velocities(model, [state], alone)[0]), unchanged) + TINY)
+        errors.append(
+            _squared_distance(foreseen(loop.velocities(model, [state], PassPlan(alone))[0]), unchanged) + TINY
+        )
         tick()
     return errors
 
@@ -115,9 +120,9 @@ def _finish_with_one_native_step(
 ) -> loop.State:
     count = state.request.num_inference_steps
     policy = TunedPolicy(count, tuple(step for step in range(count) if step != state.index))
-    request = state.request.model_copy(update={"policy": policy, "attention_8bit": attention_8bit})
-    precision = replace(state.precision, request=request)
-    fork = replace(state, precision=precision, solvers=copy.deepcopy(state.solvers), trace=list(state.trace))
+    fork = replace(state, solvers=copy.deepcopy(state.solvers), trace=list(state.trace))
+    fork.precision = replace(state.precision, request=state.request.model_copy(update={"policy": policy}))
+    fork.attention = replace(state.attention, in_8_bits=attention_8bit)
     while not fork.done:
         loop.step(model, [fork])
         tick()

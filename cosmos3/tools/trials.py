@@ -14,7 +14,7 @@ from cosmos3.media.pixels import to_bytes
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import NO_SPEEDUPS, Request
 from cosmos3.request.types import MAX_STEPS
 
 ALL_A16 = Cosmos3MixedPrecisionConfig(first_steps=MAX_STEPS, last_steps=0)
@@ -40,7 +40,7 @@ def check_reference(checkpoint: Checkpoint, reference: Checkpoint) -> None:
 def exact(model: Model, request: Request) -> Request:
     """The request without anything lossy that can be turned off."""
     policy = None if model.checkpoint.quantization.policy is None else ALL_A16
-    return request.model_copy(update={"policy": policy, "attention_8bit": False, "step_cache": 0.0})
+    return request.model_copy(update={"policy": policy, **NO_SPEEDUPS})
 
 
 def noisy_latents(state: loop.State) -> Tensor:

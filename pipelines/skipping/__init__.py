@@ -1,0 +1,32 @@
+"""Rules for predicting a step in place of computing it. They are lossy, and so opt-in."""
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.model.heads import Heads
+from cosmos3.pipelines.guidance import passes_by_step
+from cosmos3.pipelines.skipping.pass_budget import PassBudget, computed_steps
+from cosmos3.pipelines.skipping.rule import SkipRule
+from cosmos3.pipelines.skipping.sea_cache import SeaCache
+from cosmos3.pipelines.skipping.step_cache import StepCache
+from cosmos3.request.schema import Request
+
+SKIPPED = "cached"  # In a precision trace.
+
+
+def skip_rule(request: Request, timesteps: list[float], heads: Heads) -> SkipRule:
+    if request.pass_budget < 1:
+        return PassBudget(computed_steps(request, passes_by_step(request, timesteps)))
+    if request.sea_cache:
+        return SeaCache(request.sea_cache, len(timesteps), heads.bypass)
+    return StepCache(request.step_cache, len(timesteps)) if request.step_cache else SkipRule()
+
+
+def planned_passes(checkpoint: Checkpoint, request: Request) -> list[int]:
+    """The passes of each step of a chunk: 0 if the budget skips it. What a cache will skip is not known beforehand."""
+    timesteps = [0.0] * request.num_inference_steps
+    if request.guidance_interval or request.control_guidance_interval:
+        from cosmos3.pipelines.solver import timesteps_of  # diffusers is slow to import, and a dry run is quick.
+
+        timesteps = timesteps_of(checkpoint, request)
+    passes = passes_by_step(request, timesteps)
+    steps = computed_steps(request, passes)
+    return [count * (step in steps) for step, count in enumerate(passes)]
