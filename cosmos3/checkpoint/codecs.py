@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.vae import CausalPass
 from cosmos3.errors import InputError
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
@@ -77,12 +78,12 @@ class VideoCodec:
 
     def encode(self, pixels: Tensor) -> Tensor:
         """`[4k + 1, 3, height, width]` in [-1, 1] to normalised float32 latents `[1, channels, k + 1, h, w]`."""
-        history = _empty_history(self.vae.encoder)
+        encoder = CausalPass(self.vae.encoder, self.vae.quant_conv)
         encoded = []
         for chunk in (pixels[:1], *(pixels[1:].split(FRAMES_PER_LATENT) if len(pixels) > 1 else ())):
             x = patchify(chunk.transpose(0, 1)[None].to(self.vae.device, self.vae.dtype).contiguous(), self.patch)
-            encoded.append(self.vae.encoder(x, feat_cache=history, feat_idx=[0]))
-        posterior_mean = self.vae.quant_conv(torch.cat(encoded, 2)).chunk(2, 1)[0]
+            encoded.append(encoder(x))
+        posterior_mean = torch.cat(encoded, 2).chunk(2, 1)[0].contiguous()
         return (posterior_mean.float() - self.mean) / self.std
 
     def decode(self, latents: Tensor, tile: int | None = None) -> Iterator[Tensor]:
@@ -90,10 +91,9 @@ class VideoCodec:
         if tile is not None and max(latents.shape[-2:]) > tile:
             yield from (chunk.float() for chunk in self._decode_tiles(latents, tile).split(FRAMES_PER_LATENT))
             return
-        history = _empty_history(self.vae.decoder)
-        for index, latent in enumerate(latents.split(1, 2)):
-            x = self.vae.post_quant_conv((latent * self.std + self.mean).to(self.vae.dtype))
-            x = self.vae.decoder(x, feat_cache=history, feat_idx=[0], first_chunk=index == 0)
+        decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder)
+        for latent in latents.split(1, 2):
+            x = decoder((latent * self.std + self.mean).to(self.vae.dtype))
             yield unpatchify(x, self.patch)[0].transpose(0, 1).float().clamp(-1, 1) / 2 + 0.5
 
     def _decode_tiles(self, latents: Tensor, tile: int) -> Tensor:
@@ -138,11 +138,6 @@ class SoundCodec:
 
     def decode(self, latents: Tensor) -> Tensor:  # [dim, time] -> [channels, samples]
         return self.tokenizer.decode(latents[None].to(self.tokenizer.dtype))[0]
-
-
-def _empty_history(module: torch.nn.Module) -> list[Tensor | None]:
-    """A slot for the last frames that each causal convolution saw."""
-    return [None for layer in module.modules() if isinstance(layer, torch.nn.Conv3d)]
 
 
 def _tiles(length: int, tile: int, scale: int) -> Iterator[tuple[int, Tensor]]:
