@@ -16,7 +16,7 @@ from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import MemoryPlan, plan_memory
-from cosmos3.pipelines.modes import task_of, transfer
+from cosmos3.pipelines.modes import mode_of, task_of
 from cosmos3.pipelines.noise import add_noise, noise_generator
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import SKIPPED, skip_rule
@@ -34,7 +34,7 @@ class Result:
     latents: Tensor  # Chunks follow each other in time.
     frames: Iterator[Tensor]  # Chunks of [frames, 3, height, width] in [0, 1], decoded as they are read.
     sound: Tensor | None  # [channels, samples] in [-1, 1]
-    action: Tensor | None  # [chunk, width], if the mode predicts it
+    action: Tensor | None  # [rows, width], if the mode predicts it
 
 
 @torch.no_grad()
@@ -102,31 +102,36 @@ def velocities(model: Model, states: Sequence[State], plan: PassPlan) -> list[li
 def finish(model: Model, state: State) -> Result:
     if state.error is not None:
         raise state.error
-    vision, sound, action = state.streams[0].latents, None, None
-    for stream in state.streams[1:]:
+    request, inputs, memory, mode = state.request, state.inputs, state.memory, mode_of(state.request)
+    chunks = [*state.earlier_chunks, _on_host(state.streams) if state.earlier_chunks else state.streams]
+    vision, sound, action = [streams[0].latents for streams in chunks], None, None
+    for position, stream in enumerate(state.streams):
         if stream.kind == "sound" and model.sound is not None:
             sound = model.sound.decode(stream.latents)
         elif stream.kind == "action" and not stream.is_given:
-            action = stream.latents[len(stream.clean) :, : stream.width].cpu()
-            action = action if (scale := state.inputs.action_scale) is None else scale.to_raw(action)
-    if not state.request.hints:
-        return Result(vision, _decode(model, vision, state.memory), sound, action)
-    chunks, memory = [*state.earlier_chunks, vision.cpu()], state.memory
-    decoded = (_decode(model, latents, memory) for latents in chunks)  # One at a time: a decoder holds history.
-    return Result(torch.cat(chunks, dim=2), transfer.stitch(state.request, state.inputs, decoded), None, None)
+            parts = [streams[position] for streams in chunks]
+            action = mode.join_actions(request, [part.latents[len(part.clean) :, : part.width].cpu() for part in parts])
+            action = action if inputs.action_scale is None else inputs.action_scale.to_raw(action)
+    decoded = (_decode(model, latents, memory) for latents in vision)  # One at a time: a decoder holds history.
+    return Result(torch.cat(vision, dim=2), mode.join_frames(request, inputs, decoded), sound, action)
 
 
 def _begin_next_chunk(model: Model, state: State) -> None:
-    """Only the finished chunk's latents are kept, and decoded again at the end: its frames are far larger."""
-    request, latents, index = state.request, state.streams[0].latents, len(state.earlier_chunks) + 1
+    """Only the finished chunk's latents are kept, and decoded at the end: its frames are far larger."""
+    request, index, next_chunk = state.request, len(state.earlier_chunks) + 1, mode_of(state.request).next_chunk
+    assert next_chunk is not None
     model.blocks["generator"].keep(min(state.memory.blocks_preparing, state.memory.blocks_decoding))
     try:
-        task = transfer.later_chunk(model, request, state.inputs, index, _decode(model, latents, state.memory))
+        task = next_chunk(model, request, state.inputs, index, _decode(model, state.streams[0].latents, state.memory))
     except (InputError, GenerationError) as error:  # Other requests may share this step.
         state.error = GenerationError(f"{request.name}: chunk {index} could not begin. {error}")
         return
-    state.earlier_chunks = [*state.earlier_chunks, latents.cpu()]
+    state.earlier_chunks = [*state.earlier_chunks, _on_host(state.streams)]
     _begin_chunk(model, state, task.controls, task.streams)
+
+
+def _on_host(streams: Sequence[Stream]) -> list[Stream]:
+    return [replace(stream, latents=stream.latents.cpu()) for stream in streams]
 
 
 def _begin_chunk(model: Model, state: State, controls: list[Stream], streams: list[Stream]) -> None:

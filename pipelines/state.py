@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from cosmos3.errors import GenerationError
 from cosmos3.model.generator import Branch, PassPlan
@@ -45,7 +44,7 @@ class State:
     solvers: list[Solver] = field(default_factory=list)
     skipping: SkipRule = field(default_factory=SkipRule)
     # Of the whole run.
-    earlier_chunks: list[Tensor] = field(default_factory=list)  # Their final latents, on the host.
+    earlier_chunks: list[list[Stream]] = field(default_factory=list)  # Their final streams, on the host.
     trace: list[str] = field(default_factory=list)
     passes: int = 0  # Of the generator, one for each guidance branch of a computed step.
     error: GenerationError | None = None

@@ -1,5 +1,6 @@
-"""What a mode hands to the loop."""
+"""What a mode is to the loop, and what it hands over."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -7,8 +8,11 @@ from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
+from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.prompts import Texts
 from cosmos3.request.schema import Request
+
+Frames = Iterator[Tensor]  # Runs of [frames, 3, height, width] in [0, 1]. Nothing is decoded until it is read.
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,17 @@ class Task:
     texts: Texts
     streams: list[Stream]  # Vision first. Their latents hold what is given; the loop adds the noise.
     controls: list[Stream] = field(default_factory=list)  # Clips that are only read.
+
+
+@dataclass(frozen=True)
+class Mode:
+    """One whose requests have a single chunk needs only `first_chunk`."""
+
+    first_chunk: Callable[[Model, Request, Inputs], Task]
+    # Also takes the chunk's index, and the frames of the chunk before. The first chunk's texts serve for all.
+    next_chunk: Callable[[Model, Request, Inputs, int, Frames], Task] | None = None
+    join_frames: Callable[[Request, Inputs, Iterable[Frames]], Frames] = lambda _, __, clips: next(iter(clips))
+    join_actions: Callable[[Request, Sequence[Tensor]], Tensor] = lambda _, rows: rows[0]
 
 
 def vision_stream(model: Model, request: Request, known: Tensor | None = None, clean: tuple[int, ...] = ()) -> Stream:

@@ -11,7 +11,7 @@ from cosmos3.checkpoint.load import Model
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.controls import mirrored
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.modes.task import Task, given_clip, vision_stream
+from cosmos3.pipelines.modes.task import Frames, Task, given_clip, vision_stream
 from cosmos3.pipelines.prompts import transfer_texts
 from cosmos3.request.schema import Request
 
@@ -24,15 +24,14 @@ def first_chunk(model: Model, request: Request, inputs: Inputs) -> Task:
     return _chunk(model, request, inputs, 0, start)
 
 
-def later_chunk(model: Model, request: Request, inputs: Inputs, index: int, previous: Iterator[Tensor]) -> Task:
-    """`previous` decodes the chunk before."""
+def next_chunk(model: Model, request: Request, inputs: Inputs, index: int, previous: Frames) -> Task:
     start = None
     if count := request.num_conditional_frames:
         start = torch.stack(list(deque((frame for part in previous for frame in part), maxlen=count))) * 2 - 1
     return _chunk(model, request, inputs, index, start)
 
 
-def stitch(request: Request, inputs: Inputs, chunks: Iterable[Iterator[Tensor]]) -> Iterator[Tensor]:
+def join_frames(request: Request, inputs: Inputs, chunks: Iterable[Frames]) -> Frames:
     """Join decoded chunks without their overlap and padding, to the right of whatever else is to be shown."""
     for index, parts in enumerate(chunks):
         shown, position = _frames_of(request, index), 0
