@@ -11,9 +11,9 @@ from itertools import chain
 import torch
 
 from benchmarks.gpu_timing import WORKLOADS, Workload, random_weights, timing_table
+from cosmos3.model.attention.dense import attention, attention_backend
 from cosmos3.model.config import ModelConfig
 from cosmos3.quant import ops
-from cosmos3.quant.attention import attention, attention_backend
 from cosmos3.quant.formats import Format, runs_natively
 from cosmos3.quant.kernels.selfcheck import difference, find_fault, values_of
 from cosmos3.quant.kernels.variants import QUANTIZED, all_variants

@@ -14,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu_timing import Workload, random_block, random_branches
+from cosmos3.model.attention import dense
+from cosmos3.model.attention.dense import attention
 from cosmos3.model.attention.plan import AttentionPlan
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.model.rope import Rope
-from cosmos3.quant import attention as attention_module
-from cosmos3.quant.attention import attention
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.quant.registry import LINEARS
@@ -164,11 +164,13 @@ def qkv():
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_on_a_cpu_copies_nothing_and_sets_no_flags(monkeypatch, qkv, causal):
-    monkeypatch.delattr(attention_module, "sdpa_kernel")
+    monkeypatch.delattr(dense, "sdpa_kernel")
     with Calls() as calls:
         result = attention(*qkv, causal)
     torch.testing.assert_close(result, plain_attention(*qkv, causal))
-    assert set(calls.counts) <= {"_scaled_dot_product_flash_attention_for_cpu", "transpose", "unsqueeze", "select"}
+    assert set(calls.counts) - {"transpose", "unsqueeze", "select", "all", "_local_scalar_dense"} == {
+        "_scaled_dot_product_flash_attention_for_cpu"
+    }
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -181,8 +183,8 @@ def test_attention_for_a_card_copies_nothing_with_or_without_a_grouped_backend(m
 
     real = F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
-    monkeypatch.setattr(attention_module, "_grouped_backend", lambda *args: backend)
-    result = attention_module._on_card(*(x.transpose(0, 1)[None] for x in qkv), causal)
+    monkeypatch.setattr(dense, "_grouped_backend", lambda *args: backend)
+    result = dense._on_gpu(*(x.transpose(0, 1)[None] for x in qkv), causal, False)
     torch.testing.assert_close(result[0].transpose(0, 1), plain_attention(*qkv, causal))
 
 
@@ -190,10 +192,29 @@ def test_two_threads_leave_the_attention_flags_as_they_were(monkeypatch, qkv):
     def attend(delay):
         start.wait()
         time.sleep(delay)  # The second thread arrives while the first is inside, and leaves after it.
-        attention_module._on_card(*(x.transpose(0, 1)[None] for x in qkv), False)
+        dense._on_gpu(*(x.transpose(0, 1)[None] for x in qkv), False, False)
 
     start = threading.Barrier(2)
-    monkeypatch.setattr(attention_module, "_grouped_backend", lambda *args: time.sleep(0.1))
+    monkeypatch.setattr(dense, "_grouped_backend", lambda *args: time.sleep(0.1))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), ThreadPoolExecutor(2) as pool:
         list(pool.map(attend, (0, 0.03)))
         assert not torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize(("tokens", "causal"), [(3, False), (70, True), (600, False)])
+def test_attention_on_a_cpu_turns_no_broken_row_into_zeros(dtype, tokens, causal):
+    for operand, bad in [(0, torch.nan), (0, torch.inf), (1, torch.inf), (1, torch.nan)]:
+        qkv = torch.randn(3, tokens, 1, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
+        qkv[operand, 2, 0, 7] = bad
+        result = attention(*qkv, causal)
+        assert not result.isfinite().all()
+        assert result.ne(0).any(-1).all()
+
+
+def test_avoiding_cudnn_puts_it_behind_every_other_backend(monkeypatch, qkv):
+    orders = []
+    monkeypatch.setattr(dense, "_grouped_backend", lambda *args: orders.append(torch._C._get_sdp_priority_order()))
+    for avoid_cudnn in (False, True):
+        dense._on_gpu(*(x.transpose(0, 1)[None] for x in qkv), False, avoid_cudnn)
+    assert [order.index(int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)) for order in orders] == [0, 3]

@@ -27,6 +27,7 @@ from scipy.spatial.transform import Rotation
 
 from cosmos3.media import filters
 from cosmos3.model.attention.controls import attend_by_control
+from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines import droid, prompts
@@ -34,7 +35,6 @@ from cosmos3.pipelines.actions import read_scale
 from cosmos3.pipelines.controls import mirrored
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.pipelines.modes import task_of
-from cosmos3.quant.attention import attention
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.layers import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_layer
 from cosmos3.request.resolve import STARTS_FROM, ModelProfile, resolve

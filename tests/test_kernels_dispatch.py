@@ -126,7 +126,7 @@ def test_torch_runs_what_no_kernel_can(card):
 def test_only_a_card_runs_kernels(monkeypatch, device):
     monkeypatch.setattr(Variant, "kernel", refuses)
     ops.rms_norm(X.to(device), WEIGHT.to(device), 1e-6)
-    assert dispatch.kernel_report(torch.device(device)) == dict.fromkeys(HOMES, "torch") | {"attention": "torch SDPA"}
+    assert dispatch.kernel_report(torch.device(device)) == dict.fromkeys(HOMES, "torch")
 
 
 def test_the_report_names_what_failed_and_ignores_what_the_card_lacks(card, monkeypatch):
@@ -136,12 +136,10 @@ def test_the_report_names_what_failed_and_ignores_what_the_card_lacks(card, monk
     h100 = {"is_available": lambda: True, "current_device": lambda: 0, "device": nullcontext}
     h100["get_device_properties"] = lambda device: SimpleNamespace(major=9, minor=0)
     monkeypatch.setattr(selfcheck, "find_fault", find_fault)
-    monkeypatch.setattr("cosmos3.quant.attention.attention_backend", str)
     with mock.patch.multiple(torch.cuda, **h100), pytest.warns(Cosmos3Warning):
         report = dispatch.kernel_report(torch.device("cuda"))
     assert report == dict.fromkeys(HOMES, "triton") | {
         "scale_sums": "torch (scale_sums (bfloat16, width 4096): it is wrong)",
-        "attention": "cuda:0",
     }
 
 

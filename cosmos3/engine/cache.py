@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.engine.pool import BLOCK_TOKENS, BlockPool, Chain, Table, blocks_for
+from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV, Reasoner
 from cosmos3.model.rope import rope_at
-from cosmos3.quant.attention import attention
 from cosmos3.quant.precision import Precision
 
 KEYS, VALUES, SHARED_KEYS = 0, 1, 2

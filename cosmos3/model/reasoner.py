@@ -7,11 +7,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from cosmos3.model.attention.dense import attention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import Lora
 from cosmos3.model.rope import rope_at
-from cosmos3.quant.attention import attention
 from cosmos3.quant.precision import Precision
 
 

@@ -6,6 +6,7 @@ import torch
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
+from cosmos3.model.attention.dense import attention_backend
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
@@ -36,7 +37,7 @@ def describe_machine(placement: Placement) -> dict[str, str]:
         for fmt in FIRST_CAPABILITY:
             facts[f"{fmt.name} matmul"] = "native" if runs_natively(fmt, device) else "absent: steps run at A16"
     by_kernel: dict[str, list[str]] = {}
-    for op, kernel in kernel_report(device).items():
+    for op, kernel in (kernel_report(device) | {"attention": attention_backend(device)}).items():
         by_kernel.setdefault(kernel, []).append(op)
     return facts | {"kernels": "; ".join(f"{kernel}: {', '.join(ops)}" for kernel, ops in by_kernel.items())}
 

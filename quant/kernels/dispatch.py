@@ -31,25 +31,34 @@ def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
         if torch.compiler.is_compiling():  # The compiler fuses the torch version by itself.
             return reference(*args, **kwargs)
         inputs: tuple[Any, ...] = signature.bind(*args, **kwargs).args if kwargs else args
-        if _on_card(inputs[0]) and inputs[0].numel() and not _needs_gradient(inputs):
-            variant = Variant.of_call(op, inputs)
-            with torch.cuda.device_of(inputs[0]):  # Triton launches on the current card, wherever the tensors are.
-                if variant.has_kernel and _trusted(variant, inputs[0].device):
-                    return variant.kernel()(*inputs)
-        return reference(*args, **kwargs)
+        kernel = trusted_kernel(op, inputs)
+        return kernel(*inputs) if kernel else reference(*args, **kwargs)
 
     return run
 
 
+def trusted_kernel(op: str, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """The Triton kernel of `op`, if it can take these inputs and has passed its check."""
+    if torch.compiler.is_compiling() or not (_on_card(inputs[0]) and inputs[0].numel()) or _needs_gradient(inputs):
+        return None
+    variant = Variant.of_call(op, inputs)
+    on_their_gpu = torch.cuda.device_of(inputs[0])  # Triton launches on the current GPU, wherever the tensors are.
+
+    def launch(*inputs: Any) -> Any:
+        with on_their_gpu:
+            return variant.kernel()(*inputs)
+
+    with on_their_gpu:
+        return launch if variant.has_kernel and _trusted(variant, inputs[0].device) else None
+
+
 def kernel_report(device: torch.device | str) -> dict[str, str]:
     """What runs each operation on `device`. On a card this compiles and checks every kernel at Nano's sizes."""
-    from cosmos3.quant.attention import attention_backend  # That module imports this one.
-
     device = torch.device(device)
     if device.type != "cuda":
-        return dict.fromkeys(HOMES, "torch") | {"attention": attention_backend(device)}
+        return dict.fromkeys(HOMES, "torch")
     if not torch.cuda.is_available():
-        return dict.fromkeys([*HOMES, "attention"], "unknown: no CUDA device is visible")
+        return dict.fromkeys(HOMES, "unknown: no CUDA device is visible")
     faults: dict[str, list[str]] = {op: [] for op in HOMES}
     with torch.cuda.device(device):
         device = torch.device("cuda", torch.cuda.current_device())
@@ -57,8 +66,7 @@ def kernel_report(device: torch.device | str) -> dict[str, str]:
             usable = variant.native_format is None or runs_natively(variant.native_format, device)
             if usable and (fault := _fault(variant, device)):
                 faults[variant.op].append(f"{variant}: {fault}" if _has_triton() else fault)
-    report = {op: f"torch ({'; '.join(dict.fromkeys(found))})" if found else "triton" for op, found in faults.items()}
-    return report | {"attention": attention_backend(device)}
+    return {op: f"torch ({'; '.join(dict.fromkeys(found))})" if found else "triton" for op, found in faults.items()}
 
 
 def _on_card(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from cosmos3.quant import attention, ops
+from cosmos3.quant import ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.kernels.variants import Variant
 from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
@@ -18,7 +18,14 @@ FLIPPED_SHARE = 1e-3  # A last-bit difference before a quantizer flips the odd c
 
 
 def reference(op: str) -> Callable[..., Any]:
-    return getattr(attention if op == "attention_8bit" else ops, op).__wrapped__
+    return _attention_8bit if op == "attention_8bit" else getattr(ops, op).__wrapped__
+
+
+def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k = ops.round_queries_and_keys(q, k)
+    keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), keys) / q.shape[-1] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(v.dtype)
 
 
 def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:

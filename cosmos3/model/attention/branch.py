@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from cosmos3.model.attention.controls import attend_by_control
+from cosmos3.model.attention.dense import attention
+from cosmos3.model.attention.int8 import attention_8bit
 from cosmos3.model.attention.plan import BlockAttention
-from cosmos3.quant.attention import attention, attention_8bit
 
 
 class Context(NamedTuple):

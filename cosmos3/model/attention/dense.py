@@ -1,0 +1,89 @@
+"""Exact attention through torch's SDPA."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cosmos3.quant.formats import cpu_has_fast_bfloat16
+
+# Each names all of them, so that another thread's attention, which sees the list too, loses no backend.
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CUDNN_LAST = [*CUDNN_FIRST[1:], SDPBackend.CUDNN_ATTENTION]
+
+# `sdpa_kernel` saves and restores flags of the whole process, so two threads inside it would restore each other's.
+_backend_lock = threading.Lock()
+
+
+def attention(
+    q: Tensor,  # [queries, heads, head_dim]
+    k: Tensor,  # [keys, kv_heads, head_dim]
+    v: Tensor,
+    causal: bool = False,
+    avoid_cudnn: bool = False,  # For lengths that never repeat, as in text decoding: cuDNN builds a plan for each.
+) -> Tensor:  # [queries, heads, head_dim]
+    """No mask is built, and keys and values are never copied per query head."""
+    dtype = q.dtype
+    q, k, v = (x.to(working_dtype(q)).transpose(0, 1)[None] for x in (q, k, v))
+    if q.is_meta:  # There SDPA would form every score, and a traced run would show memory that no GPU needs.
+        out = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal)[0]
+    elif torch.compiler.is_compiling():
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    elif q.is_cuda:
+        out = _on_gpu(q, k, v, causal, avoid_cudnn)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        if not out[..., 0].all():  # The CPU kernel turns some rows with non-finite scores into zeros.
+            out = out + nan_unless_finite(q, k)
+    return out[0].transpose(0, 1).to(dtype)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.is_cpu and not (x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()) else x.dtype
+
+
+def nan_unless_finite(q: Tensor, k: Tensor) -> Tensor:
+    """Zero for each query, `[..., 1]`, or NaN if it or any key is not finite. Added, it exposes a broken step."""
+    return (0 * (q.sum(-1, keepdim=True, dtype=torch.float32) + k.sum(dtype=torch.float32))).to(q.dtype)
+
+
+@contextmanager
+def sdpa_priority(avoid_cudnn: bool) -> Iterator[None]:
+    """Order SDPA's GPU backends, for a call that `attention` cannot make, such as one with a mask."""
+    with _backend_lock, sdpa_kernel(CUDNN_LAST if avoid_cudnn else CUDNN_FIRST, set_priority=True):
+        yield
+
+
+def attention_backend(device: torch.device) -> str:
+    """What `attention` runs on `device` for Nano's heads in bfloat16."""
+    if device.type != "cuda":
+        return "torch SDPA"
+    if not torch.cuda.is_available():
+        return "unknown: no CUDA device is visible"
+    q, kv = (torch.empty(1, heads, 256, 128, dtype=torch.bfloat16, device=device) for heads in (32, 8))
+    with sdpa_priority(avoid_cudnn=False):
+        return f"torch SDPA ({_grouped_backend(q, kv, kv, False, False) or 'neither cuDNN nor FlashAttention'})"
+
+
+def _grouped_backend(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) -> str | None:
+    """The first backend that can run these and reads grouped keys and values in place."""
+    params = cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
+    if not avoid_cudnn and cuda.can_use_cudnn_attention(params):
+        return "cuDNN"
+    return "FlashAttention" if cuda.can_use_flash_attention(params) else None
+
+
+def _on_gpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) -> Tensor:  # [1, heads, tokens, dim]
+    with sdpa_priority(avoid_cudnn):
+        if _grouped_backend(q, k, v, causal, avoid_cudnn):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        # Float32, or an old GPU. With `enable_gqa` SDPA would copy keys and form every score. Instead each group
+        # is a batch entry whose heads view the same keys, which the memory-efficient backend takes.
+        groups = q[0].unflatten(0, (k.shape[1], -1))
+        k, v = (x[0, :, None].expand(-1, groups.shape[1], -1, -1) for x in (k, v))
+        return F.scaled_dot_product_attention(groups, k, v, is_causal=causal).flatten(0, 1)[None]
