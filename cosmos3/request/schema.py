@@ -51,7 +51,7 @@ class Request(BaseModel):
     seed: Annotated[Integer, Field(ge=0, lt=2**64)] | None = None  # None: the caller brought the noise.
     noise_source: Annotated[Literal["torch", "numpy"], spelled()]
 
-    num_frames: FrameCount  # In transfer, one chunk's until the media is read.
+    num_frames: FrameCount  # In transfer and inverse dynamics, one chunk's until the media is read.
     height: Side | None = None  # None until the media is read, in modes that take their size from it.
     width: Side | None = None
     fps: Annotated[Number, Field(gt=0, le=1000)] = 24.0
@@ -151,16 +151,20 @@ class Request(BaseModel):
         names = ["height", "width"] if self.height is None or self.mode in ACTION_MODES else []
         if self.hints:
             names += ["num_frames", *(["fps"] if self.vision_path else [])]
+        elif self.max_frames is not None:
+            names += ["num_frames"]
         return tuple(names)
 
     @property
     def chunk_frames(self) -> int:
         """How many frames are denoised together."""
+        if self.action_chunk_size is not None:
+            return self.action_chunk_size + 1
         return self.num_video_frames_per_chunk or self.num_frames
 
     @property
     def chunk_stride(self) -> int:
-        return self.chunk_frames - (self.num_conditional_frames or 0)
+        return self.action_chunk_size or self.chunk_frames - (self.num_conditional_frames or 0)
 
     @property
     def num_chunks(self) -> int:
