@@ -1,4 +1,4 @@
-"""Transfer's control videos. They may be long, so they are read a chunk at a time."""
+"""Transfer's control videos: given, or computed from the input video."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,43 +10,12 @@ from torch import Tensor
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media import filters
-from cosmos3.media.pixels import Frame, cover, frame_size, stretch, to_bytes
-from cosmos3.media.read import read_image, video_frames, video_timing
+from cosmos3.media.pixels import Frame, to_bytes
+from cosmos3.pipelines.footage import Footage
 from cosmos3.request.hints import COMPUTABLE_HINTS, BlurHint, EdgeHint, Hint
-from cosmos3.request.layers import media_kind
 from cosmos3.request.schema import Request
 from cosmos3.request.sizes import SIZES, nearest_aspect_ratio
-from cosmos3.request.types import FRAME_STRIDE
-
-
-@dataclass(frozen=True)
-class Footage:
-    source: str | Sequence[Frame]  # A video file, or the frames themselves.
-    length: int
-    size: tuple[int, int]
-    fps: float | None = None
-
-    @classmethod
-    def of(cls, source: str | Sequence[Frame], limit: int) -> "Footage":
-        if isinstance(source, str) and media_kind(source) == "image":
-            source = [read_image(source)]
-        if not isinstance(source, str):
-            return cls(source, min(len(source), limit), frame_size(source[0]))
-        timing = video_timing(source)
-        length = min(len(timing.shown), limit)
-        (last,) = video_frames(source, slice(length - 1, length))  # Shows that all before it can be decoded.
-        return cls(source, length, frame_size(last), timing.fps)
-
-    def pixels(self, indexes: Sequence[int], request: Request) -> Tensor:
-        """These frames at the request's size, in [-1, 1]. Past its end, the footage runs back and forth."""
-        played = mirrored(range(self.length), max(indexes) + 1)
-        indexes = [played[index] for index in indexes]
-        part, fit = slice(min(indexes), max(indexes) + 1), stretch if request.video_fit == "stretch" else cover
-        if isinstance(self.source, str):
-            pixels = torch.cat([fit([frame], *request.size) for frame in video_frames(self.source, part)])
-        else:
-            pixels = fit(self.source[part], *request.size)
-        return pixels[[index - part.start for index in indexes]]
+from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
 
 
 @dataclass(frozen=True)
@@ -63,14 +32,6 @@ class Controls:
         return torch.from_numpy(computed).permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def mirrored(indexes: Sequence[int], length: int) -> list[int]:
-    """Lengthen a clip by playing it backwards from its last frame, as often as it takes."""
-    played = list(indexes)
-    while len(played) < length:
-        played += played[:0:-1] or played
-    return played[:length]
-
-
 def read_controls(
     request: Request, frames: Sequence[Frame] | None, in_memory: Mapping[str, Sequence[Frame]]
 ) -> tuple[Request, Controls]:
@@ -84,6 +45,8 @@ def read_controls(
     controls = Controls(Footage.of(source, request.max_frames) if source else None, given)
     first = given.get(next(iter(sources)), controls.input)
     assert first is not None
+    if first.total > first.length >= MAX_FRAMES - 1:  # The limit, or the default of max_frames.
+        warn(f"{request.name}: transfer follows only the first {first.length} of its {first.total} frames. Split it.")
     for name, footage in given.items():
         if footage.length < first.length:
             warn(f"{request.name}: {name} has {footage.length} frames of {first.length}, so it runs back and forth.")

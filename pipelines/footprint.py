@@ -78,7 +78,8 @@ class Footprint:
         codecs = 2 * (encoder + self._vae_parameters(True))
         codecs += self.request.enable_sound * SOUND_PARAMETERS * self.placement.codec_dtype.itemsize
         keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        latents = SOLVER_COPIES * 4 * config.latent_channel * math.prod(self.latent_grid)
+        finished = 2 * (self.request.num_chunks - 1) if self.on_cpu else 0  # On the host, and again when joined.
+        latents = (SOLVER_COPIES + finished) * 4 * config.latent_channel * math.prod(self.latent_grid)
         return (
             OVERHEAD[self.placement.device.type]
             + heads

@@ -1,5 +1,6 @@
 """What a request needs that a file cannot hold: pixels, actions, and the caller's own objects."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,18 +9,20 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import read_adapters
-from cosmos3.errors import warn
+from cosmos3.errors import InputError, warn
 from cosmos3.media.pixels import Frame, frame_size
-from cosmos3.media.read import read_image, read_video
+from cosmos3.media.read import MAX_HELD_PIXELS, read_image, read_video
 from cosmos3.media.sound import read_sound
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.actions import ActionScale, checked_rows, read_actions, read_scale
 from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.controls import Controls, read_controls
+from cosmos3.pipelines.footage import Footage
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.request.layers import media_kind
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sizes import edit_size
+from cosmos3.request.types import MAX_FRAMES
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Inputs:
     sound: Tensor | None = None  # [channels, samples]
     action_scale: ActionScale | None = None
     controls: Controls | None = None
+    episode: Footage | None = None  # The video that inverse dynamics labels. `frames` holds its first window.
 
 
 def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None = None) -> tuple[Request, Inputs]:
@@ -50,7 +54,9 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
     if request.hints:
         request, controls = read_controls(request, inputs.frames, inputs.control_videos)
         return request, replace(inputs, controls=controls)
-    if (path := request.vision_path) is not None:
+    if request.mode == "inverse_dynamics":
+        request, inputs = _read_episode(request, inputs)
+    elif (path := request.vision_path) is not None:
         if media_kind(path) == "image":
             inputs = replace(inputs, frames=[read_image(path)])
         else:
@@ -72,8 +78,27 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
 def frames_needed(request: Request) -> int:
     """The VAE is causal, so frames past the last clean latent are never read. Action modes start from one."""
     if request.mode == "inverse_dynamics":
-        return request.num_frames
+        return request.chunk_frames
     return FRAMES_PER_LATENT * max(request.condition_frame_indexes_vision, default=0) + 1
+
+
+def _read_episode(request: Request, inputs: Inputs) -> tuple[Request, Inputs]:
+    source, window = request.vision_path or inputs.frames, request.chunk_frames
+    assert source is not None
+    video, name = Footage.of(source, request.max_frames or request.num_frames), request.vision_path or request.name
+    # An action lies between two frames. A `num_frames` that was asked for is made up, but only to one window.
+    count = max(video.length, 2 if request.max_frames else min(request.num_frames, window))
+    if min(video.length, window) * math.prod(video.size) > MAX_HELD_PIXELS:
+        raise InputError(f"{name}: {window} frames are over the limit of {MAX_HELD_PIXELS:,} pixels. Scale it down.")
+    if video.total > video.length:
+        fix = "Split it" if video.length == MAX_FRAMES else "For all, leave num_frames and max_frames unset"
+        warn(f"{name}: only the first {video.length} of its {video.total} frames are labelled. {fix}.")
+    elif video.length < window:
+        warn(f"{name}: has {video.length} frame(s), but {window} are needed, so its last frame is repeated.")
+    if request.action_state is not None and count > window:
+        warn(f"{request.name}: action_state describes the first frame, so only the first window is given it.")
+    request = request.model_copy(update={"num_frames": count, "max_frames": None})
+    return request, replace(inputs, frames=list(video.frames(slice(window))), episode=video)
 
 
 def _read_action_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:

@@ -22,7 +22,7 @@ EXPECTED = {
     "transfer_edge.json": ("video2video", 50, 3, 10, None, 30, None, None),
     "action_forward_dynamics_av.json": ("forward_dynamics", 30, 1, 10, 61, 10, None, None),
     "action_forward_dynamics_camera.json": ("forward_dynamics", 30, 1, 5, 61, 30, None, None),
-    "action_inverse_dynamics_robot.json": ("inverse_dynamics", 30, 1, 10, 17, 5, None, None),
+    "action_inverse_dynamics_robot.json": ("inverse_dynamics", 30, 1, 10, None, 5, None, None),
     "action_policy_robot.json": ("policy", 30, 1, 10, 17, 5, None, None),
     "action_policy_batch.jsonl": ("policy", 30, 1, 10, 61, 10, None, None),
 }

@@ -125,7 +125,7 @@ def test_a_device_without_the_matmul_cannot_tune(checkpoints, cli, samples, monk
 
 
 def test_inverse_dynamics_is_tuned_by_its_actions_and_warns_of_the_psnr(cli, tmp_path):
-    assert cli("generate", "--prompt", "A red ball falls.", "--steps", 2, "-o", "seen.mp4").code == 0
+    assert cli("generate", "--prompt", "A red ball falls.", "--steps=2", "--num-frames=21", "-o", "seen.mp4").code == 0
     sample = {"mode": "inverse_dynamics", "vision_path": "seen.mp4", "domain_name": "pusht", "image_size": 256}
     (tmp_path / "sample.json").write_text(json.dumps(sample | {"prompt": "A red ball falls."}))
     finished = cli("tune", "-i", "sample.json", "--steps", 4, "--a16-steps", 1, "-o", "policy.yaml")

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.media.atomic import write_text
     from cosmos3.quant.formats import runs_natively
     from cosmos3.quant.tuned import write_policy
+    from cosmos3.request.rules.action import first_window
     from cosmos3.request.schema import SPEEDUP_FIELDS
     from cosmos3.tools.tune import Tuner
 
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             )
 
     progress = args.output.with_name(f"{args.output.name}.progress")
-    tuner = Tuner(*setup.load(), setup.requests, progress)
+    tuner = Tuner(*setup.load(), [first_window(request) for request in setup.requests], progress)
     tuned = tuner.for_quality(args.min_psnr) if args.a16_steps is None else tuner.for_steps(args.a16_steps)
     tuner.bar.close()
     config = write_policy(tuned.policy) | first.speedups

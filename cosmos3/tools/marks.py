@@ -24,6 +24,7 @@ from cosmos3.request.documents import parse_json, read_text
 from cosmos3.request.files import Sample
 from cosmos3.request.layers import is_url
 from cosmos3.request.resolve import media_kind
+from cosmos3.request.rules.action import first_window
 from cosmos3.request.schema import Request
 from cosmos3.tools.metrics import psnr
 from cosmos3.tools.proof import Check
@@ -41,6 +42,7 @@ class PassMarks:
     @classmethod
     def of(cls, sample: Sample, request: Request) -> "PassMarks":
         """Check all that scoring will need."""
+        request = first_window(request)  # The marks are for one chunk.
         source, folder = sample.layer.source, sample.file.parent if sample.file else Path()
         psnr_min = _mark(request, "golden_psnr_min", ("forward_dynamics", "policy"), source)
         mse_max = _mark(request, "golden_mse_max", ("inverse_dynamics", "policy"), source)

@@ -4,7 +4,7 @@ from cosmos3.checkpoint.load import Model
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes import action, edit, scene, transfer
 from cosmos3.pipelines.modes.task import Mode, Task
-from cosmos3.request.schema import ACTION_MODES, Request
+from cosmos3.request.schema import Request
 
 MODES = {
     "text2image": Mode(scene.from_text),
@@ -13,7 +13,9 @@ MODES = {
     "image2video": Mode(scene.from_frames),
     "video2video": Mode(scene.from_frames),
     "audio_image2video": Mode(scene.from_frames),
-    **dict.fromkeys(ACTION_MODES, Mode(action.from_observation)),
+    "forward_dynamics": Mode(action.from_observation),
+    "policy": Mode(action.from_observation),
+    "inverse_dynamics": Mode(action.from_observation, action.next_window, action.join_frames, action.join_actions),
     "transfer": Mode(transfer.first_chunk, transfer.next_chunk, transfer.join_frames),
 }
 

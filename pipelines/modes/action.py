@@ -1,14 +1,17 @@
 """Robot actions: forward dynamics (actions in), inverse dynamics (video in) and policy (one frame in)."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
-from cosmos3.media.pixels import frame_size, repeat_last, stretch
+from cosmos3.media.pixels import Frame, frame_size, repeat_last, stretch
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.inputs import Inputs, frames_needed
-from cosmos3.pipelines.modes.task import Task, given_clip
+from cosmos3.pipelines.modes.task import Frames, Task, given_clip
 from cosmos3.pipelines.prompts import action_texts
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.schema import Request
@@ -16,9 +19,45 @@ from cosmos3.request.schema import Request
 
 def from_observation(model: Model, request: Request, inputs: Inputs) -> Task:
     assert inputs.frames is not None
+    return _chunk(model, request, inputs, inputs.frames)
+
+
+def next_window(model: Model, request: Request, inputs: Inputs, index: int, _: Frames) -> Task:
+    """Inverse dynamics labels each window of a long video on its own."""
+    assert inputs.episode is not None
+    start = _window_start(request, index)
+    frames = list(inputs.episode.frames(slice(start, start + request.chunk_frames)))
+    return _chunk(model, request.model_copy(update={"action_state": None}), inputs, frames)
+
+
+def join_frames(request: Request, _: Inputs, windows: Iterable[Frames]) -> Frames:
+    done = 0
+    for index, parts in enumerate(windows):
+        position = _window_start(request, index)
+        for part in parts:
+            if len(new := part[done - position : request.num_frames - position]):
+                yield new
+                done += len(new)
+            if (position := position + len(part)) >= request.num_frames:
+                break
+
+
+def join_actions(request: Request, windows: Sequence[Tensor]) -> Tensor:
+    new = [rows[index * request.chunk_stride - _window_start(request, index) :] for index, rows in enumerate(windows)]
+    return torch.cat(new)[: request.num_frames - 1]
+
+
+def _window_start(request: Request, index: int) -> int:
+    """The last window is moved back to end with the video: padding would show the model a sudden stop."""
+    return max(min(index * request.chunk_stride, request.num_frames - request.chunk_frames), 0)
+
+
+def _chunk(model: Model, request: Request, inputs: Inputs, frames: Sequence[Frame]) -> Task:
+    request = request.model_copy(update={"num_frames": request.chunk_frames})  # The caption describes one chunk.
+    assert inputs.frames is not None
     canvas = fit_canvas(request, frame_size(inputs.frames[0]), model.checkpoint.profile.pixels_per_latent)
     count = frames_needed(request)
-    pixels = repeat_last(stretch(inputs.frames[:count], *canvas.source), count)
+    pixels = repeat_last(stretch(frames[:count], *canvas.source), count)
     if canvas.content != canvas.source:
         pixels = F.interpolate(pixels, canvas.content, mode="bicubic", antialias=True)
         if request.video_fit == "crop":  # The framework resizes in 8 bits.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.load import Model
 from cosmos3.model.streams import FRAMES_PER_LATENT
-from cosmos3.pipelines.controls import mirrored
+from cosmos3.pipelines.footage import mirrored
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes.task import Frames, Task, given_clip, vision_stream
 from cosmos3.pipelines.prompts import transfer_texts

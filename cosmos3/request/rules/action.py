@@ -4,7 +4,8 @@ from cosmos3.errors import suggest
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.rules.draft import Draft
 from cosmos3.request.rules.scene import CLEAN_FRAMES
-from cosmos3.request.types import FRAME_STRIDE
+from cosmos3.request.schema import Request
+from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
 
 ACTION_FIELDS = (
     *("domain_name", "action_path", "actions", "action_state", "action_stats_path", "action_normalization"),
@@ -19,9 +20,7 @@ def resolve_action(draft: Draft) -> None:
     if chunk % FRAME_STRIDE:
         nearest = chunk + -chunk % FRAME_STRIDE
         raise draft.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
-    if draft.given.fields.get("num_frames", chunk + 1) != chunk + 1:
-        draft.drop(["num_frames"], f"in {mode}, which makes action_chunk_size + 1 frames")
-    fields["num_frames"] = chunk + 1
+    _resolve_length(draft, chunk + 1)
     draft.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
     draft.drop([CLEAN_FRAMES, "condition_video_keep", *TEMPLATES], f"in {mode}")
     draft.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
@@ -35,6 +34,28 @@ def resolve_action(draft: Draft) -> None:
         fields.setdefault("action_normalization", "quantile")
     elif "action_normalization" in fields:
         raise draft.error("action_normalization", "needs the statistics. Set action_stats_path, or remove it.")
+
+
+def first_window(request: Request) -> Request:
+    """Inverse dynamics on one chunk, however long its video is. Other requests stay as they are."""
+    if request.mode != "inverse_dynamics":
+        return request
+    return request.model_copy(update={"num_frames": request.chunk_frames, "max_frames": None})
+
+
+def _resolve_length(draft: Draft, window: int) -> None:
+    """With `max_frames`, the video will decide. A run record holds `num_frames` alone."""
+    fields, asked = draft.fields, draft.given.fields.get("num_frames")
+    if draft.mode != "inverse_dynamics":
+        if asked not in (None, window):
+            draft.drop(["num_frames"], f"in {draft.mode}, which makes action_chunk_size + 1 frames")
+    elif asked in (None, 1) or "max_frames" in fields:
+        if asked not in (None, window):
+            draft.drop(["num_frames"], "in inverse_dynamics, if it is 1 or max_frames is set")
+        fields["max_frames"] = min(fields.get("max_frames", MAX_FRAMES), MAX_FRAMES)
+    else:
+        return
+    fields["num_frames"] = window
 
 
 def _resolve_embodiment(draft: Draft) -> None:

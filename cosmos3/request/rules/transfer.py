@@ -36,6 +36,8 @@ def resolve_transfer(draft: Draft, has_input: bool) -> None:
 
 def refuse_transfer_fields(draft: Draft) -> None:
     for name in TRANSFER_FIELDS:
+        if (draft.mode, name) == ("inverse_dynamics", "max_frames"):
+            continue
         value = draft.fields.pop(name, None)
         if name in draft.given.fields and (name, value) != ("control_guidance", 1):  # Every run record holds that.
             raise draft.error(name, f"belongs to transfer, but no hint is set. Add one of {', '.join(HINTS)}.")

@@ -1,0 +1,55 @@
+"""An input video that may be long, and so is read a chunk at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cosmos3.media.pixels import Frame, cover, frame_size, stretch
+from cosmos3.media.read import read_image, video_frames, video_timing
+from cosmos3.request.layers import media_kind
+from cosmos3.request.schema import Request
+
+
+@dataclass(frozen=True)
+class Footage:
+    source: str | Sequence[Frame]  # A video file, or the frames themselves.
+    length: int  # Of the part that is used.
+    total: int
+    size: tuple[int, int]
+    fps: float | None = None
+
+    @classmethod
+    def of(cls, source: str | Sequence[Frame], limit: int) -> "Footage":
+        if isinstance(source, str) and media_kind(source) == "image":
+            source = [read_image(source)]
+        if not isinstance(source, str):
+            return cls(source, min(len(source), limit), len(source), frame_size(source[0]))
+        timing = video_timing(source)
+        length = min(len(timing.shown), limit)
+        (last,) = video_frames(source, slice(length - 1, length))  # Shows that all before it can be decoded.
+        return cls(source, length, len(timing.shown), frame_size(last), timing.fps)
+
+    def frames(self, part: slice) -> Iterator[Frame]:
+        part = slice(*part.indices(self.length))
+        return video_frames(self.source, part) if isinstance(self.source, str) else iter(self.source[part])
+
+    def pixels(self, indexes: Sequence[int], request: Request) -> Tensor:
+        """These frames at the request's size, in [-1, 1]. Past its end, the footage runs back and forth."""
+        played = mirrored(range(self.length), max(indexes) + 1)
+        indexes = [played[index] for index in indexes]
+        part, fit = slice(min(indexes), max(indexes) + 1), stretch if request.video_fit == "stretch" else cover
+        if isinstance(self.source, str):
+            pixels = torch.cat([fit([frame], *request.size) for frame in self.frames(part)])
+        else:
+            pixels = fit(self.source[part], *request.size)
+        return pixels[[index - part.start for index in indexes]]
+
+
+def mirrored(indexes: Sequence[int], length: int) -> list[int]:
+    """Lengthen a clip by playing it backwards from its last frame, as often as it takes."""
+    played = list(indexes)
+    while len(played) < length:
+        played += played[:0:-1] or played
+    return played[:length]
