@@ -10,6 +10,8 @@ from cosmos3.pipelines.memory import MemoryPlan
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.request.files import FORMAT_VERSION
 
+RESULTS_VERSION = 2  # Tells which of the corrections in cosmos3/tools/corrections.py a result was made with.
+
 
 def make_record(
     checkpoint: Checkpoint,
@@ -36,6 +38,7 @@ def make_record(
             **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),
             "memory_plan": memory and {key: value for key, value in vars(memory).items() if key != "peak_bytes"},
             "versions": {package: _version(package) for package in ("cosmos3", "torch")},
+            "results_version": RESULTS_VERSION,
             **run,
         },
     }

@@ -21,6 +21,7 @@ from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.files import REPORT_KEYS
 from cosmos3.request.schema import Request
+from cosmos3.tools.corrections import corrections_since
 from cosmos3.tools.planning import Plan
 
 OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
@@ -57,9 +58,13 @@ class Destination:
     def job(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Job | None":
         """What is left to do, if anything. Refuses to write where that would lose something."""
         stored = _read_record(self.record)
-        difference = self._difference(stored, plan)
+        faults = dict(corrections_since(stored, plan.record, plan.request)) if stored else {}
+        difference = self._difference(stored, plan, {name for fields in faults.values() for name in fields})
         is_stale = difference is None and stored["run"].get("input_sha256") != plan.record["run"]["input_sha256"]
-        if difference is None and not is_stale and self._is_complete(stored):
+        if difference is None and not is_stale and self._is_complete(stored) and not (faults and overwrite):
+            if faults:
+                wrong = "; ".join(faults)
+                warn(f"{self.media}: was made before a correction: {wrong}. Pass --overwrite to make it again.")
             return None
         for path in (self.media, *self.paths):
             if not file_ids([path]).isdisjoint(inputs):
@@ -68,17 +73,18 @@ class Destination:
         results = [path for path in (self.media, *self.paths) if path.exists() and _read(path, "status") != "error"]
         if results and difference is not None and not overwrite:
             raise InputError(f"{results[0]}: exists, and {difference}. Choose another output, or pass --overwrite.")
+        outdated = "its input files changed" if is_stale else "its result has been corrected" if faults else None
         # The same request may already have been saved in another format, beside the same record.
-        siblings = stored["run"]["output_sha256"] if difference is None and not is_stale else {}
-        return Job(plan.request, self, keeps_old=is_stale and not overwrite, siblings=siblings)
+        siblings = stored["run"]["output_sha256"] if difference is None and not outdated else {}
+        return Job(plan.request, self, None if overwrite else outdated, siblings)
 
-    def _difference(self, stored: dict[str, Any], plan: Plan) -> str | None:
+    def _difference(self, stored: dict[str, Any], plan: Plan, corrected: Collection[str]) -> str | None:
         """Why the files here are not this request's. New bytes in its input files do not make another request."""
         if not stored:
             return "no run record says what made it"
         planned, then, now = plan.record, stored["run"], plan.record["run"]
         moved = then.get("input_sha256") == now["input_sha256"]  # Paths may differ, if they lead to the same bytes.
-        free = (*REPORT_KEYS, *(() if moved else plan.from_media))
+        free = (*REPORT_KEYS, *corrected, *(() if moved else plan.from_media))
         for key in dict.fromkeys([*planned, *stored]):
             old, new = {key: _field(stored, key)}, {key: planned.get(key)}
             if key not in free and old != new and not (moved and _without_paths(old) == _without_paths(new)):
@@ -103,7 +109,7 @@ class Destination:
 class Job:
     request: Request
     destination: Destination
-    keeps_old: bool  # Its input files changed. The old result can no longer be made again, so it is set aside.
+    outdated: str | None  # Why the old result can no longer be made again, and so is set aside.
     siblings: dict[str, str]
 
     def write(
@@ -124,7 +130,7 @@ class Job:
             if to.summary is not None:
                 outputs = [{"content": content, "files": [path.name for path in clips]}]
                 _dump(_summary(record, "success", None, None, outputs), scratch[to.summary])
-            if self.keeps_old:
+            if self.outdated:
                 self._set_aside()
 
     def write_failure(self, message: str, error: BaseException) -> None:
@@ -141,7 +147,7 @@ class Job:
             with atomic(record.with_stem(record.stem + tag)) as scratch:
                 shutil.copyfile(record, scratch)
             kept = media.replace(media.with_stem(media.stem + tag))
-            warn(f"{self.request.name}: its input files changed, so it was made again. The old result is {kept}.")
+            warn(f"{self.request.name}: {self.outdated}, so it was made again. The old result is {kept}.")
 
 
 def names_a_file(output: Path) -> bool:
