@@ -213,8 +213,9 @@ def test_a_phone_video_is_turned_upright(tmp_path, degrees):
         (("-vf", "scale=out_color_matrix=bt709", "-colorspace", "bt709", "-pix_fmt", "yuv420p"), (48, 32)),
         (("-pix_fmt", "yuvj420p"), (48, 32)),
         (("-pix_fmt", "yuv420p10le"), (48, 32)),
+        (("-bsf:v", "h264_metadata=transfer_characteristics=9"), (48, 32)),
     ],
-    ids=["odd size", "wide pixels", "BT.709", "full range", "10 bits"],
+    ids=["odd size", "wide pixels", "BT.709", "full range", "10 bits", "log curve"],
 )
 def test_a_video_keeps_its_shape_and_colours(tmp_path, options, size):
     (frame,) = read_video(save_video(tmp_path / "a.mp4", [QUARTERS], *options), 1)

@@ -1,7 +1,8 @@
 """Fitting frames to the model's canvas. Results are float32 `[frames, 3, height, width]` in [-1, 1]."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,21 +10,27 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cosmos3.errors import InputError
-from cosmos3.media.read import as_viewed
+from cosmos3.errors import InputError, warn
+from cosmos3.media.colour import as_viewed
 
 # As in diffusers: arrays are [height, width, 3] and tensors [3, height, width].
 Frame = Image.Image | np.ndarray | Tensor
+# Resizing and sharpening overshoot a range, so a clip has to leave [0, 1] by far before it is taken for another.
+SIGNED_BELOW, LEVELS_ABOVE = -0.25, 8.0
 
 
 def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
-    """Split an image or a clip, in any form that diffusers takes, into frames."""
+    """Split an image or a clip, in any form that diffusers takes, into frames. Floats come back in [0, 1]."""
+    return _in_unit_range(_split(media, name), name)
+
+
+def _split(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
     if isinstance(media, Image.Image) or (isinstance(media, np.ndarray | Tensor) and media.ndim == 3):
         rgb = isinstance(media, Image.Image) or media.shape[0 if isinstance(media, Tensor) else 2] == 3
         if rgb and min(frame_size(media)) > 0:
-            return [as_viewed(media) if isinstance(media, Image.Image) else media]
+            return [as_viewed(media, name) if isinstance(media, Image.Image) else media]
     elif (isinstance(media, list | tuple) or getattr(media, "ndim", 0) > 3) and len(media):
-        return [frame for part in media for frame in as_frames(part, name)]
+        return [frame for part in media for frame in _split(part, name)]
     raise InputError(
         f"{name} is a {type(media).__name__} of shape {tuple(getattr(media, 'shape', ()))}. Give a path, PIL images, "
         "arrays [height, width, 3] or tensors [3, height, width]."
@@ -39,10 +46,10 @@ def frame_size(frame: Frame) -> tuple[int, int]:
 
 def cover(frames: Sequence[Frame], height: int, width: int) -> Tensor:
     """Scale to cover the canvas, crop the middle, and round to 8 bits."""
-    pixels = _levels(frames)
-    scale = max(height / pixels.shape[2], width / pixels.shape[3])
-    rows, columns = math.ceil(scale * pixels.shape[2]), math.ceil(scale * pixels.shape[3])
-    pixels = F.interpolate(pixels, (rows, columns), mode="bilinear", antialias=True)
+    size = frame_size(frames[0])
+    scale = max(height / size[0], width / size[1])
+    rows, columns = math.ceil(scale * size[0]), math.ceil(scale * size[1])
+    pixels = _resized(frames, (rows, columns), mode="bilinear", antialias=True)
     top, left = round((rows - height) / 2), round((columns - width) / 2)
     return pixels[..., top : top + height, left : left + width].round().clamp(0, 255) / 127.5 - 1
 
@@ -52,7 +59,7 @@ def stretch(frames: Sequence[Frame], height: int, width: int) -> Tensor:
     resized = [
         f.resize((width, height), Image.Resampling.BILINEAR) if isinstance(f, Image.Image) else f for f in frames
     ]
-    return F.interpolate(_levels(resized), (height, width)) / 127.5 - 1
+    return _resized(resized, (height, width)) / 127.5 - 1
 
 
 def repeat_last(pixels: Tensor, count: int) -> Tensor:
@@ -64,15 +71,51 @@ def to_bytes(frames: Tensor) -> np.ndarray:
     return (frames * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
-def _levels(frames: Sequence[Frame]) -> Tensor:
-    """From 0 to 255. Floats may come in [0, 1], [-1, 1] or [0, 255]; the whole clip's range tells which."""
-    arrays = [np.array(frame.convert("RGB")) if isinstance(frame, Image.Image) else frame for frame in frames]
-    tensors = [a.cpu() if isinstance(a, Tensor) else torch.from_numpy(a.copy()).permute(2, 0, 1) for a in arrays]
-    if len({tensor.shape for tensor in tensors}) > 1:
+def _resized(frames: Sequence[Frame], size: tuple[int, int], **options: Any) -> Tensor:
+    """From 0 to 255. Only one channel of one frame is ever held as floats at its full size."""
+    if len({frame_size(frame) for frame in frames}) > 1:
         raise InputError("The frames of the conditioning video differ in size. Resize them to one size.")
-    pixels = torch.stack(tensors)
-    if not pixels.is_floating_point():
-        return pixels.float() / (257 if pixels.dtype == torch.uint16 else 1)
-    if not (pixels := pixels.float()).isfinite().all():
-        raise InputError("The conditioning frames hold values that are not finite. Give pixels in [0, 1].")
-    return (pixels + 1) * 127.5 if pixels.min() < 0 else pixels * 255 if pixels.max() <= 1 else pixels
+    planes = (plane for frame in _in_unit_range(frames, "The conditioning input") for plane in _planes(frame))
+    return torch.cat([F.interpolate(plane[None, None], size, **options) for plane in planes]).view(-1, 3, *size)
+
+
+def _planes(frame: Frame) -> Iterator[Tensor]:
+    frame = frame.convert("RGB") if isinstance(frame, Image.Image) and frame.mode != "RGB" else frame
+    for channel in range(3):
+        if isinstance(frame, Tensor):
+            plane = frame[channel].cpu()
+        else:
+            array = frame.getchannel(channel) if isinstance(frame, Image.Image) else frame[..., channel]
+            plane = torch.from_numpy(np.array(array))
+        if plane.is_floating_point() or plane.dtype == torch.bool:
+            yield plane.float() * 255
+        else:
+            yield plane.float() / 257 if plane.dtype == torch.uint16 else plane.float()
+
+
+def _in_unit_range(frames: Sequence[Frame], name: str) -> list[Frame]:
+    """Floats may come in [0, 1], [-1, 1] or [0, 255]; the whole clip's range tells which."""
+    floats: dict[int, Any] = {index: frame for index, frame in enumerate(frames) if _holds_floats(frame)}
+    extremes = [extreme.item() for frame in floats.values() for extreme in (frame.min(), frame.max())] or [0]
+    if not all(map(math.isfinite, extremes)):
+        raise InputError(f"{name} holds values that are not finite. Give pixels in [0, 1].")
+    low, high = min(extremes), max(extremes)
+    if low >= 0 and high <= 1:
+        return list(frames)
+    black, white = (0, 255) if high > LEVELS_ABOVE else (-1, 1) if low < SIGNED_BELOW else (0, 1)
+    nearly_black = LEVELS_ABOVE < high < 32
+    if nearly_black or max(black - low, high - white) > (white - black) / 255:
+        warn(
+            f"{name} holds values from {low:.3g} to {high:.3g}, which are taken for [{black}, {white}] and clipped "
+            "to it. Give pixels in [0, 1], or as uint8."
+        )
+    for index, frame in floats.items():
+        wide = frame.float() if isinstance(frame, Tensor) else frame.astype(np.float32)
+        floats[index] = ((wide - black) / (white - black)).clip(0, 1)
+    return [floats.get(index, frame) for index, frame in enumerate(frames)]
+
+
+def _holds_floats(frame: Frame) -> bool:
+    if isinstance(frame, Image.Image):
+        return False
+    return frame.is_floating_point() if isinstance(frame, Tensor) else frame.dtype.kind == "f"

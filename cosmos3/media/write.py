@@ -11,10 +11,11 @@ from typing import IO
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange
 from PIL import Image
 
 from cosmos3.errors import InputError
+from cosmos3.media.colour import as_yuv
 
 STILL_SUFFIXES = (".png", ".jpg", ".jpeg")
 SUFFIXES = (".mp4", ".gif", *STILL_SUFFIXES)
@@ -73,8 +74,9 @@ def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:
     with av.open(str(path), "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
         # Quality 10 stops short of lossless, which needs an H.264 profile that browsers do not play.
         # With AVX-512, x264's own macroblock tree reads unwritten memory, so equal frames would give unequal files.
-        options = {"crf": str(42 - 3 * clip.video_quality), "x264-params": "cpu-independent=1"}
-        video = container.add_stream("libx264", Fraction(clip.fps).limit_denominator(1001), options)
+        # Unless told that chroma lies between the pixels, a decoder shifts the colours by half a pixel.
+        options = {"crf": str(42 - 3 * clip.video_quality), "x264-params": "cpu-independent=1:chromaloc=1"}
+        video = container.add_stream("libx264", rate := Fraction(clip.fps).limit_denominator(1001), options)
         video.pix_fmt, context = "yuv420p", video.codec_context
         context.colorspace = context.color_primaries = context.color_trc = BT709
         context.color_range = ColorRange.MPEG
@@ -85,7 +87,9 @@ def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:
         for index, pixels in enumerate(frames):
             if index == 0:
                 video.height, video.width = pixels.shape[:2]
-            container.mux(video.encode(_as_yuv(pixels)))
+            frame = as_yuv(pixels, "yuv420p")
+            frame.pts, frame.time_base = index, 1 / rate
+            container.mux(video.encode(frame))
             if sound is not None:  # Each frame brings its own stretch of sound, so the two end together.
                 start, end = (round(edge / clip.fps * sound.rate) for edge in (index, index + 1))
                 if (samples := np.ascontiguousarray(sound.samples[:, start:end])).size:
@@ -93,9 +97,3 @@ def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:
                     track.sample_rate, track.pts, track.time_base = sound.rate, start, Fraction(1, sound.rate)
                     container.mux(audio.encode(track))
         container.mux([*video.encode(), *(audio.encode() if sound is not None else ())])
-
-
-def _as_yuv(pixels: np.ndarray) -> av.VideoFrame:
-    return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
-        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-    )
