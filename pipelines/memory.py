@@ -6,6 +6,7 @@ from itertools import accumulate
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.errors import InputError
+from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.request.schema import Request
 from cosmos3.split.generator import check_layout
@@ -33,6 +34,7 @@ class MemoryPlan:
 def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
     """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
     check_layout(placement.layout, checkpoint.model)
+    AttentionSchedule.planned(checkpoint, placement, request)  # Every entry point comes here before weights load.
     text = len(request.prompt) + len(request.negative_prompt) * (request.guidance_scale != 1)
     need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128)
     budget, kind = placement.budget(), placement.device.type

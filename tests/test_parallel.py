@@ -310,3 +310,11 @@ def test_a_bad_layout_is_refused(cli, variants, flags, message):
 def test_python_refuses_a_layout_without_its_ranks(variants):
     with pytest.raises(InputError, match="takes 4 processes, not 1"):
         Cosmos3Pipeline.from_pretrained(variants["dense"], parallel={"guidance": 2, "tensor": 2})
+
+
+@pytest.mark.parametrize("scheme", ["sequence=2", "tensor=2"])
+def test_sparse_attention_keeps_the_same_blocks_on_every_rank(two, compare, variants, scheme):
+    call = T2V | {"height": 512, "width": 512, "num_frames": 33, "num_inference_steps": 1, "guidance_scale": 1.0}
+    ours, alone = compare(two, variants["dense"], scheme, call | {"sparse_attention": True})
+    dense, _ = compare(two, variants["dense"], scheme, call)
+    assert relative_l2(ours.latents, alone.latents) < relative_l2(ours.latents, dense.latents) / 10

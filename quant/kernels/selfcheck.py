@@ -118,11 +118,15 @@ def find_fault(variant: Variant, device: torch.device, rows: int = ROWS) -> str 
     with torch.device("cpu"):
         args = probe(variant, rows)
         expected = reference(variant.op)(*args)
+    return fault_of(lambda: difference(variant.kernel()(*moved(args, device)), expected))
+
+
+def fault_of(compare: Callable[[], str | None]) -> str | None:
+    """The difference that `compare` finds in a kernel's result, or the error that it raises."""
     try:
-        result = variant.kernel()(*moved(args, device))
+        return compare()
     except torch.OutOfMemoryError:
         raise  # That says nothing about the kernel.
     except Exception as error:  # Triton's compiler, assembler and launcher share no class of error.
         last_line = str(error).strip().rpartition("\n")[2]
         return f"{type(error).__name__}: {last_line}"
-    return difference(result, expected)

@@ -1,14 +1,16 @@
 """The attention of one guidance branch in one block."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cosmos3.model.attention.controls import attend_by_control
-from cosmos3.model.attention.dense import attention
+from cosmos3.model.attention.backends import dense_attention
+from cosmos3.model.attention.controls import attend_by_control, spans_of_pair
 from cosmos3.model.attention.int8 import attention_8bit
 from cosmos3.model.attention.plan import BlockAttention
+from cosmos3.model.attention.sparse import sparse_attention_
 
 
 class Context(NamedTuple):
@@ -22,6 +24,10 @@ class Context(NamedTuple):
 
 
 def attend_branch(method: BlockAttention, context: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """It may overwrite `q`."""
     keys, values = torch.cat((context.keys, k)), torch.cat((context.values, v))
-    attend = attention_8bit if method.in_8_bits else attention
+    attend = attention_8bit if method.in_8_bits else dense_attention(method.backend)
+    if method.is_sparse:
+        exact = spans_of_pair(context.exact, len(q), len(context.control_weights))
+        attend = partial(sparse_attention_, exact=exact, dense=attend)
     return attend_by_control(attend, q, keys, values, context.control_weights)

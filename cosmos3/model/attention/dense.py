@@ -1,7 +1,7 @@
 """Exact attention through torch's SDPA."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,6 +11,8 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cosmos3.quant.formats import cpu_has_fast_bfloat16
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Each names all of them, so that another thread's attention, which sees the list too, loses no backend.
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -65,17 +67,23 @@ def attention_backend(device: torch.device) -> str:
         return "torch SDPA"
     if not torch.cuda.is_available():
         return "unknown: no CUDA device is visible"
-    q, kv = (torch.empty(1, heads, 256, 128, dtype=torch.bfloat16, device=device) for heads in (32, 8))
-    with sdpa_priority(avoid_cudnn=False):
-        return f"torch SDPA ({_grouped_backend(q, kv, kv, False, False) or 'neither cuDNN nor FlashAttention'})"
+    q, kv = (torch.empty(256, heads, 128, dtype=torch.bfloat16, device=device) for heads in (32, 8))
+    return f"torch SDPA ({grouped_backend(q, kv, kv) or 'neither cudnn nor flash'})"
+
+
+def grouped_backend(q: Tensor, k: Tensor, v: Tensor, avoid_cudnn: bool = False) -> str | None:
+    """Which of "cudnn" and "flash" `attention` would run on these, if either."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    with sdpa_priority(avoid_cudnn):
+        return _grouped_backend(q, k, v, False, avoid_cudnn)
 
 
 def _grouped_backend(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) -> str | None:
     """The first backend that can run these and reads grouped keys and values in place."""
     params = cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
     if not avoid_cudnn and cuda.can_use_cudnn_attention(params):
-        return "cuDNN"
-    return "FlashAttention" if cuda.can_use_flash_attention(params) else None
+        return "cudnn"
+    return "flash" if cuda.can_use_flash_attention(params) else None
 
 
 def _on_gpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) -> Tensor:  # [1, heads, tokens, dim]

@@ -1,0 +1,22 @@
+"""Time a call on a GPU, to choose between kernels at first use."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+BATCHES, CALLS = 3, 4
+
+
+def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
+    """The best of a few batches, after one call that compiles. Launch time counts where it outlasts the kernel."""
+    call()
+    batches = []
+    for _ in range(BATCHES):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        torch.cuda.synchronize(device)
+        batches.append(time.perf_counter() - start)
+    return min(batches) / CALLS
