@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
+from cosmos3.model.upload import upload
 from cosmos3.request.schema import Request
 
 
@@ -36,6 +37,7 @@ class Solver:
             raise
         except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
             raise InputError(f"{request.name}: the scheduler cannot run this request ({error}). Change it.") from None
+        self._sigmas = getattr(self.scheduler, "sigmas", ())  # These stay on the host.
         stochastic = "generator" in inspect.signature(self.scheduler.step).parameters
         self._options = {"generator": generator} if stochastic else {}
 
@@ -44,9 +46,12 @@ class Solver:
         return self.scheduler.timesteps
 
     def sigma(self, index: int) -> float:
-        return float(self.scheduler.sigmas[index])
+        return float(self._sigmas[index])
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
+        if type(self.scheduler) is diffusers.UniPCMultistepScheduler and self.scheduler.sigmas.device != latents.device:
+            # It would copy six of them in every step, and wait for the GPU each time.
+            self.scheduler.sigmas = upload(self.scheduler.sigmas, latents.device)
         step = self.scheduler.step
         return step(velocity[None], self.timesteps[index], latents[None], return_dict=False, **self._options)[0][0]
 

@@ -94,7 +94,7 @@ class Generator:
         streams = [(branch, stream) for branch in branches for stream in branch.streams]
         x = torch.cat([heads.embed(stream, branch.timestep) for branch, stream in streams])
         positions = torch.cat([stream.positions(branch.prompt.length, self.config) for branch, stream in streams])
-        rope = rope_at(positions.to(x.device), self.config)
+        rope = rope_at(positions, self.config)
         x = self.run_blocks(x, rope, [branch.contexts(self.config) for branch in branches], plan, chunk_rows, lora)
         outputs = iter(x.split([tokens for branch in branches for tokens in branch.token_counts(self.config)]))
         return [[heads.velocity(stream, next(outputs)) for stream in branch.streams] for branch in branches]

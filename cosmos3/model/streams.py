@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.upload import upload
 
 FRAMES_PER_LATENT = 4
 TIME_AXIS = {"vision": 2, "sound": 1, "action": 0}
@@ -37,8 +39,8 @@ class Stream:
     def is_given(self) -> bool:
         return len(self.clean) == self.length
 
-    def noisy_steps(self) -> Tensor:  # [time] bool
-        return torch.tensor([step not in self.clean for step in range(self.length)], device=self.latents.device)
+    def noisy_steps(self) -> Tensor:  # [time] bool, not to be changed
+        return _noisy_steps(self.length, self.clean, self.latents.device)
 
     def noisy_mask(self) -> Tensor:
         """True where the latents are denoised; it broadcasts against them."""
@@ -72,18 +74,40 @@ class Stream:
         patches = torch.einsum("thwpqc->cthpwq", tokens.view(time, rows, columns, patch, patch, -1))
         return patches.reshape(1, -1, time, rows * patch, columns * patch)[..., :height, :width]
 
-    def positions(self, prompt_length: int, config: ModelConfig) -> Tensor:  # [tokens, 3] float32
+    def positions(self, prompt_length: int, config: ModelConfig) -> Tensor:  # [tokens, 3] float32, not to be changed
         """Streams share one clock, which starts a fixed margin after the prompt."""
-        origin = prompt_length + config.unified_3d_mrope_temporal_modality_margin
-        for _ in range(self.clips_before):
-            origin = math.ceil(self._positions_from(origin, config).max()) + 1
-        return self._positions_from(origin, config)
+        clock = self.kind, self.rate, self.first_step, self.clips_before
+        return _positions(self.grid(config), *clock, prompt_length, config, self.latents.device)
 
-    def _positions_from(self, origin: int, config: ModelConfig) -> Tensor:
-        time, rows, columns = (torch.arange(size, dtype=torch.float32) for size in self.grid(config))
-        time = time + self.first_step
-        if config.enable_fps_modulation and self.length > 1:
-            steps_per_second = self.rate / (FRAMES_PER_LATENT if self.kind == "vision" else 1)
-            time = time / steps_per_second * (config.base_fps / (1 if self.kind == "sound" else FRAMES_PER_LATENT))
+
+# Every step of a request asks for the same masks and positions, so the latest stay on the device.
+@functools.lru_cache(256)
+def _noisy_steps(length: int, clean: tuple[int, ...], device: torch.device) -> Tensor:
+    return upload(torch.tensor([step not in clean for step in range(length)], device="cpu"), device)
+
+
+@functools.lru_cache(64)
+def _positions(
+    grid: tuple[int, int, int],
+    kind: str,
+    rate: float,
+    first_step: int,
+    clips_before: int,
+    prompt_length: int,
+    config: ModelConfig,
+    device: torch.device,
+) -> Tensor:
+    time, rows, columns = (torch.arange(size, dtype=torch.float32, device="cpu") for size in grid)
+    time = time + first_step
+    if config.enable_fps_modulation and len(time) > 1:
+        steps_per_second = rate / (FRAMES_PER_LATENT if kind == "vision" else 1)
+        time = time / steps_per_second * (config.base_fps / (1 if kind == "sound" else FRAMES_PER_LATENT))
+
+    def starting_at(origin: int) -> Tensor:
         corner = 0 if config.unified_3d_mrope_reset_spatial_ids else origin
         return torch.cartesian_prod(time + origin, rows + corner, columns + corner)
+
+    origin = prompt_length + config.unified_3d_mrope_temporal_modality_margin
+    for _ in range(clips_before):
+        origin = math.ceil(starting_at(origin).max()) + 1
+    return upload(starting_at(origin), device)
