@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.engine.pool import BLOCK_TOKENS, BlockPool, Chain, Table, blocks_for
-from cosmos3.model.attention.dense import attention
+from cosmos3.model.attention.dense import attention, sdpa_priority
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV, Reasoner
@@ -158,13 +159,14 @@ def text_positions(first: int, count: int) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention for queries that are the last `len(q)` of the sequence."""
+    """Causal attention for queries that are the last `len(q)` of the sequence. Their shapes hardly ever repeat."""
     if len(q) in (1, len(k)):
-        return attention(q, k, v, causal=len(q) > 1)
+        return attention(q, k, v, causal=len(q) > 1, avoid_cudnn=True)
     # With a mask, fast kernels do not take grouped keys. So the heads of a group become more queries of one head.
     tokens, heads, _ = q.shape
     groups = heads // k.shape[1]
     mask = torch.ones(tokens, len(k), dtype=torch.bool, device=q.device).tril(len(k) - tokens).repeat(groups, 1)
     queries = q.transpose(0, 1).reshape(1, k.shape[1], groups * tokens, -1)
-    out = F.scaled_dot_product_attention(queries, k.transpose(0, 1)[None], v.transpose(0, 1)[None], mask)
+    with sdpa_priority(avoid_cudnn=True) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(queries, k.transpose(0, 1)[None], v.transpose(0, 1)[None], mask)
     return out.reshape(heads, tokens, -1).transpose(0, 1)

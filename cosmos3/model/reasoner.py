@@ -57,5 +57,5 @@ class Reasoner:
             q, k, v, shared_keys = block.before_attention(x, rope, precision.of_block(index), adapters)
             yield shared_keys, v
             each_prompt = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
-            attended = torch.cat([attention(*qkv, causal=True) for qkv in each_prompt])
+            attended = torch.cat([attention(*qkv, causal=True, avoid_cudnn=True) for qkv in each_prompt])
             x = block.after_attention(x, attended, precision.of_block(index), adapters)
