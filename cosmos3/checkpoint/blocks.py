@@ -17,9 +17,10 @@ class Blocks:
         self._resident: dict[int, Block] = {}
         self._limit = 0
 
-    @property
-    def is_resident(self) -> bool:
-        return len(self._resident) == self.count
+    def resident(self) -> list[Block]:
+        """The whole tower if all of it is on the device, else nothing."""
+        resident = self._resident
+        return [resident[index] for index in range(self.count)] if len(resident) == self.count else []
 
     @property
     def limit(self) -> int:
@@ -31,8 +32,8 @@ class Blocks:
         self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
 
     def __iter__(self) -> Iterator[Block]:
-        if len(resident := self._resident) == self.count:
-            yield from (resident[index] for index in range(self.count))
+        if resident := self.resident():
+            yield from resident
             return
         with ThreadPoolExecutor(1) as loader:
             upcoming: Future[Block] = loader.submit(self._prefetch, 0)

@@ -17,6 +17,7 @@ from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.compiled import CompiledGenerator
 from cosmos3.model.generator import Generator
+from cosmos3.model.graphs import GraphedGenerator
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.split.generator import check_layout
@@ -49,8 +50,9 @@ class Model:
             self.generator = spread = spread_generator(checkpoint, self.weights, placement)
             self.blocks["generator"] = spread.blocks
         else:
-            generator = CompiledGenerator if placement.compile else Generator
-            self.generator = generator(self.config, self.weights.heads(device, dtype), self.blocks["generator"])
+            generator = CompiledGenerator if placement.compile else GraphedGenerator
+            blocks = self.blocks["generator"]
+            self.generator = generator(self.config, self.weights.heads(device, dtype), blocks, resident=blocks.resident)
         heads = self.generator.heads
         self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
 

@@ -1,0 +1,176 @@
+"""Short passes as CUDA graphs, since Python takes longer to launch their kernels than the GPU takes to run them.
+
+A graph spans from one attention to the next. Attention stays outside, so no graph depends on a prompt.
+"""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cosmos3.errors import warn
+from cosmos3.model.attention.branch import Context
+from cosmos3.model.block import Block
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.generator import Generator, PassPlan
+from cosmos3.model.lora import Lora
+from cosmos3.model.rope import Rope
+from cosmos3.quant.precision import Precision
+
+SWITCH = "COSMOS3_CUDA_GRAPHS"  # 0 turns them off.
+MAX_TOKENS = 2048  # Above this, kernels outlast their launches, and graphs would only hold memory.
+MAX_KINDS = 16  # Of pass: a count of tokens, a precision and an adapter.
+IDLE_PASSES = 500  # A kind gives way only after so many without it, as a capture costs several passes.
+TOLERANCE = 1e-2  # Relative L2. A replay should be exact, but cuBLAS is free to sum in another order.
+
+
+class Buffers(NamedTuple):
+    """All that graphs hand on. It lies outside their memory pool, so they can share that and replay in any order."""
+
+    x: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cos: Tensor
+    sin: Tensor
+
+    @classmethod
+    @torch.inference_mode(False)  # Or only inference mode could write to them.
+    def of(cls, config: ModelConfig, x: Tensor, rope: Rope) -> "Buffers":
+        heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
+        qkv = (x.new_zeros(MAX_TOKENS, count, config.head_dim) for count in heads)
+        return cls(x.new_zeros(MAX_TOKENS, x.shape[1]), *qkv, *(y.new_zeros(MAX_TOKENS, y.shape[1]) for y in rope))
+
+
+@dataclass
+class CapturedPass:
+    buffers: Buffers
+    graphs: list[torch.cuda.CUDAGraph]  # One before each attention, and one after the last.
+    last_used: int
+
+
+@dataclass
+class Captures:
+    """The graphs of one set of blocks."""
+
+    buffers: Buffers
+    pool: "torch.cuda._POOL_HANDLE"
+    passes: dict[Hashable, CapturedPass] = field(default_factory=dict)
+
+
+@dataclass
+class GraphedGenerator(Generator):
+    """The first pass of each kind runs as usual, and its result checks the graphs that the later ones replay."""
+
+    resident: Callable[[], Sequence[Block]] = field(kw_only=True)  # All blocks if all stay on the device, else none.
+
+    def __post_init__(self) -> None:
+        # By the last block, which is the first to leave the device. Graphs read the blocks' memory, so they go with it.
+        self._captures: weakref.WeakKeyDictionary[Block, Captures] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
+        self._is_on = os.environ.get(SWITCH) != "0"
+        self._clock = 0
+
+    def run_blocks(
+        self,
+        x: Tensor,
+        rope: Rope,
+        contexts: Sequence[Sequence[Context]],
+        plan: PassPlan,
+        chunk_rows: int,
+        lora: Lora | None,
+    ) -> Tensor:
+        run = functools.partial(super().run_blocks, x, rope, contexts, plan, chunk_rows, lora)
+        if not (self._is_on and x.is_cuda and len(x) <= min(MAX_TOKENS, chunk_rows)) or torch.is_grad_enabled():
+            return run()
+        kind = len(x), plan.precision, lora and weakref.ref(lora)
+        with self._lock, torch.cuda.device(x.device):
+            self._clock += 1
+            captures = self._captures.get(blocks[-1]) if (blocks := self.resident()) else None
+            if captures and kind in captures.passes:
+                return self._replay(captures.passes[kind], x, rope, contexts, plan)
+            start, expected = x.clone(), run()  # This also loads the blocks, and compiles and checks the kernels.
+            if not (blocks := self.resident()) or _has_hooks(blocks):
+                return expected
+            try:
+                if (captures := self._captures.get(blocks[-1])) is None:
+                    captures = Captures(Buffers.of(self.config, x, rope), torch.cuda.graph_pool_handle())
+                    self._captures[blocks[-1]] = captures
+                passes = captures.passes
+                stalest = min(passes, key=lambda kind: passes[kind].last_used, default=None)
+                is_full = len(passes) == MAX_KINDS
+                if (is_full and self._clock - passes[stalest].last_used < IDLE_PASSES) or not expected.isfinite().all():
+                    return expected
+                captured = self._capture(captures, blocks, len(x), plan.precision, lora)
+                _require_close(self._replay(captured, start, rope, contexts, plan), expected)
+                passes[kind] = captured
+                if is_full:
+                    del passes[stalest]
+            except RuntimeError as error:  # CUDA's errors, and running out of memory.
+                self._is_on = False
+                self._captures.clear()
+                warn(f"CUDA graphs failed on {x.device} ({error}). Short passes run without them, more slowly.")
+            return expected
+
+    def _capture(
+        self, captures: Captures, blocks: Sequence[Block], tokens: int, precision: Precision, lora: Lora | None
+    ) -> CapturedPass:
+        x, q, k, v, cos, sin = buffers = Buffers(*(buffer[:tokens] for buffer in captures.buffers))
+
+        def options(index: int) -> tuple:
+            return precision.of_block(index), lora.generator[index] if lora else None
+
+        def up_to_attention(index: int) -> None:
+            if index > 0:
+                x[:] = self.after_attention(blocks[index - 1], x, q, *options(index - 1))
+            if index < len(blocks):
+                q[:], k[:], v[:] = self.before_attention(blocks[index], x, Rope(cos, sin), *options(index))[:3]
+
+        graphs = [torch.cuda.CUDAGraph() for _ in range(len(blocks) + 1)]
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._stream):
+                for index, graph in enumerate(graphs):
+                    up_to_attention(index)  # Libraries allocate for each stream, which they must not do in a capture.
+                    # `torch.cuda.graph` would wait for the GPU and empty torch's cache for each of them.
+                    graph.capture_begin(captures.pool, capture_error_mode="thread_local")
+                    try:
+                        up_to_attention(index)
+                    finally:
+                        graph.capture_end()
+        finally:
+            self._stream.synchronize()
+        return CapturedPass(buffers, graphs, self._clock)
+
+    def _replay(
+        self, captured: CapturedPass, x: Tensor, rope: Rope, contexts: Sequence[Sequence[Context]], plan: PassPlan
+    ) -> Tensor:
+        buffers, captured.last_used = captured.buffers, self._clock
+        for buffer, values in zip((buffers.x, buffers.cos, buffers.sin), (x, *rope), strict=True):
+            buffer.copy_(values)
+        for index, graph in enumerate(captured.graphs[:-1]):
+            graph.replay()
+            self.attend(*buffers[1:4], [own[index] for own in contexts], plan.attention.of_block(index))
+        captured.graphs[-1].replay()
+        return x.copy_(buffers.x)
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+
+def _has_hooks(blocks: Sequence[Block]) -> bool:
+    """A replay would not run them."""
+    return any(module._forward_pre_hooks or module._forward_hooks for block in blocks for module in block.modules())
+
+
+def _require_close(replayed: Tensor, expected: Tensor) -> None:
+    error = float((replayed.float() - expected.float()).norm())
+    if not error <= TOLERANCE * float(expected.float().norm()):
+        raise RuntimeError("a replay gave another result than the plain pass")
