@@ -1,6 +1,6 @@
-"""Check the kernels and the linears on a GPU, then time Nano's generator. Run as `python -m benchmarks.gpu_check`.
+"""Check the kernels on a GPU, then time whole clips and each format. Run as `python -m benchmarks.gpu_check`.
 
-It needs torch and triton alone. The exit status is 1 on a mismatch and 2 without a GPU.
+All but the clips need torch and triton alone. The exit status is 1 on a mismatch or a failed row, and 2 without a GPU.
 """
 
 import sys
@@ -20,7 +20,7 @@ from cosmos3.quant.kernels.variants import QUANTIZED, all_variants
 from cosmos3.quant.linear import FEW_ROWS
 from cosmos3.quant.registry import LINEARS
 
-SECONDS = 240  # Timings get what the checks leave of this.
+SECONDS = 450  # Timings get what the checks leave of this.
 TOLERANCE = 6e-3  # Relative L2. Rounding to bfloat16 costs less than half of it, and any quantizer more than all.
 
 Outcome = tuple[str, str | None]  # What was checked, and what is wrong with it.
@@ -78,7 +78,7 @@ def check_large_offsets(device: torch.device) -> Iterator[Outcome]:
         result = ops.Quantized(codes[-4:], scale[-4:], None, tail.dtype)
         yield "quantize past 2**31 elements", difference(result, ops.quantize(tail, target))
     else:
-        print("skipped  quantize past 2**31 elements: it needs a card with 8 GB free")
+        print("skipped  quantize past 2**31 elements: it needs a GPU with 8 GB free")
 
 
 def fault_of(case: str, expected: torch.Tensor, function: Callable[..., torch.Tensor], *args: object) -> str | None:
@@ -89,14 +89,23 @@ def fault_of(case: str, expected: torch.Tensor, function: Callable[..., torch.Te
     return None if error <= TOLERANCE else f"{case}: relative error {error:.1e}"
 
 
-@torch.inference_mode()
+def clips(device: torch.device, deadline: float) -> Iterator[str]:
+    try:
+        from benchmarks.gpu_clips import Job, clip_table
+
+        yield from clip_table(Job(), device, deadline)
+    except Exception as error:
+        yield f"\nWhole clips FAILED: {type(error).__name__}: {error}. They need all that `make install` installs."
+
+
+@torch.no_grad()
 def run(device: torch.device, config: ModelConfig, workloads: Sequence[Workload], seconds: float) -> int:
     deadline = time.monotonic() + seconds
     torch.manual_seed(0)
     native = [fmt for fmt in QUANTIZED if runs_natively(fmt, device)]
     for fmt in QUANTIZED:
         if fmt not in native:
-            print(f"skipped  {fmt} {fmt.label(native=True)}: this card has no {fmt} matmul")
+            print(f"skipped  {fmt} {fmt.label(native=True)}: this GPU has no {fmt} matmul")
     mismatches = 0
     for name, fault in chain(
         check_kernels(config, device, native),
@@ -107,9 +116,11 @@ def run(device: torch.device, config: ModelConfig, workloads: Sequence[Workload]
         print(f"MISMATCH {name}: {fault}" if fault else f"ok       {name}", flush=True)
         mismatches += fault is not None
     print(f"\n{mismatches} mismatches. Attention runs on {attention_backend(device)}.")
-    for line in timing_table(config, device, native, workloads, deadline):
+    failures = 0
+    for line in chain(clips(device, deadline), timing_table(config, device, native, workloads, deadline)):
         print(line, flush=True)
-    return 1 if mismatches else 0
+        failures += "FAILED" in line
+    return 1 if mismatches or failures else 0
 
 
 def main() -> int:

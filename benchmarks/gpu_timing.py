@@ -28,10 +28,10 @@ class Workload(NamedTuple):
     prompt_tokens: int = 1500
 
 
-# Smallest first: on a slow card, time runs out on the last.
+# Smallest first: on a slow GPU, time runs out on the last.
 WORKLOADS = (
-    Workload("256p image", (1, 16, 28)),
-    Workload("256p, 189 frames", (48, 16, 28)),
+    Workload("256p image", (1, 12, 20)),
+    Workload("256p, 189 frames", (48, 12, 20)),
     Workload("720p, 189 frames", (48, 45, 80)),
 )
 
@@ -76,7 +76,7 @@ def precisions(native: Sequence[Format]) -> Iterator[tuple[str, Format, PassPlan
 def seconds_of(generator: Generator, branches: Sequence[Branch], precision: PassPlan) -> float:
     start = time.perf_counter()
     velocity = generator(branches, precision)[-1][0]
-    if not velocity.isfinite().all():  # Reading this also waits for the card.
+    if not velocity.isfinite().all():  # Reading this also waits for the GPU.
         raise FloatingPointError("The generator's output is not finite.")
     return time.perf_counter() - start
 
@@ -87,7 +87,7 @@ def time_layer_and_step(
     """Seconds for a layer and a step, and whether that step ran. It does not if it would exceed `allowance`."""
 
     def seconds(layers: int) -> float:
-        # One block stands for all. It is far larger than the card's cache, so its weights are read anew each time.
+        # One block stands for all. It is far larger than the GPU's cache, so its weights are read anew each time.
         return seconds_of(Generator(heads.config, heads, [block] * layers), branches, precision)
 
     start, depth = time.monotonic(), heads.config.num_hidden_layers
@@ -119,6 +119,9 @@ def timing_table(
                 layer, step, ran = time_layer_and_step(heads, block, branches, precision, allowance)
             except torch.OutOfMemoryError:
                 yield f"{name:<36}skipped: out of memory"
+                continue
+            except Exception as error:
+                yield f"{name:<36}FAILED: {type(error).__name__}: {error}"
                 continue
             baseline = step if fmt is Format.DENSE else baseline
             ratio = f"{baseline / step:>9.2f}x" if baseline else ""

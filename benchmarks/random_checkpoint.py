@@ -1,8 +1,9 @@
 """Checkpoints of real shapes and random weights, for timing and memory. They are kept in build/ and never committed."""
 
+import functools
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.export import quantization_config, quantized_tensors, write_json, write_transformer
 from cosmos3.checkpoint.names import EMBEDDING, TOWERS, stored_name
-from cosmos3.checkpoint.source import BUILT_IN_FOLDER
+from cosmos3.checkpoint.shards import Entry, Shards
+from cosmos3.checkpoint.source import BUILT_IN_FOLDER, Source, locate
+from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
@@ -56,9 +60,51 @@ def random_checkpoint(name: str, config: ModelConfig, fmt: Format, vae: dict[str
         torch.manual_seed(0)
         AutoencoderKLWan(**vae).bfloat16().save_pretrained(scratch / "vae")
         shutil.rmtree(scratch / "transformer")
-        write_transformer(scratch / "transformer", stored, _tensors(config, fmt))
+        copies = ({name: tensor.clone() for name, tensor in part.items()} for part in _tensors(config, fmt))
+        write_transformer(scratch / "transformer", stored, copies)
         scratch.rename(root)
     return root
+
+
+def held_checkpoints(
+    folder: Path, config: ModelConfig, formats: Iterable[Format], vae: dict[str, Any], device: torch.device
+) -> dict[Format, tuple[Checkpoint, Weights]]:
+    """Made in seconds at any depth: `device` draws one block of each tower, and host memory holds it for all.
+
+    Only the configs and the VAE are written to `folder`.
+    """
+    from diffusers import AutoencoderKLWan
+
+    torch.manual_seed(0)
+    with device:
+        codec = AutoencoderKLWan(**vae).bfloat16()
+    codec.cpu().save_pretrained(folder / "vae")
+    held = {}
+    for fmt in formats:
+        write_configs(folder / fmt, config, fmt, vae)
+        shutil.rmtree(folder / fmt / "vae")
+        (folder / fmt / "vae").symlink_to(folder / "vae")
+        with device:
+            tensors = {name: tensor for part in _tensors(config, fmt) for name, tensor in part.items()}
+        to_host = functools.cache(lambda x: x.cpu().pin_memory() if x.is_cuda else x)
+        checkpoint = open_checkpoint(locate(folder / fmt))
+        held[fmt] = checkpoint, _HeldWeights(checkpoint, {name: to_host(tensor) for name, tensor in tensors.items()})
+    return held
+
+
+class _HeldWeights(Weights):
+    def __init__(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
+        self.shards_class = functools.partial(_HeldShards, tensors)
+        super().__init__(checkpoint)
+
+
+class _HeldShards(Shards):
+    def __init__(self, tensors: dict[str, Tensor], source: Source, component: str) -> None:
+        self.folder, self.tensors = source.root / component, tensors
+        self.entries = {name: Entry(self.folder, tuple(x.shape), x.dtype) for name, x in tensors.items()}
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        return {key: self.tensors[key] for key in keys}
 
 
 def _tensors(config: ModelConfig, fmt: Format) -> Iterator[dict[str, Tensor]]:
@@ -81,4 +127,4 @@ def _tensors(config: ModelConfig, fmt: Format) -> Iterator[dict[str, Tensor]]:
         for name, weight in linears.items():
             block |= quantized_tensors(name, weight, torch.tensor(INPUT_AMAX), fmt)
         for index in range(config.num_hidden_layers):  # Blocks repeat, which changes neither time nor memory.
-            yield {stored_name(tower, index, name): tensor.clone() for name, tensor in block.items()}
+            yield {stored_name(tower, index, name): tensor for name, tensor in block.items()}
