@@ -171,7 +171,7 @@ def with_vision(dense, root):
 
 
 @contextmanager
-def serving(model, folder, *, checker=None, max_queue=64, cache_tokens=8192, **settings):
+def serving(model, folder, *, device="cpu", checker=None, max_queue=64, cache_tokens=8192, **settings):
     """The real server on loopback, in a thread."""
     import httpx
     import openai
@@ -183,7 +183,7 @@ def serving(model, folder, *, checker=None, max_queue=64, cache_tokens=8192, **s
 
     checkpoint, capacity = open_checkpoint(locate(model)), Capacity(max_queue, cache_tokens=cache_tokens)
     store = Store(folder)
-    engine = start_engine(checkpoint, Placement.choose("cpu"), Guardrail(checker), capacity)
+    engine = start_engine(checkpoint, Placement.choose(device), Guardrail(checker), capacity)
     app = create_app(engine, checkpoint, store, Settings("tiny", **settings))
     server, listener = uvicorn.Server(uvicorn.Config(app, log_level="warning")), socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,0 +1,365 @@
+"""A simulated GPU: tensors that say "cuda" and obey CUDA's rules, but hold their values on the CPU.
+
+The product runs down its GPU branches, data-dependent code included. What a GPU would refuse raises: mixed devices,
+`.numpy()`, a CPU generator, a matmul's dtypes and layouts, a wait during a graph's capture. Waits are counted by source
+line. Triton kernels are replaced by their torch versions, and nothing is asynchronous, so races do not show.
+
+`install` patches torch for good, so tests call it in a process of its own: see `gpu_process`.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
+import sys
+import threading
+import weakref
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+PACKAGE = f"{Path(__file__).parents[1] / 'cosmos3'}/"
+GPU, CPU, MEMORY = torch.device("cuda", 0), torch.device("cpu"), 80 * 10**9
+INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
+READS_BACK = {"_local_scalar_dense", "nonzero", "equal", "allclose", "masked_select", "_linalg_check_errors"}
+READS_BACK |= {"_unique2", "unique_consecutive", "bincount"}
+COMPOSITE = {"to", "is_nonzero", "item", "linear", "reshape", "contiguous", "matmul"}  # Whole, in inference mode.
+
+seen = SimpleNamespace(waits=Counter(), cudnn_shapes=set(), captures=0, replays=0, bytes=0, peak_bytes=0)
+graphs = weakref.WeakSet()
+_thread = threading.local()
+_allocations = weakref.WeakValueDictionary()
+
+
+def gpu_process():
+    """An executor whose one process has the simulated GPU."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), install)
+
+
+class Allocation:
+    """It lives as long as the product holds a tensor on its memory."""
+
+    def __init__(self, size):
+        self.size = size
+        seen.bytes += size
+        seen.peak_bytes = max(seen.peak_bytes, seen.bytes)
+
+    def __del__(self, seen=seen):
+        seen.bytes -= self.size
+
+
+class GpuTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values, **_):
+        values = getattr(values, "host", values)  # accelerate rebuilds a parameter by calling its class.
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        with torch.inference_mode(False):
+            self = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=GPU, **layout)
+        storage = values.untyped_storage()
+        self.host, self.allocation = values, _allocations.get(storage._cdata) or Allocation(storage.nbytes())
+        _allocations[storage._cdata] = self.allocation
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _dispatch(func, args, kwargs or {})
+
+    def __repr__(self):
+        return f"GpuTensor({self.host!r})"
+
+    def __deepcopy__(self, memo):
+        twin = GpuTensor(self.host.clone())
+        twin._is_param = getattr(self, "_is_param", False)
+        return twin
+
+    def new_tensor(self, data, dtype=None):
+        return torch.tensor(data, dtype=dtype or self.dtype).to(GPU)
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def numpy(self):
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+    def record_stream(self, stream):
+        pass
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, new):
+        torch.Tensor.data.__set__(self, new)
+        self.host, self.allocation = new.host, new.allocation
+
+
+class Graph:
+    """As on a GPU, a capture computes nothing, and a replay repeats its operations on the very same memory."""
+
+    def __init__(self):
+        self.operations, self.own, self.borrowed = [], set(), []
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        assert getattr(_thread, "stream", None), "CUDA graphs must be captured on a non-default stream."
+        _thread.graph = self
+        seen.captures += 1
+        graphs.add(self)
+
+    def capture_end(self):
+        _thread.graph = None
+
+    def record(self, function, inputs, plain, results):
+        self.borrowed += [weakref.ref(x.allocation) for x in _on_gpu(inputs) if x.allocation not in self.own]
+        fresh = {x.allocation for x in _on_gpu(results)} - {x.allocation for x in _on_gpu(inputs)}
+        self.own |= fresh
+        targets = [x.host if getattr(x, "allocation", None) in fresh else None for x in tree_leaves(results)]
+        for target in targets:
+            if target is not None:
+                target.untyped_storage().fill_(0xFF)  # NaN in every float format.
+        self.operations.append((function, plain, targets))
+
+    def replay(self):
+        assert all(allocation() for allocation in self.borrowed), "A graph reads memory that was freed."
+        seen.replays += 1
+        with _disable_current_modes(), torch.inference_mode():
+            for function, (args, kwargs), targets in self.operations:
+                for target, result in zip(targets, tree_leaves(function(*args, **kwargs)), strict=True):
+                    if target is not None:
+                        target.copy_(result)
+
+
+def _on_gpu(values):
+    return [x for x in tree_leaves(values) if isinstance(x, GpuTensor)]
+
+
+def _wait():
+    """Counted under the product's innermost line, or under "diffusers" if that has called it."""
+    if getattr(_thread, "graph", None):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+    frame = sys._getframe()
+    while frame and not ((file := frame.f_code.co_filename).startswith(PACKAGE) or "/diffusers/" in file):
+        frame = frame.f_back
+    if frame:
+        seen.waits["diffusers" if "/diffusers/" in file else f"{file.removeprefix(PACKAGE)}:{frame.f_lineno}"] += 1
+
+
+def _launch(function, args, kwargs, in_place=False, is_view=False):
+    """Run `function` on the values, and put its results on the GPU."""
+    plain, graph = tree_map_only(GpuTensor, lambda x: x.host, (args, kwargs)), getattr(_thread, "graph", None)
+    if in_place:
+        target = kwargs.get("out", args[0])
+        graph.record(function, (args, kwargs), plain, target) if graph else function(*plain[0], **plain[1])
+        return target
+    results = tree_map_only(torch.Tensor, GpuTensor, function(*plain[0], **plain[1]))
+    if graph and not is_view:
+        graph.record(function, (args, kwargs), plain, results)
+    return results
+
+
+def _is_pinned(x):
+    return getattr(x.untyped_storage(), "is_page_locked", False)
+
+
+def _pin(x):
+    assert x.is_cpu, "only dense CPU tensors can be pinned"
+    x = x.clone()
+    x.untyped_storage().is_page_locked = True
+    return x
+
+
+def _dispatch(func, args, kwargs):
+    name, asked = func.overloadpacket.__name__, kwargs.get("device")
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    host = [x for x in tensors if not isinstance(x, GpuTensor)]
+    from_gpu = len(host) < len(tensors)
+    to_gpu = from_gpu if asked is None else torch.device(asked).type == "cuda"
+    if name == "to":
+        to_gpu |= any(isinstance(x, torch.device) and x.type == "cuda" for x in args)
+    if kwargs.get("pin_memory"):
+        return _pin(func(*args, **kwargs | {"pin_memory": False}))
+    if not from_gpu and not to_gpu:
+        return func(*args, **kwargs)
+    if name in COMPOSITE:
+        with _Mode():
+            if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return out
+    in_place, waits = func._schema.is_mutable, name in READS_BACK
+    if name in ("copy_", "_to_copy"):
+        to_gpu = isinstance(args[0], GpuTensor) if in_place else to_gpu
+        is_queued = (kwargs.get("non_blocking") or any(args[2:])) and all(map(_is_pinned, host))
+        waits = (bool(host) or not to_gpu) and not is_queued
+    elif name in INDEXING:
+        if not isinstance(args[0], GpuTensor) or (args[2:] and not isinstance(args[2], GpuTensor) and args[2].ndim):
+            raise RuntimeError(f"{func}: Expected all tensors to be on the same device")
+        waits = any(i is not None and (not isinstance(i, GpuTensor) or i.dtype == torch.bool) for i in args[1])
+    elif from_gpu and host and name != "_has_compatible_shallow_copy_type":
+        takes_scalars = name not in ("cat", "stack", "_scaled_mm_v2") and not (in_place and args[0] is host[0])
+        if not takes_scalars or any(x.ndim for x in host):
+            raise RuntimeError(f"{func}: Expected all tensors to be on the same device, but found cuda:0 and cpu")
+    if to_gpu and kwargs.get("generator") is not None:
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+    if waits:
+        _wait()
+    if not to_gpu:
+        args, kwargs = tree_map_only(GpuTensor, lambda x: x.host, (args, kwargs))
+        return func(*args, **kwargs)
+    kwargs = kwargs if asked is None else kwargs | {"device": CPU}
+    return _launch(REPLACED.get(name, func), args, kwargs, in_place, func.is_view)
+
+
+class _Mode(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return _dispatch(func, args, kwargs or {})
+
+
+def _scaled_mm(a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b, bias, dtype, *rest, **options):
+    assert a.dtype == b.dtype == torch.float8_e4m3fn and a.stride(1) == b.stride(0) == 1, "row-major x column-major"
+    assert a.shape[1] % 16 == b.shape[1] % 16 == 0, f"cuBLAS needs multiples of 16: {a.shape} x {b.shape}"
+    assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (*scale_a, *scale_b))
+    return (a.float() @ b.float() * scale_a[0] * scale_b[0]).to(dtype)
+
+
+def _int_mm(a, b):
+    assert a.shape[0] > 16 and a.shape[1] % 8 == b.shape[1] % 8 == 0
+    return (a.double() @ b.double()).int()
+
+
+def _widened(op):
+    def run(*args, **kwargs):  # 16-bit matmuls and convolutions crawl on most processors.
+        (dtype,) = {x.dtype for x in args if isinstance(x, torch.Tensor)}  # A GPU refuses mixed dtypes.
+        return op(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs).to(dtype)
+
+    return run
+
+
+REPLACED = {name: _widened(getattr(torch.ops.aten, name)) for name in ("mm", "addmm", "bmm", "convolution")}
+REPLACED |= {"_scaled_mm_v2": _scaled_mm, "_int_mm": _int_mm}
+
+
+def _as_kernel(function):
+    """`function` as one operation on the GPU."""
+
+    def run(*args, **kwargs):
+        assert all(x.is_cuda for x in tree_leaves(args) if isinstance(x, torch.Tensor)), "a pointer to the host"
+        with _disable_current_modes():
+            return _launch(function, args, kwargs)
+
+    return run
+
+
+def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    def attend(q, k, v, mask):
+        mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
+        return torch._C._nn.scaled_dot_product_attention(*(x.float() for x in (q, k, v)), mask, **options).to(q.dtype)
+
+    options |= {"dropout_p": dropout_p, "is_causal": is_causal}
+    if not isinstance(query, GpuTensor):
+        return torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    assert query.dtype == key.dtype == value.dtype
+    if query.dtype != torch.float32 and torch._C._get_sdp_priority_order()[0] == int(SDPBackend.CUDNN_ATTENTION):
+        seen.cudnn_shapes.add((query.shape, key.shape, is_causal))  # It builds a plan for each.
+    return _as_kernel(attend)(query, key, value, attn_mask)
+
+
+class _Stream:
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def synchronize(self):
+        _wait()
+
+    def wait_stream(self, other):
+        pass
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    before, _thread.stream = getattr(_thread, "stream", None), stream
+    try:
+        yield
+    finally:
+        _thread.stream = before
+
+
+class _Guard(contextlib.nullcontext):
+    pass
+
+
+def _patch_torch():
+    def nothing(*args, **kwargs):
+        pass
+
+    h100 = SimpleNamespace(name="simulated H100", major=9, minor=0, total_memory=MEMORY)
+    for name in ("_lazy_init", "set_device", "empty_cache", "graph_pool_handle"):
+        setattr(torch.cuda, name, nothing)
+    vars(torch.cuda).update(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        get_device_properties=lambda *_: h100,
+        get_device_capability=lambda *_: (h100.major, h100.minor),
+        get_device_name=lambda *_: h100.name,
+        mem_get_info=lambda *_: (MEMORY - seen.bytes, MEMORY),
+        memory_reserved=lambda *_: seen.bytes,
+        max_memory_reserved=lambda *_: seen.peak_bytes,
+        max_memory_allocated=lambda *_: seen.peak_bytes,
+        reset_peak_memory_stats=lambda *_: setattr(seen, "peak_bytes", seen.bytes),
+        synchronize=lambda *_: _wait(),
+        is_current_stream_capturing=lambda: bool(getattr(_thread, "graph", None)),
+        Stream=_Stream,
+        current_stream=_Stream,
+        stream=_on_stream,
+        device=_Guard,
+        device_of=_Guard,
+        CUDAGraph=Graph,
+    )
+    torch.Tensor.pin_memory, torch.Tensor.is_pinned, F.scaled_dot_product_attention = _pin, _is_pinned, _sdpa
+    backends = torch.backends.cuda
+    backends.SDPAParams = lambda query, *_: query
+    backends.can_use_cudnn_attention = backends.can_use_flash_attention = lambda query: query.dtype != torch.float32
+    order = torch._C._get_sdp_priority_order()  # On an H100, torch prefers cuDNN.
+    torch._C._set_sdp_priority_order(sorted(order, key=lambda backend: backend != int(SDPBackend.CUDNN_ATTENTION)))
+    torch.__future__.set_overwrite_module_params_on_conversion(True)  # A parameter cannot change its class in place.
+    torch._C._ensureCUDADeviceGuardSet()
+    if torch.version.cuda is None:  # A CPU build has no device guard for CUDA (1), so it borrows meta's (14).
+        c10 = ctypes.CDLL(f"{torch.__path__[0]}/lib/libc10.so")
+        guards = (ctypes.c_void_p * 15).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+        guards[1] = guards[14]
+
+
+def _enter_mode():
+    torch._C._set_only_lift_cpu_tensors(True)  # Or `torch.tensor` would copy to the GPU beneath every mode.
+    _Mode().__enter__()
+
+
+def install():
+    import torch._dynamo  # noqa: F401  (These look for a GPU as they load.)
+    from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, Cosmos3OmniPipeline  # noqa: F401
+
+    from cosmos3.checkpoint.device import Placement
+    from cosmos3.quant.kernels import dispatch, selfcheck, variants
+
+    def start(thread, start=threading.Thread.start):  # A mode belongs to one thread.
+        thread.run = lambda run=thread.run: (_enter_mode(), run())
+        start(thread)
+
+    def choose(device=None, *args, choose=Placement.choose, **kwargs):  # Meta's guard would complete a bare "cuda".
+        return choose(GPU if device in (None, "auto", "cuda") else device, *args, **kwargs)
+
+    _patch_torch()
+    threading.Thread.start, Placement.choose = start, choose
+    variants.Variant.kernel = lambda variant: _as_kernel(selfcheck.reference(variant.op))
+    dispatch._on_card, dispatch._trusted = lambda x: isinstance(x, GpuTensor), lambda *_: True
+    _enter_mode()

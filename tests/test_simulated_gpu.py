@@ -1,0 +1,336 @@
+"""Generating, serving and chat on the simulated GPU. Functions that are not tests run in its process."""
+
+import functools
+import gc
+import io
+import os
+import re
+import warnings
+from collections import Counter
+from contextlib import redirect_stdout
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import pytest
+import simulated_gpu
+import torch
+from engine_rig import adapter, picture, png, serving
+from helpers import ALL_A16, SMALL, decode, policy
+from oracle import relative_l2
+from simulated_gpu import GPU, seen
+
+from benchmarks import gpu_check, gpu_clips
+from benchmarks.gpu_timing import Workload
+from benchmarks.random_checkpoint import THIN_VAE
+from cosmos3 import Cosmos3Engine, Cosmos3Pipeline
+from cosmos3.api.engine import start_engine
+from cosmos3.api.guardrail import Guardrail
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.device import Placement
+from cosmos3.checkpoint.source import locate
+from cosmos3.checkpoint.update import UpdatableWeights
+from cosmos3.cli import main
+from cosmos3.errors import Cosmos3Warning
+from cosmos3.model import graphs
+from cosmos3.model.config import ModelConfig
+from cosmos3.pipelines import loop
+from cosmos3.quant.formats import Format
+
+SHORT = SMALL | {"num_inference_steps": 3, "additional_config": policy(1, 0)}
+ROBOT = {"mode": "policy", "domain_name": "bridge_orig_lerobot", "action_chunk_size": 4, "image_size": 256}
+CASES = {
+    "text": SHORT | {"normalize_cfg": True},
+    "image": SHORT | {"image": picture()},
+    "sound": SHORT | {"enable_sound": True},
+    "actions": ROBOT | {"image": picture(), "num_inference_steps": 3},
+    "controls": SHORT | {"control_videos": {"edge": [picture()] * 5, "seg": [picture(1)] * 5}, "control_guidance": 2.0},
+    "pass_budget": SHORT | {"num_inference_steps": 12, "pass_budget": 0.5},
+    "sea_cache": SHORT | {"num_inference_steps": 6, "sea_cache": 10.0},
+    "step_cache": SHORT | {"num_inference_steps": 6, "step_cache": 10.0, "additional_config": policy(0, 0)},
+}
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with simulated_gpu.gpu_process() as process:
+        yield lambda function, *args, **kwargs: process.submit(strictly, function, *args, **kwargs).result()
+
+
+@pytest.fixture(scope="module")
+def fp8(checkpoints):
+    return checkpoints() / "fp8"
+
+
+def strictly(function, *args, **kwargs):
+    with warnings.catch_warnings(action="error", category=Cosmos3Warning):
+        return function(*args, **kwargs)
+
+
+def pipeline(path, **options):
+    pipe = Cosmos3Pipeline.from_pretrained(path, enable_safety_checker=False, **options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+shared_pipeline = functools.cache(pipeline)
+
+
+def without_graphs(path):
+    with mock.patch.dict(os.environ, {graphs.SWITCH: "0"}):
+        return pipeline(path)
+
+
+def latents(pipe, prompt="a cube", seed=0, **call):
+    return pipe(prompt, seed=seed, output_type="latent", **SHORT | call).video.cpu().numpy()
+
+
+def refusals():
+    x, errors = torch.ones(3, device=GPU), []
+    assert x.new_tensor([1, 2]).is_cuda
+    for misuse in (x.numpy, lambda: x + torch.ones(3), lambda: torch.randn(3, device=GPU, generator=torch.Generator())):
+        with pytest.raises((TypeError, RuntimeError)) as error:
+            misuse()
+        errors.append(str(error.value))
+    return errors
+
+
+def test_it_refuses_what_a_gpu_refuses(on_gpu):
+    for error, words in zip(on_gpu(refusals), ("numpy", "same device", "generator"), strict=True):
+        assert words in error
+
+
+def replay_after_changes():
+    x, bias, graph = torch.ones(2, device=GPU), torch.ones(2, device=GPU), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        x[:] = 2 * x + bias
+        with pytest.raises(RuntimeError, match="capturing"):
+            x.tolist()
+        graph.capture_end()
+    values = [x.tolist()]
+    bias.fill_(5)
+    graph.replay()
+    del bias
+    with pytest.raises(AssertionError, match="freed"):
+        graph.replay()
+    return [*values, x.tolist()]
+
+
+def test_its_graphs_replay_on_the_memory_that_they_captured(on_gpu):
+    assert on_gpu(replay_after_changes) == [[1, 1], [7, 7]]
+
+
+def generate(path, device, case):
+    """In float32 and at A16, where devices differ by rounding alone."""
+    call = CASES[case] | ({} if case == "step_cache" else {"additional_config": ALL_A16})
+    out = shared_pipeline(path, device=device, dtype="float32")("a cube", seed=0, output_type="pt", **call)
+    return [x.cpu().numpy() for x in (out.video, out.sound, *(out.action or ())) if x is not None]
+
+
+@pytest.mark.parametrize("case", ["text", "image", "sound", "actions", "controls", "pass_budget", "sea_cache"])
+def test_results_equal_the_cpus(on_gpu, fp8, case):
+    for ours, expected in zip(on_gpu(generate, fp8, "cuda", case), generate(fp8, "cpu", case), strict=True):
+        assert relative_l2(torch.from_numpy(ours), torch.from_numpy(expected)) < 1e-4
+
+
+def waits_by_step(path, case):
+    """Of a second request, whose prompt has another length. Also the graphs that it captured and replayed."""
+
+    def counted(*args, step=loop.step):
+        before = seen.waits.copy()
+        step(*args)
+        steps.append(seen.waits - before)
+
+    pipe, steps = shared_pipeline(path), []
+    pipe("a cube", seed=0, output_type="latent", **CASES[case])
+    captures, replays = seen.captures, seen.replays
+    with mock.patch.object(loop, "step", counted):
+        out = pipe("a much longer prompt, about a ball", seed=1, output_type="latent", **CASES[case])
+    return steps, out.precision_trace, seen.captures - captures, seen.replays - replays
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_waits_once_and_a_second_request_captures_nothing(on_gpu, fp8, case):
+    steps, trace, captures, replays = on_gpu(waits_by_step, fp8, case)
+    assert captures == 0 < replays
+    assert len(steps) == CASES[case]["num_inference_steps"]
+    assert any(not label.startswith("W") for label in trace) == (case in ("pass_budget", "sea_cache", "step_cache"))
+    for waits in steps:
+        assert waits.pop("diffusers", 0) <= 1 + (case in ("sound", "actions"))  # UniPC solves a system per stream.
+        files = Counter(line.split(":")[0] for line in waits.elements())
+        assert files.pop(f"pipelines/skipping/{case}.py", 0) <= case.endswith(
+            "_cache"
+        )  # These read a number to decide.
+        assert files == {"pipelines/loop.py": 1}
+
+
+def with_and_without_graphs(path, lora):
+    calls = [{}, {"prompt": "a longer prompt", "seed": 1}, {"lora_path": lora}, {"width": 64}, {"fps": 5.0}]
+    calls += [{"attention_8bit": True}]
+    graphed, plain = pipeline(path), without_graphs(path)
+    results = [latents(graphed, **call) for call in calls]
+    replays = seen.replays
+    return results, [latents(plain, **call) for call in calls], seen.replays - replays
+
+
+def test_graphs_change_no_result(on_gpu, fp8, tmp_path):
+    graphed, plain, replays = on_gpu(with_and_without_graphs, fp8, adapter(tmp_path / "lora.safetensors"))
+    assert replays == 0
+    assert len({x.tobytes() for x in graphed}) == len(graphed)
+    assert all(map(np.array_equal, graphed, plain))
+
+
+def live_graphs_as_blocks_leave(path):
+    gc.collect()
+    pipe, others = pipeline(path), len(simulated_gpu.graphs)
+    results, counts = [latents(pipe)], [len(simulated_gpu.graphs) - others]
+    pipe._model.blocks["generator"].keep(1)
+    counts.append(len(simulated_gpu.graphs) - others)
+    results.append(latents(pipe))
+    return results, [*counts, len(simulated_gpu.graphs) - others]
+
+
+def test_graphs_leave_the_gpu_with_their_blocks(on_gpu, fp8):
+    results, counts = on_gpu(live_graphs_as_blocks_leave, fp8)
+    assert counts == [6, 0, 6]  # Two precisions, and two attentions that cut each pass in three.
+    assert np.array_equal(*results)
+
+
+def captures_by_width(path, widths):
+    gc.collect()
+    pipe, others, counts = pipeline(path), len(simulated_gpu.graphs), [seen.captures]
+    with mock.patch.multiple(graphs, MAX_KINDS=2, IDLE_PASSES=4):
+        for width in widths:
+            latents(pipe, width=width, num_inference_steps=1, guidance_scale=1.0, num_frames=1)
+            counts.append(seen.captures)
+    return [after - before for before, after in pairwise(counts)], len(simulated_gpu.graphs) - others
+
+
+def test_graphs_are_bounded_and_only_idle_ones_give_way(on_gpu, fp8):
+    assert on_gpu(captures_by_width, fp8, [32, 64, 96, 32, 96, 96, 32]) == ([3, 3, 0, 0, 0, 3, 0], 6)
+
+
+def with_a_fault(path, fault):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    faults = {"replay": lambda graph: None, "capture_begin": refuse}
+    with mock.patch.object(simulated_gpu.Graph, fault, faults[fault]), pytest.warns(Cosmos3Warning) as warned:
+        result = latents(pipeline(path))
+    return result, latents(shared_pipeline(path)), [str(w.message) for w in warned if w.category is Cosmos3Warning]
+
+
+@pytest.mark.parametrize("fault", ["replay", "capture_begin"])
+def test_faulty_graphs_give_way_with_one_warning(on_gpu, fp8, fault):
+    result, expected, (warning,) = on_gpu(with_a_fault, fp8, fault)
+    assert "CUDA graphs failed" in warning
+    assert np.array_equal(result, expected)
+
+
+def hook_calls(path):
+    pipe, calls = pipeline(path), []
+    pipe._model.blocks["generator"].keep(2)
+    next(iter(list(pipe._model.blocks["generator"]))).up.register_forward_pre_hook(lambda *_: calls.append(1))
+    latents(pipe, num_inference_steps=5)
+    return len(calls)
+
+
+def test_calibrations_hooks_see_each_pass_once(on_gpu, fp8):
+    assert on_gpu(hook_calls, fp8) == 5
+
+
+def around_an_update(path, device):
+    checkpoint, results = open_checkpoint(locate(path)), []
+    weights, name = UpdatableWeights(checkpoint), "layers.0.mlp_moe_gen.up_proj.weight"
+    for _ in range(2):  # A replica starts its engine anew from the changed weights.
+        engine = start_engine(checkpoint, Placement.choose(device, "float32"), Guardrail(), weights=weights)
+        with Cosmos3Engine(engine, checkpoint) as client:
+            call = SHORT | {"additional_config": ALL_A16, "output": "latents", "seed": 0, "n": 2}
+            results += [media.content for media in client.generate("a cube", **call).result()]
+        for key, stored in weights.pack(name, torch.eye(*weights.shapes[name])).items():
+            weights.replace(key, stored)
+    return np.stack(results)
+
+
+def test_an_engine_follows_updated_weights(on_gpu, fp8):
+    ours, expected = map(torch.from_numpy, (on_gpu(around_an_update, fp8, "cuda"), around_an_update(fp8, "cpu")))
+    assert relative_l2(ours, expected) < 1e-4 < 1e-3 < relative_l2(ours[2:], ours[:2])
+
+
+def command(*args):
+    return main([str(arg) for arg in args]), seen.replays
+
+
+def test_the_command_makes_the_cpus_clip_in_bfloat16_and_fp8(on_gpu, tmp_path):
+    args = "generate", "--prompt", "A red ball falls.", "--seed", 0, "--set=num_inference_steps=8", "--set=num_frames=5"
+    status, replays = on_gpu(command, *args, "-o", tmp_path / "gpu.mp4")
+    assert status == command(*args, "-o", tmp_path / "cpu.mp4")[0] == 0 < replays
+    assert np.abs(decode(tmp_path / "gpu.mp4").astype(int) - decode(tmp_path / "cpu.mp4")).mean() < 1.5
+
+
+def chat(path, device, dtype):
+    """Prompts share a prefix, so that the second attends under a mask."""
+    sampling = {"max_tokens": 6, "seed": 0, "presence_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
+    seen.cudnn_shapes.clear()
+    with Cosmos3Engine.from_pretrained(path, device=device, dtype=dtype, enable_safety_checker=False) as engine:
+        answers = [engine.chat("A red ball. " * 6 + end, n=2, top_p=0.9, **sampling).result() for end in ("Why?", "So")]
+        assert engine.stats()["prompt_tokens_cached_total"]
+    return [[token.id for token in choice.tokens] for answer in answers for choice in answer], len(seen.cudnn_shapes)
+
+
+def plans_for_a_clip(path):
+    latents(shared_pipeline(path), num_inference_steps=1)
+    return len(seen.cudnn_shapes)
+
+
+def test_chat_equals_the_cpus_and_asks_cudnn_for_no_plan(on_gpu, fp8):
+    assert on_gpu(chat, fp8, "cuda", "float32") == chat(fp8, "cpu", "float32")
+    assert on_gpu(chat, fp8, "cuda", "bfloat16")[1] == 0 < on_gpu(plans_for_a_clip, fp8)
+
+
+def serve(device, folder):
+    form, captures, clips = {"size": "64x64", "num_frames": 5, "num_inference_steps": 3, "seed": 0}, [], []
+    with serving("tiny-world", folder, device=device) as server:
+        for prompt in ("A red ball falls.", "A blue square moves left, and then it stops."):
+            image = {"input_reference": ("a.png", png())}
+            clips.append(folder.with_suffix(f".{len(clips)}.mp4"))
+            response = server.http.post("/v1/videos/sync", data=form | {"prompt": prompt}, files=image)
+            clips[-1].write_bytes(response.content)
+            captures.append(seen.captures)
+        messages = [{"role": "user", "content": "A red ball"}]
+        reply = server.openai.chat.completions.create(model="tiny", messages=messages, max_tokens=3, temperature=0)
+    return clips, captures, reply.usage.completion_tokens
+
+
+def test_the_server_answers_as_on_a_cpu_and_captures_once(on_gpu, tmp_path):
+    clips, captures, tokens = on_gpu(serve, "cuda", tmp_path / "gpu")
+    expected, _, expected_tokens = serve("cpu", tmp_path / "cpu")
+    assert captures[0] == captures[1] > 0
+    assert tokens == expected_tokens
+    for clip, wanted in zip(clips, expected, strict=True):
+        assert np.abs(decode(clip).astype(int) - decode(wanted)).mean() < 3
+
+
+def run_gpu_check(broken):
+    config = ModelConfig(32, 64, 2, 2, 1, 16, vocab_size=576, rope_axes_dim=(4, 2, 2))
+    rows = [*gpu_clips.ROWS[:2], broken, *gpu_clips.ROWS[2:]]
+    job = gpu_clips.Job(config, THIN_VAE | {"dim_mult": [1] * 4}, [(32, 32)], 1, 10, 8, rows)
+    with (
+        mock.patch.object(gpu_clips, "Job", lambda: job),
+        mock.patch.object(gpu_check, "check_large_offsets", lambda _: ()),  # It takes 6.5 GB.
+        mock.patch.object(torch, "compile", lambda function, **_: function),  # Its kernels need a real GPU.
+        redirect_stdout(io.StringIO()) as output,
+    ):
+        return gpu_check.run(GPU, config, [Workload("toy", (1, 2, 2), 5)], 600), output.getvalue()
+
+
+def test_gpu_check_times_every_lever_and_goes_on_after_a_failure(on_gpu):
+    status, output = on_gpu(run_gpu_check, gpu_clips.Row("broken", Format.DENSE, {"pass_budget": 2}))
+    assert (status, re.findall(r"^(.+?) +FAILED: (\w+)", output, re.MULTILINE)) == (1, [("broken", "InputError")])
+    assert "\n0 mismatches" in output
+    passes = dict(re.findall(r"^(.+?) +[\d.]+ +[\d.]+x +(\d+) +[\d.]+$", output, re.MULTILINE))
+    assert list(passes) == [row.name for row in gpu_clips.ROWS]
+    assert passes["diffusers, BF16"] == passes["BF16"] == passes["FP8 3/3"] == "20"
+    assert int(passes["FP8 + pass_budget=0.4"]) <= 8
+    assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 7  # An H100 has no W4A4.
