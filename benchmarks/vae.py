@@ -1,6 +1,6 @@
 """Our pass through the VAE against diffusers', at the real width with random weights, on this machine.
 
-python -m benchmarks.vae [--size 128] [--frames 9] [--dtype float32] [--device cpu] [decode] [encode]
+python -m benchmarks.vae [decode] [encode] [--size 192 320] [--frames 9] [--dtype float32] [--device cpu]
 """
 
 import argparse
@@ -29,13 +29,13 @@ def timed(run: Callable[[], Tensor], warm_up: bool) -> tuple[Tensor, float]:
     return run().cpu(), time.perf_counter() - start
 
 
-def compare(parts: list[str], size: int, frames: int, placement: Placement) -> None:
+def compare(parts: list[str], frames: int, height: int, width: int, placement: Placement) -> None:
     device, dtype = placement.device, placement.codec_dtype
     shards = Shards(locate(random_checkpoint("wan-vae", THIN_MODEL, Format.DENSE, WAN_VAE)), "vae")
     codec = VideoCodec(load_component(AutoencoderKLWan, shards, dtype).to(device))
     vae = AutoencoderKLWan.from_pretrained(shards.folder, torch_dtype=dtype).to(device)
-    latents = torch.randn(1, vae.z_dim, frames // 4 + 1, size // 16, size // 16, device=device)
-    pixels = torch.rand(frames, 3, size, size, device=device) * 2 - 1
+    latents = torch.randn(1, vae.z_dim, frames // 4 + 1, height // 16, width // 16, device=device)
+    pixels = torch.rand(frames, 3, height, width, device=device) * 2 - 1
     runs = {
         "decode": (
             lambda: vae.decode(latents.to(dtype)).sample[0].transpose(0, 1).float() / 2 + 0.5,
@@ -49,7 +49,7 @@ def compare(parts: list[str], size: int, frames: int, placement: Placement) -> N
     for part in parts:
         (expected, theirs), (got, ours) = (timed(run, warm_up=device.type == "cuda") for run in runs[part])
         print(
-            f"{part} {size}x{size}x{frames}, {dtype}: diffusers {theirs:.2f} s, cosmos3 {ours:.2f} s, "
+            f"{part} {width}x{height}, {frames} frames, {dtype}: diffusers {theirs:.2f} s, cosmos3 {ours:.2f} s, "
             f"{theirs / ours:.2f}x; largest difference {(got - expected).abs().max():.1e}",
             flush=True,
         )
@@ -58,10 +58,10 @@ def compare(parts: list[str], size: int, frames: int, placement: Placement) -> N
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["decode", "encode"])
-    parser.add_argument("--size", type=int, default=128, help="pixels a side, a multiple of 16")
+    parser.add_argument("--size", type=int, nargs=2, default=[192, 320], help="height and width, multiples of 16")
     parser.add_argument("--frames", type=int, default=9, help="4k + 1")
     parser.add_argument("--dtype")
     parser.add_argument("--device")
     args = parser.parse_args()
     with torch.no_grad():
-        compare(args.parts, args.size, args.frames, Placement.choose(args.device, args.dtype))
+        compare(args.parts, args.frames, *args.size, Placement.choose(args.device, args.dtype))
