@@ -80,7 +80,7 @@ def _run(checkpoint: Checkpoint, plan: MemoryPlan) -> None:
             return [Block(config, tower, checkpoint.declared_formats[tower][0]) for _ in range(number)]
 
     with META:
-        codec = VideoCodec(_vae())
+        codec = VideoCodec(empty_vae(WAN_VAE))
         heads = Heads(config).place(META, DTYPE)
         latents = [torch.empty(1, config.latent_channel, 48, 45, 80) for _ in range(SOLVER_COPIES)]
     reading, resident = (
@@ -102,10 +102,10 @@ def _run(checkpoint: Checkpoint, plan: MemoryPlan) -> None:
         pass
 
 
-def _vae() -> AutoencoderKLWan:
+def empty_vae(config: dict[str, Any]) -> AutoencoderKLWan:
     default = torch.get_default_dtype()
     torch.set_default_dtype(DTYPE)
     try:
-        return AutoencoderKLWan(**WAN_VAE)
+        return AutoencoderKLWan(**config)
     finally:
         torch.set_default_dtype(default)
