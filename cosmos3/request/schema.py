@@ -79,6 +79,7 @@ class Request(BaseModel):
     condition_frame_indexes_vision: tuple[Annotated[Integer, Field(ge=0)], ...] = ()
     condition_video_keep: Annotated[Literal["first", "last"], spelled()] = "first"
     video_fit: Annotated[Literal["stretch", "crop"], spelled()]
+    resample_video: bool = False
 
     enable_sound: bool = False
     sound_path: Text | None = None
@@ -146,13 +147,19 @@ class Request(BaseModel):
         return {name: path for name, path in paths.items() if path is not None}
 
     @property
+    def played_paths(self) -> list[str]:
+        """The files whose frames lie on the clip's clock. Unless `fps` is set, the first video among them sets it."""
+        own = [self.vision_path] if self.hints or self.mode in ("video2video", "inverse_dynamics") else []
+        return [path for path in (*own, *(hint.control_path for hint in self.hints.values())) if path]
+
+    @property
     def media_decides(self) -> tuple[str, ...]:
         """The fields that are only provisional until the media is read."""
         names = ["height", "width"] if self.height is None or self.mode in ACTION_MODES else []
-        if self.hints:
-            names += ["num_frames", *(["fps"] if self.vision_path else [])]
-        elif self.max_frames is not None:
+        if self.max_frames is not None:
             names += ["num_frames"]
+        if self.played_paths and ("fps" not in self.model_fields_set or (self.hints and self.vision_path)):
+            names += ["fps"]
         return tuple(names)
 
     @property
