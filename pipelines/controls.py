@@ -35,14 +35,13 @@ class Controls:
 def read_controls(
     request: Request, frames: Sequence[Frame] | None, in_memory: Mapping[str, Sequence[Frame]]
 ) -> tuple[Request, Controls]:
-    """Check the videos, and fill in the length, rate and size that they decide."""
-    assert request.max_frames is not None
+    """Check the videos, and fill in the length and size that they decide."""
     source = request.vision_path or frames
     sources = {name: in_memory.get(name) or hint.control_path for name, hint in request.hints.items()}
     for name in (name for name, control in sources.items() if control is None):
         _check_computable(name, request, has_input=source is not None)
-    given = {name: Footage.of(control, request.max_frames) for name, control in sources.items() if control}
-    controls = Controls(Footage.of(source, request.max_frames) if source else None, given)
+    given = {name: Footage.of(control, request) for name, control in sources.items() if control}
+    controls = Controls(Footage.of(source, request) if source else None, given)
     first = given.get(next(iter(sources)), controls.input)
     assert first is not None
     if first.total > first.length >= MAX_FRAMES - 1:  # The limit, or the default of max_frames.
@@ -50,12 +49,12 @@ def read_controls(
     for name, footage in given.items():
         if footage.length < first.length:
             warn(f"{request.name}: {name} has {footage.length} frames of {first.length}, so it runs back and forth.")
-    request = request.model_copy(update=_decided(request, first, controls.input))
+    request = request.model_copy(update=_decided(request, first))
     _check_overlap(request)
     return request, controls
 
 
-def _decided(request: Request, first: Footage, video: Footage | None) -> dict[str, Any]:
+def _decided(request: Request, first: Footage) -> dict[str, Any]:
     whole = first.length + (1 - first.length) % FRAME_STRIDE
     chunk = 1 if first.length == 1 else request.num_video_frames_per_chunk or whole
     fields: dict[str, Any] = {"num_frames": first.length, "max_frames": first.length}
@@ -64,10 +63,6 @@ def _decided(request: Request, first: Footage, video: Footage | None) -> dict[st
         fields["aspect_ratio"] = ratio = nearest_aspect_ratio(*first.size)
         fields["height"], fields["width"] = SIZES[request.image_size][ratio]
         fields["image_size"] = None
-    if video is not None and video.fps is not None:
-        fields["fps"] = video.fps
-        if "fps" in request.model_fields_set and request.fps != video.fps:
-            warn(f"{request.name}: fps has no effect in transfer with a vision_path, which has {video.fps:g}.")
     return fields
 
 

@@ -18,22 +18,23 @@ class Footage:
     length: int  # Of the part that is used.
     total: int
     size: tuple[int, int]
-    fps: float | None = None
+    fps: float | None = None  # What a file is resampled to.
 
     @classmethod
-    def of(cls, source: str | Sequence[Frame], limit: int) -> "Footage":
+    def of(cls, source: str | Sequence[Frame], request: Request) -> "Footage":
+        limit, fps = request.max_frames or request.num_frames, request.fps if request.resample_video else None
         if isinstance(source, str) and media_kind(source) == "image":
             source = [read_image(source)]
         if not isinstance(source, str):
             return cls(source, min(len(source), limit), len(source), frame_size(source[0]))
-        timing = video_timing(source)
+        timing = video_timing(source, fps)
         length = min(len(timing.shown), limit)
-        (last,) = video_frames(source, slice(length - 1, length))  # Shows that all before it can be decoded.
-        return cls(source, length, len(timing.shown), frame_size(last), timing.fps)
+        (last,) = video_frames(source, slice(length - 1, length), fps)  # Shows that all before it can be decoded.
+        return cls(source, length, len(timing.shown), frame_size(last), fps)
 
     def frames(self, part: slice) -> Iterator[Frame]:
         part = slice(*part.indices(self.length))
-        return video_frames(self.source, part) if isinstance(self.source, str) else iter(self.source[part])
+        return video_frames(self.source, part, self.fps) if isinstance(self.source, str) else iter(self.source[part])
 
     def pixels(self, indexes: Sequence[int], request: Request) -> Tensor:
         """These frames at the request's size, in [-1, 1]. Past its end, the footage runs back and forth."""

@@ -18,6 +18,7 @@ from cosmos3.pipelines.actions import ActionScale, checked_rows, read_actions, r
 from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.controls import Controls, read_controls
 from cosmos3.pipelines.footage import Footage
+from cosmos3.pipelines.rates import settle_rate
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.request.layers import media_kind
 from cosmos3.request.schema import ACTION_MODES, Request
@@ -51,6 +52,7 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
         build_scheduler(request.scheduler)
     if request.pass_budget < 1:
         planned_passes(checkpoint, request)  # Refuses one that is too small.
+    request = settle_rate(request, checkpoint.profile)
     if request.hints:
         request, controls = read_controls(request, inputs.frames, inputs.control_videos)
         return request, replace(inputs, controls=controls)
@@ -61,7 +63,8 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
             inputs = replace(inputs, frames=[read_image(path)])
         else:
             keep = request.condition_video_keep if request.mode == "video2video" else "first"
-            inputs = replace(inputs, frames=list(read_video(path, frames_needed(request), keep)))
+            fps = request.fps if request.resample_video and request.played_paths else None
+            inputs = replace(inputs, frames=list(read_video(path, frames_needed(request), keep, fps)))
     if request.sound_path is not None:
         assert checkpoint.sound is not None
         rate, channels = checkpoint.sound.sampling_rate, checkpoint.sound.dec_out_channels
@@ -85,7 +88,7 @@ def frames_needed(request: Request) -> int:
 def _read_episode(request: Request, inputs: Inputs) -> tuple[Request, Inputs]:
     source, window = request.vision_path or inputs.frames, request.chunk_frames
     assert source is not None
-    video, name = Footage.of(source, request.max_frames or request.num_frames), request.vision_path or request.name
+    video, name = Footage.of(source, request), request.vision_path or request.name
     # An action lies between two frames. A `num_frames` that was asked for is made up, but only to one window.
     count = max(video.length, 2 if request.max_frames else min(request.num_frames, window))
     if min(video.length, window) * math.prod(video.size) > MAX_HELD_PIXELS:

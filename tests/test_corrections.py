@@ -13,6 +13,9 @@ NAMES = ["text", "window", "long", "short", "fast", "control", "continued", "set
 WRONG = {
     "long": "it labels 17 frames of a video that has 49",
     "short": "it labels 17 frames of a video that has 9",
+    "fast": "it takes a video of 36 fps for one of 12.0",
+    "control": "it takes a video of 10 fps for one of 12.0",
+    "continued": "it takes a video of 10 fps for one of 12.0",
 }
 
 

@@ -72,7 +72,7 @@ class Rollout:
         for actions in [None] * chunks if isinstance(chunks, int) else chunks:
             fields = {} if actions is None else {"mode": "forward_dynamics", "actions": actions}
             if tail:
-                request, inputs = self._resolve(fields, None, list(tail))
+                request, inputs = self._resolve(fields | {"fps": self.record["fps"]}, None, list(tail))
             else:
                 request, inputs = self._resolve(fields, image, None, without=CLEAN_FRAMES)
             repeated = len(tail)

@@ -84,7 +84,7 @@ class Planner:
         return absent
 
     def _read_media(self, request: Request) -> dict[str, Any]:
-        if (key := request.model_dump_json(exclude=MEDIA_IGNORES)) not in self._from_media:
+        if (key := request.model_dump_json(exclude=MEDIA_IGNORES, exclude_unset=True)) not in self._from_media:
             filled, _ = read_inputs(request, self.checkpoint)
             self._from_media[key] = {name: value for name, value in filled if value != getattr(request, name)}
         return self._from_media[key]

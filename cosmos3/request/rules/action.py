@@ -3,7 +3,7 @@
 from cosmos3.errors import suggest
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.rules.draft import Draft
-from cosmos3.request.rules.scene import CLEAN_FRAMES
+from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to
 from cosmos3.request.schema import Request
 from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
 
@@ -21,6 +21,8 @@ def resolve_action(draft: Draft) -> None:
         nearest = chunk + -chunk % FRAME_STRIDE
         raise draft.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
     _resolve_length(draft, chunk + 1)
+    if mode == "inverse_dynamics":
+        leave_rate_to(draft, [fields.get("vision_path")])
     draft.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
     draft.drop([CLEAN_FRAMES, "condition_video_keep", *TEMPLATES], f"in {mode}")
     draft.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.

@@ -1,6 +1,7 @@
 """Images and videos: their size, their length, what they continue, and their sound."""
 
 from cosmos3.errors import warn
+from cosmos3.request.layers import media_kind
 from cosmos3.request.rules.draft import Draft
 from cosmos3.request.sizes import SIZES, nearest_aspect_ratio
 from cosmos3.request.types import FRAME_STRIDE
@@ -23,6 +24,14 @@ def resolve_scene(draft: Draft) -> None:
     else:
         round_up_frames(draft, "num_frames")
     _resolve_clean_frames(draft)
+    if draft.mode == "video2video":
+        leave_rate_to(draft, [fields.get("vision_path")])
+
+
+def leave_rate_to(draft: Draft, paths: list[str | None]) -> None:
+    """A video's own rate beats the defaults. `fps` is then in `model_fields_set` only if the user set it."""
+    if any(path and media_kind(path) == "video" for path in paths):
+        draft.drop_defaults(["fps"])
 
 
 def resolve_size(draft: Draft) -> None:

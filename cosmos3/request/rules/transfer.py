@@ -3,7 +3,7 @@
 from cosmos3.request.hints import HINTS, Hint
 from cosmos3.request.layers import media_kind
 from cosmos3.request.rules.draft import Draft
-from cosmos3.request.rules.scene import CLEAN_FRAMES, resolve_size, round_up_frames
+from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, resolve_size, round_up_frames
 from cosmos3.request.types import MAX_FRAMES
 
 CHUNK = "num_video_frames_per_chunk"
@@ -30,8 +30,7 @@ def resolve_transfer(draft: Draft, has_input: bool) -> None:
         if fields["num_first_chunk_conditional_frames"]:
             raise draft.error("num_first_chunk_conditional_frames", "needs an input video. Set vision_path.")
         draft.drop(["show_input"], "without vision_path")
-    elif media_kind(fields.get("vision_path", "")) == "video":
-        draft.drop_defaults(["fps"])  # The input's replaces it, with a warning only if the user asked for another.
+    leave_rate_to(draft, [fields.get("vision_path"), *(hint.control_path for hint in hints.values())])
 
 
 def refuse_transfer_fields(draft: Draft) -> None:
