@@ -93,7 +93,7 @@ def test_compatible_requests_share_a_pass(models, monkeypatch):
 
 def test_n_prepares_once_and_counts_seeds_up(models, monkeypatch):
     rig = Rig(models())
-    watched = ((rig.model.video, "encode"), (rig.model, "tokenizer"), (rig.cache, "run"))
+    watched = ((rig.model.video, "encode"), (rig.model, "tokenizer"), (rig.model.reasoner, "read"))
     for owner, name in watched:
         monkeypatch.setattr(owner, name, Mock(wraps=getattr(owner, name)))
     outputs = rig.finish(rig.media(image=picture(), seed=5, n=3))

@@ -18,16 +18,12 @@ from cosmos3.model.reasoner import PromptKV, Reasoner
 from cosmos3.model.rope import rope_at
 from cosmos3.quant.precision import Precision
 
-KEYS, VALUES, SHARED_KEYS = 0, 1, 2
-
-
-def planes(config: ModelConfig) -> int:
-    """Edge keeps a second set of keys, for the generator."""
-    return 3 if config.use_und_k_norm_for_gen and not config.qk_norm_for_text else 2
+KEYS, VALUES = 0, 1
+LONG_NEGATIVE_PROMPT = 256  # In tokens. It is worth an entry of its own, which other prompts can share.
 
 
 def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
-    return planes(config) * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -54,7 +50,7 @@ class PagedReasoner:
     def __init__(self, reasoner: Reasoner, tokens: int) -> None:
         self.reasoner, self.pool, config = reasoner, BlockPool(tokens // BLOCK_TOKENS), reasoner.config
         self.capacity = self.pool.count * BLOCK_TOKENS
-        shape = (planes(config), config.num_hidden_layers, self.capacity, config.num_key_value_heads, config.head_dim)
+        shape = (2, config.num_hidden_layers, self.capacity, config.num_key_value_heads, config.head_dim)
         self.store = torch.empty(shape, dtype=reasoner.dtype, device=reasoner.device)
         self.weight_version = 0  # Raise it when the weights change.
         self.prompt_tokens = self.cached_tokens = 0
@@ -65,8 +61,7 @@ class PagedReasoner:
         self, contents: Sequence[int], blocks: int, precision: Precision, lora: Lora | None, reuse: bool = True
     ) -> Context | None:
         """Reserve `blocks`, or return None. The last token is always left to compute, as its output may be wanted."""
-        adapter = 0 if lora is None else self._adapters.setdefault(lora, next(self._serials))
-        chain = Chain(repr((self.weight_version, adapter, precision.native, sorted(precision.pinned))).encode())
+        chain = Chain(self._salt(precision, lora))
         if (table := self.pool.open(chain.extend(contents[:-1]) if reuse else (), blocks)) is None:
             return None
         context = Context(list(contents), chain, table, len(table.blocks) * BLOCK_TOKENS)
@@ -81,7 +76,7 @@ class PagedReasoner:
         try:
             self.pool.grow(child.table, blocks_for(child.length))
             tail = slice(child.table.published * BLOCK_TOKENS, None)
-            source, target = (self._slots(context, child.length)[tail] for context in (parent, child))
+            source, target = (self._slots(context.table, child.length)[tail] for context in (parent, child))
             self.store[:, :, target] = self.store[:, :, source]
         except BaseException:
             self.close(child)
@@ -94,25 +89,20 @@ class PagedReasoner:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self.reasoner.embedding[list(tokens)].to(self.reasoner.device, self.reasoner.dtype)
 
-    def run(
-        self, chunks: Sequence[Chunk], precision: Precision, lora: Lora | None, wants_output: bool = True
-    ) -> Sequence[Tensor]:
+    def run(self, chunks: Sequence[Chunk], precision: Precision, lora: Lora | None) -> Sequence[Tensor]:
         """The last block's output for each chunk, from one pass over the weights. Until `commit`, it can be redone."""
         lengths = [len(chunk.x) for chunk in chunks]
         for chunk in chunks:
             self.pool.grow(chunk.context.table, blocks_for(chunk.context.length + len(chunk.x)))
-        slots = [self._slots(chunk.context, chunk.context.length + len(chunk.x)) for chunk in chunks]
+        slots = [self._slots(chunk.context.table, chunk.context.length + len(chunk.x)) for chunk in chunks]
         new = torch.cat([own[-length:] for own, length in zip(slots, lengths, strict=True)])
         x = torch.cat([chunk.x for chunk in chunks])
         rope = rope_at(torch.cat([chunk.positions for chunk in chunks]).to(x.device), self.reasoner.config)
         for index, block in enumerate(self.reasoner.blocks):
             mode, adapters = precision.of_block(index), lora.reasoner[index] if lora else None
-            q, *computed = block.before_attention(x, rope, mode, adapters)
+            q, k, v, _ = block.before_attention(x, rope, mode, adapters)
             layer = self.store[:, index]
-            for plane, rows in zip(layer, computed, strict=False):
-                plane[new] = rows
-            if not wants_output and index == self.reasoner.config.num_hidden_layers - 1:
-                return ()  # No keys or values depend on the last block's attention and MLP.
+            layer[KEYS, new], layer[VALUES, new] = k, v
             attended = [
                 _attend(queries, layer[KEYS].index_select(0, own), layer[VALUES].index_select(0, own))
                 for queries, own in zip(q.split(lengths), slots, strict=True)
@@ -129,28 +119,44 @@ class PagedReasoner:
         self.pool.publish(context.table, context.chain.extend(context.contents)[: context.length // BLOCK_TOKENS])
 
     def read(self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
-        """The loop's `PromptReader`. The results are copies, so a long video holds no block while it runs."""
-        opened = [self.open(prompt, blocks_for(len(prompt)), precision, lora) for prompt in prompts]
-        contexts = [context for context in opened if context is not None]
-        try:
-            if len(contexts) < len(prompts):  # Chats hold the cache, which is no reason to wait.
-                return self.reasoner.read(prompts, precision, lora)
-            chunks = [
-                Chunk(c, self.embed(c.contents[c.length :]), text_positions(c.length, len(c.contents) - c.length))
-                for c in contexts
-            ]
-            self.run(chunks, precision, lora, wants_output=False)
-            for chunk in chunks:
-                self.commit(chunk)
-            keys, values = self.store[SHARED_KEYS if len(self.store) == 3 else KEYS], self.store[VALUES]
-            slots = [self._slots(context, context.length) for context in contexts]
-            return [PromptKV(keys[:, own].unbind(), values[:, own].unbind()) for own in slots]
-        finally:
-            for context in contexts:
-                self.close(context)
+        """The loop's `PromptReader`. The results are copies, so a long video holds no block while it runs.
 
-    def _slots(self, context: Context, length: int) -> Tensor:
-        starts = torch.tensor(context.table.blocks) * BLOCK_TOKENS
+        They depend on `prompts` alone. Continuing a cached prefix would round differently from reading it all, and
+        native steps spread that into another clip. So an entry is found whole, or it is read again whole.
+        """
+        is_shared = LONG_NEGATIVE_PROMPT <= len(prompts[-1]) <= self.capacity
+        entries = [[prompt] for prompt in prompts] if is_shared else [prompts]
+        return [kv for entry in entries for kv in self._read_entry(entry, precision, lora)]
+
+    def _read_entry(self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
+        lengths = [len(prompt) for prompt in prompts]
+        blocks = blocks_for(total := sum(lengths))
+        salt = self._salt(precision, lora) + repr([list(prompt) for prompt in prompts]).encode()
+        hashes = Chain(salt).extend([0] * blocks * BLOCK_TOKENS)  # The salt says it all, and the last block counts too.
+        self.prompt_tokens += total
+        if (table := self.pool.open(hashes, blocks)) is None:  # Chats hold the cache, which is no reason to wait.
+            return self.reasoner.read(prompts, precision, lora)
+        try:
+            self.pool.grow(table, blocks)
+            slots, (keys, values) = self._slots(table, total).split(lengths), self.store
+            if table.published == blocks:
+                self.cached_tokens += total
+                return [PromptKV(keys[:, own].unbind(), values[:, own].unbind()) for own in slots]
+            read = self.reasoner.read(prompts, precision, lora)
+            for own, kv in zip(slots, read, strict=True):
+                for layer, rows in enumerate(zip(kv.keys, kv.values, strict=True)):
+                    keys[layer, own], values[layer, own] = rows
+            self.pool.publish(table, hashes)
+            return read
+        finally:
+            self.pool.close(table)
+
+    def _salt(self, precision: Precision, lora: Lora | None) -> bytes:
+        adapter = 0 if lora is None else self._adapters.setdefault(lora, next(self._serials))
+        return repr((self.weight_version, adapter, precision.native, sorted(precision.pinned))).encode()
+
+    def _slots(self, table: Table, length: int) -> Tensor:
+        starts = torch.tensor(table.blocks) * BLOCK_TOKENS
         return (starts[:, None] + torch.arange(BLOCK_TOKENS)).flatten()[:length].to(self.store.device)
 
 
