@@ -69,7 +69,7 @@ def test_each_door_has_its_peers_defaults(fields, model, door, expected):
     ],
 )
 def test_transfer_defaults_follow_the_hints(hints, door, expected):
-    r = request(dict.fromkeys(hints.split(), "c.mp4"), door)
+    r = request({hint: {} for hint in hints.split()}, door)  # A control file would bring its own rate.
     assert (r.guidance_scale, r.control_guidance, r.fps, r.num_video_frames_per_chunk, r.control_attention) == expected
 
 
