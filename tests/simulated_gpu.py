@@ -2,7 +2,7 @@
 
 The product runs down its GPU branches, data-dependent code included. What a GPU would refuse raises: mixed devices,
 `.numpy()`, a CPU generator, a matmul's dtypes and layouts, a wait during a graph's capture. Waits are counted by source
-line. Triton kernels are replaced by their torch versions, and nothing is asynchronous, so races do not show.
+line. Kernels are replaced by torch versions, and nothing is asynchronous, so races do not show.
 
 `install` patches torch for good, so tests call it in a process of its own: see `gpu_process`.
 """
@@ -273,6 +273,21 @@ def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **o
     return _as_kernel(attend)(query, key, value, attn_mask)
 
 
+def _flex_attention(query, key, value, block_mask, **_):
+    """Like the compiled kernel, it reads the mask's lists of whole blocks."""
+
+    def attend(q, k, v, counts, indices):
+        is_listed = torch.arange(indices.shape[-1]) < counts[..., None]
+        kept, side = torch.zeros_like(is_listed).scatter(-1, indices.long(), is_listed), block_mask.BLOCK_SIZE[0]
+        mask = kept.repeat_interleave(side, -2).repeat_interleave(side, -1)[..., : k.shape[2]]
+        k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        scores = (q.float() @ k.mT / q.shape[-1] ** 0.5).masked_fill(~mask, -torch.inf)
+        return (scores.softmax(-1) @ v).to(q.dtype), scores.logsumexp(-1)
+
+    out, lse = _as_kernel(attend)(query, key, value, block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    return out, SimpleNamespace(lse=lse)
+
+
 class _Stream:
     def __init__(self, *args, **kwargs):
         pass
@@ -349,6 +364,7 @@ def install():
     from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, Cosmos3OmniPipeline  # noqa: F401
 
     from cosmos3.checkpoint.device import Placement
+    from cosmos3.model.attention import backends, kept_blocks
     from cosmos3.quant.kernels import dispatch, selfcheck, variants
 
     def start(thread, start=threading.Thread.start):  # A mode belongs to one thread.
@@ -362,4 +378,6 @@ def install():
     threading.Thread.start, Placement.choose = start, choose
     variants.Variant.kernel = lambda variant: _as_kernel(selfcheck.reference(variant.op))
     dispatch._on_card, dispatch._trusted = lambda x: isinstance(x, GpuTensor), lambda *_: True
+    kept_blocks._compiled_flex = lambda: _flex_attention
+    backends.seconds_per_call = lambda call, _: (call(), 1.0)[1]  # All tie, so that no test depends on a timing.
     _enter_mode()

@@ -34,7 +34,7 @@ from cosmos3.cli import main
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model import graphs
 from cosmos3.model.config import ModelConfig
-from cosmos3.pipelines import loop
+from cosmos3.pipelines import attention, loop
 from cosmos3.quant.formats import Format
 
 SHORT = SMALL | {"num_inference_steps": 3, "additional_config": policy(1, 0)}
@@ -45,6 +45,7 @@ CASES = {
     "sound": SHORT | {"enable_sound": True},
     "actions": ROBOT | {"image": picture(), "num_inference_steps": 3},
     "controls": SHORT | {"control_videos": {"edge": [picture()] * 5, "seg": [picture(1)] * 5}, "control_guidance": 2.0},
+    "sparse": SHORT | {"sparse_attention": True, "num_frames": 21, "height": 256, "width": 256, "guidance_scale": 1.0},
     "pass_budget": SHORT | {"num_inference_steps": 12, "pass_budget": 0.5},
     "sea_cache": SHORT | {"num_inference_steps": 6, "sea_cache": 10.0},
     "step_cache": SHORT | {"num_inference_steps": 6, "step_cache": 10.0, "additional_config": policy(0, 0)},
@@ -63,7 +64,10 @@ def fp8(checkpoints):
 
 
 def strictly(function, *args, **kwargs):
-    with warnings.catch_warnings(action="error", category=Cosmos3Warning):
+    with (
+        warnings.catch_warnings(action="error", category=Cosmos3Warning),
+        mock.patch.dict(attention.MIN_SPARSE_TOKENS, cpu=0, cuda=0),
+    ):
         return function(*args, **kwargs)
 
 
@@ -123,14 +127,16 @@ def test_its_graphs_replay_on_the_memory_that_they_captured(on_gpu):
 
 def generate(path, device, case):
     """In float32 and at A16, where devices differ by rounding alone."""
-    call = CASES[case] | ({} if case == "step_cache" else {"additional_config": ALL_A16})
-    out = shared_pipeline(path, device=device, dtype="float32")("a cube", seed=0, output_type="pt", **call)
+    call = CASES[case] | {"additional_config": ALL_A16}
+    call["output_type"] = "latent" if case in ("sparse", "actions") else "pt"  # Their frames are slow to decode.
+    out = shared_pipeline(path, device=device, dtype="float32")("a cube", seed=0, **call)
     return [x.cpu().numpy() for x in (out.video, out.sound, *(out.action or ())) if x is not None]
 
 
-@pytest.mark.parametrize("case", ["text", "image", "sound", "actions", "controls", "pass_budget", "sea_cache"])
+@pytest.mark.parametrize("case", [case for case in CASES if case != "step_cache"])  # It never skips at A16.
 def test_results_equal_the_cpus(on_gpu, fp8, case):
-    for ours, expected in zip(on_gpu(generate, fp8, "cuda", case), generate(fp8, "cpu", case), strict=True):
+    results = on_gpu(generate, fp8, "cuda", case), strictly(generate, fp8, "cpu", case)
+    for ours, expected in zip(*results, strict=True):
         assert relative_l2(torch.from_numpy(ours), torch.from_numpy(expected)) < 1e-4
 
 
