@@ -1,4 +1,4 @@
-"""Action modes never scale an observation up: they shrink it to fit a trained size, and pad the rest."""
+"""Unless given a canvas, action modes never scale an observation up: they shrink it to a trained size, and pad."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ def fit_canvas(request: Request, observation: tuple[int, int], pixels_per_latent
         unit = pixels_per_latent
         return max(height // unit, 1) * unit, max(width // unit, 1) * unit
 
+    if request.action_canvas == "size":
+        return Canvas(*[request.size] * 4)
     assert request.image_size is not None
     as_framework = request.video_fit == "crop"
     height, width = source = observation if as_framework else whole_latents(*observation)

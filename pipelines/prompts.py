@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+from cosmos3.request.documents import json_object
 from cosmos3.request.schema import Request
 from cosmos3.request.sizes import PORTRAIT_CANVAS, nearest_aspect_ratio
 
@@ -38,7 +39,7 @@ class Texts(NamedTuple):
 
 def scene_texts(request: Request) -> Texts:
     """The prompts with the clip's duration and size added."""
-    as_object = _json_object(request.prompt) if request.prompt_format == "framework" else None
+    as_object = None if request.prompt_format == "diffusers" else json_object(request.prompt)
     positive = _with_sentences(request.prompt, request) if as_object is None else _with_keys(as_object, request)
     negative = request.negative_prompt
     if request.negative_metadata_mode != "none":
@@ -58,9 +59,13 @@ def transfer_texts(request: Request) -> Texts:
 
 def action_texts(request: Request, canvas: tuple[int, int]) -> Texts:
     """Action modes were trained on a caption that says where the camera is. The framework gives none to no task."""
+    if request.prompt_format == "vllm-omni" and (caption := json_object(request.prompt)) is not None:
+        shape = {"height": canvas[0], "width": canvas[1], "aspect_ratio": _aspect_ratio(canvas)}
+        positive = _with_keys(caption, request.model_copy(update=shape))
+        return Texts(positive, request.negative_prompt, _system_prompt(request))
     framing = " ".join(filter(None, (FRAMING[request.view_point or "ego_view"], request.view_description)))
     write = _json_caption if request.action_caption == "json" else _text_caption
-    is_bare = request.prompt_format == "framework" and not request.prompt.strip()
+    is_bare = request.prompt_format != "diffusers" and not request.prompt.strip()
     return Texts("" if is_bare else write(request, framing, canvas), request.negative_prompt, _system_prompt(request))
 
 
@@ -79,9 +84,13 @@ def _json_caption(request: Request, framing: str, canvas: tuple[int, int]) -> st
         "duration": f"{int(seconds)}s",
         "fps": float(request.fps),
         "resolution": {"H": canvas[0], "W": canvas[1]},
-        "aspect_ratio": "2,3" if canvas == PORTRAIT_CANVAS else nearest_aspect_ratio(*canvas),
+        "aspect_ratio": _aspect_ratio(canvas),
     }
     return json.dumps(caption)
+
+
+def _aspect_ratio(canvas: tuple[int, int]) -> str:
+    return "2,3" if canvas == PORTRAIT_CANVAS else nearest_aspect_ratio(*canvas)
 
 
 def _medium(request: Request) -> str:
@@ -110,26 +119,21 @@ def _with_sentences(text: str, request: Request, inverse: bool = False) -> str:
         sentences.append(duration.format(duration=request.num_frames / request.fps, fps=request.fps))
     if request.add_resolution_template:
         sentences.append(resolution.format(height=request.height, width=request.width))
-    text = text.strip() if as_framework else text
+    text = text if request.prompt_format == "diffusers" else text.strip()
     for sentence in sentences:
         text = f"{text.rstrip('.')}. {sentence}" if text.rstrip(".") or as_framework else sentence
     return text
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
 def _with_keys(prompt: dict[str, Any], request: Request) -> str:
+    """vLLM-Omni writes them whatever the switches say, but adds an aspect ratio only in transfer."""
+    always = request.prompt_format == "vllm-omni"
     if request.num_frames == 1:
         prompt = {key: value for key, value in prompt.items() if key not in ("duration", "fps")}
-    elif request.add_duration_template:
+    elif always or request.add_duration_template:
         prompt |= {"duration": f"{int(request.num_frames / request.fps)}s", "fps": float(request.fps)}
-    if request.add_resolution_template:
+    if always or request.add_resolution_template:
         prompt |= {"resolution": {"H": request.height, "W": request.width}}
-        prompt |= {"aspect_ratio": request.aspect_ratio} if request.aspect_ratio else {}
+        if request.aspect_ratio and (not always or request.hints or "aspect_ratio" in prompt):
+            prompt["aspect_ratio"] = request.aspect_ratio
     return json.dumps(prompt)

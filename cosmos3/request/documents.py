@@ -73,6 +73,15 @@ def parse_json(text: str, source: str) -> Any:
         return _within_limits(json.loads(text, object_pairs_hook=_without_duplicates), source)
 
 
+def json_object(text: str) -> dict[str, Any] | None:
+    """What a prompt holds, if it is a JSON caption."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def parse_yaml(text: str, source: str) -> Any:
     with _syntax_errors(source, "YAML", text):
         return _within_limits(yaml.load(text, _Loader), source)

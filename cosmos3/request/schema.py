@@ -66,7 +66,7 @@ class Request(BaseModel):
     scheduler: dict[str, JsonValue] | None = None  # A diffusers scheduler's config; None: the checkpoint's.
 
     use_system_prompt: bool
-    prompt_format: Annotated[Literal["diffusers", "framework"], spelled()]
+    prompt_format: Annotated[Literal["diffusers", "framework", "vllm-omni"], spelled()]
     add_duration_template: bool
     add_resolution_template: bool
     negative_metadata_mode: Annotated[Literal["none", "same", "inverse"], spelled()]
@@ -94,6 +94,7 @@ class Request(BaseModel):
     action_chunk_size: Annotated[Integer, Field(gt=0, lt=MAX_FRAMES)] | None = None
     raw_action_dim: Annotated[Integer, Field(gt=0)] | None = None
     image_size: Tier | None = None
+    action_canvas: Annotated[Literal["tier", "size"], spelled()] = "tier"  # "size": `height` and `width`, unpadded.
     view_point: Annotated[ViewPoint, spelled()] | None = None
     view_description: Text | None = None
 

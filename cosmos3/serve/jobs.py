@@ -19,6 +19,7 @@ from cosmos3.serve.rendering import Rendering, plan
 from cosmos3.serve.service import Service
 from cosmos3.serve.store import Job, Store
 
+DEFAULTS_VERSION = "defaults_version"  # A job stores only what was sent, and must resume under the same defaults.
 MAX_CRASHES = 3  # A job may itself be what kills the server.
 SWEEP_SECONDS = 60.0
 
@@ -32,7 +33,7 @@ class Jobs:
     async def create(self, fields: dict[str, Any], rendering: Rendering, folder: Path) -> dict[str, Any]:
         await asyncio.to_thread(_sync_files, folder)
         await rendering.place()
-        job = Job(folder.name, fields, _first_view(folder.name, fields["model"], rendering))
+        job = Job(folder.name, fields | {DEFAULTS_VERSION: 2}, _first_view(folder.name, fields["model"], rendering))
         try:
             self.store.add(job)
         except BaseException:
@@ -113,8 +114,10 @@ class Jobs:
         if job.crashes >= MAX_CRASHES:
             raise GenerationError(f"The server died {job.crashes} times while it ran this job.")
         inbox = Inbox(self.service.settings, self.store.root / job.id)
+        fields = dict(job.fields)
+        first_defaults = fields.pop(DEFAULTS_VERSION, 1) == 1
         async with self._resuming:
-            rendering = await asyncio.to_thread(plan, self.service, job.fields, inbox, [])
+            rendering = await asyncio.to_thread(plan, self.service, fields, inbox, [], first_defaults)
             rendering.warnings = list(job.view["warnings"])
             await rendering.place(patiently=True)
         return rendering

@@ -16,12 +16,17 @@ from cosmos3.errors import collect_warnings, warn
 from cosmos3.media.read import read_image, read_video
 from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
 from cosmos3.request.layers import Layer, media_kind, parse_layer, stack
-from cosmos3.request.resolve import resolve
+from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
 from cosmos3.serve.media import Inbox
 from cosmos3.serve.service import Run, Service
 from cosmos3.serve.settings import Limits
+
+LENGTH_AND_SIZE = ("num_frames", "height", "width")
+# The defaults that have changed since their version 1, which stored jobs may have: for all modes, and for actions.
+FIRST_DEFAULTS = {"prompt_format": "framework", "negative_metadata_mode": "none"}
+FIRST_ACTION_DEFAULTS = {"image_size": "256", "action_canvas": "tier"}
 
 
 @dataclass
@@ -66,7 +71,14 @@ class Rendering:
             self.run.cancel()
 
 
-def plan(service: Service, given: Mapping[str, Any], inbox: Inbox, warnings: list[str], **options: Any) -> Rendering:
+def plan(
+    service: Service,
+    given: Mapping[str, Any],
+    inbox: Inbox,
+    warnings: list[str],
+    first_defaults: bool = False,
+    **options: Any,
+) -> Rendering:
     """`given` is as `translate` returns it, and `options` are the order's. It reads media, so it blocks."""
     fields = dict(given)
     with inbox.hidden(warnings), collect_warnings(warnings):
@@ -82,7 +94,14 @@ def plan(service: Service, given: Mapping[str, Any], inbox: Inbox, warnings: lis
         if seconds is not None and "num_frames" not in fields:
             fps = (service.checkpoint.profile.defaults.fields | layer.fields).get("fps", 24)
             layer = stack([layer, parse_layer({"num_frames": max(round(seconds * fps), 1)}, SOURCE)], SOURCE)
-        request, inputs = _resolve(service, layer, is_sized={"width", "height"} <= fields.keys())
+        profile = service.checkpoint.profile
+        if is_action := layer.fields.get("mode") in ACTION_MODES:  # The server's own length and size are for clips.
+            layer = _without(layer, [name for name in LENGTH_AND_SIZE if layer.sources.get(name) != SOURCE])
+        if first_defaults:
+            then = Layer("the defaults", FIRST_DEFAULTS | (FIRST_ACTION_DEFAULTS if is_action else {}))
+            profile = replace(profile, defaults=stack([then, profile.defaults], profile.defaults.source))
+            layer = _without(layer, ["num_frames"] if is_action else [])  # It did not set the chunk.
+        request, inputs = _resolve(service, profile, layer, is_sized={"width", "height"} <= fields.keys())
         if sound_seconds is not None and abs(sound_seconds * request.fps - request.num_frames) > 1:
             warn("sound_duration has no effect: the sound is as long as the video.")
         order = MediaOrder(request, inputs, guardrails=guardrails is not False, **options)
@@ -104,14 +123,17 @@ def check_limits(request: Request, limits: Limits) -> None:
             raise bad(param, f"asks for {value:,} {unit}, but this server's limit is {limit:,}.")
 
 
-def _resolve(service: Service, layer: Layer, is_sized: bool) -> tuple[Request, Inputs]:
+def _without(layer: Layer, names: list[str]) -> Layer:
+    return replace(layer, fields={name: value for name, value in layer.fields.items() if name not in names})
+
+
+def _resolve(service: Service, profile: ModelProfile, layer: Layer, is_sized: bool) -> tuple[Request, Inputs]:
     limits, path, inputs, in_memory = service.settings.limits, layer.fields.get("vision_path"), Inputs(), None
     if is_sized and path is not None and media_kind(path) == "image":  # vLLM-Omni stretches it to the size.
         size = (layer.fields["width"], layer.fields["height"])
         inputs, in_memory = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)]), "image"
-        spent = ("vision_path", "width", "height") if layer.fields.get("mode") in ACTION_MODES else ("vision_path",)
-        layer = replace(layer, fields={name: value for name, value in layer.fields.items() if name not in spent})
-    request = resolve(layer, "http", service.checkpoint.profile, in_memory)
+        layer = _without(layer, ["vision_path"])
+    request = resolve(layer, "http", profile, in_memory)
     if not request.hints:  # Transfer's length is its control video's, and it is read a frame at a time.
         check_limits(request, limits)
     if path is not None and media_kind(path) == "video" and not request.hints:

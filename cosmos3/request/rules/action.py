@@ -1,20 +1,23 @@
 """Robot actions: the embodiment, the chunk, and the units."""
 
-from cosmos3.errors import suggest
+from cosmos3.errors import suggest, warn
+from cosmos3.request.documents import json_object
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.rules.draft import Draft
-from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to
+from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, round_up_frames
 from cosmos3.request.schema import Request
 from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
 
 ACTION_FIELDS = (
     *("domain_name", "action_path", "actions", "action_state", "action_stats_path", "action_normalization"),
     *("action_chunk_size", "raw_action_dim", "image_size", "view_point", "view_description", "action_caption"),
+    "action_canvas",
 )
 TEMPLATES = ("duration_template", "resolution_template", "inverse_duration_template", "inverse_resolution_template")
 
 
 def resolve_action(draft: Draft) -> None:
+    _chunk_from_frames(draft)
     fields, mode, chunk = draft.fields, draft.mode, draft.fields["action_chunk_size"]
     _resolve_embodiment(draft)
     if chunk % FRAME_STRIDE:
@@ -28,6 +31,10 @@ def resolve_action(draft: Draft) -> None:
     draft.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
     if ("height" in fields) != ("width" in fields):
         draft.drop(["height", "width"], f"in {mode}: the input and image_size set the size")
+    _resolve_canvas(draft)
+    if fields["prompt_format"] != "vllm-omni" and json_object(fields.get("prompt", "")) is not None:
+        source, fix = draft.layer.sources["prompt"], "To use it as the caption, set prompt_format to vllm-omni."
+        warn(f"{source}: prompt is JSON already, and is wrapped in a caption again. {fix}")
     if mode != "forward_dynamics":
         draft.drop(["action_path", "actions"], f"in {mode}, which predicts the actions")
     elif "actions" in fields and "action_path" in fields:
@@ -58,6 +65,26 @@ def _resolve_length(draft: Draft, window: int) -> None:
     else:
         return
     fields["num_frames"] = window
+
+
+def _chunk_from_frames(draft: Draft) -> None:
+    """vLLM-Omni's clients may give the length in frames alone."""
+    given = draft.given.fields
+    if draft.door == "http" and "action_chunk_size" not in given and given.get("num_frames", 1) > 1:
+        round_up_frames(draft, "num_frames")
+        draft.fields["action_chunk_size"] = draft.fields.pop("num_frames") - 1
+
+
+def _resolve_canvas(draft: Draft) -> None:
+    fields, unit = draft.fields, draft.model.pixels_per_latent
+    if "height" not in fields:
+        draft.drop(["action_canvas"], "without height and width")
+    elif fields.get("action_canvas") == "size":
+        draft.drop(["image_size"], "beside a size, which is the canvas")
+        for name in ("height", "width"):
+            if (side := max(fields[name] // unit, 1) * unit) != fields[name]:
+                warn(f"{draft.layer.sources[name]}: {name} is rounded to {side}, a multiple of {unit}.")
+            fields[name] = side
 
 
 def _resolve_embodiment(draft: Draft) -> None:
