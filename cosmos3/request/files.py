@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos3.errors import InputError, warn
+from cosmos3.request.deploy import DEPLOY_KEYS, deployed_fields
 from cosmos3.request.documents import (
     VERBATIM_KEYS,
     as_mapping,
@@ -25,7 +26,10 @@ from cosmos3.request.reasoning import split_reasoning
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
 SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml")
-TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS)
+# The flags' names. Not for `parse_layer`, as over HTTP they would name the server's files.
+FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "vision_path")
+FLAG_NAMES["steps"] = "num_inference_steps"
+TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,14 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
 def read_config(path: Path) -> Layer:
     if not (fields := read_mapping(path)):
         warn(f"{path}: is empty, so it changes nothing.")
+    if fields.keys() & DEPLOY_KEYS:
+        fields = deployed_fields(path)
     return parse_fields(without_version(fields, str(path)), str(path), path.parent)
 
 
 def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> Layer:
     """As `parse_layer`, but the error lists every bad field, and the reasoner's own fields pass unchecked."""
-    fields, reasoning = split_reasoning(fields)
+    fields, reasoning = split_reasoning(_under_own_names(fields, source))
     try:
         return stack([parse_layer(fields, source, folder), Layer(source, reasoning)], source)
     except InputError as first:
@@ -118,6 +124,17 @@ def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample
     fields = {key: value for key, value in fields.items() if key not in REPORT_KEYS}
     unset = frozenset(key for key, value in fields.items() if value is None)
     return Sample(parse_fields(fields, source, path.parent), default_name, path, run, unset)
+
+
+def _under_own_names(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
+    renamed = {key: value for key, value in fields.items() if key not in FLAG_NAMES}
+    for key, name in FLAG_NAMES.items():
+        if fields.get(key) is not None:
+            if renamed.get(name) is not None:
+                other = next(k for k in fields if k != key and FLAG_NAMES.get(k, k) == name)
+                raise InputError(f"{source}: {key} and {other} are two names of one field. Keep one.")
+            renamed[name] = fields[key]
+    return renamed
 
 
 def _faults(fields: Mapping[str, Any], source: str, folder: Path) -> Iterator[str]:
