@@ -7,6 +7,7 @@ Door = Literal["python", "files", "http"]
 DOORS: tuple[Door, ...] = ("python", "files", "http")
 
 # A later row beats an earlier one. None leaves the field to the schema or the checkpoint.
+# "fixed" is a distilled checkpoint, whose steps are fixed.
 # fmt: off
 TABLE: tuple[tuple[str, str, Any, Any, Any], ...] = (
     # applies to    field                                 diffusers    framework    vLLM-Omni
@@ -25,6 +26,7 @@ TABLE: tuple[tuple[str, str, Any, Any, Any], ...] = (
     ("video",       "resolution",                         "720",       "720",       "720"),
     ("video",       "aspect_ratio",                       "16,9",      "16,9",      "16,9"),
     ("video2video", "use_system_prompt",                  None,        False,       True),
+    ("fixed video", "resolution",                         "720",       "480",       "720"),
     ("edge video",  "guidance_scale",                     6.0,         6.0,         5.0),
     ("edge video",  "flow_shift",                         None,        10.0,        3.0),
     ("edge video",  "num_frames",                         189,         121,         189),
@@ -35,6 +37,7 @@ TABLE: tuple[tuple[str, str, Any, Any, Any], ...] = (
     ("image",       "flow_shift",                         None,        3.0,         3.0),
     ("image",       "resolution",                         "720",       "720",       "768"),
     ("image",       "aspect_ratio",                       "16,9",      "1,1",       "1,1"),
+    ("fixed image", "resolution",                         "720",       "768",       "768"),
     ("edge image",  "resolution",                         "720",       "480",       "480"),
     ("image2image", "num_inference_steps",                35,          35,          35),
     ("image2image", "guidance_scale",                     6.0,         6.0,         6.0),

@@ -83,6 +83,7 @@ def _choose_mode(given: Layer, kind: str | None, hints: list[str]) -> str:
 def _defaults(given: Layer, door: Door, model: ModelProfile, family: str, mode: str, hints: list[str]) -> list[Layer]:
     """Weakest first."""
     traits = [family, mode, *([f"edge {family}"] if model.is_edge else []), *(["transfer"] if hints else [])]
+    traits += [f"fixed {family}"] if model.fixed_sigmas else []
     table = defaults_for(door, traits + (["one hint", f"{hints[0]} alone"] if len(hints) == 1 else []))
     table.setdefault("use_system_prompt", model.use_system_prompt)
     layers = [Layer("the defaults", table), model.defaults]
