@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import inspect
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
@@ -19,12 +21,26 @@ from cosmos3.checkpoint.vision import VisionEncoder
 from cosmos3.engine.guided import Grammars
 from cosmos3.engine.interface import Conversation, Picture
 from cosmos3.engine.pictures import IMAGE, VIDEO, Sight, look_at, positions_of
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 from cosmos3.quant import ops
 
 TOOLS_NOTE = (
     'You can call these tools. To do so, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.\n{tools}'
 )
+THINKING = "enable_thinking"  # Edge's template has it on unless told otherwise.
+
+
+@dataclass(frozen=True)
+class TemplatedConversation(Conversation):
+    variables: Mapping[str, Any] = field(default_factory=dict)  # For the chat template.
+
+
+def without_thinking(conversation: Conversation) -> Conversation:
+    """A schema binds the first token, so the answer would be written where the model expects to think."""
+    variables = getattr(conversation, "variables", {})
+    if variables.get(THINKING):
+        warn("Thinking is off, as the reply must follow a schema from its first token.")
+    return TemplatedConversation(conversation.messages, conversation.tools, {**variables, THINKING: False})
 
 
 @dataclass(frozen=True)
@@ -120,12 +136,20 @@ class Language:
             for m in conversation.messages
         ]
         tools = list(conversation.tools) or None
-        if "tools" not in self.template.get_chat_template(tools=tools):  # It would drop them, and the calls, unsaid.
+        source, variables = self.template.get_chat_template(tools=tools), getattr(conversation, "variables", {})
+        for name, value in variables.items():  # They share the call with transformers' own arguments.
+            if name == "messages" or name in inspect.signature(self.template.apply_chat_template).parameters:
+                raise InputError(f"chat_template_kwargs cannot set {name}. Remove it.")
+            if not re.search(rf"\b{re.escape(name)}\b", source) and (name, value) != (THINKING, False):
+                warn(f"{name:.80} has no effect: the model's chat template does not read it.")
+        if "tools" not in source:  # It would drop them, and the calls, unsaid.
             messages = [{**m, "content": m["content"] + _calls_as_text(m)} for m in messages]
             if tools:
                 messages.insert(0, {"role": "system", "content": TOOLS_NOTE.format(tools=json.dumps(tools))})
         try:
-            return self.template.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+            return self.template.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables
+            )
         except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"messages do not suit the model's chat template ({error}).") from None
 

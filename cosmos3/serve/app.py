@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -16,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Engine
-from cosmos3.errors import GenerationError, InputError
+from cosmos3.errors import GenerationError, InputError, suggest
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.guard import Guard
 from cosmos3.serve.images import image_routes
@@ -79,15 +80,25 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
     def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    @router.get("/v1/models")
-    def models() -> Response:
+    def offered() -> dict[str, dict[str, Any]]:
         policy = service.settings.defaults.fields.get("policy", service.checkpoint.profile.policy)
         about = {"object": "model", "created": started, "owned_by": "cosmos3"}
         if service.checkpoint.profile.policy is not None:
             about["cosmos3_mixed_precision"] = {key: getattr(policy, key, None) for key in SCHEDULE_FIELDS}
         parents = {name: None} | dict.fromkeys(service.adapters(), name)
-        data = [{"id": id, "parent": parent, **about} for id, parent in parents.items()]
-        return JSONResponse({"object": "list", "data": data})
+        return {id: {"id": id, "parent": parent, **about} for id, parent in parents.items()}
+
+    @router.get("/v1/models")
+    def models() -> Response:
+        return JSONResponse({"object": "list", "data": list(offered().values())})
+
+    @router.get("/v1/models/{id:path}")  # A Hub name holds a slash.
+    def model(id: str) -> Response:
+        if not id:
+            return models()
+        if id not in (known := offered()):
+            raise ApiError(404, f"There is no model {id!r:.80}. {suggest(id, known)}", "model")
+        return JSONResponse(known[id])
 
     return router
 

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from cosmos3.serve.errors import ApiError
 
+Deferred = Annotated[Literal[False] | None, Field(exclude=True)]
+
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -56,11 +58,13 @@ class Function(Strict):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: Deferred = None
 
 
 class Tool(Strict):
     type: Literal["function"]
     function: Function
+    defer_loading: Deferred = None
 
 
 class Schema(Strict):
@@ -76,7 +80,9 @@ class ResponseFormat(Strict):
 
 
 class StreamOptions(Strict):
-    include_usage: bool = False
+    include_usage: bool | None = False
+    include_obfuscation: bool | None = None  # OpenAI's padding of events, which clients ignore.
+    continuous_usage_stats: Literal[False] | None = None
 
 
 class VideoSampling(Strict):
@@ -109,8 +115,6 @@ class TextBody(Strict):
     max_completion_tokens: Any = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     extra_params: dict[str, Any] = {}
-    user: Any = None  # These tell who asked, not what for.
-    metadata: Any = None
 
 
 class ChatBody(TextBody):
@@ -122,6 +126,8 @@ class ChatBody(TextBody):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     media_io_kwargs: MediaOptions = MediaOptions()
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     store: Literal[False] = False
 
 

@@ -26,7 +26,7 @@ HTTP_NAMES = {
     "height": "size",
     "width": "size",
 }
-TEXT_NAMES = ("additional_config", "messages", "max_completion_tokens", "n")
+TEXT_NAMES = ("additional_config", "messages", "chat_template_kwargs", "max_completion_tokens", "n")
 NAMES = {*FIELDS, *Sampling.model_fields, *POLICY_KEYS, *HTTP_NAMES.values(), *TEXT_NAMES}
 
 

@@ -9,30 +9,22 @@ from typing import Any
 
 from cosmos3.errors import warn
 from cosmos3.quant.tuned import POLICY_KEYS
+from cosmos3.request.deploy import RENAMED
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.hints import HINTS
 from cosmos3.request.layers import PATH_FIELDS
 from cosmos3.request.reasoning import UPSAMPLING
+from cosmos3.serve import neutral
 from cosmos3.serve.errors import bad
 from cosmos3.serve.media import Inbox
 from cosmos3.serve.service import MAX_DEPTH, check_depth, parse_object
 
-RENAMED = {
-    "action": "actions",
-    "action_fps": "fps",
-    "action_mode": "mode",
-    "generate_sound": "enable_sound",
-    "sound_gen": "enable_sound",
-    "audio_duration": "sound_duration",
-    "use_duration_template": "add_duration_template",
-    "use_resolution_template": "add_resolution_template",
-}
 WITHOUT_EFFECT = {
     "max_sequence_length": "prompts are never cut",
     "system_prompt": "use_system_prompt adds the one that the model was trained with",
     "video_codec_options": "video_save_quality sets the encoder's quality",
     "return_stage_metrics": "/metrics has the server's figures",
-    **dict.fromkeys(("quality", "style", "background", "moderation"), "this model has no such setting"),
+    "format_prompt_as_json": "action_caption sets the form of an action's caption",
 }
 # A scheduler's config chooses a class to run; the others would name the server's files.
 REFUSED = ("scheduler", "name", "num_outputs", "output_dir", *PATH_FIELDS)
@@ -40,6 +32,7 @@ FILE_FIELDS = {"action_path": ".json", "action_stats_path": ".json", "sound_path
 JSON_FIELDS = (
     "extra_params",
     "extra_args",
+    "video_params",
     "lora",
     "image_reference",
     "video_reference",
@@ -47,13 +40,15 @@ JSON_FIELDS = (
     *POLICY_KEYS,
 )
 SWITCHES = ("guardrails", "stream", UPSAMPLING, *HINTS)  # No schema turns a form's text into these booleans.
-REFERENCES = ("input_reference", "image_reference", "video_reference")
+REFERENCES = ("input_reference", "input_references", "image_reference", "video_reference")
 
 
 def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """OpenAI's client flattens nested values to `a[b][c]` and `a[b][]`, and vLLM-Omni's clients send JSON."""
     fields: dict[str, Any] = {}
     for key, value in items:
+        if value == "" and key not in ("prompt", "negative_prompt"):  # As FastAPI reads a form: left blank.
+            continue
         *parents, leaf = path = re.findall(r"[^\[\]]+", key) or [key]
         if len(path) > MAX_DEPTH:
             raise bad(path[0], f"is nested more than {MAX_DEPTH} deep.")
@@ -83,11 +78,9 @@ def translate(sent: Mapping[str, Any], inbox: Inbox) -> dict[str, Any]:
     sent = dict(sent)
     if not isinstance(sent.get("prompt"), str):
         raise bad("prompt", "is required, and must be text.")
-    extras = [sent.pop(key, {}) for key in ("extra_args", "extra_params")]
-    if not all(isinstance(extra, dict) for extra in extras):
-        raise bad("extra_params", "must be a JSON object.")
-    fields = {RENAMED.get(k, k): v for layer in (sent, *extras) for k, v in layer.items() if v is not None}
-    fields.pop("user", None)  # It tells who asked, not what for.
+    shape, *extras = (_take_object(sent, key) for key in ("video_params", "extra_args", "extra_params"))
+    fields = {RENAMED.get(k, k): v for layer in (shape, sent, *extras) for k, v in layer.items() if v is not None}
+    fields = neutral.MEDIA.remove(fields)
     for name in fields.keys() & WITHOUT_EFFECT.keys():
         fields.pop(name)
         warn(f"{name} has no effect: {WITHOUT_EFFECT[name]}.")
@@ -102,6 +95,12 @@ def translate(sent: Mapping[str, Any], inbox: Inbox) -> dict[str, Any]:
     _take_domain(fields)
     fields.setdefault("seed", inbox.settings.defaults.fields.get("seed", secrets.randbits(31)))
     return fields
+
+
+def _take_object(sent: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(value := sent.pop(key, {}), dict):
+        raise bad(key, "must be a JSON object.")
+    return value
 
 
 def _take_reference(fields: dict[str, Any], inbox: Inbox) -> None:

@@ -91,16 +91,19 @@ def plan(
             raise bad("lora", "has a scale, and lora_scale is given too. Keep one.")
         seconds, sound_seconds = (_duration(fields, name) for name in ("seconds", "sound_duration"))
         layer = stack([service.settings.defaults, parse_layer(fields | {"name": SOURCE}, SOURCE, inbox.folder)], SOURCE)
+        profile, is_action = service.checkpoint.profile, layer.fields.get("mode") in ACTION_MODES
         if seconds is not None and "num_frames" not in fields:
-            fps = (service.checkpoint.profile.defaults.fields | layer.fields).get("fps", 24)
+            trained = profile.action_defaults.fields if is_action else {}
+            is_its_domain = layer.fields.get("domain_name", trained.get("domain_name")) == trained.get("domain_name")
+            fps = (profile.defaults.fields | (trained if is_its_domain else {}) | layer.fields).get("fps", 24)
             layer = stack([layer, parse_layer({"num_frames": max(round(seconds * fps), 1)}, SOURCE)], SOURCE)
-        profile = service.checkpoint.profile
-        if is_action := layer.fields.get("mode") in ACTION_MODES:  # The server's own length and size are for clips.
+        if is_action:  # The server's own length and size are for clips.
             layer = _without(layer, [name for name in LENGTH_AND_SIZE if layer.sources.get(name) != SOURCE])
         if first_defaults:
             then = Layer("the defaults", FIRST_DEFAULTS | (FIRST_ACTION_DEFAULTS if is_action else {}))
             profile = replace(profile, defaults=stack([then, profile.defaults], profile.defaults.source))
-            layer = _without(layer, ["num_frames"] if is_action else [])  # It did not set the chunk.
+            if is_action and layer.fields["mode"] != "inverse_dynamics":
+                layer = _without(layer, ["num_frames"])  # It did not set the chunk.
         request, inputs = _resolve(service, profile, layer, is_sized={"width", "height"} <= fields.keys())
         if sound_seconds is not None and abs(sound_seconds * request.fps - request.num_frames) > 1:
             warn("sound_duration has no effect: the sound is as long as the video.")

@@ -8,10 +8,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from cosmos3.engine.interface import TextOrder
+from cosmos3.engine.language import without_thinking
 from cosmos3.errors import InputError, collect_warnings
 from cosmos3.request.layers import parse_layer, stack
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sampling import Sampling, parse_sampling
+from cosmos3.serve import neutral
 from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, parse_body
 from cosmos3.serve.calls import call_schema, forced_tools
 from cosmos3.serve.conversation import read_conversation
@@ -26,7 +28,7 @@ def text_routes(service: Service, store: Store) -> APIRouter:
     router, settings = APIRouter(), service.settings
 
     async def answer(
-        request: Request, reply: Reply, prompts: Sequence[Any], sampling: Sampling, warnings: Sequence[str] = ()
+        request: Request, reply: Reply, prompts: Sequence[Any], sampling: Sampling, warnings: list[str]
     ) -> Response:
         body = reply.body
         options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
@@ -41,14 +43,17 @@ def text_routes(service: Service, store: Store) -> APIRouter:
             raise ApiError(400, f"{param}: {error}", param) from None
         if body.stream:
             return StreamingResponse(reply.stream(run), 200, warnings_header(warnings), "text/event-stream")
-        return JSONResponse(await reply.whole(run), headers=warnings_header(warnings))
+        whole = await reply.whole(run)
+        warnings += [warning for ended in run.ended.values() for warning in ended.warnings]
+        return JSONResponse(whole, headers=warnings_header(warnings))
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body, rest = parse_body(ChatBody, await read_json(request))
-        if body.top_logprobs is not None and not body.logprobs:
+        with collect_warnings(warnings := list[str]()):
+            body, rest = parse_body(ChatBody, neutral.CHAT.remove(await read_json(request)))
+        if body.top_logprobs and not body.logprobs:
             raise bad("top_logprobs", "needs logprobs to be true.")
-        forced, warnings = forced_tools(body), list[str]()
+        forced = forced_tools(body)
         sampling = _sampling(service, body, rest | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None})
         if forced and sampling.json_schema is not None:
             raise bad("response_format", "cannot be followed, as tool_choice forces a call. Keep one.")
@@ -58,19 +63,21 @@ def text_routes(service: Service, store: Store) -> APIRouter:
             sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
         with store.new_folder() as folder, collect_warnings(warnings):
             conversation = await asyncio.to_thread(read_conversation, body, Inbox(settings, folder), warnings)
+            conversation = conversation if sampling.json_schema is None else without_thinking(conversation)
         reply = ChatReply(body, body.model or settings.name, body.logprobs)
         return await answer(request, reply, [conversation], sampling, warnings)
 
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        body, rest = parse_body(CompletionBody, await read_json(request))
+        with collect_warnings(warnings := list[str]()):
+            body, rest = parse_body(CompletionBody, neutral.COMPLETION.remove(await read_json(request)))
         sampling = _sampling(service, body, rest)
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
         if len(prompts) * body.n > settings.limits.n:
             raise bad("prompt", f"and n ask for more than {settings.limits.n} choices. Send fewer.")
         reply = Reply(body, body.model or settings.name, sampling.logprobs is not None)
-        return await answer(request, reply, prompts, sampling)
+        return await answer(request, reply, prompts, sampling, warnings)
 
     return router
 
