@@ -4,7 +4,8 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,9 +45,38 @@ def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | No
     return kind, frames
 
 
-def action_fields(action: Any) -> dict[str, Any]:
-    """From a `diffusers.CosmosActionCondition`."""
-    return {
+class Media(NamedTuple):
+    """What one prompt starts from."""
+
+    path: Layer
+    kind: str | None
+    frames: list[Frame] | None
+
+
+def media_per_prompt(fields: dict[str, Any], image: Any, video: Any, prompt: Any) -> list[Media]:
+    """Several images, or several videos, go with the prompts in turn. One serves them all."""
+    count = len(prompt) if isinstance(prompt, list | tuple) else 1
+    images, videos = _entries(image, count, "image"), _entries(video, count, "video")
+    taken = []
+    for pair in product(images, videos):
+        kind, frames = take_media(own := dict(fields), *pair)
+        taken.append(Media(parse_layer({"vision_path": own.get("vision_path")}, SOURCE), kind, frames))
+    return taken * (count // len(taken))
+
+
+def _entries(media: Any, count: int, kind: str) -> list[Any]:
+    """A list of frames is one video; a list of paths or of clips is several."""
+    if not (isinstance(media, list | tuple) or getattr(media, "ndim", 0) > 3) or not len(media):
+        return [media]
+    is_clip = isinstance(media[0], list | tuple) or getattr(media[0], "ndim", 0) > 3
+    if isinstance(media[0], str | os.PathLike) or (count > 1 and len(media) > 1 and (kind == "image" or is_clip)):
+        return per_prompt(list(media), count, kind)
+    return [media]
+
+
+def action_fields(action: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """From a `diffusers.CosmosActionCondition`. It derives its width from the domain, so a keyword beats that."""
+    fields = {
         "mode": action.mode,
         "action_chunk_size": action.chunk_size,
         "domain_name": action.domain_name,
@@ -54,6 +84,10 @@ def action_fields(action: Any) -> dict[str, Any]:
         "view_point": action.view_point,
         "actions": action.raw_actions,
     }
+    for name, value in fields.items():
+        if keywords.get(name) is not None and str(keywords[name]) != str(value):
+            warn(f"{SOURCE}: {name} has no effect beside action, which has its own.")
+    return fields | {"raw_action_dim": keywords.get("raw_action_dim") or getattr(action, "raw_action_dim", None)}
 
 
 def take_controls(control_videos: Any) -> tuple[Layer, dict[str, list[Frame]]]:
@@ -120,7 +154,7 @@ def samples(
     negative_prompt: Any,
     generator: Any,
     given: Layer,
-    kind: str | None,
+    media: list[Media],
     inputs: Inputs,
 ) -> list[tuple[Request, Inputs]]:
     """Resolve and check every prompt's request before the first one runs."""
@@ -138,13 +172,13 @@ def samples(
     first_seed = given.fields.get("seed", 0 if generator else random_seed())
     given = replace(given, fields={name: value for name, value in given.fields.items() if name != "seed"})
     checked = []
-    for index, (text, negative, rng) in enumerate(zip(prompts, negatives, generators, strict=True)):
+    for index, (text, negative, rng, start) in enumerate(zip(prompts, negatives, generators, media, strict=True)):
         seed = first_seed + index if rng is None else None if rng in generators[:index] else seed_of(rng)
         if inputs.start:  # No seed gives the caller's own latents, so the record names none.
             seed, rng = None, rng or torch.Generator().manual_seed(first_seed + index)
         own = parse_layer({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
-        request = resolve(stack([given, own], SOURCE), "python", checkpoint.profile, kind)
-        checked.append(read_inputs(request, checkpoint, replace(inputs, generator=rng)))
+        request = resolve(stack([given, start.path, own], SOURCE), "python", checkpoint.profile, start.kind)
+        checked.append(read_inputs(request, checkpoint, replace(inputs, frames=start.frames, generator=rng)))
     return checked
 
 

@@ -141,6 +141,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         """Generate, with the keywords of diffusers' `Cosmos3OmniPipeline` and any field of docs/requests.md.
 
         Returns a `Cosmos3Output`, or a list of them for a list of prompts, whose seeds count up from `seed`.
+        With such a list, `image` or `video` may hold one for each prompt.
         """
         if output_type not in OUTPUT_TYPES:
             raise InputError(f"{call.SOURCE}: output_type is {output_type!r}. {suggest(output_type, OUTPUT_TYPES)}")
@@ -166,10 +167,10 @@ class Cosmos3Pipeline(DiffusersSurface):
         if action is not None:
             if image is not None or video is not None:
                 raise InputError(f"{call.SOURCE}: with action, give the image or video inside it.")
-            fields |= call.action_fields(action)
+            fields |= call.action_fields(action, fields)
             image, video = action.image, action.video
         hints, controls = call.take_controls(control_videos)
-        kind, frames = call.take_media(fields, image, video)
+        media = call.media_per_prompt(fields, image, video, prompt)
         amended = call.policy_from_keywords(
             self._standing.fields.get("policy", self._model.checkpoint.profile.policy),
             mixed_precision_format,
@@ -179,9 +180,9 @@ class Cosmos3Pipeline(DiffusersSurface):
         )
         _policy_layer(additional_config, call.SOURCE)
         given = parse_layer(fields | amended | {"additional_config": additional_config}, call.SOURCE)
-        inputs = replace(inputs, frames=frames, control_videos=controls)
+        inputs = replace(inputs, control_videos=controls)
         given = self._under_standing(call.with_controls(given, hints))
-        samples = call.samples(self._model.checkpoint, prompt, negative_prompt, generator, given, kind, inputs)
+        samples = call.samples(self._model.checkpoint, prompt, negative_prompt, generator, given, media, inputs)
 
         guardrail = self._guardrail if enable_safety_check else Guardrail()
         after_step = functools.partial(self._call_back, callback_on_step_end, names) if callback_on_step_end else None

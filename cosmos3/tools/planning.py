@@ -11,6 +11,7 @@ from cosmos3.api.record import make_record
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.lora import lora_file
+from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
 from cosmos3.pipelines.inputs import read_inputs
@@ -22,6 +23,7 @@ from cosmos3.request.schema import Request
 from cosmos3.tools.samples import Resolver
 
 TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
+OWN_NEGATIVE = {"negative_prompt", "negative_prompt_file", "defaults_file"}  # Each replaces the default one.
 MEDIA_IGNORES = {"name", "seed", "prompt", "negative_prompt", "extra", "policy"}
 
 
@@ -39,6 +41,7 @@ class Planner:
         self.checkpoint, self.placement, self.dry_run = checkpoint, placement, dry_run
         self._digest = functools.cache(digest)
         self._from_media: dict[str, dict[str, Any]] = {}
+        self._wanting_default: set[str] = set()  # The samples that give no negative prompt.
 
     def sample(self, sample: Sample, resolve: Resolver) -> list[Plan]:
         layer = sample.layer
@@ -50,6 +53,10 @@ class Planner:
             plan = self.request(request, layer.source)
             if request.mode.startswith("text") and not request.prompt.strip() and "prompt" not in unknown:
                 warn(f"{layer.source}: the prompt is empty, so nothing says what to generate.")
+            if not OWN_NEGATIVE & {*layer.fields, *resolve.overrides.config.fields, *resolve.overrides.flags.fields}:
+                self._wanting_default.add(request.name)
+            if self.dry_run:
+                self.check_default_negative(request)
             _compare_with_record(sample, plan)
             plans.append(replace(plan, record=plan.record | unknown))
         return plans
@@ -71,10 +78,21 @@ class Planner:
         precision = PrecisionPlan.of(filled, self.checkpoint.declared_formats, self.placement.device)
         digests = None if absent else input_digests(request, self._digest)
         passes = planned_passes(self.checkpoint, filled) * filled.num_chunks
+        _check_guidance_ranks(self.placement.layout.guidance, passes)
         facts = {"passes": None if filled.sea_cache or filled.step_cache else sum(passes), "input_sha256": digests}
         record = make_record(self.checkpoint, self.placement, precision, memory, precision.trace(passes), **facts)
         unknown = dict.fromkeys(request.media_decides if absent else ())
         return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]))
+
+    def check_default_negative(self, request: Request) -> None:
+        """The framework guides videos away from one. A checkpoint that stores its own defaults does not follow it."""
+        profile = self.checkpoint.profile
+        wants_one = request.mode.endswith("2video") and request.guidance_scale != 1 and not profile.defaults.fields
+        if wants_one and request.name in self._wanting_default and not profile.negative_prompt:
+            warn(
+                f"{profile.name} has no {NEGATIVE_PROMPT_FILE}, so videos lack the framework's default negative "
+                "prompt. Download that file, or set negative_prompt (it may be empty)."
+            )
 
     def _absent(self, source: str, paths: dict[str, str]) -> list[str]:
         """A dry run fetches nothing, and makes do without the files that are not here."""
@@ -101,6 +119,14 @@ def input_files(request: Request) -> dict[str, Path]:
 
 def input_digests(request: Request, digest: Callable[[Path], str] = digest) -> dict[str, str]:
     return {name: digest(file) for name, file in input_files(request).items()}
+
+
+def _check_guidance_ranks(ranks: int, passes: list[int]) -> None:
+    if idle := sum(0 < count < ranks for count in passes):
+        warn(
+            f"--parallel guidance={ranks} leaves a GPU idle in {idle} of {len(passes)} steps, which have fewer "
+            "guidance branches than that. Split by sequence or tensor instead."
+        )
 
 
 def _compare_with_record(sample: Sample, plan: Plan) -> None:
