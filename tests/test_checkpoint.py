@@ -64,8 +64,15 @@ def unused_config_keys(path):
         "freeze_und": False,
         "dtype": "bfloat16",
         "model_type": "qwen3_vl_text",
+        "joint_attn_implementation": "two_way",
+        "position_embedding_type": "unified_3d_mrope",
+        "qk_norm_for_diffusion": True,
+        "temporal_compression_factor_sound": 1,
+        "video_temporal_causal": False,
     }
     edit_json(path / "transformer/config.json", lambda config: config.update(unused, rope_axes_dim=None))
+    rope = {"mrope_interleaved": True, "rope_type": "default"}
+    edit_json(path / "transformer/config.json", lambda config: config["rope_scaling"].update(rope))
     (path / "checkpoint.json").write_text("{}")
 
 
@@ -281,3 +288,26 @@ def test_non_finite_latents_name_the_step_and_its_precision(editable):
     edit_tensors(path := editable(), overflow)
     with pytest.raises(GenerationError, match=r"after step 3 .* ran at W8A8"):
         generate(path)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "named"),
+    [
+        ("transformer/config.json", {"video_temporal_causal": True}, "video_temporal_causal: true"),
+        (
+            "transformer/config.json",
+            {"joint_attn_implementation": "three_way", "cosmos3_nano_sim_bimanual": {"chunk_size": 2}},
+            'joint_attn_implementation: "three_way", cosmos3_nano_sim_bimanual',
+        ),
+        ("transformer/config.json", {"backbone_type": "cosmos3_multiview"}, "backbone_type"),
+        ("transformer/config.json", {"position_embedding_type": "3d_rope"}, "position_embedding_type"),
+        ("transformer/config.json", {"qk_norm_for_diffusion": False}, "qk_norm_for_diffusion: false"),
+        ("transformer/config.json", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_scaling.rope_type"),
+        ("model_index.json", {"_class_name": "Cosmos3MultiviewPipeline"}, "_class_name: Cosmos3MultiviewPipeline"),
+    ],
+)
+def test_a_model_with_other_maths_is_refused_by_name(cli, editable, file, settings, named):
+    edit_json((path := editable()) / file, lambda config: config.update(settings))
+    done = cli("generate", "--model", path, "--prompt", "a cube", "--dry-run")
+    assert done.code == 2 and f"{file}: cosmos3 does not implement {named}" in done.err
+    assert "nvidia/Cosmos3-Nano" in done.err

@@ -8,6 +8,7 @@ from typing import Any
 from cosmos3.checkpoint.names import TOWERS
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
 from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, Source
+from cosmos3.checkpoint.supported import check_supported
 from cosmos3.checkpoint.validation import validated
 from cosmos3.errors import InputError
 from cosmos3.model.block import Tower
@@ -75,6 +76,8 @@ def open_checkpoint(source: Source) -> Checkpoint:
     _check_layout(source)
     index = read_mapping(root / "model_index.json")  # Its class names are often old ones, and are not needed.
     transformer = read_mapping(file := root / "transformer" / "config.json")
+    check_supported(transformer, file)
+    check_supported(index, root / "model_index.json")
     model = _model_config(transformer, file)
     quantization = read_quantization(transformer.get("quantization_config"), str(file))
     vae = validated(VaeConfig, read_mapping(file := root / "vae" / "config.json"), file, RESTORE)
