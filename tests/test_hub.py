@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from helpers import SMALL, SMALL_FLAGS
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants, hf_api
 
-from cosmos3 import Cosmos3Pipeline, InputError
+from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
 
 REPO, COMMIT = "acme/Cosmos3-Tiny", "c0ffee" * 6 + "abcd"
 # Files that NVIDIA's repositories hold beside the pipeline. Generation needs none of them.
@@ -30,6 +32,7 @@ UNNEEDED = (
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
+        path += "/revision/main" if path == f"/api/models/{REPO}" else ""
         route, _, rest = path.partition(f"/{REPO}/")
         kind, revision, name = (*rest.split("/", 2), "", "")[:3]
         if not rest:
@@ -74,6 +77,7 @@ def hub(checkpoints, monkeypatch, tmp_path):
     server.downloaded = set()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)  # diffusers uses this client, which was made on import.
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -123,3 +127,57 @@ def test_a_record_runs_again_from_its_commit(hub, cli, tmp_path):
 def test_a_missing_repository_names_the_other_place(hub, name, options, message):
     with pytest.raises(InputError, match=message):
         Cosmos3Pipeline.from_pretrained(name, **options)
+
+
+def test_a_cache_that_diffusers_filled_serves_offline(hub, tmp_path):
+    from diffusers import DiffusionPipeline
+
+    hub.files |= {"checkpoint.json": b"{}", "modular_model_index.json": b"{}"}
+    snapshot = Path(DiffusionPipeline.download(REPO, cache_dir=tmp_path / "theirs"))
+    hub.files.clear()
+    options = {"cache_dir": tmp_path / "theirs", "local_files_only": True, "enable_safety_checker": False}
+    with pytest.warns(Cosmos3Warning, match="lacks assets/negative_prompt.json, checkpoint.json, modular_model_index"):
+        pipe = Cosmos3Pipeline.from_pretrained(REPO, **options)
+    assert pipe("a cube", **SMALL).record["run"]["commit"] == COMMIT
+
+    (shard := min(snapshot.glob("transformer/*.safetensors"))).unlink()
+    with pytest.warns(Cosmos3Warning), pytest.raises(InputError, match=f"lacks transformer/{shard.name}. Run once"):
+        Cosmos3Pipeline.from_pretrained(REPO, **options)
+
+
+@pytest.fixture
+def new_session(monkeypatch):
+    """The client reads the proxy settings when it is made."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    close_session()
+    yield
+    close_session()
+
+
+@pytest.mark.parametrize(("scheme", "reason"), [("http", "ProxyError: 407"), ("ftp", "Unknown scheme for proxy")])
+def test_a_proxy_that_refuses_gets_a_message(hub, new_session, monkeypatch, scheme, reason):
+    monkeypatch.setattr(Hub, "do_CONNECT", lambda self: self.reply(407, b""), raising=False)
+    monkeypatch.setattr(constants, "ENDPOINT", f"https://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://127.0.0.1:{hub.server_port}")
+    with pytest.raises(InputError, match=f"{REPO} cannot be downloaded .*{reason}.*HTTPS_PROXY"):
+        Cosmos3Pipeline.from_pretrained(REPO)
+
+
+def test_a_download_that_stalls_gets_a_message(hub, new_session, monkeypatch):
+    over, reply = threading.Event(), Hub.reply
+
+    def stall(self, status, body, headers=None):
+        stalls = self.command == "GET" and self.path.endswith("/model_index.json")
+        reply(self, status, b"" if stalls else body, {"Content-Length": str(len(body))} | (headers or {}))
+        if stalls:
+            over.wait()
+
+    monkeypatch.setattr(Hub, "reply", stall)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's retries.
+    try:
+        with pytest.raises(InputError, match="ReadTimeout.*HF_HUB_DOWNLOAD_TIMEOUT"):
+            Cosmos3Pipeline.from_pretrained(REPO)
+    finally:
+        over.set()

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,10 @@ CONFIG_FILES = (
     DEFAULTS_FILE,
     NEGATIVE_PROMPT_FILE,
     *(f"{part}/*.json" for part in ("transformer", "vae", "sound_tokenizer", "scheduler")),
+)
+# diffusers fetches these too. A cache that lacks only others, as one that it filled does, serves offline.
+ESSENTIAL = re.compile(
+    r"model_index\.json|(transformer|vae)/(config\.json|.*\.safetensors(\.index\.json)?)|(scheduler|text_tokenizer)/.*"
 )
 FINGERPRINT_SAMPLES = 256
 
@@ -78,6 +83,8 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], options:
 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), **options))
+    except errors.IncompleteSnapshotError as error:
+        return _partly_cached(name, Path(error.snapshot_path), patterns, options.get("cache_dir"))
     except errors.GatedRepoError:
         problem = "is gated. Accept its licence on the Hub, then log in with `hf auth login`"
     except errors.RevisionNotFoundError:
@@ -85,8 +92,29 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], options:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a folder nor a Hub repository that you can see. Check the name"
     except OSError as error:
-        problem = f"is not in the local cache, and cannot be downloaded ({str(error).splitlines()[0]})"
+        problem = f"is not in the local cache, and cannot be downloaded ({_first_line(error)})"
+    except (errors.HTTPError, ValueError, ImportError) as error:  # The last two are httpx's for a proxy's scheme.
+        raise InputError(
+            f"{name} cannot be downloaded ({type(error).__name__}: {_first_line(error)}). Check the connection and "
+            "HTTPS_PROXY, or raise HF_HUB_DOWNLOAD_TIMEOUT. With HF_HUB_OFFLINE=1, a copy in the local cache is used."
+        ) from None
     raise InputError(f"{name} {problem}.{_other_fp8_name(name, revision)}")
+
+
+def _partly_cached(name: str, root: Path, patterns: Sequence[str], cache_dir: str | Path | None) -> Path:
+    from huggingface_hub import get_cached_repo_tree
+
+    listed = (file.path for file in get_cached_repo_tree(name, revision=root.name, cache_dir=cache_dir))
+    absent = sorted(path for path in listed if any(fnmatch(path, p) for p in patterns) and not (root / path).exists())
+    lacks = f"{name}: the Hub is out of reach or turned off, and the local cache lacks"
+    if needed := list(filter(ESSENTIAL.fullmatch, absent)):
+        raise InputError(f"{lacks} {', '.join(needed)}. Run once with access to the Hub.")
+    warn(f"{lacks} {', '.join(absent)}. Defaults and parts stored there are not used. Run once with access to the Hub.")
+    return root
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _other_fp8_name(name: str, revision: str | None) -> str:
