@@ -1,14 +1,20 @@
 """Adapters saved by the real PEFT and diffusers, against the same adapters merged into diffusers' model."""
 
+import json
+import warnings
+
 import oracle
 import pytest
 import torch
-from helpers import ALL_A16, SMALL
+from helpers import ALL_A16, SMALL, edit_json, tensors_of
 from oracle import CASES, relative_l2
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
-from cosmos3 import InputError
+from cosmos3 import Cosmos3Warning, InputError
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.lora import read_adapters
+from cosmos3.checkpoint.source import locate
 
 TARGETS = ["to_k", "to_out", "add_q_proj", "add_v_proj", "to_add_out", "gate_proj", "down_proj", "proj_out", "linear_1"]
 CALL = CASES["t2v"] | {"num_inference_steps": 4}
@@ -65,3 +71,108 @@ def test_a_wrong_adapter_is_refused(checkpoints, load, tmp_path, tensors, messag
     save_file({name: torch.ones(shape) for name, shape in tensors.items()}, tmp_path / "bad.safetensors")
     with pytest.raises(InputError, match=f"bad.safetensors.*{message}"):
         load(checkpoints() / "dense")("x", **SMALL, lora_path=tmp_path / "bad.safetensors")
+
+
+# Other trainers' files
+
+QUERY = "layers.1.self_attn.add_q_proj"
+
+
+@pytest.fixture
+def strength(checkpoints, tmp_path):
+    """Write a rank-4 adapter of `linear` under another name, and find what its product is multiplied by."""
+    config = open_checkpoint(locate(checkpoints() / "dense")).model
+    weights = tensors_of(checkpoints() / "dense")
+
+    def find(module=QUERY, linear=QUERY, factors=("lora_A.weight", "lora_B.weight"), header=None, beside=None, **more):
+        outputs, inputs = weights[f"{linear}.weight"].shape
+        tensors = dict(zip(factors, (torch.ones(4, inputs), torch.ones(outputs, 4)), strict=True)) | more
+        save_file({f"{module}.{k}": v for k, v in tensors.items()}, file := tmp_path / "a.safetensors", header)
+        if beside:
+            (tmp_path / "adapter_config.json").write_text(json.dumps(beside))
+        ((name, (down, up)),) = read_adapters(str(file), config).items()
+        assert name == linear
+        return float((up @ down).mean()) / 4
+
+    return find
+
+
+@pytest.mark.filterwarnings("error::cosmos3.errors.Cosmos3Warning")
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        (dict(header={"lora_alpha": "16"}), 4),
+        (dict(header={"alpha": "2.0"}), 0.5),
+        (dict(header={"lora_alpha": "16", "use_rslora": "True"}), 8),
+        (dict(header={"lora_alpha": "16"}, alpha=torch.tensor(8)), 2),
+        (dict(beside={"lora_alpha": "16"}), 4),
+        (dict(module=f"diffusion_model.{QUERY}"), 1),
+        (dict(module=f"model.diffusion_model.{QUERY}", factors=("lora_A", "lora_B")), 1),
+        (dict(module="diffusion_model.gen_layers.1.cross_attention.to_q"), 1),
+        (
+            dict(
+                module="lora_unet_layers_1_self_attn_add_q_proj",
+                factors=("lora_down.weight", "lora_up.weight"),
+                alpha=torch.tensor(1.0),
+                header={"ss_network_alpha": "1.0"},
+            ),
+            0.25,
+        ),
+    ],
+)
+def test_the_strength_of_other_trainers_adapters(strength, file, expected):
+    assert strength(**file) == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "linear"),
+    [
+        ("net.language_model.model.layers.1.self_attn.q_proj_moe_gen", QUERY),
+        ("language_model.model.layers.0._checkpoint_wrapped_module.self_attn.o_proj", "layers.0.self_attn.to_out"),
+        ("model.net.language_model.model.layers.1.self_attn.o_proj_moe_gen", "layers.1.self_attn.to_add_out"),
+        ("net.llm2vae", "proj_out"),
+        ("net.time_embedder.mlp.2", "time_embedder.linear_2"),
+    ],
+)
+def test_the_frameworks_names_and_its_unstored_alpha(strength, module, linear):
+    with pytest.warns(Cosmos3Warning, match="does not store its alpha.*32 by default"):
+        assert strength(module, linear) == 1
+    with warnings.catch_warnings(action="error"):
+        assert strength(module, linear, beside={"lora_alpha": 32}) == 8
+
+
+def test_an_alpha_that_is_not_used_gets_a_warning(strength):
+    with pytest.warns(Cosmos3Warning, match="ss_network_alpha is 16"):
+        assert strength(header={"ss_network_alpha": "16"}) == 1
+    with pytest.warns(Cosmos3Warning, match="adapter_config.json: lora_alpha has no effect"):
+        assert strength(header={"lora_alpha": "16"}, beside={"lora_alpha": 8}) == 4
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (dict(header={"lora_alpha": "high"}), "a.safetensors: lora_alpha is 'high'"),
+        (dict(beside={"alpha_pattern": {"(": 1}}), "adapter_config.json: alpha_pattern"),
+        (dict(beside={"init_lora_weights": "pissa_niter_4"}), "base weights that it altered"),
+        (dict(beside={"alora_invocation_tokens": [1]}), "alora_invocation_tokens is set"),
+        ({"lora_A.other.weight": torch.ones(4, 64)}, "twice"),
+        (dict(alpha=torch.ones(2)), r"alpha has the shape \[2\]"),
+    ],
+)
+def test_settings_that_cannot_be_followed_are_refused(strength, file, message):
+    with pytest.raises(InputError, match=message):
+        strength(**file)
+
+
+def test_a_change_to_the_config_is_seen_by_the_next_call(checkpoints, load, strength, tmp_path):
+    def latents(scale=1):
+        call = SMALL | {"num_inference_steps": 2, "seed": 0, "output_type": "latent"}
+        return load(checkpoints() / "dense")("x", **call, lora_path=tmp_path / "a.safetensors", lora_scale=scale).video
+
+    strength(beside={"lora_alpha": 1})
+    doubled, without = latents(2), latents(4)
+    assert not torch.equal(latents(), doubled)
+    edit_json(tmp_path / "adapter_config.json", lambda config: config.update(lora_alpha=2))
+    assert torch.equal(latents(), doubled)
+    (tmp_path / "adapter_config.json").unlink()
+    assert torch.equal(latents(), without)

@@ -9,7 +9,7 @@ from cosmos3.checkpoint.blocks import Blocks
 from cosmos3.checkpoint.codecs import SoundCodec, VideoCodec, load_component
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.device import Placement
-from cosmos3.checkpoint.lora import load_lora, lora_file
+from cosmos3.checkpoint.lora import load_lora, lora_stamp
 from cosmos3.checkpoint.names import TOWERS
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.spread import spread_generator
@@ -57,8 +57,8 @@ class Model:
         self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
 
     def lora(self, path: str | None, scale: float) -> Lora | None:
-        """The same object for the same adapter while its file is unchanged, so that requests can share passes."""
-        return None if path is None else self._loras(path, scale, lora_file(path).stat().st_mtime_ns)
+        """The same object for the same adapter while its files are unchanged, so that requests can share passes."""
+        return None if path is None else self._loras(path, scale, lora_stamp(path))
 
     @property
     def device(self) -> torch.device:
