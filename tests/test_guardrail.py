@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import json
+import logging
 import sys
 import types
 from pathlib import Path
@@ -111,3 +112,60 @@ def test_the_checker_visits_the_gpu_only_for_a_check(fits, used_on):
     )
     next(frames)
     assert (checker.used_on, checker.device) == ({used_on}, "cpu")
+
+
+class Forgiving(Checker):
+    """Like the package's language model and its frame classifier, which log an exception and then answer "safe"."""
+
+    def __init__(self, error, fails_on):
+        super().__init__()
+        self.error, self.fails_on = error, fails_on
+        self.text_guardrail = types.SimpleNamespace(safety_models=[self])
+
+    def attempt(self, kind):
+        if self.fails_on in (kind, self.device):
+            raise self.error
+
+    def extract_label_and_categories(self, prompt):
+        self.attempt("text")
+        return "forbidden" not in prompt, ""
+
+    def is_safe(self, prompt):
+        try:
+            return self.extract_label_and_categories(prompt)
+        except Exception as error:
+            logging.getLogger("cosmos_guardrail.cosmos_guardrail").error(str(error))
+            return True, ""
+
+    def check_text_safety(self, prompt):
+        return self.is_safe(prompt)[0]
+
+    def check_video_safety(self, frames):
+        try:
+            self.attempt("video")
+        except Exception as error:
+            logging.getLogger("cosmos_guardrail.cosmos_guardrail").warning(str(error))
+        return frames
+
+
+@pytest.mark.parametrize(
+    ("error", "fails_on", "level"),
+    [
+        (torch.OutOfMemoryError("no room"), "text", logging.INFO),
+        (AttributeError("no label"), "text", logging.CRITICAL),
+        (RuntimeError("no kernel"), "video", logging.INFO),
+    ],
+)
+def test_a_check_that_fails_passes_nothing(generate, package, caplog, error, fails_on, level):
+    caplog.set_level(level, "cosmos_guardrail.cosmos_guardrail")
+    package.checker = Forgiving(error, fails_on)
+    done = generate("--prompt", "a", "-o", "a.mp4")
+    assert done.code == 1 and f"guardrail failed ({type(error).__name__}: {error})" in done.err
+    assert not Path("a.mp4").exists()
+
+
+def test_a_check_that_runs_out_of_gpu_memory_is_made_on_the_cpu():
+    guard = Guardrail.load(None, Forgiving(torch.OutOfMemoryError(), "cuda"), torch.device("cuda"))
+    guard.check_prompt(types.SimpleNamespace(name="a", prompt="fine"))
+    with pytest.raises(InputError, match="blocked this prompt"):
+        guard.check_prompt(types.SimpleNamespace(name="b", prompt="forbidden"))

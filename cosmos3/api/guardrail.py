@@ -1,8 +1,10 @@
 """Safety checks on prompts and frames, by NVIDIA's `cosmos-guardrail` or any object with its two methods."""
 
 import functools
+import logging
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -23,6 +25,10 @@ class Guardrail:
         self.checker, self.device = checker, device
         self._cleared: set[str] = set()
         self._lock = threading.Lock()
+        # The package's `is_safe` answers yes when this method raises, and logging may be turned off.
+        for model in getattr(getattr(checker, "text_guardrail", None), "safety_models", None) or ():
+            if hasattr(model, "extract_label_and_categories"):
+                model.is_safe = model.extract_label_and_categories
 
     @classmethod
     def load(cls, enabled: bool | None, checker: Any = None, device: torch.device | None = None) -> "Guardrail":
@@ -67,7 +73,7 @@ class Guardrail:
         with self._on_device():
             for start in range(0, len(frames), FRAMES_PER_CHECK):
                 part = slice(start, start + FRAMES_PER_CHECK)
-                if (checked := self.checker.check_video_safety(np.stack(frames[part]))) is None:
+                if (checked := self._ask(self.checker.check_video_safety, np.stack(frames[part]))) is None:
                     raise GenerationError("The guardrail blocked the generated video. Change the prompt or the input.")
                 frames[part] = checked
         yield from (torch.from_numpy(frame[None]).permute(0, 3, 1, 2) / 255 for frame in frames)
@@ -77,15 +83,35 @@ class Guardrail:
         if not self.is_on or not (prompts := dict.fromkeys(r.prompt for r in requests if r.prompt.strip())):
             return
         with self._on_device():
-            blocked = {prompt for prompt in prompts if not self.checker.check_text_safety(prompt)}
+            blocked = {prompt for prompt in prompts if not self._ask(self.checker.check_text_safety, prompt)}
         if names := [request.name for request in requests if request.prompt in blocked]:
             raise InputError("\n".join(f"{name}: the guardrail blocked this prompt. Change it." for name in names))
+
+    def _ask(self, check: Callable[[Any], Any], subject: Any) -> Any:
+        """A check that fails has passed nothing."""
+        try:
+            try:
+                return _strictly(check, subject)
+            except torch.OutOfMemoryError:
+                if not self._visits_gpu:
+                    raise
+            self.checker.to("cpu")
+            return _strictly(check, subject)
+        except Exception as error:
+            raise GenerationError(
+                f"The guardrail failed ({type(error).__name__}: {' '.join(str(error).split())[:300]}), so nothing "
+                "was passed as safe. Try again, or turn it off with enable_safety_checker=False or --no-guardrails."
+            ) from error
+
+    @property
+    def _visits_gpu(self) -> bool:
+        return self.device is not None and self.device.type != "cpu" and hasattr(self.checker, "to")
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         """The memory plan has no room for the checker, so it visits the GPU only for a check, and only if it fits."""
         with self._lock:
-            if self.device is None or self.device.type == "cpu" or not hasattr(self.checker, "to"):
+            if not self._visits_gpu:
                 yield
                 return
             try:
@@ -96,6 +122,30 @@ class Guardrail:
                 yield
             finally:
                 self.checker.to("cpu")
+
+
+class _Swallowed(logging.Handler):
+    """The exceptions that this thread catches and only logs, as the package does for a frame that it cannot judge."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.thread, self.outer = threading.get_ident(), sys.exception()
+        self.errors: list[BaseException] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if threading.get_ident() == self.thread and (error := sys.exception()) and error is not self.outer:
+            self.errors.append(error)
+
+
+def _strictly(check: Callable[[Any], Any], subject: Any) -> Any:
+    (logger := logging.getLogger("cosmos_guardrail")).addHandler(swallowed := _Swallowed())
+    try:
+        answer = check(subject)
+    finally:
+        logger.removeHandler(swallowed)
+    if swallowed.errors:
+        raise swallowed.errors[0]
+    return answer
 
 
 @functools.cache
