@@ -19,16 +19,17 @@ STATISTICS = {
     "meanstd": ("mean", "std"),
 }
 LARGEST_NORMALISED = 10.0  # Scaled values pass 1 only in the outer 2% of the training data.
+NO_SPREAD = 1e-8  # NVIDIA's framework divides by no less.
 ROTATION_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class ActionScale:
     centre: Tensor  # [width]
-    spread: Tensor
+    spread: Tensor  # Zero for a column that was constant in training, where the model saw only zeros.
 
     def normalise(self, raw: Tensor) -> Tensor:
-        return (raw - self.centre) / self.spread
+        return torch.where(self.spread > 0, (raw - self.centre) / self.spread, 0)
 
     def to_raw(self, normalised: Tensor) -> Tensor:
         return normalised * self.spread + self.centre
@@ -66,7 +67,21 @@ def checked_rows(rows: Any, request: Request, source: str, count: int | None, wi
             raise InputError(f"{source}: row {index} has {len(row)} values, but must have {width}. {fix}")
         if not _are_numbers(row):
             raise InputError(f"{source}: row {index} holds something other than finite numbers. {fix}")
-    return torch.tensor(rows, dtype=torch.float32)
+    actions = torch.tensor(rows, dtype=torch.float32).view(-1, width)
+    if request.action_stats_path is not None:
+        _compare_with_statistics(actions, request, source)
+    return actions
+
+
+def _compare_with_statistics(raw: Tensor, request: Request, source: str) -> None:
+    scale = read_scale(request.model_copy(update={"raw_action_dim": raw.shape[1]}))
+    fix = f"Check the units, and that {request.action_stats_path} describes this robot."
+    moved = (scale.spread == 0) & ~torch.isclose(raw, scale.centre, atol=1e-6)
+    if columns := moved.any(0).nonzero().flatten().tolist():
+        warn(f"{source}: the statistics give column(s) {columns} no spread, so the values there are ignored. {fix}")
+    sizes = scale.normalise(raw).abs()
+    if columns := (sizes > LARGEST_NORMALISED).any(0).nonzero().flatten().tolist():
+        warn(f"{source}: column(s) {columns} normalise to as much as {sizes.max():.3g}, where 1 is usual. {fix}")
 
 
 def read_scale(request: Request) -> ActionScale:
@@ -86,7 +101,7 @@ def read_scale(request: Request) -> ActionScale:
     centre, spread = (first, second) if method == "meanstd" else ((first + second) / 2, (second - first) / 2)
     if (spread < 0).any():
         raise InputError(f"{path}: column {int(spread.argmin())} has a negative spread. Compute the statistics again.")
-    return ActionScale(centre, spread.clamp(min=1e-8))
+    return ActionScale(centre, spread * (spread > NO_SPREAD))
 
 
 def _are_numbers(values: list[Any] | tuple[Any, ...]) -> bool:
