@@ -4,10 +4,13 @@ import io
 import multiprocessing
 import os
 import re
+import subprocess
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -120,6 +123,15 @@ def compile_launches(capability: int, function: Callable[..., Any], *args: Any) 
 def narrow_products(kernel: Any) -> list[str]:
     """The 32-bit multiplications in a kernel's IR. Without one, no offset made from a tile's number can wrap."""
     return re.findall(r"arith\.muli .* : (?:tensor<[\dx]+)?i32\b", kernel.asm["ttir"])
+
+
+def assembler_report(kernel: Any) -> str:
+    """What ptxas says of a kernel, which Triton hides: its registers, its spills, and any loss of performance."""
+    target = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from kernel_rig import compile_launches, narrow_products, plain_cast
+from kernel_rig import assembler_report, compile_launches, narrow_products, plain_cast
 
 from cosmos3.quant.formats import FIRST_CAPABILITY
 from cosmos3.quant.kernels.selfcheck import moved, probe
@@ -29,8 +29,13 @@ def test_kernel_compiles_within_shared_memory_with_64_bit_offsets(variant, capab
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024
         assert not narrow_products(kernel)
+        assert "mul.ftz" not in kernel.asm["ptx"]  # Decoding FP8 multiplies subnormal numbers.
     if variant.op in ("decode_matmul", "attention_8bit"):
         assert "mma" in kernels[-1].asm["ptx"]
+        if capability == 90:  # There matmuls run beside other work, unless ptxas finds that it must serialise them.
+            report = assembler_report(kernels[-1])
+            assert "Performance Loss" not in report
+            assert " 0 bytes spill stores" in report
 
 
 def test_32_bit_offsets_are_noticed():

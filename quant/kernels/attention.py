@@ -77,16 +77,17 @@ def _attention(
 
     peak, total = tl.full((QUERIES,), -INF, tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, CHANNELS), tl.float32)
-    last = (key_count - 1) // KEYS  # Only this tile pays for a mask.
+    # Only the last tile pays for a mask. It goes first: after the loop, it makes ptxas serialise sm_90's matmuls.
+    last = (key_count - 1) // KEYS
+    rest = indices(last, KEYS)
+    peak, total, mixed = _attend_to_tile(
+        queries, scale, peak, total, mixed, k, k_scale, v, rest, key_count, KV_HEADS, HEAD_DIM, CHANNELS, True
+    )
     for tile in range(last):
         keys = indices(tile, KEYS)
         peak, total, mixed = _attend_to_tile(
             queries, scale, peak, total, mixed, k, k_scale, v, keys, key_count, KV_HEADS, HEAD_DIM, CHANNELS, False
         )
-    rest = indices(last, KEYS)
-    peak, total, mixed = _attend_to_tile(
-        queries, scale, peak, total, mixed, k, k_scale, v, rest, key_count, KV_HEADS, HEAD_DIM, CHANNELS, True
-    )
     tl.store(out + offsets, (mixed / total[:, None]).to(out.dtype.element_ty), mask)
 
 
