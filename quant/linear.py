@@ -11,10 +11,17 @@ from torch import Tensor, nn
 
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
+from cosmos3.quant.kernels.dispatch import trusted_kernel
+from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
+from cosmos3.quant.kernels.variants import FEW_ROWS
 from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
-FEW_ROWS = 64  # Up to here a card spends its time on reading the weight, so it decodes inside the matmul.
+# Between FEW_ROWS and this, decoding inside the matmul may beat decoding first, so both are timed.
+MAX_FUSED_ROWS = 512
+TIMED_ROWS = 128  # One timing serves this many sizes: they take as many of the kernel's tiles.
+
+_fused_wins: dict[tuple[object, ...], bool] = {}
 
 
 class Linear(nn.Module):
@@ -52,12 +59,27 @@ class Linear(nn.Module):
 
     def a16(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
-            if self.format is not Format.DENSE and x.shape[0] <= FEW_ROWS:
+            if self.format is not Format.DENSE and self._fusing_pays(x):
                 return ops.decode_matmul(x, self.stored())
             return F.linear(x, self.decode(slice(None), x.dtype))
         fast = x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()
         operand = x if fast else x.float()
         return self.by_tiles(lambda rows: F.linear(operand, self.decode(rows, operand.dtype)), len(x), x.dtype)
+
+    def _fusing_pays(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or len(x) > MAX_FUSED_ROWS:  # Compiled, both ways are the same code.
+            return False
+        if len(x) <= FEW_ROWS:
+            return True
+        key = (x.device, x.dtype, self.format, self.in_features, self.out_features, (len(x) - 1) // TIMED_ROWS)
+        if key not in _fused_wins:
+            kernel = trusted_kernel("decode_matmul", (x, self.stored()))
+            if kernel is None or torch.cuda.is_current_stream_capturing():  # A capture forbids a timing.
+                return False
+            fused = seconds_per_call(lambda: kernel(x, self.stored()), x.device)
+            apart = seconds_per_call(lambda: F.linear(x, self.decode(slice(None), x.dtype)), x.device)
+            _fused_wins[key] = MARGIN * fused < apart
+        return _fused_wins[key]
 
     def by_tiles(self, multiply: Callable[[slice], Tensor], count: int, dtype: torch.dtype) -> Tensor:
         """Gather `multiply` over tiles of the weight's rows, so that no whole weight is ever expanded."""

@@ -1,6 +1,7 @@
 """The quantized linears against references that share no code with them."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -233,3 +234,23 @@ def test_a_group_shares_a_quantization_only_under_equal_scales(monkeypatch, fmt,
     monkeypatch.setattr(ops, "quantize", lambda *args: calls.append(args) or quantize(*args))
     assert all(map(torch.equal, group(x, native=True), expected))
     assert len(calls) == quantizations
+
+
+@pytest.mark.parametrize(("seconds", "is_fused"), [((1.0, 2.0), True), ((1.0, 1.01), False), ((2.0, 1.0), False)])
+def test_a_few_hundred_rows_take_the_fused_kernel_if_it_timed_faster(monkeypatch, seconds, is_fused):
+    def fuses(rows):
+        with mock.patch.object(ops, "decode_matmul") as fused:
+            layer(torch.empty(rows, 64, dtype=torch.bfloat16, device="meta"))
+        return fused.called
+
+    with torch.device("meta"):
+        layer = LINEARS[Format.FP8](64, 32)
+    timer, capturing = mock.Mock(side_effect=seconds), mock.Mock(return_value=True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
+    with mock.patch.multiple(
+        "cosmos3.quant.linear", trusted_kernel=lambda *args: print, seconds_per_call=timer, _fused_wins={}
+    ):
+        assert [fuses(rows) for rows in (64, 300, 513)] == [True, False, False] and not timer.called
+        capturing.return_value = False
+        assert [fuses(rows) for rows in (300, 384, 513)] == [is_fused, is_fused, False]
+    assert timer.call_count == 2

@@ -5,6 +5,7 @@ import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
 NAN_BITS = tl.constexpr(0x7FC00000)  # Triton takes a NaN constant for a global that has changed since compiling.
+E4M3_SHIFT = tl.constexpr(2.0**120)  # Between the exponent biases of E4M3 and float32.
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer, ties to even, in a float32's low bits.
 
 
@@ -54,10 +55,10 @@ def to_e2m1(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_e4m3(byte: tl.tensor) -> tl.tensor:
-    """Moved into a float16, a code reads as its value / 256. This needs no FP8 instruction, so it runs on sm_80."""
-    bits = byte.to(tl.int32)
-    half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
-    return nan_where((bits & 0x7F) == 0x7F, half.to(tl.float32) * 256.0)
+    """Moved into a float32, a code reads as its value / 2**120. This needs no FP8 instruction, so it runs on sm_80."""
+    bits = (byte.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000  # One copy of the sign stays.
+    value = bits.to(tl.float32, bitcast=True) * E4M3_SHIFT
+    return nan_where(tl.abs(value) == 480.0, value)  # What the code for NaN would be as a number.
 
 
 @triton.jit

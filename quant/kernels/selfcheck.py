@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from cosmos3.quant import ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
-from cosmos3.quant.kernels.variants import Variant
+from cosmos3.quant.kernels.variants import FEW_ROWS, Variant
 from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
 
 ROWS = 37  # No tile divides it.
@@ -30,7 +30,8 @@ def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
     """Arguments for `variant` on the CPU. Rows differ in scale; one holds a NaN, one an infinity and one only zeros."""
-    op, dtype, width, fmt, bare, kv_heads = variant
+    op, dtype, width, fmt, bare, kv_heads, tall = variant
+    rows += 2 * FEW_ROWS * tall
     rng = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 BATCHES, CALLS = 3, 4
+MARGIN = 1.05  # A kernel must beat the usual one by this much, so that noise seldom changes a run's last bits.
 
 
 def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:

@@ -9,6 +9,7 @@ import torch
 from cosmos3.quant.formats import Format
 
 QUANTIZED = (Format.FP8, Format.INT8, Format.NVFP4)
+FEW_ROWS = 64  # Up to here a GPU spends its time on reading the weight, so it decodes inside the matmul.
 
 # The module of this package that holds each operation's kernel, under the operation's own name and signature.
 HOMES = {
@@ -34,17 +35,21 @@ class Variant(NamedTuple):
     format: Format | None = None
     bare: bool = False  # The optional argument, a gate or a norm's weight, is None.
     kv_heads: int = 0
+    tall: bool = False  # `decode_matmul` with more than FEW_ROWS rows, which takes larger tiles.
 
     @classmethod
     def of_call(cls, op: str, args: tuple[Any, ...]) -> "Variant":
         dtype = args[-1] if isinstance(args[-1], torch.dtype) else args[0].dtype
         kv_heads = args[1].shape[1] if op == "attention_8bit" else 0
-        return cls(op, dtype, args[0].shape[-1], getattr(args[-1], "format", None), args[1] is None, kv_heads)
+        tall = op == "decode_matmul" and len(args[0]) > FEW_ROWS
+        return cls(op, dtype, args[0].shape[-1], getattr(args[-1], "format", None), args[1] is None, kv_heads, tall)
 
     def __str__(self) -> str:
         details = [self.format, str(self.dtype).removeprefix("torch."), f"width {self.width}"]
         if self.bare:
             details.append("no norm" if self.op == "norm_rope" else "relu2")
+        if self.tall:
+            details.append("many rows")
         return f"{self.op} ({', '.join(filter(None, details))})"
 
     @property
@@ -79,6 +84,6 @@ def all_variants(
         yield Variant("rms_norm_quantize", dtype, hidden, fmt)
         yield from (Variant("activate_quantize", dtype, mlp, fmt, bare) for bare in (False, True))
         yield Variant(f"decode_{fmt}", dtype, hidden * fmt.bits // 8)
-        yield Variant("decode_matmul", dtype, hidden, fmt)
+        yield from (Variant("decode_matmul", dtype, hidden, fmt, tall=tall) for tall in (False, True))
     yield Variant("scale_sums", dtype, hidden)
     yield Variant("attention_8bit", dtype, head_dim, kv_heads=kv_heads)

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.numbers import from_e2m1, from_e4m3, indices
+from cosmos3.quant.kernels.variants import FEW_ROWS
 from cosmos3.quant.ops import StoredWeight
 
 TILE_ROWS, TILE_COLUMNS = 4, 512  # Of the elementwise kernels.
-MATMUL_TILE = 32  # Narrow, so that a weight of 4,096 rows gives work to 128 multiprocessors.
-MATMUL_DEPTH = 128
+# With few rows, tiles are narrow, so that a weight of 4,096 outputs gives work to 128 multiprocessors.
+SHORT_TILE = {"ROWS": 32, "OUTPUTS": 32, "DEPTH": 128}
+# Each tile of rows decodes the weight again, so with many rows tiles are tall.
+TALL_TILE = {"ROWS": 128, "OUTPUTS": 64, "DEPTH": 64}
 
 
 @triton.jit
@@ -71,18 +74,20 @@ def _decode_matmul(
     features: int,
     WIDTH: tl.constexpr,
     FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    rows, outputs = indices(tl.program_id(0), TILE)[:, None], indices(tl.program_id(1), TILE)
-    sums = tl.zeros((TILE, TILE), tl.float32)
+    # The product is transposed: tensor cores take their left operand from registers, where the weight is decoded.
+    rows, outputs = indices(tl.program_id(0), ROWS), indices(tl.program_id(1), OUTPUTS)[:, None]
+    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for tile in range((WIDTH + DEPTH - 1) // DEPTH):
         columns = indices(tile, DEPTH)[None, :]
-        x = tl.load(source + rows * WIDTH + columns, (rows < count) & (columns < WIDTH), other=0.0)
-        weight = _decoded_tile(codes, scale, block_scale, outputs[:, None], tile, features, WIDTH, FORMAT, TILE, DEPTH)
-        sums = tl.dot(x, tl.trans(weight.to(x.dtype)), sums)
-    mask = (rows < count) & (outputs[None, :] < features)
-    tl.store(out + rows * features + outputs[None, :], sums.to(out.dtype.element_ty), mask)
+        x = tl.load(source + rows[:, None] * WIDTH + columns, (rows[:, None] < count) & (columns < WIDTH), other=0.0)
+        weight = _decoded_tile(codes, scale, block_scale, outputs, tile, features, WIDTH, FORMAT, OUTPUTS, DEPTH)
+        sums = tl.dot(weight.to(x.dtype), tl.trans(x), sums)
+    mask = (rows[None, :] < count) & (outputs < features)
+    tl.store(out + rows[None, :] * features + outputs, sums.to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -135,9 +140,9 @@ def decode_int8(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 def decode_matmul(x: Tensor, weight: StoredWeight) -> Tensor:
     (count, width), features = x.shape, len(weight.codes)
-    out = x.new_empty(count, features)
-    _decode_matmul[triton.cdiv(count, MATMUL_TILE), triton.cdiv(features, MATMUL_TILE)](
-        x.contiguous(), *_pointers(weight), out, count, features, width, weight.format.value, MATMUL_TILE, MATMUL_DEPTH
+    out, tile = x.new_empty(count, features), SHORT_TILE if count <= FEW_ROWS else TALL_TILE
+    _decode_matmul[triton.cdiv(count, tile["ROWS"]), triton.cdiv(features, tile["OUTPUTS"])](
+        x.contiguous(), *_pointers(weight), out, count, features, width, weight.format.value, **tile
     )
     return out
 

@@ -14,9 +14,8 @@ from cosmos3.errors import warn
 from cosmos3.model.attention.dense import Attend, attention, grouped_backend
 from cosmos3.model.attention.int8 import attention_8bit
 from cosmos3.quant.kernels.selfcheck import fault_of
-from cosmos3.quant.kernels.timing import seconds_per_call
+from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 
-MARGIN = 1.05  # A later backend must win by this much, so that noise does not change a run's last bits.
 TIMED_TOKENS = (256, 16384)  # Past the second, every kernel has reached its peak rate.
 
 
