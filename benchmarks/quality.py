@@ -1,6 +1,6 @@
-"""What each format and policy costs on tiny-world, against its dense weights; and what the step cache costs.
+"""What each format and policy costs on tiny-world, against its dense weights.
 
-python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10] [cache]
+python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10]
 
 `@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10.
 """
@@ -23,7 +23,7 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.layers import parse_layer
+from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.tools.compare import parse_policy
 from cosmos3.tools.metrics import psnr
 from cosmos3.tools.samples import Overrides, load_samples, resolve_samples
@@ -31,7 +31,7 @@ from cosmos3.tools.trials import decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
-PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10", "cache")
+PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10")
 TAKES = 5  # Seeds for each held-out prompt. With one, chance hides the gap between two FP8 policies.
 BATCH = 8  # Clips that share each step, which halves the time.
 
@@ -46,22 +46,29 @@ def sampler_fields(sampler: str) -> dict[str, Any]:
     return dict(zip(("guidance_scale", "flow_shift"), map(float, sampler.split("/")), strict=True)) if sampler else {}
 
 
-def generate(path: Path | str, policy: str, sampler: str = "") -> Iterator[tuple[np.ndarray, list[str]]]:
-    """Each held-out clip's frames and precision trace."""
-    model = Model(open_checkpoint(locate(path)), Placement.choose("cpu"))
-    overrides = Overrides(parse_layer(sampler_fields(sampler), f"@{sampler}"), parse_policy(policy))
-    samples = resolve_samples(load_samples([str(HELD_OUT)]), overrides, model.checkpoint.profile)
-    requests = [each.model_copy(update={"seed": each.seed + 100 * take}) for take in range(TAKES) for each in samples]
+def load(path: Path | str, revision: str | None = None) -> Model:
+    return Model(open_checkpoint(locate(path, revision)), Placement.choose("cpu"))
+
+
+def denoise(model: Model, samples: Path, takes: int, fields: Layer) -> Iterator[loop.State]:
+    """Each sample's finished state, for each of `takes` seeds."""
+    first = resolve_samples(load_samples([str(samples)]), Overrides(Layer("none"), fields), model.checkpoint.profile)
+    requests = [each.model_copy(update={"seed": each.seed + 100 * take}) for take in range(takes) for each in first]
     for start in range(0, len(requests), BATCH):
         states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
         while running := [state for state in states if not state.done]:
             loop.step(model, running)
-        yield from ((decoded(model, state)[0], state.trace) for state in states)
+        yield from states
+
+
+def generate(path: Path | str, policy: str, sampler: str) -> list[np.ndarray]:
+    model, fields = load(path), stack([parse_layer(sampler_fields(sampler), sampler), parse_policy(policy)], policy)
+    return [decoded(model, state)[0] for state in denoise(model, HELD_OUT, TAKES, fields)]
 
 
 @functools.cache
 def dense_clips(sampler: str) -> list[np.ndarray]:
-    return [frames for frames, _ in generate("tiny-world", "checkpoint", sampler)]
+    return generate("tiny-world", "checkpoint", sampler)
 
 
 def spread(values: list[float]) -> str:
@@ -81,7 +88,7 @@ def policies(part: str, folder: Path) -> None:
     calibration = () if kind == "int8" else samples
     cosmos3("quantize", "tiny-world", model, "--format", *kind.replace("+", " --").split(), *calibration)
     cosmos3("tune", "--model", model, "--reference", "tiny-world", *samples, "--a16-steps", 6, "-o", policy)
-    runs = [[frames for frames, _ in generate(model, name, sampler)] for name in ("native", "3/3", str(policy), "a16")]
+    runs = [generate(model, name, sampler) for name in ("native", "3/3", str(policy), "a16")]
     (_, fixed, tuned, a16), dense = runs, dense_clips(sampler)
     scores = [spread(list(map(psnr, clips, dense))) for clips in runs]
     gains = [gain(tuned, fixed, dense), gain(a16, fixed, dense), gain(tuned, fixed, a16)]
@@ -89,15 +96,7 @@ def policies(part: str, folder: Path) -> None:
     print(f"| {part} | {' | '.join(scores + gains)} |", flush=True)
 
 
-def cache() -> None:
-    """On the dense weights the reference is the very same run without the cache."""
-    clips, traces = zip(*generate("tiny-world", "cache=0.2"), strict=True)
-    skipped = statistics.fmean(trace.count("cached") / len(trace) for trace in traces)
-    scores = list(map(psnr, clips, dense_clips("")))
-    print(f"cache=0.2: {skipped:.0%} of the steps skipped, {spread(scores)} dB, at worst {min(scores):.1f}", flush=True)
-
-
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            cache() if part == "cache" else policies(part, Path(scratch))
+            policies(part, Path(scratch))

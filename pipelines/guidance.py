@@ -43,10 +43,6 @@ class Guidance(NamedTuple):
         return guided
 
 
-def passes_by_step(request: Request, timesteps: Sequence[float]) -> list[int]:
-    return [Guidance.at(request, timestep).passes for timestep in timesteps]
-
-
 def _away_from(unwanted: Sequence[Tensor], wanted: Sequence[Tensor], scale: float) -> list[Tensor]:
     return [u + scale * (c - u) for c, u in zip(wanted, unwanted, strict=True)]
 

@@ -2,7 +2,7 @@
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.model.heads import Heads
-from cosmos3.pipelines.guidance import passes_by_step
+from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.skipping.pass_budget import PassBudget, computed_steps
 from cosmos3.pipelines.skipping.rule import SkipRule
 from cosmos3.pipelines.skipping.sea_cache import SeaCache
@@ -14,7 +14,7 @@ SKIPPED = "cached"  # In a precision trace.
 
 def skip_rule(request: Request, timesteps: list[float], heads: Heads) -> SkipRule:
     if request.pass_budget < 1:
-        return PassBudget(computed_steps(request, passes_by_step(request, timesteps)))
+        return PassBudget(computed_steps(request, [Guidance.at(request, timestep) for timestep in timesteps]))
     if request.sea_cache:
         return SeaCache(request.sea_cache, len(timesteps), heads.bypass)
     return StepCache(request.step_cache, len(timesteps)) if request.step_cache else SkipRule()
@@ -27,6 +27,6 @@ def planned_passes(checkpoint: Checkpoint, request: Request) -> list[int]:
         from cosmos3.pipelines.solver import timesteps_of  # diffusers is slow to import, and a dry run is quick.
 
         timesteps = timesteps_of(checkpoint, request)
-    passes = passes_by_step(request, timesteps)
-    steps = computed_steps(request, passes)
-    return [count * (step in steps) for step, count in enumerate(passes)]
+    guidance = [Guidance.at(request, timestep) for timestep in timesteps]
+    steps = computed_steps(request, guidance)
+    return [each.passes * (step in steps) for step, each in enumerate(guidance)]
