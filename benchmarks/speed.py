@@ -28,6 +28,7 @@ CASES: dict[str, dict[str, Any]] = {
     "image-10": IMAGE | {"num_inference_steps": 10},
     "image-35": IMAGE | {"num_inference_steps": 35},
     "clip-10": CLIP | {"num_inference_steps": 10},
+    "main-job": CLIP | {"num_inference_steps": 35},
     "formats": CLIP | {"num_inference_steps": 4},
 }
 A16, NATIVE = ({"cosmos3_mixed_precision": {"first_steps": first, "last_steps": 0}} for first in (1000, 0))
@@ -44,14 +45,30 @@ def call_for(case: str, samples: Path) -> dict[str, Any]:
     return call | {"prompt": tokenizer.decode(tokens[:PROMPT_TOKENS]), "seed": 0}
 
 
-def beside_diffusers(case: str, call: dict[str, Any]) -> None:
-    model, placement = str(checkpoint(Format.DENSE)), Placement.choose()
+def beside_diffusers(call: dict[str, Any], placement: Placement) -> None:
+    model = str(checkpoint(Format.DENSE))
     ours, theirs = (time_engine(engine, model, None, placement, call) for engine in ("cosmos3", "diffusers"))
     for timing in (ours, theirs):
-        print(case, json.dumps(timing.figures(ours)), flush=True)
+        print(json.dumps(timing.figures(ours)), flush=True)
 
 
-def step_by_format(call: dict[str, Any]) -> None:
+def main_job(call: dict[str, Any], placement: Placement) -> None:
+    """Each of our levers in turn, against diffusers with SeaCache at the same 28 passes."""
+    # With no limit on the change, SeaCache computes every third step; three at the start then make 14.
+    sea_cache = {"sea_cache": {"threshold": 1e9, "retention_steps": 3}}
+    runs = {
+        "diffusers, SeaCache": ("diffusers", Format.DENSE, sea_cache),
+        "dense, pass_budget": ("cosmos3", Format.DENSE, {"pass_budget": 0.4}),
+        "INT8 3/3, pass_budget": ("cosmos3", Format.INT8, {"pass_budget": 0.4}),
+    }
+    theirs = None
+    for name, (engine, fmt, more) in runs.items():
+        timing = time_engine(engine, str(checkpoint(fmt)), None, placement, call | more)
+        theirs = theirs or timing
+        print(f"{name}: {timing.passes} passes, {timing.total:.1f} s, {theirs.total / timing.total:.2f}x", flush=True)
+
+
+def step_by_format(call: dict[str, Any], placement: Placement) -> None:
     dense = None
     for fmt, config in ((Format.DENSE, None), (Format.INT8, NATIVE), (Format.FP8, A16), (Format.NVFP4, A16)):
         marks: list[float] = []
@@ -59,7 +76,9 @@ def step_by_format(call: dict[str, Any]) -> None:
         def mark(*_: object, marks: list[float] = marks) -> None:
             marks.append(time.perf_counter())
 
-        pipe = Cosmos3Pipeline.from_pretrained(checkpoint(fmt), additional_config=config, enable_safety_checker=False)
+        pipe = Cosmos3Pipeline.from_pretrained(
+            checkpoint(fmt), additional_config=config, dtype=placement.dtype, enable_safety_checker=False
+        )
         pipe.set_progress_bar_config(disable=True)
         label = pipe(**call, output_type="latent", callback_on_step_end=mark).precision_trace[0]
         step = statistics.median(after - before for before, after in pairwise(marks))
@@ -71,8 +90,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--dtype")
     args = parser.parse_args()
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s), {Placement.choose().device}")
+    placement = Placement.choose(dtype=args.dtype)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s), {placement.device}, {placement.dtype_name}")
     for name in args.cases:
+        print(name)
         call = call_for(name, args.samples)
-        step_by_format(call) if name == "formats" else beside_diffusers(name, call)
+        {"formats": step_by_format, "main-job": main_job}.get(name, beside_diffusers)(call, placement)

@@ -5,9 +5,9 @@ from cosmos3.tools import bench
 
 
 def test_both_engines_run_the_same_request(checkpoints, cli):
-    ours, theirs = cli("bench", "--model", checkpoints() / "dense", *SMALL_FLAGS, "--json").lines
+    ours, theirs = cli("bench", "--model", checkpoints() / "dense", *SMALL_FLAGS, "--sea-cache=10", "--json").lines
     assert (ours["engine"], theirs["engine"]) == ("cosmos3", "diffusers")
-    assert theirs["latents_differ_by"] < 1e-4
+    assert theirs["latents_differ_by"] < 1e-4 and ours["passes"] == theirs["passes"] == 8
     assert list(ours["stages"]) == list(theirs["stages"]) == ["load", "prepare", "step", "decode"]
 
 

@@ -69,7 +69,9 @@ def run(args: argparse.Namespace) -> int:
         warn("diffusers is left out, as it needs dense weights. Name them with --reference.")
     else:
         path = str(dense.root) if dense.hub_options is None else dense.name
-        show(time_engine("diffusers", path, None if dense.hub_options is None else dense.revision, placement, call))
+        cache = {"sea_cache": {"threshold": request.sea_cache}} if request.sea_cache else {}
+        revision = None if dense.hub_options is None else dense.revision
+        show(time_engine("diffusers", path, revision, placement, call | cache))
     if args.vllm_omni is not None:
         show(time_server(args.vllm_omni, call))
     return 0
@@ -77,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _describe(figures: dict[str, Any]) -> str:
     parts = [f"{figures['engine']}: {figures['seconds']:.2f} s ({figures['times_ours']:.2f}x ours)"]
+    parts += [f"{figures['passes']} passes"] if figures["passes"] else []
     parts += [f"{stage} {seconds:.3f} s" for stage, seconds in figures["stages"].items()]
     if figures["peak_bytes"] is not None:
         parts.append(f"peak {figures['peak_bytes'] / 1e9:.2f} GB")

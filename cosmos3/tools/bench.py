@@ -21,6 +21,7 @@ import torch
 
 from cosmos3.checkpoint.device import Placement
 from cosmos3.errors import GenerationError
+from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.tools.metrics import relative_l2
 
 SERVER_TIMEOUT_SECONDS = 3600
@@ -39,17 +40,22 @@ class Timing:
     peak_bytes: int | None
     stages: dict[str, float] = field(default_factory=dict)
     latents: np.ndarray | None = None
+    passes: int | None = None  # Of the generator's blocks.
 
     def figures(self, ours: "Timing") -> dict[str, Any]:
         distance = None
         if self.latents is not None and ours.latents is not None and self is not ours:
             distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
         figures = {"engine": self.engine, "seconds": self.total, "times_ours": self.total / ours.total}
+        figures |= {"passes": self.passes}
         return figures | {"peak_bytes": self.peak_bytes, "stages": self.stages, "latents_differ_by": distance}
 
 
 def time_engine(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
-    """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that both take, and a `seed`."""
+    """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that it takes, and a `seed`.
+
+    For diffusers, `sea_cache` in it holds the fields of a `SeaCacheConfig`.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(_time_here, engine, model, revision, placement, call).result()
@@ -101,6 +107,13 @@ def _time_here(engine: str, model: str, revision: str | None, placement: Placeme
     began = now()
     pipe = Pipeline.from_pretrained(model, **options).to(placement.device)
     pipe.set_progress_bar_config(disable=None, desc=engine, leave=False)
+    passes: list[int] = []  # The step of each of diffusers' passes.
+    if engine == "diffusers":
+        pipe.transformer.layers[0].register_forward_hook(lambda *_: passes.append(len(marks) - 1))
+        if cache := call.pop("sea_cache", None):
+            from diffusers import SeaCacheConfig  # Older releases lack it.
+
+            pipe.transformer.enable_cache(SeaCacheConfig(**cache))
     marks, last = [now()], {}
 
     def mark(_pipe: object, _index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -108,10 +121,13 @@ def _time_here(engine: str, model: str, revision: str | None, placement: Placeme
         last.update(tensors)
         return {}
 
-    generator = torch.Generator().manual_seed(call["seed"])
-    pipe(**{key: value for key, value in call.items() if key != "seed"}, generator=generator, callback_on_step_end=mark)
+    generator = torch.Generator().manual_seed(call.pop("seed"))
+    output = pipe(**call, generator=generator, callback_on_step_end=mark)
     end, steps = now(), [after - before for before, after in pairwise(marks)]
-    step = statistics.median(steps[1:] or steps)
+    ran = set(passes) or {index for index, label in enumerate(output.precision_trace) if label != SKIPPED}
+    computed = [steps[index] for index in sorted(ran)]
+    step = statistics.median(computed[1:] or computed)
     # Neither engine reports where its first step begins, so a typical step is taken off.
     stages = {"load": marks[0] - began, "prepare": max(steps[0] - step, 0), "step": step, "decode": end - marks[-1]}
-    return Timing(engine, end - marks[0], peak_bytes(placement.device), stages, last["latents"].cpu().numpy())
+    count = len(passes) or output.record["run"]["passes"]
+    return Timing(engine, end - marks[0], peak_bytes(placement.device), stages, last["latents"].cpu().numpy(), count)
