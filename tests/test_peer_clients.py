@@ -131,6 +131,11 @@ def test_an_action_requests_length_sets_its_chunk(server, fields, rows):
     assert (job.action["shape"], job.num_frames) == ([rows, 9], rows + 1)
 
 
+def test_inverse_dynamics_takes_its_frames_as_one_chunk(server):
+    job = finished(server, mp4(61), size="32x32", num_frames=61, **ROBOT | {"action_mode": "inverse_dynamics"})
+    assert (job.action["shape"], job.warnings) == ([60, 9], [])
+
+
 def test_a_servers_defaults_for_clips_leave_actions_alone(checkpoints, tmp_path):
     defaults = parse_layer({"num_frames": 9, "height": 64, "width": 64, "image_size": 256}, "--set")
     with serving(checkpoints() / "dense", tmp_path, defaults=defaults) as server:
@@ -272,3 +277,19 @@ def test_calls_in_xml_are_read_with_the_types_of_their_schema(cuts):
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in reader.calls]
     assert calls == [("move", written | {"path": [1, {"x": None}], "room": "101"}), ("halt", {})]
     assert content == thought + broken
+
+
+@pytest.mark.parametrize(
+    ("upload", "fields", "expected"),
+    [
+        (mp4(fps=8), {}, (17, 8)),
+        (mp4(fps=8), {"fps": 12}, (25, 12)),
+        (mp4(25, fps=8), {"action_mode": "inverse_dynamics", "domain_name": "av"}, (17, 8)),
+        (png(), {}, (49, 24)),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_seconds_are_counted_at_the_rate_that_the_clip_gets(server, upload, fields, expected):
+    job = server.openai.videos.create(prompt="go", input_reference=upload, seconds="2", size="32x32", extra_body=fields)
+    server.openai.videos.delete(job.id)
+    assert (job.num_frames, job.fps) == expected

@@ -15,9 +15,11 @@ from cosmos3.engine.upsample import caption_order, take_upsampling, with_caption
 from cosmos3.errors import collect_warnings, warn
 from cosmos3.media.read import read_image, read_video
 from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
+from cosmos3.pipelines.rates import settle_rate
 from cosmos3.request.layers import Layer, media_kind, parse_layer, stack
 from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import ACTION_MODES, Request
+from cosmos3.request.types import MAX_FRAMES
 from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
 from cosmos3.serve.media import Inbox
 from cosmos3.serve.service import Run, Service
@@ -93,10 +95,7 @@ def plan(
         layer = stack([service.settings.defaults, parse_layer(fields | {"name": SOURCE}, SOURCE, inbox.folder)], SOURCE)
         profile, is_action = service.checkpoint.profile, layer.fields.get("mode") in ACTION_MODES
         if seconds is not None and "num_frames" not in fields:
-            trained = profile.action_defaults.fields if is_action else {}
-            is_its_domain = layer.fields.get("domain_name", trained.get("domain_name")) == trained.get("domain_name")
-            fps = (profile.defaults.fields | (trained if is_its_domain else {}) | layer.fields).get("fps", 24)
-            layer = stack([layer, parse_layer({"num_frames": max(round(seconds * fps), 1)}, SOURCE)], SOURCE)
+            layer = _with_frames(layer, max(round(seconds * _rate(layer, profile)), 1))
         if is_action:  # The server's own length and size are for clips.
             layer = _without(layer, [name for name in LENGTH_AND_SIZE if layer.sources.get(name) != SOURCE])
         if first_defaults:
@@ -124,6 +123,16 @@ def check_limits(request: Request, limits: Limits) -> None:
     ):
         if value > limit:
             raise bad(param, f"asks for {value:,} {unit}, but this server's limit is {limit:,}.")
+
+
+def _rate(layer: Layer, profile: ModelProfile) -> float:
+    """The clip's, which its mode or an input video may set. The request itself will give the warnings."""
+    with collect_warnings([]):
+        return settle_rate(resolve(_with_frames(layer, MAX_FRAMES), "http", profile), profile).fps
+
+
+def _with_frames(layer: Layer, count: int) -> Layer:
+    return stack([layer, parse_layer({"num_frames": count}, SOURCE)], SOURCE)
 
 
 def _without(layer: Layer, names: list[str]) -> Layer:

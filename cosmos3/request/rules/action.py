@@ -17,13 +17,14 @@ TEMPLATES = ("duration_template", "resolution_template", "inverse_duration_templ
 
 
 def resolve_action(draft: Draft) -> None:
-    _chunk_from_frames(draft)
+    has_length = _chunk_from_frames(draft)
     fields, mode, chunk = draft.fields, draft.mode, draft.fields["action_chunk_size"]
     _resolve_embodiment(draft)
     if chunk % FRAME_STRIDE:
         nearest = chunk + -chunk % FRAME_STRIDE
         raise draft.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
-    _resolve_length(draft, chunk + 1)
+    if not has_length:
+        _resolve_length(draft, chunk + 1)
     if mode == "inverse_dynamics":
         leave_rate_to(draft, [fields.get("vision_path")])
     draft.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
@@ -67,12 +68,14 @@ def _resolve_length(draft: Draft, window: int) -> None:
     fields["num_frames"] = window
 
 
-def _chunk_from_frames(draft: Draft) -> None:
-    """vLLM-Omni's clients may give the length in frames alone."""
+def _chunk_from_frames(draft: Draft) -> bool:
+    """vLLM-Omni's clients may give the length in frames alone. Return whether this one did."""
     given = draft.given.fields
-    if draft.door == "http" and "action_chunk_size" not in given and given.get("num_frames", 1) > 1:
-        round_up_frames(draft, "num_frames")
-        draft.fields["action_chunk_size"] = draft.fields.pop("num_frames") - 1
+    if draft.door != "http" or given.keys() & {"action_chunk_size", "max_frames"} or given.get("num_frames", 1) == 1:
+        return False
+    round_up_frames(draft, "num_frames")
+    draft.fields["action_chunk_size"] = draft.fields["num_frames"] - 1
+    return True
 
 
 def _resolve_canvas(draft: Draft) -> None:
