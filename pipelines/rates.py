@@ -25,10 +25,13 @@ TRAINED_FPS = {
 
 
 def settle_rate(request: Request, model: ModelProfile) -> Request:
-    timings = {path: video_timing(path) for path in request.played_paths if media_kind(path) == "video"}
+    files = {path: video_timing(path) for path in request.played_paths if media_kind(path) == "video"}
+    timings = {path: timing for path, timing in files.items() if len(timing.shown) > 1}
     if not timings:
         if request.resample_video:
             warn(f"{request.name}: resample_video has no effect, as no video file is played.")
+        if files and "fps" not in request.model_fields_set:  # One frame has no rate, so the default holds after all.
+            return request.model_copy(update={"fps": model.defaults.fields.get("fps", request.fps)})
         return request
     first, is_set = next(iter(timings)), "fps" in request.model_fields_set
     if not is_set or (request.hints and first == request.vision_path and not request.resample_video):
@@ -40,7 +43,7 @@ def settle_rate(request: Request, model: ModelProfile) -> Request:
         if request.mode == "inverse_dynamics":
             _compare_with_training(first, request, model)
     for path, timing in timings.items():
-        if len(timing.shown) > 1 and _differ(timing.fps, request.fps) and not request.resample_video:
+        if _differ(timing.fps, request.fps) and not request.resample_video:
             warn(
                 f"{path}: has {timing.fps:g} fps, but is played at {request.fps:g}, so "
                 f"{request.fps / timing.fps:.2g}x as fast. To keep its speed, set resample_video."

@@ -100,6 +100,11 @@ def test_a_rate_that_no_request_can_hold_is_refused(pipe, video):
         pipe("x", **QUICK, **USES["continued"](video(2000)))
 
 
+def test_a_single_frame_has_no_rate(generate, cli, video):
+    generate([USES["continued"](video(100, VIDEO[:1]))], "--dry-run")
+    assert cli("generate", "-i", "in.jsonl", "--dry-run").lines[0]["fps"] == 12  # The default of tiny-world.
+
+
 def test_resampling_needs_a_file(pipe):
     with pytest.warns(Cosmos3Warning, match="resample_video has no effect"):
         pipe("x", video=VIDEO[:5], resample_video=True, num_frames=9, **QUICK, **SIZE)

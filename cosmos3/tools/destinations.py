@@ -6,7 +6,7 @@ import shutil
 import traceback
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -58,13 +58,14 @@ class Destination:
     def job(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Job | None":
         """What is left to do, if anything. Refuses to write where that would lose something."""
         stored = _read_record(self.record)
-        faults = dict(corrections_since(stored, plan.record, plan.request)) if stored else {}
-        difference = self._difference(stored, plan, {name for fields in faults.values() for name in fields})
+        faults = corrections_since(stored, plan.record, plan.request) if stored else {}
+        made = self._as_made(stored) if faults else self
+        difference = made._difference(stored, plan, {name for fields in faults.values() for name in fields})
         is_stale = difference is None and stored["run"].get("input_sha256") != plan.record["run"]["input_sha256"]
-        if difference is None and not is_stale and self._is_complete(stored) and not (faults and overwrite):
+        if difference is None and not is_stale and made._is_complete(stored) and not (faults and overwrite):
             if faults:
                 wrong = "; ".join(faults)
-                warn(f"{self.media}: was made before a correction: {wrong}. Pass --overwrite to make it again.")
+                warn(f"{made.media}: was made before a correction: {wrong}. Pass --overwrite to make it again.")
             return None
         for path in (self.media, *self.paths):
             if not file_ids([path]).isdisjoint(inputs):
@@ -77,6 +78,13 @@ class Destination:
         # The same request may already have been saved in another format, beside the same record.
         siblings = stored["run"]["output_sha256"] if difference is None and not outdated else {}
         return Job(plan.request, self, None if overwrite else outdated, siblings)
+
+    def _as_made(self, stored: dict[str, Any]) -> "Destination":
+        """A correction may have turned a still into a clip, which in a folder has another name."""
+        if self.summary is None or stored.get("num_frames") != 1:
+            return self
+        controls = {hint: path.with_suffix(".jpg") for hint, path in self.controls.items()}
+        return replace(self, media=self.media.with_suffix(".jpg"), controls=controls)
 
     def _difference(self, stored: dict[str, Any], plan: Plan, corrected: Collection[str]) -> str | None:
         """Why the files here are not this request's. New bytes in its input files do not make another request."""

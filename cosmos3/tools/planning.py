@@ -20,6 +20,7 @@ from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.request.files import Sample
 from cosmos3.request.schema import Request
+from cosmos3.tools.corrections import corrections_since
 from cosmos3.tools.samples import Resolver
 
 TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
@@ -137,5 +138,7 @@ def _compare_with_record(sample: Sample, plan: Plan) -> None:
         warn(f"{source}: was made with other weights than {plan.record['run']['model']}, so the output will differ.")
     if then and now and then != now:
         warn(f"{source}: was made from other input files, so the output will differ.")
+    if now is not None and (faults := corrections_since(plan.record | {"run": sample.run}, plan.record, plan.request)):
+        warn(f"{source}: was made before a correction, so the output will differ: {'; '.join(faults)}.")
     if "seed" in sample.unset:
         warn(f"{source}: was made from the caller's own noise and has no seed, so the output will differ.")
