@@ -7,6 +7,7 @@ import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from footage import ffmpeg, listen, play, save_video
@@ -150,19 +151,25 @@ def whole_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
     for name in ("a.png", "a.jpg", "a.webp"):
         Image.fromarray(QUARTERS).save(folder / name)
+    first, *rest = map(Image.fromarray, greys(9))
+    for name in ("moving.png", "moving.webp", "moving.avif", "moving.gif"):
+        first.save(folder / name, save_all=True, append_images=rest, duration=50)
+    pillow_heif.from_pillow(Image.fromarray(QUARTERS)).save(folder / "a.heic")
     saved(folder / "a.mp4", greys(9))
     return folder
 
 
 @pytest.mark.filterwarnings("ignore::cosmos3.errors.Cosmos3Warning")
-@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.mp4"])
+@pytest.mark.parametrize(
+    "name", "a.png a.jpg a.webp a.heic a.mp4 moving.png moving.webp moving.avif moving.gif".split()
+)
 @given(place=st.floats(0, 1), patch=st.binary(max_size=4))
 def test_a_damaged_file_is_read_or_refused_by_name(whole_files, name, place, patch):
     data = (whole_files / name).read_bytes()
     at = int(place * len(data))
     (path := whole_files / f"damaged-{name}").write_bytes(data[:at] + (patch and patch + data[at + len(patch) :]))
     try:
-        read_video(str(path), 9) if name == "a.mp4" else read_image(str(path))
+        read_video(str(path), 9) if name.startswith(("a.mp4", "moving")) else read_image(str(path))
     except InputError as error:
         assert str(error).startswith(str(path))
 

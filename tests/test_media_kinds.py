@@ -32,7 +32,7 @@ def animation(path, count=9, **options):
 def test_an_animation_is_read_whole_or_with_a_warning(tmp_path, name):
     path = animation(tmp_path / name)
     assert numbers(read_video(path, 9)) == list(range(9)) and numbers(read_video(path, 2, "last")) == [7, 8]
-    assert video_timing(path).fps == pytest.approx(20)
+    assert video_timing(path).fps == 20
     with pytest.warns(Cosmos3Warning, match="only the first"):
         assert numbers([read_image(path)]) == [0]
 

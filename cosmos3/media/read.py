@@ -140,8 +140,8 @@ def _picture_frames(location: str, wanted: Container[int]) -> Iterator[tuple[int
 def _picture_times(location: str) -> tuple[list[float | None], float]:
     """Pillow tells a frame's duration only once it has decoded it."""
     with _picture(location) as image:
-        seconds = [frame.info.get("duration", 0) / 1000 for frame in _played(image, location)]
-    return [0.0, *accumulate(seconds[:-1])], len(seconds) / sum(seconds) if any(seconds) else UNKNOWN_FPS
+        ends = list(accumulate(frame.info.get("duration", 0) for frame in _played(image, location)))  # Milliseconds.
+    return [start / 1000 for start in (0, *ends[:-1])], 1000 * len(ends) / ends[-1] if ends[-1] else UNKNOWN_FPS
 
 
 def _stream_frames(location: str, wanted: Container[int]) -> Iterator[tuple[int, Image.Image]]:

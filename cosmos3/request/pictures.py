@@ -1,5 +1,6 @@
 """Picture files, told by their content: WebP, PNG, GIF and AVIF each hold either a still or an animation."""
 
+import struct
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,7 +9,18 @@ from PIL import Image
 ANIMATED_FORMATS = ("PNG", "WEBP", "GIF", "AVIF")  # The further frames of the others are pages and previews.
 FORMATS = (*ANIMATED_FORMATS, "JPEG", "BMP", "TIFF")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftypmif1")
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
+# What Pillow's plugins raise for a damaged file.
+UNREADABLE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    ZeroDivisionError,
+    IndexError,
+    struct.error,
+    Image.DecompressionBombError,
+)
 
 
 def open_picture(path: str | Path) -> Image.Image:
@@ -37,5 +49,5 @@ def picture_kind(path: str | Path) -> str | None:
             return "video" if is_animation(image) else "image"
     except ImportError:
         return "image"
-    except (*UNREADABLE, IndexError):
+    except UNREADABLE:
         return None
