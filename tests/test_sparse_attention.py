@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from benchmarks.meta_trace import LiveBytes
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model.attention import kept_blocks, sparse
 from cosmos3.model.attention.branch import Context, attend_branch
@@ -139,7 +140,7 @@ def test_the_check_catches_a_faulty_kernel(monkeypatch, kernel):
         assert not check()
 
 
-def test_the_gpu_path_reads_no_value_back(monkeypatch):
+def test_the_gpu_path_at_720p_reads_no_value_back_and_takes_less_memory_than_sdpas_result(monkeypatch):
     """A meta tensor has none, so a wait for the GPU would raise."""
 
     def kernel(q, k, v, block_mask, **options):
@@ -150,4 +151,6 @@ def test_the_gpu_path_reads_no_value_back(monkeypatch):
     q, k, v = (
         torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(44160, 32, 128), *[(44300, 8, 128)] * 2]
     )
-    assert sparse_attention_(q, k, v, [range(920), range(44000, 44160)]).shape == q.shape
+    with LiveBytes() as live:
+        sparse_attention_(q, k, v, [range(920), range(44000, 44160)])
+    assert 0 < live.peak - sum(x.nbytes for x in (q, k, v)) < q.nbytes

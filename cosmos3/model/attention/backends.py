@@ -91,13 +91,13 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype, is_present: bo
 @functools.cache
 def fault(name: str, heads: Heads) -> str | None:
     """Why a backend cannot be trusted, from one run on seeded inputs."""
-    qkv = heads.random(200, 333)
-    if name in ("cudnn", "flash") and grouped_backend(*qkv, avoid_cudnn=name == "flash") != name:
+    q, k, v = heads.random(200, 333)
+    if name in ("cudnn", "flash") and grouped_backend(q, k, v, avoid_cudnn=name == "flash") != name:
         return "torch's SDPA cannot use it for this model on this GPU"
-    expected = attention(*(x.cpu().float() for x in qkv))
+    expected = attention(q.cpu().float(), k.cpu().float(), v.cpu().float())
 
     def compare() -> str | None:
-        error = float((dense_attention(name)(*qkv).cpu().float() - expected).norm() / expected.norm())
+        error = float((dense_attention(name)(q, k, v).cpu().float() - expected).norm() / expected.norm())
         return None if error < (0.1 if BACKENDS[name].is_lossy else 0.02) else f"it is {error:.0%} from torch's result"
 
     return fault_of(compare)

@@ -112,7 +112,7 @@ def passes_check(device: torch.device, dtype: torch.dtype, heads: int, kv_heads:
         out, lse = by_gathering(q.float(), k.float(), v.float(), kept, tokens)
 
     def compare() -> str | None:
-        got, got_lse = attend_to_kept(*(x.to(device) for x in (q, k, v, kept)), tokens)
+        got, got_lse = attend_to_kept(q.to(device), k.to(device), v.to(device), kept.to(device), tokens)
         return difference(got, out.to(dtype)) or difference(got_lse.half(), lse.half())
 
     if fault := fault_of(compare):

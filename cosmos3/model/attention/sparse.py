@@ -69,7 +69,9 @@ def _approximate(q: Tensor, keys: Keys, position: int, exact_keys: Sequence[rang
     means = _block_means(queries, len(q)).unflatten(0, (len(keys.keys), -1)) / math.sqrt(q.shape[-1])
     scores = means @ keys.mean_keys.mT  # [kv_heads, group, query blocks, key blocks]
     variance = (means.square() * keys.mean_keys.square().mean(2, keepdim=True)).sum(-1, keepdim=True)
-    kept = (scores > tau * (variance + EPSILON).sqrt()) | _neighbours(*scores.shape[2:], position, q.device)
+    kept = (scores > tau * (variance + EPSILON).sqrt()) | _neighbours(
+        scores.shape[2], scores.shape[3], position, q.device
+    )
     for blocks in exact_keys:
         kept[..., blocks.start : blocks.stop].fill_(True)
     # Not minus infinity, which gives NaN where every block is kept.
