@@ -255,6 +255,11 @@ def test_thinking_follows_the_request_unless_a_schema_is_enforced(server, prompt
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
+def test_upsampling_does_not_think(server, prompts):
+    finished(server, prompt_upsampling=True, prompt_upsampler_max_tokens=1, **SMALL)
+    assert prompts[-1].endswith("<think></think>")
+
+
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "add_generation_prompt"])
 def test_template_variables_cannot_replace_the_template_or_the_conversation(server, name):
     with pytest.raises(openai.BadRequestError, match=f"cannot set {name}"):

@@ -105,10 +105,12 @@ def test_diffusers_action_brings_its_width(load, checkpoints, mode, domain, own,
     assert output.action[0].shape == (4, width)
 
 
-def test_a_missing_default_negative_prompt_is_named_once(plan, cli, editable):
+def test_a_missing_default_negative_prompt_is_named_once(plan, cli, checkpoints, editable):
     Path("a.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
     assert plan("-i", "a.jsonl").err.count("assets/negative_prompt.json") == 1
     assert "assets/negative_prompt.json" in plan("--prompt", "a").err
+    small = ("generate", "--model", checkpoints() / "dense", "--no-guardrails", "-i", "a.jsonl", *SMALL_FLAGS)
+    assert cli(*small).err.count("assets/negative_prompt.json") == 1
     for needless in ("negative_prompt=", "guidance_scale=1", "num_frames=1", "model_mode=reasoner"):
         assert "negative_prompt" not in plan("-i", "a.jsonl", "--set", needless).err
     ((root := editable()) / "assets").mkdir(exist_ok=True)

@@ -90,6 +90,8 @@ def _make(
 
     guardrail = Guardrail.load(args.guardrails, device=placement.device if placement.is_present else None)
     guardrail.screen([job.request for job in jobs])
+    for job in jobs:
+        reasoning.planner.check_default_negative(job.request)
     if replicas.are_wanted(args):
         from cosmos3.cluster.batch import EXACT, generate_across
 

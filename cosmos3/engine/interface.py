@@ -45,6 +45,7 @@ class Picture:
 class Conversation:
     messages: Sequence[Mapping[str, Any]]  # OpenAI's, except that `content` is a text or a list of texts and pictures.
     tools: Sequence[Mapping[str, Any]] = ()
+    variables: Mapping[str, Any] | None = None  # For the chat template.
 
 
 @dataclass(frozen=True)

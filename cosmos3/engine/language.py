@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -30,17 +30,12 @@ TOOLS_NOTE = (
 THINKING = "enable_thinking"  # Edge's template has it on unless told otherwise.
 
 
-@dataclass(frozen=True)
-class TemplatedConversation(Conversation):
-    variables: Mapping[str, Any] = field(default_factory=dict)  # For the chat template.
-
-
 def without_thinking(conversation: Conversation) -> Conversation:
     """A schema binds the first token, so the answer would be written where the model expects to think."""
-    variables = getattr(conversation, "variables", {})
+    variables = conversation.variables or {}
     if variables.get(THINKING):
         warn("Thinking is off, as the reply must follow a schema from its first token.")
-    return TemplatedConversation(conversation.messages, conversation.tools, {**variables, THINKING: False})
+    return replace(conversation, variables={**variables, THINKING: False})
 
 
 @dataclass(frozen=True)
@@ -136,7 +131,7 @@ class Language:
             for m in conversation.messages
         ]
         tools = list(conversation.tools) or None
-        source, variables = self.template.get_chat_template(tools=tools), getattr(conversation, "variables", {})
+        source, variables = self.template.get_chat_template(tools=tools), conversation.variables or {}
         for name, value in variables.items():  # They share the call with transformers' own arguments.
             if name == "messages" or name in inspect.signature(self.template.apply_chat_template).parameters:
                 raise InputError(f"chat_template_kwargs cannot set {name}. Remove it.")

@@ -9,7 +9,8 @@ from torch import Tensor
 from cosmos3.engine.admission import Claim, Ledger
 from cosmos3.engine.cache import Chunk, Context, PagedReasoner, text_positions
 from cosmos3.engine.choice import Choice, describe
-from cosmos3.engine.interface import Completion, Event, Piece, TextOrder, Token
+from cosmos3.engine.interface import Completion, Conversation, Event, Piece, TextOrder, Token
+from cosmos3.engine.language import without_thinking
 from cosmos3.engine.pool import BLOCK_TOKENS, blocks_for
 from cosmos3.engine.scheduler import PASS_TOKENS, Task, reportable
 from cosmos3.errors import InputError
@@ -28,7 +29,10 @@ class TextTask(Task):
         model, sampling = ledger.model, order.sampling
         policy = model.checkpoint.profile.policy
         self.precision = NATIVE if policy is not None and (order.reasoner or policy.reasoner) == "native" else A16
-        self.prompt = self.language.read(order.prompt, cache.capacity)
+        given = order.prompt
+        if isinstance(given, Conversation) and sampling.json_schema is not None:
+            given = without_thinking(given)
+        self.prompt = self.language.read(given, cache.capacity)
         self.length = len(self.prompt.tokens)
         self.limit = self._limit()
         if max(sampling.logit_bias, default=0) >= model.config.vocab_size:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from cosmos3.engine.interface import Conversation, Picture
-from cosmos3.engine.language import THINKING, TemplatedConversation
+from cosmos3.engine.language import THINKING
 from cosmos3.engine.pictures import VIDEO_FPS, sample_video
 from cosmos3.media.read import read_image
 from cosmos3.serve.bodies import ChatBody, ImagePart, Message, TextPart, VideoPart
@@ -43,7 +43,7 @@ def read_conversation(body: ChatBody, inbox: Inbox, warnings: list[str]) -> Conv
             turns[index]["content"] = [read(part, f"messages.{index}.content.{i}") for i, part in enumerate(parts)]
     tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
     thinking = {} if body.reasoning_effort is None else {THINKING: body.reasoning_effort != "none"}  # As in vLLM.
-    return TemplatedConversation(turns, tools, thinking | body.chat_template_kwargs)
+    return Conversation(turns, tools, thinking | body.chat_template_kwargs)
 
 
 def _turn(message: Message) -> dict[str, Any]:

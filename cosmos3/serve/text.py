@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from cosmos3.engine.interface import TextOrder
-from cosmos3.engine.language import without_thinking
 from cosmos3.errors import InputError, collect_warnings
 from cosmos3.request.layers import parse_layer, stack
 from cosmos3.request.resolve import resolve
@@ -63,7 +62,6 @@ def text_routes(service: Service, store: Store) -> APIRouter:
             sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
         with store.new_folder() as folder, collect_warnings(warnings):
             conversation = await asyncio.to_thread(read_conversation, body, Inbox(settings, folder), warnings)
-            conversation = conversation if sampling.json_schema is None else without_thinking(conversation)
         reply = ChatReply(body, body.model or settings.name, body.logprobs)
         return await answer(request, reply, [conversation], sampling, warnings)
 
