@@ -105,6 +105,11 @@ def test_a_budget_is_kept_or_refused_with_one_that_works(count, budget, start, s
         assert len(steps) == int(budget * count + 1e-6)
 
 
+def test_a_large_budget_starts_exactly_and_a_small_one_crowds_both_ends():
+    large, small = (computed_steps(SimpleNamespace(pass_budget=x), [Guidance(False, True)] * 35) for x in (0.6, 0.4))
+    assert large == {*range(6), *range(6, 35, 2)} and small == {0, 2, 4, *range(6, 31, 3), 32, 34}
+
+
 def test_a_skipped_step_follows_the_clean_estimate_as_far_as_its_line_has_held():
     def predicted_after(cleans):
         rule, stream = PassBudget(frozenset()), Stream("sound", torch.ones(1, 1), 25.0)

@@ -23,7 +23,7 @@ def computed_steps(request: Request, guidance: Sequence[Guidance]) -> frozenset[
     def spread(gaps: int) -> frozenset[int]:
         # Lengths differ by one at most, and the short ones lie at the ends: lengths that alternate upset the solver.
         short, longer = divmod(last, gaps)
-        late = (gaps - longer) // 2
+        late = (gaps - longer) // 2 if short > 1 else 0  # Until the first skip a run is exact, so put that off.
         lengths = [short] * (gaps - longer - late) + [short + 1] * longer + [short] * late
         return frozenset(required | set(accumulate(lengths)))
 
