@@ -1,6 +1,7 @@
 """Batches that survive bad samples, changed inputs, kills and full disks."""
 
 import errno
+import gc
 import itertools
 import json
 import multiprocessing
@@ -157,6 +158,7 @@ def test_a_batch_killed_between_any_two_writes_ends_with_the_same_files(generate
 
     write_batch(5)
     assert generate("-o", "unbroken").code == 0
+    gc.collect()  # In a child, freeing a filter graph of FFmpeg would wait for threads that the fork has lost.
     for fatal in (3, 4, 5):  # Each run finishes one sample, and dies before the next one's record, video or summary.
         process = multiprocessing.get_context("fork").Process(target=killed_at, args=(fatal,), daemon=True)
         process.start()
