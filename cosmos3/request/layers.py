@@ -16,6 +16,7 @@ from cosmos3.errors import InputError, suggest, warn
 from cosmos3.quant.policy import check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
 from cosmos3.request.hints import HINTS, Hint
+from cosmos3.request.pictures import picture_kind
 from cosmos3.request.schema import MEDIA_FIELDS, Request, Shorthand
 
 FIELDS = {name: info for name, info in (Request.model_fields | Shorthand.model_fields).items() if name != "policy"}
@@ -26,8 +27,8 @@ FRAMEWORK_NAMES = {
     "shift": "flow_shift",
 }
 PATH_FIELDS = (*MEDIA_FIELDS, "prompt_path", "negative_prompt_file", "defaults_file")
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".apng")
 WITHOUT_EFFECT = {
     "output_dir": "the output goes where -o says",
     "model": "--model chooses the checkpoint",
@@ -70,6 +71,12 @@ def is_url(location: str) -> bool:
 
 
 def media_kind(location: str) -> str | None:
+    """A picture file that is here is told by its content, and all else by its name."""
+    named = kind_by_name(location)
+    return (named and os.path.isfile(location) and picture_kind(location)) or named  # noqa: PTH113
+
+
+def kind_by_name(location: str) -> str | None:
     suffix = PurePosixPath(urlsplit(location).path if is_url(location) else location).suffix.lower()
     return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
 

@@ -8,7 +8,7 @@ from cosmos3.quant.tuned import TUNED_KEY, TunedPolicy
 from cosmos3.request.defaults import SHIFT_BY_TIER, SUPER_SHIFT, Door, defaults_for
 from cosmos3.request.files import read_config, read_prompt
 from cosmos3.request.hints import HINTS
-from cosmos3.request.layers import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Layer, media_kind, stack
+from cosmos3.request.layers import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Layer, kind_by_name, media_kind, stack
 from cosmos3.request.reasoning import refuse_reasoning
 from cosmos3.request.rules.action import ACTION_FIELDS, resolve_action
 from cosmos3.request.rules.draft import Draft, ModelProfile
@@ -65,7 +65,9 @@ def _input_kind(given: Layer) -> str | None:
     if (path := given.fields.get("vision_path")) is not None and media_kind(path) is None:
         suffixes = ", ".join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
         raise given.error("vision_path", f"is {path}, but must end in one of {suffixes}.")
-    return path and media_kind(path)
+    kind = path and media_kind(path)
+    # Under a mode that asks for it, a still GIF is a video of one frame, and an animated WebP its first frame.
+    return kind if kind in STARTS_FROM.get(given.fields.get("mode", ""), (kind,)) else path and kind_by_name(path)
 
 
 def _choose_mode(given: Layer, kind: str | None, hints: list[str]) -> str:
