@@ -10,8 +10,6 @@ import pytest
 from footage import ffmpeg
 from helpers import ROOT, SMALL_FLAGS, edit_json
 
-from cosmos3.request.layers import media_kind
-
 BATCH = ROOT / "tests/data/version-1/batch"
 COUNT = len((BATCH / "samples.jsonl").read_text().splitlines())
 WRONG = {
@@ -25,11 +23,10 @@ WRONG = {
     "transparent": "it ignores any transparency in transparent.mov",
     "alpha-4": "it ignores the alpha in the header of alpha-4.safetensors",
     "no-spread": "it magnifies any motion in the constant columns of statistics.json",
+    "still": "it does not read still.gif as the image that it is",
 }
-if media_kind(str(BATCH / "moving.webp")) == "video":
-    moving = f"{WRONG['control']}; it does not read moving.webp as the video that it is"
-    WRONG |= dict.fromkeys(("animated", "animated-control"), moving)
-    WRONG |= {"still": "it does not read still.gif as the image that it is"}
+MOVING = f"{WRONG['control']}; it does not read moving.webp as the video that it is"
+WRONG |= dict.fromkeys(("animated", "animated-control"), MOVING)
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def add_placement(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, else bfloat16)")
     parser.add_argument("--max-memory", metavar="SIZE", help="plan the run to fit this much, such as 16GB")
-    parser.add_argument("--compile", action="store_true", help="use torch.compile, and CUDA graphs on a GPU")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
 
 
 def add_parallel(parser: argparse.ArgumentParser) -> None:
