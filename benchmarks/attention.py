@@ -17,10 +17,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cosmos3.checkpoint.device import Placement
 from cosmos3.model.attention import sparse
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.attention.kept_blocks import attend_to_kept, in_blocks
+from cosmos3.runtime.placement import Placement
 
 GROUP, HEAD_DIM, PROMPT = 4, 128, 500
 TAUS = (sparse.TAU, 0.6)  # On random inputs the second keeps as many blocks as the first does in DINOv2.

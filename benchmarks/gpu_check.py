@@ -127,8 +127,8 @@ def main() -> int:
     if not torch.cuda.is_available():
         print(f"gpu_check needs an NVIDIA GPU, and torch {torch.__version__} sees none.", file=sys.stderr)
         return 2
-    card = torch.cuda.get_device_properties(0)
-    print(f"{card.name} (sm_{card.major}{card.minor}), torch {torch.__version__}")
+    gpu = torch.cuda.get_device_properties(0)
+    print(f"{gpu.name} (sm_{gpu.major}{gpu.minor}), torch {torch.__version__}")
     return run(torch.device("cuda", 0), ModelConfig(), WORKLOADS, SECONDS)
 
 

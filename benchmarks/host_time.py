@@ -43,7 +43,7 @@ def take_the_gpus_path() -> None:
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: h100}
     jit.driver = SimpleNamespace(active=SimpleNamespace(**driver))
     jit.JITFunction.run = lambda self, *args, warmup, **options: launch(self, *args, warmup=True, **options)
-    dispatch._on_card, dispatch._trusted, dense._grouped_backend = lambda _: True, lambda *_: True, lambda *_: "cuDNN"
+    dispatch._on_gpu, dispatch._trusted, dense._grouped_backend = lambda _: True, lambda *_: True, lambda *_: "cuDNN"
     F.scaled_mm = lambda a, b, *_, output_dtype: torch.empty(len(a), b.shape[1], dtype=output_dtype)
     F.scaled_dot_product_attention = lambda q, *_, **__: torch.empty_like(q)
     Linear.a16 = lambda self, x: x.new_empty(len(x), len(self.decode(slice(None), x.dtype)))

@@ -1,4 +1,4 @@
-"""Peak memory: measured on this machine beside the plan, and traced on `meta` for cards that are not here.
+"""Peak memory: measured on this machine beside the plan, and traced on `meta` for GPUs that are not here.
 
 python -m benchmarks.memory [nano] [length] [planner] [meta]
 """
@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.meta_trace import CARDS, plan_and_trace
+from benchmarks.meta_trace import GPUS, plan_and_trace
 from benchmarks.random_checkpoint import NANO, THIN_VAE, WAN_VAE, random_checkpoint
 from cosmos3.cli import main
 from cosmos3.quant.formats import Format
-from cosmos3.tools.bench import peak_bytes
+from cosmos3.tools.bench.timing import peak_bytes
 
 TWO_LAYERS = replace(NANO, num_hidden_layers=2, vocab_size=1024)
 
@@ -79,7 +79,7 @@ def planner() -> None:
 
 
 def meta() -> None:
-    for title, (config, fmt, budget) in CARDS.items():
+    for title, (config, fmt, budget) in GPUS.items():
         plan, traced = plan_and_trace(config, fmt, budget)
         print(f"{title}: traced {traced / 1e9:.2f} GB; {plan}", flush=True)
 

@@ -11,9 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.random_checkpoint import NANO, SUPER, WAN_VAE, write_configs
-from cosmos3.checkpoint.codecs import VideoCodec
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.config import ModelConfig
@@ -25,13 +23,15 @@ from cosmos3.pipelines.footprint import OVERHEAD, SOLVER_COPIES
 from cosmos3.pipelines.memory import MemoryPlan, plan_memory
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.codecs import VideoCodec
+from cosmos3.runtime.placement import Placement
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
 PROMPT_TOKENS = 1500
 STREAMED_BLOCKS = 3  # The last, the running and the next.
-CARDS = {
+GPUS = {
     "Nano FP8 in 16 GB": (NANO, Format.FP8, "16GB"),
     "Nano NVFP4 in 10 GB": (NANO, Format.NVFP4, "10GB"),
     "Super FP8 in 48 GB": (SUPER, Format.FP8, "48GB"),
@@ -64,7 +64,7 @@ def plan_and_trace(config: ModelConfig, fmt: Format, budget: str) -> tuple[Memor
         write_configs(Path(folder), config, fmt, WAN_VAE)
         checkpoint = open_checkpoint(locate(folder))
     prompts = dict.fromkeys(("prompt", "negative_prompt"), "word" * PROMPT_TOKENS)
-    request = resolve(parse_layer(prompts, "the trace"), "files", checkpoint.profile)
+    request = resolve(parse_source(prompts, "the trace"), "files", checkpoint.profile)
     plan = plan_memory(checkpoint, Placement.choose("cuda:99", DTYPE, budget), request)
     with torch.no_grad(), LiveBytes() as live:
         _run(checkpoint, plan)

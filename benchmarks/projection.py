@@ -19,9 +19,7 @@ import torch
 from benchmarks.meta_trace import DTYPE, META, PROMPT_TOKENS, empty_vae
 from benchmarks.operations import Count, Rates, counted, flops, only, repeated, seconds
 from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
-from cosmos3.checkpoint.codecs import VideoCodec
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
 from cosmos3.model.block import Block, Tower
@@ -36,8 +34,10 @@ from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import Precision
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.codecs import VideoCodec
+from cosmos3.runtime.placement import Placement
 
 Grid = tuple[int, int, int]  # Of latents: time, height, width.
 Settings = dict[str, Any]  # A request's fields, and "format" and "vae".
@@ -96,7 +96,7 @@ class Projection:
         fields = BASE | CLIP | settings
         fmt, vae = fields.pop("format"), fields.pop("vae")
         checkpoint, placement = self._checkpoint(fmt), Placement.choose("cuda:99", DTYPE)
-        request = resolve(parse_layer(fields, "the projection"), "files", checkpoint.profile)
+        request = resolve(parse_source(fields, "the projection"), "files", checkpoint.profile)
         footprint = Footprint(checkpoint, placement, request, PROMPT_TOKENS)
         precisions = PrecisionPlan.of(request, checkpoint.declared_formats, META)
         schedule = AttentionSchedule.planned(checkpoint, placement, request)

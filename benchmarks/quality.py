@@ -16,17 +16,17 @@ from typing import Any
 
 import numpy as np
 
+from cosmos3.batch.samples import Overrides, load_samples, resolve_samples
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
-from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.layers import Layer, parse_layer, stack
-from cosmos3.tools.compare import parse_policy
+from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.runtime.model import Model
+from cosmos3.runtime.placement import Placement
+from cosmos3.tools.compare.policies import parse_policy
 from cosmos3.tools.metrics import psnr
-from cosmos3.tools.samples import Overrides, load_samples, resolve_samples
 from cosmos3.tools.trials import decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -50,9 +50,11 @@ def load(path: Path | str, revision: str | None = None) -> Model:
     return Model(open_checkpoint(locate(path, revision)), Placement.choose("cpu"))
 
 
-def denoise(model: Model, samples: Path, takes: int, fields: Layer) -> Iterator[loop.State]:
+def denoise(model: Model, samples: Path, takes: int, fields: ConfigSource) -> Iterator[loop.State]:
     """Each sample's finished state, for each of `takes` seeds."""
-    first = resolve_samples(load_samples([str(samples)]), Overrides(Layer("none"), fields), model.checkpoint.profile)
+    first = resolve_samples(
+        load_samples([str(samples)]), Overrides(ConfigSource("none"), fields), model.checkpoint.profile
+    )
     requests = [each.model_copy(update={"seed": each.seed + 100 * take}) for take in range(takes) for each in first]
     for start in range(0, len(requests), BATCH):
         states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
@@ -62,7 +64,7 @@ def denoise(model: Model, samples: Path, takes: int, fields: Layer) -> Iterator[
 
 
 def generate(path: Path | str, policy: str, sampler: str) -> list[np.ndarray]:
-    model, fields = load(path), stack([parse_layer(sampler_fields(sampler), sampler), parse_policy(policy)], policy)
+    model, fields = load(path), stack([parse_source(sampler_fields(sampler), sampler), parse_policy(policy)], policy)
     return [decoded(model, state)[0] for state in denoise(model, HELD_OUT, TAKES, fields)]
 
 

@@ -16,14 +16,14 @@ from cosmos3 import Cosmos3Engine
 from cosmos3.api.engine import start_engine
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Ended, Event, MediaOrder, Progress
+from cosmos3.engine.interface import Ended, Event, MediaJob, Progress
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.quant.formats import Format
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.placement import Placement
 
 REQUESTS = 8
 # Random weights. At real widths a small request spends its time reading them, which is what sharing a pass saves.
@@ -59,10 +59,10 @@ def steps_waited(model: os.PathLike[str], trials: int = 12) -> list[int]:
     checkpoint = open_checkpoint(locate(model))
     client = Client(start_engine(checkpoint, Placement.choose(), Guardrail()))
 
-    def order(frames: list[Any] | None, **fields: Any) -> MediaOrder:
-        given = parse_layer(fields | {"prompt": "A ball rolls.", "seed": 0}, "the benchmark")
+    def job(frames: list[Any] | None, **fields: Any) -> MediaJob:
+        given = parse_source(fields | {"prompt": "A ball rolls.", "seed": 0}, "the benchmark")
         request = resolve(given, "http", checkpoint.profile, "image" if frames else None)
-        return MediaOrder(*read_inputs(request, checkpoint, Inputs(frames=frames)))
+        return MediaJob(*read_inputs(request, checkpoint, Inputs(frames=frames)))
 
     step, waited = 0, []
 
@@ -70,8 +70,8 @@ def steps_waited(model: os.PathLike[str], trials: int = 12) -> list[int]:
         nonlocal step
         step = event.step if isinstance(event, Progress) else step
 
-    client.submit(order(None, height=256, width=256, num_frames=49, num_inference_steps=1000), follow)
-    action = order([Image.new("RGB", (64, 64))], mode="policy", domain_name="av")
+    client.submit(job(None, height=256, width=256, num_frames=49, num_inference_steps=1000), follow)
+    action = job([Image.new("RGB", (64, 64))], mode="policy", domain_name="av")
     for _ in range(trials):
         resumed_at = step + 2
         while step < resumed_at:

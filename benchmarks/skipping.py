@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.quality import HELD_OUT, TUNING, denoise, gain, load, sampler_fields
-from cosmos3.request.layers import parse_layer
+from cosmos3.request.sources import parse_source
 from cosmos3.tools.metrics import psnr
 from cosmos3.tools.trials import decoded
 
@@ -28,14 +28,14 @@ def rows(part: str) -> None:
     model = load("tiny-world", None if weights == "dense" else weights)
 
     def run(**fields: Any) -> tuple[list[np.ndarray], float]:
-        states = list(denoise(model, HELD_OUT, TAKES, parse_layer(sampler_fields(sampler) | fields, part)))
+        states = list(denoise(model, HELD_OUT, TAKES, parse_source(sampler_fields(sampler) | fields, part)))
         return [decoded(model, state)[0] for state in states], statistics.fmean(state.passes for state in states)
 
     def sea_threshold(passes: float) -> float:
         """The largest at which SeaCache takes at least `passes` on the tuning samples."""
 
         def takes_fewer(threshold: float) -> bool:
-            fields = parse_layer(sampler_fields(sampler) | {"sea_cache": threshold}, part)
+            fields = parse_source(sampler_fields(sampler) | {"sea_cache": threshold}, part)
             return statistics.fmean(state.passes for state in denoise(model, TUNING, 1, fields)) < passes
 
         return THRESHOLDS[bisect_left(THRESHOLDS, True, key=takes_fewer) - 1]

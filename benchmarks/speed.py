@@ -17,9 +17,9 @@ from transformers import AutoTokenizer
 
 from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
 from cosmos3 import Cosmos3Pipeline
-from cosmos3.checkpoint.device import Placement
 from cosmos3.quant.formats import Format
-from cosmos3.tools.bench import time_engine
+from cosmos3.runtime.placement import Placement
+from cosmos3.tools.bench.timing import time_engine
 
 PROMPT_TOKENS = 1500  # About what these prompts take under Cosmos3's own tokenizer.
 IMAGE = {"file": "t2i.json", "num_frames": 1, "height": 256, "width": 256}
@@ -71,17 +71,17 @@ def main_job(call: dict[str, Any], placement: Placement) -> None:
 def step_by_format(call: dict[str, Any], placement: Placement) -> None:
     dense = None
     for fmt, config in ((Format.DENSE, None), (Format.INT8, NATIVE), (Format.FP8, A16), (Format.NVFP4, A16)):
-        marks: list[float] = []
+        times: list[float] = []
 
-        def mark(*_: object, marks: list[float] = marks) -> None:
-            marks.append(time.perf_counter())
+        def mark(*_: object, times: list[float] = times) -> None:
+            times.append(time.perf_counter())
 
         pipe = Cosmos3Pipeline.from_pretrained(
             checkpoint(fmt), additional_config=config, dtype=placement.dtype, enable_safety_checker=False
         )
         pipe.set_progress_bar_config(disable=True)
         label = pipe(**call, output_type="latent", callback_on_step_end=mark).precision_trace[0]
-        step = statistics.median(after - before for before, after in pairwise(marks))
+        step = statistics.median(after - before for before, after in pairwise(times))
         dense = dense or step
         print(f"formats {fmt} {label}: {step:.2f} s a step, {step / dense:.2f}x dense", flush=True)
 

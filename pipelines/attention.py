@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.errors import InputError, warn
 from cosmos3.model.attention import backends, kept_blocks
 from cosmos3.model.attention.plan import AttentionPlan
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
+from cosmos3.runtime.placement import Placement
 
 # With fewer video tokens to denoise, dense attention is about as fast. Measured on a CPU, published for a GPU.
 MIN_SPARSE_TOKENS = {"cpu": 2048, "cuda": 12000}

@@ -18,9 +18,9 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
 from cosmos3.pipelines import poses
 from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.request.resolve import resolve
 from cosmos3.request.schema import Request
+from cosmos3.request.sources import ConfigSource, parse_source, stack
 
 SOURCE = "the observation"
 IMAGE_SIZE = (540, 640)
@@ -48,7 +48,7 @@ EDGE_DEFAULTS = {"action_caption": "json", "guidance_interval": (960, 1001)}
 
 
 def observe(
-    observation: Mapping[str, Any], checkpoint: Checkpoint, given: Layer | None = None, history_length: int = 1
+    observation: Mapping[str, Any], checkpoint: Checkpoint, given: ConfigSource | None = None, history_length: int = 1
 ) -> tuple[Request, Inputs]:
     """A request that is ready for `prepare`. `given` beats the defaults; the observation's `seed` beats both.
 
@@ -58,14 +58,14 @@ def observe(
     if history_length < 1:
         raise InputError(f"history_length is {history_length}, but the state's row is always given. Use 1 or more.")
     profile = checkpoint.profile
-    defaults = parse_layer(DEFAULTS | (EDGE_DEFAULTS if profile.is_edge else {}), "the DROID defaults")
-    settings = stack([defaults, profile.action_defaults, given or Layer(SOURCE)], SOURCE)
+    defaults = parse_source(DEFAULTS | (EDGE_DEFAULTS if profile.is_edge else {}), "the DROID defaults")
+    settings = stack([defaults, profile.action_defaults, given or ConfigSource(SOURCE)], SOURCE)
     if not isinstance(prompt := observation.get("prompt", settings.fields.get("prompt")), str):
         raise InputError(f"{SOURCE}: prompt must be a text that says what to do.")
     state = _state_rows(observation, settings.fields["raw_action_dim"], history_length)
     seed = observation.get("seed")
     own = {"prompt": prompt, "action_state": state, "seed": seed.item() if isinstance(seed, np.generic) else seed}
-    request = resolve(stack([settings, parse_layer(own, SOURCE)], SOURCE), "files", profile, "image")
+    request = resolve(stack([settings, parse_source(own, SOURCE)], SOURCE), "files", profile, "image")
     return read_inputs(request, checkpoint, Inputs(frames=[_resized(_picture(observation), IMAGE_SIZE)]))
 
 

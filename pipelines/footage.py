@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cosmos3.media.pixels import Frame, cover, frame_size, stretch
 from cosmos3.media.read import read_image, video_frames, video_timing
-from cosmos3.request.layers import media_kind
 from cosmos3.request.schema import Request
+from cosmos3.request.sources import media_kind
 
 
 @dataclass(frozen=True)

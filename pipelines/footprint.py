@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.model.block import Tower
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.request.schema import Request
+from cosmos3.runtime.placement import Placement
 
 BYTES_PER_WEIGHT = {Format.DENSE: 2.0, Format.FP8: 1.0, Format.INT8: 1.0, Format.NVFP4: 0.5 + 1 / 16}
 # Beyond tensors. A CPU process: Python and its libraries. A GPU: the CUDA context and library workspaces.

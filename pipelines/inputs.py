@@ -20,9 +20,9 @@ from cosmos3.pipelines.controls import Controls, read_controls
 from cosmos3.pipelines.footage import Footage
 from cosmos3.pipelines.rates import settle_rate
 from cosmos3.pipelines.skipping import planned_passes
-from cosmos3.request.layers import media_kind
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sizes import edit_size
+from cosmos3.request.sources import media_kind
 from cosmos3.request.types import MAX_FRAMES
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.model.generator import PassPlan
 from cosmos3.model.lora import Lora
@@ -24,6 +23,7 @@ from cosmos3.pipelines.solver import Solver
 from cosmos3.pipelines.state import State, StepPlan
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 # Gives the keys and values of tokenized prompts: the reasoner itself, or a cache in front of it.
 PromptReader = Callable[[Sequence[Sequence[int]], Precision, Lora | None], list[PromptKV]]

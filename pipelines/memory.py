@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.errors import InputError
+from cosmos3.parallel.splits.generator import check_layout
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.request.schema import Request
-from cosmos3.split.generator import check_layout
+from cosmos3.runtime.placement import Placement
 
 # Rows that go through the linears at once, fastest first. More than the first gains nothing.
 CHUNK_ROWS = {"cpu": (4096, 1024, 256), "cuda": (16384, 4096, 1024)}

@@ -4,9 +4,9 @@ import math
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.read import video_timing
-from cosmos3.request.layers import media_kind
-from cosmos3.request.rules.draft import ModelProfile
+from cosmos3.request.rules.pending import ModelProfile
 from cosmos3.request.schema import Request
+from cosmos3.request.sources import media_kind
 
 MAX_FPS = 1000
 SAME_RATE = 0.01  # 29.97 passes for 30.

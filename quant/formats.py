@@ -35,8 +35,8 @@ def runs_natively(fmt: Format, device: torch.device) -> bool:
         return False
     if device.type != "cuda" or not torch.cuda.is_available():
         return True
-    card = torch.cuda.get_device_properties(device)  # The query that `torch.compile` folds into a constant.
-    return (card.major, card.minor) >= FIRST_CAPABILITY[fmt]
+    gpu = torch.cuda.get_device_properties(device)  # The query that `torch.compile` folds into a constant.
+    return (gpu.major, gpu.minor) >= FIRST_CAPABILITY[fmt]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The operations around the matmuls, in plain torch. They define the rounding of every format.
 
-On a card, those marked `with_kernel` run as Triton kernels that are checked against the versions here.
+On a GPU, those marked `with_kernel` run as Triton kernels that are checked against the versions here.
 """
 
 from typing import NamedTuple

@@ -20,22 +20,22 @@ from safetensors.torch import load_file, save_file
 from cosmos3.api.engine import GuardedDelivery, start_engine
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
-from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
-from cosmos3.engine.admission import Ledger
+from cosmos3.engine.admission import MemoryBudget
 from cosmos3.engine.cache import PagedReasoner
-from cosmos3.engine.interface import Ended, MediaOrder, TextOrder
-from cosmos3.engine.language import Language
+from cosmos3.engine.interface import Ended, MediaJob, TextJob
 from cosmos3.engine.local import Capacity
 from cosmos3.engine.media import MediaTask
 from cosmos3.engine.scheduler import Scheduler
-from cosmos3.engine.text import TextTask
+from cosmos3.engine.text.language import Language
+from cosmos3.engine.text.task import TextTask
 from cosmos3.media.write import Clip, encode
 from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sampling import Sampling
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.model import Model
+from cosmos3.runtime.placement import Placement
 
 ACTION = {"mode": "policy", "domain_name": "av", "action_chunk_size": 4}
 
@@ -80,7 +80,7 @@ class Rig:
 
     def __init__(self, model, cache_tokens=2048):
         self.model, self.events, self.tasks = model, [], {}
-        self.cache, self.ledger = PagedReasoner(model.reasoner, cache_tokens), Ledger(model, Language(model))
+        self.cache, self.budget = PagedReasoner(model.reasoner, cache_tokens), MemoryBudget(model, Language(model))
         self.scheduler = Scheduler(Capacity.batch_tokens, Inline(), self.events.append, lambda: None)
 
     @property
@@ -89,20 +89,20 @@ class Rig:
 
     def media(self, prompt="a cat", *, image=None, n=1, timeout=None, **fields):
         fields = {"prompt": prompt, "seed": 0} | ({} if "domain_name" in fields else SMALL) | fields
-        request = resolve(parse_layer(fields, "test"), "http", self.model.checkpoint.profile, image and "image")
+        request = resolve(parse_source(fields, "test"), "http", self.model.checkpoint.profile, image and "image")
         read = read_inputs(request, self.model.checkpoint, Inputs(frames=image and [image]))
-        return self.add(MediaOrder(*read, n, "latents", timeout=timeout))
+        return self.add(MediaJob(*read, n, "latents", timeout=timeout))
 
     def text(self, prompt, *, n=1, options=None, **sampling):
         sampling = Sampling(**{"seed": 0, "max_tokens": 8, "temperature": 0} | sampling)
-        return self.add(replace(TextOrder(prompt, sampling, n), **options or {}))
+        return self.add(replace(TextJob(prompt, sampling, n), **options or {}))
 
-    def add(self, order):
-        id, shared = str(len(self.tasks)), (self.cache, self.ledger)
-        if isinstance(order, MediaOrder):
-            task = MediaTask(id, order, *shared, GuardedDelivery(self.model, Guardrail()), self.events.append)
+    def add(self, job):
+        id, shared = str(len(self.tasks)), (self.cache, self.budget)
+        if isinstance(job, MediaJob):
+            task = MediaTask(id, job, *shared, GuardedDelivery(self.model, Guardrail()), self.events.append)
         else:
-            task = TextTask(id, order, *shared, self.events.append)
+            task = TextTask(id, job, *shared, self.events.append)
         self.tasks[id] = task
         self.scheduler.add(task)
         return id
@@ -122,7 +122,7 @@ class Rig:
     @property
     def is_empty(self):
         pool = self.cache.pool
-        return self.ledger.reserved == 0 and pool.available == pool.count and not any(pool.references)
+        return self.budget.reserved == 0 and pool.available == pool.count and not any(pool.references)
 
 
 def with_vision(dense, root):

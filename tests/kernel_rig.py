@@ -87,7 +87,7 @@ def _corrections() -> Iterator[None]:
         dtype, storage = NARROW[target.scalar]
         values = torch.from_numpy(_widened(source).data.astype(np.float32))
         if dtype == torch.float8_e4m3fn:
-            values = values.clamp(-448, 448)  # As the card's `cvt.rn.satfinite` does.
+            values = values.clamp(-448, 448)  # As the GPU's `cvt.rn.satfinite` does.
         return interpreter.TensorHandle(values.to(dtype).view(storage).numpy(), target.scalar)
 
     def dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
@@ -100,9 +100,9 @@ def _corrections() -> Iterator[None]:
 def compile_launches(capability: int, function: Callable[..., Any], *args: Any) -> list[Any]:
     """Call `function`, but compile each kernel that it launches for `capability` and run none.
 
-    The arguments go through Triton's own launch path, so the result is specialised as it would be on the card.
+    The arguments go through Triton's own launch path, so the result is specialised as it would be on the GPU.
     """
-    card = SimpleNamespace(
+    gpu = SimpleNamespace(
         get_current_device=lambda: capability,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -113,7 +113,7 @@ def compile_launches(capability: int, function: Callable[..., Any], *args: Any) 
         compiled.append(launch(self, *args, warmup=True, **options))
 
     with (
-        mock.patch.object(jit, "driver", SimpleNamespace(active=card)),
+        mock.patch.object(jit, "driver", SimpleNamespace(active=gpu)),
         mock.patch.object(jit.JITFunction, "run", compile_only),
     ):
         function(*args)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
-from cosmos3.parallel.crew import Crew
+from cosmos3.parallel.workers import WorkerGroup
 
 PATIENCE = 240  # Seconds, after which a rank counts as hanging.
 forks = multiprocessing.get_context("forkserver")
@@ -62,10 +62,10 @@ def _rank(rank, size, rendezvous, timeout, pipe):
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
     dist.init_process_group("gloo", init_method=rendezvous.as_uri(), rank=rank, world_size=size)
     dist.barrier()  # So that a short timeout does not count the start.
-    crew = Crew.join(torch.device("cpu"), timeout)
+    workers = WorkerGroup.join(torch.device("cpu"), timeout)
     while rank == 0:
         report(pickle.loads(pipe.recv_bytes()))
-    report(crew.follow)
+    report(workers.follow)
 
 
 @functools.cache

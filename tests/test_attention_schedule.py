@@ -11,13 +11,13 @@ from helpers import SMALL
 from oracle import relative_l2
 
 from cosmos3 import Cosmos3Warning, InputError
-from cosmos3.checkpoint.device import Placement
 from cosmos3.model.attention import backends, branch, kept_blocks
 from cosmos3.model.attention.dense import attention
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.precision import A16, NATIVE
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.placement import Placement
 
 LONG = {"prompt": "a cube", "height": 512, "width": 512, "num_frames": 33, "num_inference_steps": 3}  # 2,304 tokens
 CPU, GPU = Placement.choose("cpu"), Placement.choose("cuda:99")
@@ -28,7 +28,7 @@ def schedule(checkpoints, load):
     checkpoint = load(checkpoints() / "fp8")._model.checkpoint
 
     def of(placement=CPU, **fields):
-        request = resolve(parse_layer(LONG | fields, "call"), "files", checkpoint.profile)
+        request = resolve(parse_source(LONG | fields, "call"), "files", checkpoint.profile)
         return AttentionSchedule.of(checkpoint, placement, request)
 
     return of

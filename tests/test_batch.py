@@ -18,9 +18,10 @@ import pytest
 import torch
 from helpers import SMALL
 
-from cosmos3.checkpoint.codecs import VideoCodec
+from cosmos3.batch import destinations, planning
+from cosmos3.batch import runner as batch
 from cosmos3.pipelines import loop
-from cosmos3.tools import batch, destinations, planning
+from cosmos3.runtime.codecs import VideoCodec
 
 QUICK = SMALL | {"num_inference_steps": 1, "guidance": 1}
 PATIENCE = 120  # Seconds before a wait counts as a deadlock.

@@ -1,7 +1,7 @@
 from helpers import SMALL_FLAGS
 
 from cosmos3.errors import GenerationError
-from cosmos3.tools import bench
+from cosmos3.tools.bench import timing as bench
 
 
 def test_both_engines_run_the_same_request(checkpoints, cli):

@@ -1,4 +1,4 @@
-"""The code that a card runs, on `meta` and on fake CUDA tensors: layouts, tracing, graph capture and attention."""
+"""The code that a GPU runs, on `meta` and on fake CUDA tensors: layouts, tracing, graph capture and attention."""
 
 import threading
 import time
@@ -52,7 +52,7 @@ class Calls(TorchDispatchMode):
 
 
 class NoHostTensors(TorchFunctionMode):
-    """A CUDA graph holds no copy from the host. A read from the card fails on `meta` by itself."""
+    """A CUDA graph holds no copy from the host. A read from the GPU fails on `meta` by itself."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -175,7 +175,7 @@ def test_attention_on_a_cpu_copies_nothing_and_sets_no_flags(monkeypatch, qkv, c
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("backend", ["cuDNN", None])
-def test_attention_for_a_card_copies_nothing_with_or_without_a_grouped_backend(monkeypatch, qkv, causal, backend):
+def test_attention_for_a_gpu_copies_nothing_with_or_without_a_grouped_backend(monkeypatch, qkv, causal, backend):
     def sdpa(q, k, v, **options):
         assert [x.data_ptr() for x in (q, k, v)] == [x.data_ptr() for x in qkv]
         assert options.get("enable_gqa", False) == bool(backend)

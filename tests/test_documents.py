@@ -8,10 +8,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cosmos3.batch.samples import load_samples
 from cosmos3.errors import InputError
 from cosmos3.request.documents import parse_json, parse_yaml
 from cosmos3.request.files import parse_assignments, read_config
-from cosmos3.tools.samples import load_samples
 
 PROMPT = "Un café à Zürich, 赤い球, робот 🤖"
 TEXTS = {
@@ -29,7 +29,7 @@ VALUES = st.recursive(
 
 def fields_of(path):
     (sample,) = load_samples([str(path)])
-    return sample.layer.fields
+    return sample.config.fields
 
 
 @pytest.mark.parametrize("suffix", TEXTS)

@@ -35,8 +35,8 @@ def distance(actual, expected):
 
 def by_the_plain_loop(rig, id):
     """Alone, and without the cache."""
-    order = rig.tasks[id].order
-    state = loop.prepare(rig.model, order.request, order.inputs)
+    job = rig.tasks[id].job
+    state = loop.prepare(rig.model, job.request, job.inputs)
     while not state.done:
         loop.step(rig.model, [state])
     return loop.finish(rig.model, state), state.trace
@@ -195,10 +195,10 @@ def test_admission_waits_for_memory_and_refuses_what_can_never_fit(models):
     rig = Rig(models())
     ids = [rig.media(seed=seed, num_inference_steps=2) for seed in range(5)]
     claim = rig.tasks[ids[0]].claim
-    rig.ledger.room = claim.alone + claim.own
+    rig.budget.room = claim.alone + claim.own
     rig.step()
     assert (len(rig.scheduler.running), len(rig.scheduler.waiting)) == (2, 3)
-    assert rig.ledger.reserved == rig.ledger.room and all(map(rig.finish, ids))
+    assert rig.budget.reserved == rig.budget.room and all(map(rig.finish, ids))
     with pytest.raises(InputError, match="max_tokens and the prompt can never fit"):
         rig.text([1] * 2000, max_tokens=49)
     with pytest.raises(InputError, match="does not fit"):
@@ -248,10 +248,10 @@ def test_no_order_of_adding_stepping_cancelling_and_evicting_changes_a_text(mode
     for id, task in rig.tasks.items():
         assert rig.ended[id].status == "finished" or task.is_cancelled
         for seed, output in enumerate(rig.ended[id].outputs if hasattr(task, "choices") else ()):
-            assert output.tokens == said_alone(task.order.prompt, seed, task.limit)
+            assert output.tokens == said_alone(task.job.prompt, seed, task.limit)
 
 
-def test_the_python_door(checkpoints, load):
+def test_the_python_entry_point(checkpoints, load):
     path, call = checkpoints() / "dense", SMALL | {"seed": 3}
     with cosmos3.Cosmos3Engine.from_pretrained(path, enable_safety_checker=False, max_queue=3) as engine:
         endless = [engine.generate("a dog", **call | {"num_inference_steps": 1000}) for _ in range(2)]

@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 
 from cosmos3 import InputError
 from cosmos3.checkpoint.names import stored_name
-from cosmos3.engine import text
-from cosmos3.engine.choice import draw
 from cosmos3.engine.interface import Conversation, Picture, Piece
-from cosmos3.engine.pictures import sample_video
+from cosmos3.engine.text import task as text
+from cosmos3.engine.text.choice import draw
+from cosmos3.engine.text.pictures import sample_video
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.request.sampling import Sampling
@@ -97,12 +97,12 @@ def test_smollm2_says_what_it_says_in_transformers(checkpoints, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sighted(checkpoints, tmp_path_factory):
+def vision_models(checkpoints, tmp_path_factory):
     made = {}
 
     def make(shape="a"):
         if shape not in made:
-            root = tmp_path_factory.mktemp("sighted") / shape
+            root = tmp_path_factory.mktemp("vision_models") / shape
             theirs = with_vision(checkpoints(shape) / "dense", root)
             made[shape] = SimpleNamespace(theirs=theirs, ours=load_model(root), root=root)
         return made[shape]
@@ -126,27 +126,27 @@ def assert_same_continuation(pair, completion, content, **pictures):
 
 
 @pytest.mark.parametrize("shape", ["a", "edge"])
-def test_images_match_transformers(sighted, monkeypatch, shape):
+def test_images_match_transformers(vision_models, monkeypatch, shape):
     monkeypatch.setattr(text, "PREFILL_TOKENS", 24)  # So that chunks end inside pictures.
-    pair, images = sighted(shape), [picture(0, (101, 57)), picture(1, (9, 13)), picture(2, (30, 42))]
+    pair, images = vision_models(shape), [picture(0, (101, 57)), picture(1, (9, 13)), picture(2, (30, 42))]
     kind = transformers.Cosmos3EdgeImageProcessorPil if shape == "edge" else transformers.Qwen2VLImageProcessorPil
     processor = kind.from_pretrained(pair.root, patch_size=4, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     pictures = processor(images=images, return_tensors="pt")
-    marks = [
+    times = [
         f"<|vision_start|>{'<|image_pad|>' * (t * h * w // 4)}<|vision_end|>" for t, h, w in pictures["image_grid_thw"]
     ]
     rig, (first, second, third) = Rig(pair.ours), (Picture([image]) for image in images)
     for _ in range(2):
         [completion] = rig.finish(rig.text(asking("Is ", first, " like ", second, third, "?"), logprobs=5))
-        assert_same_continuation(pair, completion, "Is {} like {}{}?".format(*marks), **pictures)
+        assert_same_continuation(pair, completion, "Is {} like {}{}?".format(*times), **pictures)
     assert completion.cached_tokens > completion.prompt_tokens - 17
 
 
 @pytest.mark.parametrize(("frames", "fps"), [(21, 2.0), (9, 2.0), (12, 4.0)])
-def test_videos_match_transformers(sighted, tmp_path, frames, fps):
+def test_videos_match_transformers(vision_models, tmp_path, frames, fps):
     """Its video processor needs torchvision to resize, so Pillow does that, between the processor's other steps."""
     qwen_video = import_module("transformers.models.qwen3_vl.video_processing_qwen3_vl")
-    pair, their = sighted(), qwen_video.Qwen3VLVideoProcessor
+    pair, their = vision_models(), qwen_video.Qwen3VLVideoProcessor
     (path := tmp_path / "clip.mp4").write_bytes(mp4(frames, (64, 48), fps=8))
     metadata = transformers.video_utils.VideoMetadata(frames, fps=8)
     metadata.frames_indices = their.sample_frames(SimpleNamespace(min_frames=4, max_frames=768), metadata, fps=fps)
@@ -165,14 +165,14 @@ def test_videos_match_transformers(sighted, tmp_path, frames, fps):
             "vision_end_token": "<|vision_end|>",
         },
     )
-    marks = processor.replace_video_token({"video_grid_thw": torch.tensor([grid]), "video_metadata": [metadata]}, 0)
+    times = processor.replace_video_token({"video_grid_thw": torch.tensor([grid]), "video_metadata": [metadata]}, 0)
     rig = Rig(pair.ours)
     [completion] = rig.finish(rig.text(asking(sample_video(str(path), fps), "What moves?"), logprobs=5))
     pictures = {"pixel_values_videos": patches[0], "video_grid_thw": torch.tensor([grid])}
-    assert_same_continuation(pair, completion, f"{marks}What moves?", **pictures)
+    assert_same_continuation(pair, completion, f"{times}What moves?", **pictures)
 
 
-def test_whatever_changes_keys_and_values_misses_the_cache(sighted, checkpoints, tmp_path):
+def test_whatever_changes_keys_and_values_misses_the_cache(vision_models, checkpoints, tmp_path):
     def cached(rig, prompt, **options):
         return rig.finish(rig.text(prompt, max_tokens=1, options=options))[0].cached_tokens
 
@@ -181,21 +181,21 @@ def test_whatever_changes_keys_and_values_misses_the_cache(sighted, checkpoints,
         assert [cached(rig, PROMPT, **options) for _ in range(2)] == [0, 32]
     rig.cache.weight_version += 1
     assert cached(rig, PROMPT) == 0
-    rig = Rig(sighted().ours)
+    rig = Rig(vision_models().ours)
     assert [bool(cached(rig, asking(Picture([picture(seed)])))) for seed in (0, 1, 0)] == [False, False, True]
 
 
-def test_pictures_that_cannot_be_read_are_refused(sighted, checkpoints):
+def test_pictures_that_cannot_be_read_are_refused(vision_models, checkpoints):
     with pytest.raises(InputError, match="has no vision_encoder"):
         Rig(load_model(checkpoints() / "dense")).text(asking(Picture([picture()])))
     with pytest.raises(InputError, match="must not hold"):
-        Rig(sighted().ours).text(asking(Picture([picture()]), "<|image_pad|>"))
+        Rig(vision_models().ours).text(asking(Picture([picture()]), "<|image_pad|>"))
     with pytest.raises(InputError, match="more tokens than the cache holds"):
-        Rig(sighted().ours).text(asking(Picture([picture()], min_pixels=10**12, max_pixels=10**12)))
+        Rig(vision_models().ours).text(asking(Picture([picture()], min_pixels=10**12, max_pixels=10**12)))
 
 
-def test_prompt_scores_and_the_repetition_penalty_match_transformers(sighted):
-    pair = sighted()
+def test_prompt_scores_and_the_repetition_penalty_match_transformers(vision_models):
+    pair = vision_models()
     rig, tokens = Rig(pair.ours), torch.tensor([PROMPT])
     rig.text(PROMPT)  # A cached prefix must not leave the prompt's tokens unscored.
     rig.finish()
@@ -208,8 +208,8 @@ def test_prompt_scores_and_the_repetition_penalty_match_transformers(sighted):
 
 
 @pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 0.7), (0.5, 0.5)])
-def test_presence_and_frequency_penalties_follow_openais_formula(sighted, presence, frequency):
-    pair, bias = sighted(), {7: 4.0, 9: 4.0}
+def test_presence_and_frequency_penalties_follow_openais_formula(vision_models, presence, frequency):
+    pair, bias = vision_models(), {7: 4.0, 9: 4.0}
     rig, tokens = Rig(pair.ours), list(PROMPT)
     [ours] = rig.finish(rig.text(PROMPT, presence_penalty=presence, frequency_penalty=frequency, logit_bias=bias))
     for _ in ours.tokens:
@@ -239,8 +239,8 @@ def test_tokens_are_drawn_from_transformers_distribution(temperature, top_k, top
 
 
 @given(seed=st.integers(0, 20), start=st.integers(0, 12), length=st.integers(1, 4))
-def test_pieces_add_up_to_the_text_before_the_first_stop(sighted, seed, start, length):
-    rig, options = Rig(sighted().ours, 128), {"temperature": 1, "seed": seed, "max_tokens": 14}
+def test_pieces_add_up_to_the_text_before_the_first_stop(vision_models, seed, start, length):
+    rig, options = Rig(vision_models().ours, 128), {"temperature": 1, "seed": seed, "max_tokens": 14}
     [whole] = rig.finish(rig.text(PROMPT, **options))
     assert whole.text == rig.model.tokenizer.inner.decode(ids(whole), skip_special_tokens=True)
     stop = whole.text[start : start + length] or "never"
@@ -253,7 +253,7 @@ def test_a_template_that_knows_tools_gets_them_and_one_that_does_not_is_told(edi
     tools, root = [{"type": "function", "function": {"name": "grasp"}}], editable("dense")
 
     def rendered():
-        language = Rig(load_model(root)).ledger.language
+        language = Rig(load_model(root)).budget.language
         prompt = language.read(Conversation([{"role": "user", "content": "hi"}], tools), 999)
         return language.tokenizer.decode(prompt.tokens)
 

@@ -1,4 +1,4 @@
-"""The files door against functions of NVIDIA's framework, where a checkout of it is at hand:
+"""The files entry point against functions of NVIDIA's framework, where a checkout of it is at hand:
 
     COSMOS_FRAMEWORK=/path/to/cosmos-framework pytest tests/test_framework.py
 
@@ -32,12 +32,12 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines import droid, prompts
 from cosmos3.pipelines.actions import read_scale
-from cosmos3.pipelines.controls import mirrored
+from cosmos3.pipelines.footage import mirrored
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.pipelines.modes import task_of
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.layers import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_layer
 from cosmos3.request.resolve import STARTS_FROM, ModelProfile, resolve
+from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_source
 
 pytestmark = pytest.mark.skipif("COSMOS_FRAMEWORK" not in os.environ, reason="COSMOS_FRAMEWORK is not set")
 ROOT = Path(os.environ.get("COSMOS_FRAMEWORK", "")) / "cosmos_framework"
@@ -70,7 +70,7 @@ def framework():
 
 
 def request_for(kind=None, **fields):
-    return resolve(parse_layer({"seed": 0} | fields, "test"), "files", PROFILE, kind)
+    return resolve(parse_source({"seed": 0} | fields, "test"), "files", PROFILE, kind)
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def test_the_droid_server(model, encoded, as_json, space, width, history):
     theirs.IterativeJointDataLoader = SimpleNamespace(_MULTI_ITEM_KEYS=())
     sample, reply = server._build_sample(observation), server.infer(observation)
 
-    given = parse_layer({"raw_action_dim": width, "action_caption": "json" if as_json else "text"}, "test")
+    given = parse_source({"raw_action_dim": width, "action_caption": "json" if as_json else "text"}, "test")
     request, inputs = droid.observe(observation, model.checkpoint, given, history)
     task, plan = task_of(model, request, inputs), sample["sequence_plan"]
     action = task.streams[1]

@@ -16,11 +16,11 @@ import torch
 
 from benchmarks import gpu_check, gpu_clips, gpu_timing
 from benchmarks.random_checkpoint import THIN_VAE, held_checkpoints
-from cosmos3.checkpoint.device import Placement
 from cosmos3.model.config import ModelConfig
 from cosmos3.quant.formats import Format
 from cosmos3.quant.int8 import Int8Linear
 from cosmos3.quant.kernels.variants import HOMES, Variant
+from cosmos3.runtime.placement import Placement
 
 CPU = torch.device("cpu")
 TOY = ModelConfig(64, 128, 3, num_attention_heads=2, num_key_value_heads=1, head_dim=32, rope_axes_dim=(6, 5, 5))

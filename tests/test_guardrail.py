@@ -101,13 +101,13 @@ def test_a_package_that_cannot_load_is_never_passed_over(package):
 
 @pytest.mark.parametrize(("fits", "used_on"), [(True, "cuda"), (False, "cpu")])
 def test_the_checker_visits_the_gpu_only_for_a_check(fits, used_on):
-    class OnCrowdedCard(Checker):
+    class OnCrowdedGpu(Checker):
         def to(self, device):
             super().to(device)
             if self.device == "cuda" and not fits:
                 raise torch.OutOfMemoryError
 
-    frames = Guardrail.load(None, checker := OnCrowdedCard(), torch.device("cuda")).check_frames(
+    frames = Guardrail.load(None, checker := OnCrowdedGpu(), torch.device("cuda")).check_frames(
         [torch.ones(2, 3, 9, 9)]
     )
     next(frames)

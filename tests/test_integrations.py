@@ -17,16 +17,16 @@ from PIL import Image
 
 from cosmos3 import InputError
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
-from cosmos3.engine.interface import TextOrder
+from cosmos3.engine.interface import TextJob
 from cosmos3.integrations.guest import Guest, while_wanted
-from cosmos3.integrations.triton.answers import answer
 from cosmos3.integrations.triton.repository import INPUTS, OUTPUTS, read_version
+from cosmos3.integrations.triton.responses import answer
 from cosmos3.integrations.vllm_omni.fields import FOR_OTHER_MODELS, SAME_NAMES, sent_fields
 from cosmos3.media.read import read_video, video_timing
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.sampling import Sampling
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.settings import Settings
 
@@ -70,7 +70,7 @@ def test_the_repository_keeps_what_the_command_was_told(cli):
     flags = ("--steps", 9, "--additional-config", json.dumps(policy(2, 1)), "--dtype", "bfloat16", "--no-guardrails")
     assert cli("triton", "models", "--name", "world", *flags).code == 0
     options, loras = read_version(Path("models/world/1"))
-    fields = parse_layer(options.defaults, "model.json").fields
+    fields = parse_source(options.defaults, "model.json").fields
     assert (options.model, options.revision, options.dtype, options.guardrails) == (
         "tiny-world",
         "fp8",
@@ -111,7 +111,7 @@ def test_options_of_a_later_format_are_refused(tmp_path):
 
 def test_triton_text_is_the_engines(writer):
     sampling = {"temperature": 0.7, "seed": 5, "max_tokens": 6}
-    [expected] = writer.client.start(TextOrder(PROMPT, Sampling(**sampling))).result()
+    [expected] = writer.client.start(TextJob(PROMPT, Sampling(**sampling))).result()
     sampling |= {"ignore_eos": False, "n": 1, "frequency_penalty": 0}  # The OpenAI frontend always sends these.
     counts = {"return_num_input_tokens": True, "return_num_output_tokens": True}
     *pieces, last = ask(writer, sampling_parameters=sampling, stream=True, **counts)

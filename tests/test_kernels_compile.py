@@ -1,4 +1,4 @@
-"""Every Triton kernel compiles, at Nano's sizes, for each generation of card that can run it."""
+"""Every Triton kernel compiles, at Nano's sizes, for each generation of GPU that can run it."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The self-check at first use and the fallback. The CPU plays the card, and torch functions play the kernels."""
+"""The self-check at first use and the fallback. The CPU plays the GPU, and torch functions play the kernels."""
 
 import threading
 import time
@@ -32,29 +32,29 @@ rms_norm = reference("rms_norm")
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """`card.kernel` stands for every kernel, and `card.rows` lists the rows of each call to it."""
-    card = SimpleNamespace(kernel=rms_norm, rows=[], capturing=False)
+def gpu(monkeypatch):
+    """`gpu.kernel` stands for every kernel, and `gpu.rows` lists the rows of each call to it."""
+    gpu = SimpleNamespace(kernel=rms_norm, rows=[], capturing=False)
 
     def kernel(*args):
-        card.rows.append(len(args[0]))
-        return card.kernel(*args)
+        gpu.rows.append(len(args[0]))
+        return gpu.kernel(*args)
 
     monkeypatch.setattr(Variant, "kernel", lambda self: kernel)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.capturing)
-    for name, value in {"_on_card": lambda x: True, "_has_triton": lambda: True}.items():
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
+    for name, value in {"_on_gpu": lambda x: True, "_has_triton": lambda: True}.items():
         monkeypatch.setattr(dispatch, name, value)
     monkeypatch.setattr(dispatch, "_faults", {})
     monkeypatch.setattr(dispatch, "_warned", set())
-    return card
+    return gpu
 
 
-def test_a_kernel_is_checked_once_per_variant_and_then_runs(card):
+def test_a_kernel_is_checked_once_per_variant_and_then_runs(gpu):
     for _ in range(2):
         ops.rms_norm(X, WEIGHT, 1e-6)
         ops.rms_norm(X.bfloat16(), eps=1e-6, weight=WEIGHT)
         ops.rms_norm(X[:, :32], WEIGHT[:32], 1e-6)
-    assert card.rows == [selfcheck.ROWS, 2] * 3 + [2] * 3
+    assert gpu.rows == [selfcheck.ROWS, 2] * 3 + [2] * 3
 
 
 def refuses(*args):
@@ -75,61 +75,61 @@ def forgets_the_last_row(x, weight, eps):
         (lambda *args: rms_norm(*args).double(), "float64"),
     ],
 )
-def test_a_faulty_kernel_gives_way_to_torch_with_one_warning(card, kernel, reason):
-    card.kernel = kernel
+def test_a_faulty_kernel_gives_way_to_torch_with_one_warning(gpu, kernel, reason):
+    gpu.kernel = kernel
     with pytest.warns(Cosmos3Warning, match=f"rms_norm.*{reason}") as caught:
         for x in (X, X, X.bfloat16()):
             assert torch.equal(ops.rms_norm(x, WEIGHT, 1e-6), rms_norm(x, WEIGHT, 1e-6))
     assert len(caught) == 1
-    assert card.rows == [selfcheck.ROWS] * 2
+    assert gpu.rows == [selfcheck.ROWS] * 2
 
 
-def test_running_out_of_memory_is_no_verdict(card):
-    card.kernel = mock.Mock(side_effect=torch.OutOfMemoryError)
+def test_running_out_of_memory_is_no_verdict(gpu):
+    gpu.kernel = mock.Mock(side_effect=torch.OutOfMemoryError)
     with pytest.raises(torch.OutOfMemoryError):
         ops.rms_norm(X, WEIGHT, 1e-6)
-    card.kernel = rms_norm
+    gpu.kernel = rms_norm
     ops.rms_norm(X, WEIGHT, 1e-6)
-    assert card.rows[-1] == 2
+    assert gpu.rows[-1] == 2
 
 
-def test_without_triton_one_warning_covers_every_kernel(card, monkeypatch):
+def test_without_triton_one_warning_covers_every_kernel(gpu, monkeypatch):
     monkeypatch.setattr(dispatch, "_has_triton", lambda: False)
     with pytest.warns(Cosmos3Warning, match="pip install triton") as caught:
         ops.activate(ops.rms_norm(X, WEIGHT, 1e-6), None)
     assert len(caught) == 1
-    assert card.rows == []
+    assert gpu.rows == []
 
 
-def test_a_capture_runs_checked_kernels_and_postpones_checks(card):
-    for card.capturing in (True, False, True):
+def test_a_capture_runs_checked_kernels_and_postpones_checks(gpu):
+    for gpu.capturing in (True, False, True):
         ops.rms_norm(X, WEIGHT, 1e-6)
-    assert card.rows == [selfcheck.ROWS, 2, 2]
+    assert gpu.rows == [selfcheck.ROWS, 2, 2]
 
 
-def test_threads_wait_for_one_check(card):
-    card.kernel, start = lambda *args: time.sleep(0.05) or rms_norm(*args), threading.Barrier(4)
+def test_threads_wait_for_one_check(gpu):
+    gpu.kernel, start = lambda *args: time.sleep(0.05) or rms_norm(*args), threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: (start.wait(), ops.rms_norm(X, WEIGHT, 1e-6)), range(4)))
-    assert card.rows == [selfcheck.ROWS, 2, 2, 2, 2]
+    assert gpu.rows == [selfcheck.ROWS, 2, 2, 2, 2]
 
 
-def test_torch_runs_what_no_kernel_can(card):
+def test_torch_runs_what_no_kernel_can(gpu):
     torch.compile(ops.rms_norm, backend="eager", fullgraph=True)(X, WEIGHT, 1e-6)
     assert ops.rms_norm(X, WEIGHT.clone().requires_grad_(), 1e-6).requires_grad
     ops.rms_norm(X[:0], WEIGHT, 1e-6)
     ops.rms_norm(X.double(), WEIGHT, 1e-6)
-    assert card.rows == []
+    assert gpu.rows == []
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_only_a_card_runs_kernels(monkeypatch, device):
+def test_only_a_gpu_runs_kernels(monkeypatch, device):
     monkeypatch.setattr(Variant, "kernel", refuses)
     ops.rms_norm(X.to(device), WEIGHT.to(device), 1e-6)
     assert dispatch.kernel_report(torch.device(device)) == dict.fromkeys(HOMES, "torch")
 
 
-def test_the_report_names_what_failed_and_ignores_what_the_card_lacks(card, monkeypatch):
+def test_the_report_names_what_failed_and_ignores_what_the_gpu_lacks(gpu, monkeypatch):
     def find_fault(variant, device):
         return "it is wrong" if variant.op == "scale_sums" or variant.native_format is Format.NVFP4 else None
 
@@ -159,7 +159,7 @@ def step_with_and_without_kernels(fmt):
     generator = Generator(config, Heads(config).place(CPU, torch.bfloat16), [random_block(config, fmt, CPU)])
     args = random_branches(config, Workload("toy", (2, 4, 6), 5), CPU), PassPlan(NATIVE, AttentionPlan(in_8_bits=True))
     with (
-        mock.patch.multiple(dispatch, _on_card=lambda x: True, _faults=(faults := {})),
+        mock.patch.multiple(dispatch, _on_gpu=lambda x: True, _faults=(faults := {})),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
         warnings.catch_warnings(action="error", category=Cosmos3Warning),
     ):

@@ -94,7 +94,7 @@ def test_bfloat16_stays_bfloat16(fmt, native):
 @pytest.mark.parametrize("fmt", [Format.FP8, Format.INT8])
 @seeded
 @given(problems())
-def test_the_call_for_a_card_gives_the_same_on_torchs_cpu_matmuls(fmt, problem):
+def test_the_call_for_a_gpu_gives_the_same_on_torchs_cpu_matmuls(fmt, problem):
     x, weight, amax = problem
     linear = linear_of(fmt, weight, amax)
     assert relative_l2(linear.scaled_mm(ops.quantize(x, linear.input_format())), linear(x, native=True)) < 1e-5
@@ -118,7 +118,7 @@ def test_swizzle_puts_each_scale_where_cublas_reads_it(rows, columns):
 
 @seeded
 @given(problems())
-def test_the_nvfp4_call_for_a_card_gives_the_same_on_a_model_of_cublas(problem):
+def test_the_nvfp4_call_for_a_gpu_gives_the_same_on_a_model_of_cublas(problem):
     def operand(packed, scales):
         values = unpack_e2m1(packed.view(torch.uint8))
         rows, width = values.shape

@@ -9,19 +9,19 @@ from helpers import ALL_A16, SMALL
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.meta_trace import CARDS, plan_and_trace
+from benchmarks.meta_trace import GPUS, plan_and_trace
 from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
 from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
-from cosmos3.checkpoint import codecs
-from cosmos3.checkpoint.blocks import Blocks
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement, parse_bytes
 from cosmos3.checkpoint.source import locate
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.quant.formats import Format
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime import codecs
+from cosmos3.runtime.blocks import Blocks
+from cosmos3.runtime.placement import Placement, parse_bytes
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +34,16 @@ def arranged(monkeypatch, **changes):
     monkeypatch.setattr(loop, "plan_memory", lambda *args: replace(plan_memory(*args), **changes))
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_the_real_code_traced_at_720p_fits_the_card(card):
-    plan, traced = plan_and_trace(*CARDS[card])
-    assert traced <= parse_bytes(CARDS[card][2])
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_real_code_traced_at_720p_fits_the_gpu(gpu):
+    plan, traced = plan_and_trace(*GPUS[gpu])
+    assert traced <= parse_bytes(GPUS[gpu][2])
     assert plan.peak_bytes == pytest.approx(traced, rel=0.15)
 
 
 @given(st.integers(1, 100), st.sampled_from(["256", "480", "720"]), st.sampled_from([1, 93, 189]))
 def test_a_plan_fits_or_names_a_budget_that_does(nano, gigabytes, tier, frames):
-    request = resolve(parse_layer({"resolution": tier, "num_frames": frames}, "test"), "files", nano.profile)
+    request = resolve(parse_source({"resolution": tier, "num_frames": frames}, "test"), "files", nano.profile)
 
     def plan(budget):
         return plan_memory(nano, Placement.choose("cuda:99", None, budget), request)
@@ -58,7 +58,7 @@ def test_a_plan_fits_or_names_a_budget_that_does(nano, gigabytes, tier, frames):
         assert tight.vae_tile is None or gigabytes < 16
 
 
-def test_a_dry_run_plans_for_another_card_from_configs_alone(nano, cli):
+def test_a_dry_run_plans_for_another_gpu_from_configs_alone(nano, cli):
     command = (
         "generate",
         "--model",

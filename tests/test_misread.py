@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from test_media import QUARTERS
 from test_media_kinds import ADOBE_RGB, animation, tone
 
+from cosmos3.batch.misread import misread
 from cosmos3.request.pictures import picture_kind
-from cosmos3.tools.misread import misread
 
 
 def verdict(field, path, **fields):

@@ -21,8 +21,8 @@ from cosmos3.media.sound import read_sound
 from cosmos3.pipelines import droid, loop
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.pipelines.modes import task_of
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
 
 IMAGE = frames(1, 32, 48)[0]
 ARM = dict(domain_name="bridge_orig_lerobot", action_chunk_size=4, image_size=256, num_inference_steps=2, seed=0)
@@ -111,7 +111,7 @@ def test_raw_actions_are_converted_in_and_out(pipe, tmp_path, method, statistics
 
 
 def read(checkpoint, **fields):
-    given = parse_layer(ARM | {"mode": "forward_dynamics"} | fields, "test")
+    given = parse_source(ARM | {"mode": "forward_dynamics"} | fields, "test")
     return read_inputs(resolve(given, "files", checkpoint.profile, "image"), checkpoint, Inputs([IMAGE]))
 
 
@@ -178,7 +178,7 @@ def test_droid_runs_as_nvidias_server_does(checkpoints, load):
     assert action.positions(0, model.config)[0, 0] == vision.positions(0, model.config)[0, 0]
 
     small = {"action_chunk_size": 4, "image_size": 256, "num_inference_steps": 1}
-    request, inputs = droid.observe(OBSERVATION, model.checkpoint, parse_layer(small, "test"))
+    request, inputs = droid.observe(OBSERVATION, model.checkpoint, parse_source(small, "test"))
     loop.step(model, [state := loop.prepare(model, request, inputs)])
     reply = load(checkpoints() / "dense").rollout(seed=0, **small).act(OBSERVATION)
     rows = state.streams[1].latents[1:].numpy()
@@ -193,9 +193,9 @@ def test_droid_on_edge_takes_json_an_interval_and_the_manifest(checkpoints, tmp_
     request, _ = droid.observe(OBSERVATION | {"seed": np.int64(9)}, checkpoint)
     assert (request.action_caption, request.guidance_interval) == ("json", (960, 1001))
     assert (request.action_chunk_size, request.fps, request.seed) == (16, 10, 9)
-    assert resolve(parse_layer({"mode": "wam"}, "test"), "files", checkpoint.profile, "image").fps == 10
+    assert resolve(parse_source({"mode": "wam"}, "test"), "files", checkpoint.profile, "image").fps == 10
     assert (
-        resolve(parse_layer({"mode": "wam", "domain_name": "av"}, "test"), "files", checkpoint.profile, "image").fps
+        resolve(parse_source({"mode": "wam", "domain_name": "av"}, "test"), "files", checkpoint.profile, "image").fps
         == 24
     )
 
@@ -204,7 +204,7 @@ def test_droid_poses_compose_as_scipys_do(checkpoints):
     turns, shifts = Rotation.random(33, rng=0), np.random.default_rng(0).normal(size=(33, 3))
     observation = OBSERVATION | {"observation/eef_pos": shifts[0], "observation/eef_quat": turns[0].as_quat()}
     checkpoint = open_checkpoint(locate(checkpoints() / "dense"))
-    request, _ = droid.observe(observation, checkpoint, parse_layer({"raw_action_dim": 10}, "test"))
+    request, _ = droid.observe(observation, checkpoint, parse_source({"raw_action_dim": 10}, "test"))
     rows = np.hstack([shifts, turns.as_matrix().swapaxes(1, 2).reshape(33, 9)[:, :6], np.zeros((33, 1))])
     turn, position = turns[0], shifts[0]
     for index, row in enumerate(droid.actions(request, torch.from_numpy(rows[1:])), 1):

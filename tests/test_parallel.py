@@ -28,12 +28,12 @@ from cosmos3.checkpoint.names import TOWERS, stored_name
 from cosmos3.checkpoint.source import Source
 from cosmos3.cli import main
 from cosmos3.model.reasoner import PromptKV
-from cosmos3.parallel.crew import Crew
 from cosmos3.parallel.group import Group
 from cosmos3.parallel.layout import Layout
+from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.pipelines.footprint import Footprint
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
 
 SCHEMES = ("guidance=2", "sequence=2", "tensor=2", "pipeline=2")
 SHORT = {"num_inference_steps": 3}
@@ -167,18 +167,18 @@ def test_rank_0_decides_seeds_and_cached_steps_for_any_thread(two, load, variant
         assert relative_l2(ours.video, alone.video) < 1e-4
 
 
-def _held(crew, generator):
+def _held(workers, generator):
     storages = [x.untyped_storage() for block in generator.blocks._resident.values() for x in block.buffers()]
     prompts = sum(type(x) is PromptKV for x in gc.get_objects())
-    return crew.hosts.collect((sum(storage.nbytes() for storage in storages), prompts))
+    return workers.hosts.collect((sum(storage.nbytes() for storage in storages), prompts))
 
 
 def held_and_planned(path, scheme):
     (pipe := pipeline(path, scheme))("A cup.", **SMALL | SHORT)
-    model, crew = pipe._model, Crew.current
-    request = resolve(parse_layer(SMALL, "the test"), "python", model.checkpoint.profile)
+    model, workers = pipe._model, WorkerGroup.current
+    request = resolve(parse_source(SMALL, "the test"), "python", model.checkpoint.profile)
     planned = sum(Footprint(model.checkpoint, model.placement, request, 0).blocks("generator"))
-    return crew.run(_held, crew, model.generator), planned
+    return workers.run(_held, workers, model.generator), planned
 
 
 @pytest.mark.parametrize("scheme", ["tensor=2", "pipeline=2"])
@@ -189,13 +189,13 @@ def test_a_rank_holds_what_was_planned_and_no_old_prompts(two, load, variants, s
     assert ranks == [(pytest.approx(planned, rel=0.05), 0)] * 2
 
 
-def _edit_commit(crew, commit):
-    if crew.rank:
+def _edit_commit(workers, commit):
+    if workers.rank:
         Source.commit = commit
 
 
 def load_beside_other_weights(path):
-    Crew.current.run(_edit_commit, Crew.current, "another")
+    WorkerGroup.current.run(_edit_commit, WorkerGroup.current, "another")
     pipeline(path, "guidance=2")
 
 
@@ -228,14 +228,14 @@ def test_the_manual_shows_the_projection_as_computed():
     assert report() in (ROOT / "docs" / "scaling.md").read_text()
 
 
-def _signal_rank(crew, rank, number):
-    if crew.rank == rank:
+def _signal_rank(workers, rank, number):
+    if workers.rank == rank:
         os.kill(os.getpid(), number)
 
 
 def lose_a_rank(path, rank, number):
     def after_step(*_):
-        Crew.current.run(_signal_rank, Crew.current, rank, number)
+        WorkerGroup.current.run(_signal_rank, WorkerGroup.current, rank, number)
 
     pipeline(path, "sequence=2,timeout=5")("A cup.", **SMALL, callback_on_step_end=after_step)
 
@@ -254,13 +254,13 @@ def test_a_lost_follower_is_an_error_and_so_is_the_next_call(variants, tmp_path,
             world.call(generate, variants["dense"], "sequence=2,timeout=5", T2V)
 
 
-def everyone(crew):
-    return crew.hosts.collect(crew.rank)
+def everyone(workers):
+    return workers.hosts.collect(workers.rank)
 
 
 def idle_then_call(seconds):
     threading.Event().wait(seconds)
-    return Crew.current.run(everyone, Crew.current)
+    return WorkerGroup.current.run(everyone, WorkerGroup.current)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

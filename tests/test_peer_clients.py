@@ -13,10 +13,10 @@ from helpers import edit_json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cosmos3.engine.language import Language
+from cosmos3.engine.text.language import Language
 from cosmos3.pipelines.prompts import action_texts, scene_texts, transfer_texts
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.request.sources import parse_source
 from cosmos3.serve.bodies import ChatBody
 from cosmos3.serve.calls import CallReader
 from cosmos3.serve.store import Job, Store
@@ -37,8 +37,8 @@ THINKING = (
 )
 
 
-def request(fields, door="http"):
-    return resolve(parse_layer(fields, "test"), door, NANO)
+def request(fields, entry_point="http"):
+    return resolve(parse_source(fields, "test"), entry_point, NANO)
 
 
 @pytest.fixture(scope="module")
@@ -93,9 +93,9 @@ def test_an_action_caption_is_not_wrapped_twice():
     assert json.loads(action_texts(request(fields | {"prompt": json.dumps(STALE)}), (480, 832)).positive) == FRESH
     plain = json.loads(action_texts(request(fields | {"prompt": "[1]"}), (480, 832)).positive)
     assert plain["actions"][0]["description"] == "[1]."
-    for door in ("files", "python"):  # Their peers do wrap it.
+    for entry_point in ("files", "python"):  # Their peers do wrap it.
         with pytest.warns(UserWarning, match="prompt is JSON already.*prompt_format"):
-            request(fields | {"prompt": json.dumps(STALE)}, door)
+            request(fields | {"prompt": json.dumps(STALE)}, entry_point)
 
 
 def test_actions_default_to_tier_480():
@@ -137,7 +137,7 @@ def test_inverse_dynamics_takes_its_frames_as_one_chunk(server):
 
 
 def test_a_servers_defaults_for_clips_leave_actions_alone(checkpoints, tmp_path):
-    defaults = parse_layer({"num_frames": 9, "height": 64, "width": 64, "image_size": 256}, "--set")
+    defaults = parse_source({"num_frames": 9, "height": 64, "width": 64, "image_size": 256}, "--set")
     with serving(checkpoints() / "dense", tmp_path, defaults=defaults) as server:
         job = server.openai.videos.create(prompt="go", input_reference=png(), extra_body=ROBOT)
     assert (job.size, job.num_frames) == ("48x32", 17)

@@ -11,8 +11,8 @@ from helpers import SMALL, SMALL_FLAGS
 
 from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.request.files import read_config
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.request.sources import parse_source
 
 DEPLOY = """
 pipeline: cosmos3_omni_deploy
@@ -74,7 +74,7 @@ def test_a_bad_deploy_file_is_named(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    ("fields", "door", "size"),
+    ("fields", "entry_point", "size"),
     [
         ({"num_frames": 1}, "files", (1024, 1024)),
         ({"vision_path": "a.png"}, "files", (480, 832)),
@@ -84,9 +84,9 @@ def test_a_bad_deploy_file_is_named(tmp_path, text, message):
         ({"num_frames": 1}, "python", (720, 1280)),
     ],
 )
-def test_distilled_models_have_the_frameworks_tiers(fields, door, size):
+def test_distilled_models_have_the_frameworks_tiers(fields, entry_point, size):
     model = replace(ModelProfile("4step"), is_super=True, fixed_sigmas=(1, 0.9375, 0.83, 0.625))
-    assert resolve(parse_layer(fields, "test"), door, model).size == size
+    assert resolve(parse_source(fields, "test"), entry_point, model).size == size
 
 
 @pytest.mark.parametrize(

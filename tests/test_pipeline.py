@@ -1,4 +1,4 @@
-"""The Python door: published scripts, threads, callbacks and outputs."""
+"""The Python entry point: published scripts, threads, callbacks and outputs."""
 
 import json
 import subprocess
@@ -19,8 +19,8 @@ from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
 from cosmos3.pipelines import loop, precision
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.quant import linear
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
 
 SIZE = {"height": 48, "width": 80}
 PROMPT = json.dumps({"subjects": [{"description": "A robot pours water."}]})
@@ -118,7 +118,7 @@ def test_states_stepped_together_get_their_own_results(checkpoints, load):
 
     def states():
         samples = [{"prompt": "a cube", "seed": 1}, {"prompt": "two tall cones", "seed": 2, "height": 64}]
-        layers = [parse_layer(SMALL | sample, "test") for sample in samples]
+        layers = [parse_source(SMALL | sample, "test") for sample in samples]
         return [loop.prepare(model, resolve(layer, "python", model.checkpoint.profile), Inputs()) for layer in layers]
 
     together, alone = states(), states()
@@ -165,7 +165,7 @@ def test_a_policy_on_dense_weights_names_quantize(checkpoints, load):
     assert set(load(checkpoints() / "dense")("a", **SMALL, additional_config=disabled).precision_trace) == {"W16A16"}
 
 
-def test_a_card_without_the_instruction_runs_a16_and_says_so(fp8, monkeypatch):
+def test_a_gpu_without_the_instruction_runs_a16_and_says_so(fp8, monkeypatch):
     expected = latents(fp8, additional_config=policy(first=8))
     for module in (linear, precision):
         monkeypatch.setattr(module, "runs_natively", lambda fmt, device: False)
@@ -313,6 +313,6 @@ def test_noise_that_cannot_be_used_is_named(checkpoints, load):
 
 
 @pytest.mark.parametrize("device", [-1, "cuda:01", "cuda:256"])
-def test_a_card_number_that_torch_would_misread_is_refused(device):
+def test_a_gpu_number_that_torch_would_misread_is_refused(device):
     with pytest.raises(InputError, match="Use 'cpu', 'cuda' or 'cuda:N'"):
         Cosmos3Pipeline.from_pretrained(device=device)

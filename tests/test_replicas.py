@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 
 from cosmos3 import Cosmos3Engine, Cosmos3Replicas, GenerationError, InputError
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.cluster.launch import Hosting
 from cosmos3.cluster.replica import Recipe, Replica
@@ -21,6 +20,7 @@ from cosmos3.cluster.router import Router
 from cosmos3.engine.interface import Overloaded
 from cosmos3.engine.local import Capacity
 from cosmos3.pipelines import loop
+from cosmos3.runtime.placement import Placement
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 LINEAR = "layers.0.mlp_moe_gen.down_proj"

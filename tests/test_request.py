@@ -1,4 +1,4 @@
-"""From fields to a request: defaults by door, precedence, refusals, and the text that the model reads."""
+"""From fields to a request: defaults by entry point, precedence, refusals, and the text that the model reads."""
 
 import json
 import re
@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.pipelines.prompts import action_texts, scene_texts, transfer_texts
-from cosmos3.request.defaults import DOORS
+from cosmos3.request.defaults import ENTRY_POINTS
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.layers import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_layer, stack
 from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_source, stack
 
 NANO = ModelProfile(
     "nano", negative_prompt="ugly", has_sound=True, encodes_sound=True, action_dim=64, action_domains=32
@@ -27,13 +27,13 @@ DEPTH = {"depth": "d.mp4"}
 STARTS = [{}, IMAGE, VIDEO, POLICY, DEPTH, DEPTH | VIDEO | {"edge": {}}, IMAGE | {"num_frames": 1}, {"num_frames": 1}]
 
 
-def request(fields, door="files", model=NANO):
-    return resolve(parse_layer(fields, "in.json"), door, model)
+def request(fields, entry_point="files", model=NANO):
+    return resolve(parse_source(fields, "in.json"), entry_point, model)
 
 
 # Steps, guidance, shift, frames, height and width, as read from diffusers, the framework and vLLM-Omni.
 @pytest.mark.parametrize(
-    ("fields", "model", "door", "expected"),
+    ("fields", "model", "entry_point", "expected"),
     [
         ({}, NANO, "python", (35, 6, None, 189, 720, 1280)),
         ({}, NANO, "files", (35, 6, 10, 189, 720, 1280)),
@@ -53,13 +53,13 @@ def request(fields, door="files", model=NANO):
         (IMAGE | {"mode": "audio_image2video", "sound_path": "a.wav"}, NANO, "files", (35, 6, 10, 189, 720, 1280)),
     ],
 )
-def test_each_door_has_its_peers_defaults(fields, model, door, expected):
-    r = request(fields, door, model)
+def test_each_entry_point_has_its_peers_defaults(fields, model, entry_point, expected):
+    r = request(fields, entry_point, model)
     assert (r.num_inference_steps, r.guidance_scale, r.flow_shift, r.num_frames, r.height, r.width) == expected
 
 
 @pytest.mark.parametrize(
-    ("hints", "door", "expected"),
+    ("hints", "entry_point", "expected"),
     [
         ("edge", "files", (3, 1.5, 24, 93, "weighted")),
         ("seg", "files", (3, 2, 24, 93, "weighted")),
@@ -68,14 +68,14 @@ def test_each_door_has_its_peers_defaults(fields, model, door, expected):
         ("wsm", "python", (6, 1, 24, None, "joint")),
     ],
 )
-def test_transfer_defaults_follow_the_hints(hints, door, expected):
-    r = request({hint: {} for hint in hints.split()}, door)  # A control file would bring its own rate.
+def test_transfer_defaults_follow_the_hints(hints, entry_point, expected):
+    r = request({hint: {} for hint in hints.split()}, entry_point)  # A control file would bring its own rate.
     assert (r.guidance_scale, r.control_guidance, r.fps, r.num_video_frames_per_chunk, r.control_attention) == expected
 
 
 def test_precedence(tmp_path):
     (file := tmp_path / "defaults.json").write_text('{"num_steps": 7, "guidance": 2, "num_frames": 189}')
-    model = replace(NANO, defaults=parse_layer({"height": 64, "width": 64, "num_steps": 9, "fps": 12}, "checkpoint"))
+    model = replace(NANO, defaults=parse_source({"height": 64, "width": 64, "num_steps": 9, "fps": 12}, "checkpoint"))
     assert request({}, model=model).size == (64, 64)
     r = request({"defaults_file": file, "guidance": 3, "resolution": "480p"}, model=model)
     assert (r.size, r.fps, r.num_inference_steps, r.guidance_scale) == ((480, 832), 12, 7, 3)
@@ -85,8 +85,8 @@ def test_precedence(tmp_path):
 
 
 def test_a_stronger_layer_amends_a_hint_and_replaces_a_source(tmp_path):
-    weak = parse_layer({"edge": {"control_path": "c.mp4", "weight": 2}, "action_path": "a.json"}, "file", tmp_path)
-    strong = parse_layer({"edge": {"preset_edge_threshold": "HIGH", "weight": None}, "actions": [[1]]}, "flags")
+    weak = parse_source({"edge": {"control_path": "c.mp4", "weight": 2}, "action_path": "a.json"}, "file", tmp_path)
+    strong = parse_source({"edge": {"preset_edge_threshold": "HIGH", "weight": None}, "actions": [[1]]}, "flags")
     layer = stack([weak, strong], "both")
     assert list(layer.fields["edge"].model_dump().values()) == [str(tmp_path / "c.mp4"), 2, "high"]
     assert layer.paths == [str(tmp_path / "c.mp4")]
@@ -209,19 +209,19 @@ VALUES = st.recursive(
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.sampled_from(STARTS), st.sampled_from(DOORS), VALUES)
-def test_any_value_in_any_field_resolves_or_is_refused(start, door, value):
+@given(st.sampled_from(STARTS), st.sampled_from(ENTRY_POINTS), VALUES)
+def test_any_value_in_any_field_resolves_or_is_refused(start, entry_point, value):
     for name in FIELDS:
         try:
-            resolved = request(start | {name: value}, door)
+            resolved = request(start | {name: value}, entry_point)
         except InputError:
             continue
         assert resolved.total_steps >= resolved.num_inference_steps
 
 
-@given(st.sampled_from(STARTS), st.sampled_from(DOORS), st.sampled_from([NANO, EDGE]))
-def test_a_resolved_request_means_the_same_in_a_file(start, door, model):
-    first = request(start, door, model)
+@given(st.sampled_from(STARTS), st.sampled_from(ENTRY_POINTS), st.sampled_from([NANO, EDGE]))
+def test_a_resolved_request_means_the_same_in_a_file(start, entry_point, model):
+    first = request(start, entry_point, model)
     unset = {name: None for name, value in first if value is None}
     first = first.model_copy(update={"max_frames": first.num_frames} if first.hints else {})  # As reading media does.
     with warnings.catch_warnings(action="error"):

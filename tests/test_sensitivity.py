@@ -8,15 +8,15 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.quant.tuned import TunedPolicy
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
-from cosmos3.tools.sensitivity import PROBE_AT, layer_units, measure
-from cosmos3.tools.tune import MAX_PINNED_SHARE
+from cosmos3.request.sources import parse_source
+from cosmos3.tools.tune.search import MAX_PINNED_SHARE
+from cosmos3.tools.tune.sensitivity import PROBE_AT, layer_units, measure
 
 
 def opened(path, fields):
     model = load_model(path)
-    return model, resolve(parse_layer({"seed": 0} | fields, "the test"), "files", model.checkpoint.profile)
+    return model, resolve(parse_source({"seed": 0} | fields, "the test"), "files", model.checkpoint.profile)
 
 
 def test_layers_are_ranked_as_whole_runs_rank_them():

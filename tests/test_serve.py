@@ -19,7 +19,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from cosmos3.pipelines import droid, loop
-from cosmos3.request.layers import parse_layer
+from cosmos3.request.sources import parse_source
 from cosmos3.serve.settings import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of its video methods.
@@ -362,7 +362,7 @@ def test_openpis_client_in_both_dialects(checkpoints, tmp_path):
     openpi = pytest.importorskip("openpi_client.websocket_client_policy")
     from websockets.exceptions import InvalidStatus
 
-    path, small = checkpoints() / "dense", parse_layer({"image_size": 256, "action_chunk_size": 4}, "test")
+    path, small = checkpoints() / "dense", parse_source({"image_size": 256, "action_chunk_size": 4}, "test")
     model, observation = load_model(path), OBSERVATION | {"seed": np.int64(3)}
     state = loop.prepare(model, *droid.observe(observation, model.checkpoint, small))
     while not state.done:

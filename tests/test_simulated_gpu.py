@@ -27,15 +27,15 @@ from cosmos3 import Cosmos3Engine, Cosmos3Pipeline
 from cosmos3.api.engine import start_engine
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
-from cosmos3.checkpoint.update import UpdatableWeights
 from cosmos3.cli import main
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model import graphs
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines import attention, loop
 from cosmos3.quant.formats import Format
+from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.update import UpdatableWeights
 
 SHORT = SMALL | {"num_inference_steps": 3, "additional_config": policy(1, 0)}
 ROBOT = {"mode": "policy", "domain_name": "bridge_orig_lerobot", "action_chunk_size": 4, "image_size": 256}

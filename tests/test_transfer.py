@@ -1,4 +1,4 @@
-"""Transfer and distilled checkpoints against diffusers' modular pipeline, and what only the files door does."""
+"""Transfer and distilled checkpoints against diffusers' modular pipeline, and what only the files entry point does."""
 
 import functools
 import json
@@ -17,8 +17,8 @@ from oracle import frames, relative_l2
 from cosmos3 import Cosmos3Warning, GenerationError, InputError
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
 
 SHAPES = ("a", "b", "edge")
 SIGMAS = [1.0, 0.9375, 5 / 6, 0.625]
@@ -152,7 +152,7 @@ def clip(tmp_path):
 
 
 def prepared(model, **fields):
-    given = parse_layer({"height": 32, "width": 48, "num_steps": 2, "seed": 7} | fields, "test")
+    given = parse_source({"height": 32, "width": 48, "num_steps": 2, "seed": 7} | fields, "test")
     return loop.prepare(model, *read_inputs(resolve(given, "files", model.checkpoint.profile), model.checkpoint))
 
 

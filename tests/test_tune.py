@@ -7,7 +7,8 @@ from helpers import SMALL, edit_tensors
 
 from cosmos3.model.generator import Generator
 from cosmos3.quant import formats
-from cosmos3.tools import sensitivity, tune
+from cosmos3.tools.tune import search as tune
+from cosmos3.tools.tune import sensitivity
 
 STEPS = 12
 WEAK_LAYER = "layers.1.mlp_moe_gen.down_proj"

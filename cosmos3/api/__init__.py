@@ -1,1 +1,1 @@
-"""`Cosmos3Pipeline`, and what it shares with the other doors."""
+"""`Cosmos3Pipeline`, and what it shares with the other entry points."""

@@ -17,9 +17,9 @@ from cosmos3.pipelines.solver import settings_of
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import Policy
 from cosmos3.request.hints import HINTS
-from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.request.resolve import resolve
 from cosmos3.request.schema import Request
+from cosmos3.request.sources import ConfigSource, parse_source, stack
 
 SOURCE = "the call"
 INTERVAL_MARGIN = 0.001
@@ -48,7 +48,7 @@ def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | No
 class Media(NamedTuple):
     """What one prompt starts from."""
 
-    path: Layer
+    path: ConfigSource
     kind: str | None
     frames: list[Frame] | None
 
@@ -60,7 +60,7 @@ def media_per_prompt(fields: dict[str, Any], image: Any, video: Any, prompt: Any
     taken = []
     for pair in product(images, videos):
         kind, frames = take_media(own := dict(fields), *pair)
-        taken.append(Media(parse_layer({"vision_path": own.get("vision_path")}, SOURCE), kind, frames))
+        taken.append(Media(parse_source({"vision_path": own.get("vision_path")}, SOURCE), kind, frames))
     return taken * (count // len(taken))
 
 
@@ -90,10 +90,10 @@ def action_fields(action: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return fields | {"raw_action_dim": keywords.get("raw_action_dim") or getattr(action, "raw_action_dim", None)}
 
 
-def take_controls(control_videos: Any) -> tuple[Layer, dict[str, list[Frame]]]:
+def take_controls(control_videos: Any) -> tuple[ConfigSource, dict[str, list[Frame]]]:
     """From diffusers' `control_videos`: a hint for each, and the frames of those that are not paths."""
     if control_videos is None:
-        return Layer(SOURCE), {}
+        return ConfigSource(SOURCE), {}
     if not isinstance(control_videos, Mapping) or not control_videos:
         raise InputError(f"{SOURCE}: control_videos must map hints to videos, as in {{'edge': frames}}.")
     hints, frames = {}, {}
@@ -103,17 +103,17 @@ def take_controls(control_videos: Any) -> tuple[Layer, dict[str, list[Frame]]]:
         hints[name] = {"control_path": os.fspath(video)} if isinstance(video, str | os.PathLike) else {}
         if not hints[name]:
             frames[name] = as_frames(video, f"control_videos[{name!r}]")
-    return parse_layer(hints, SOURCE), frames
+    return parse_source(hints, SOURCE), frames
 
 
-def with_controls(given: Layer, hints: Layer) -> Layer:
+def with_controls(given: ConfigSource, hints: ConfigSource) -> ConfigSource:
     """In diffusers' transfer an interval includes its ends, which a request's does not."""
-    layer = stack([hints, given], SOURCE)
+    config = stack([hints, given], SOURCE)
     for name in ("guidance_interval", "control_guidance_interval"):
-        if hints.fields and name in layer.fields:
-            low, high = layer.fields[name]
-            layer.fields[name] = (max(low - INTERVAL_MARGIN, 0), high + INTERVAL_MARGIN)
-    return layer
+        if hints.fields and name in config.fields:
+            low, high = config.fields[name]
+            config.fields[name] = (max(low - INTERVAL_MARGIN, 0), high + INTERVAL_MARGIN)
+    return config
 
 
 def policy_from_keywords(
@@ -153,7 +153,7 @@ def samples(
     prompt: Any,
     negative_prompt: Any,
     generator: Any,
-    given: Layer,
+    given: ConfigSource,
     media: list[Media],
     inputs: Inputs,
 ) -> list[tuple[Request, Inputs]]:
@@ -176,7 +176,7 @@ def samples(
         seed = first_seed + index if rng is None else None if rng in generators[:index] else seed_of(rng)
         if inputs.start:  # No seed gives the caller's own latents, so the record names none.
             seed, rng = None, rng or torch.Generator().manual_seed(first_seed + index)
-        own = parse_layer({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
+        own = parse_source({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
         request = resolve(stack([given, start.path, own], SOURCE), "python", checkpoint.profile, start.kind)
         checked.append(read_inputs(request, checkpoint, replace(inputs, frames=start.frames, generator=rng)))
     return checked

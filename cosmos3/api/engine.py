@@ -1,4 +1,4 @@
-"""The Python door to the engine, and what the engine needs from this layer: guardrails, records and files."""
+"""The Python entry point to the engine, and what the engine needs from this layer: guardrails, records and files."""
 
 import io
 import os
@@ -17,13 +17,11 @@ from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.output import clip_of
 from cosmos3.api.run import conclude
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.device import Placement
-from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.engine.cache import bytes_per_token
 from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Completion, Conversation, Engine, Media, MediaOrder, Picture, TextOrder
+from cosmos3.engine.interface import Completion, Conversation, Engine, Media, MediaJob, Picture, TextJob
 from cosmos3.engine.local import Capacity, LocalEngine
 from cosmos3.engine.pool import BLOCK_TOKENS
 from cosmos3.errors import GenerationError, InputError, suggest
@@ -31,9 +29,11 @@ from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, encode
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.layers import parse_layer
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sampling import parse_sampling
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.model import Model
+from cosmos3.runtime.placement import Placement
 
 CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, or this share of the memory if less.
 ARRAYS = ("frames", "latents")
@@ -63,16 +63,16 @@ class GuardedDelivery:
     model: Model
     guardrail: Guardrail
 
-    def screen(self, order: MediaOrder) -> None:
-        if order.output not in (*ARRAYS, *SUFFIXES):
-            raise InputError(f"output is {order.output!r}. {suggest(order.output, (*ARRAYS, *SUFFIXES))}")
-        if order.output in SUFFIXES:
-            check_format(Path(f"output{order.output}"), order.request.num_frames, order.request.enable_sound)
-        if order.guardrails:
-            self.guardrail.check_prompt(order.request)
+    def screen(self, job: MediaJob) -> None:
+        if job.output not in (*ARRAYS, *SUFFIXES):
+            raise InputError(f"output is {job.output!r}. {suggest(job.output, (*ARRAYS, *SUFFIXES))}")
+        if job.output in SUFFIXES:
+            check_format(Path(f"output{job.output}"), job.request.num_frames, job.request.enable_sound)
+        if job.guardrails:
+            self.guardrail.check_prompt(job.request)
 
-    def deliver(self, order: MediaOrder, state: loop.State, is_unwanted: Callable[[], bool]) -> Media:
-        result, record = conclude(self.model, state, self.guardrail if order.guardrails else Guardrail())
+    def deliver(self, job: MediaJob, state: loop.State, is_unwanted: Callable[[], bool]) -> Media:
+        result, record = conclude(self.model, state, self.guardrail if job.guardrails else Guardrail())
         action = None if result.action is None else result.action.numpy()
 
         def chunks() -> Iterator[np.ndarray]:
@@ -81,10 +81,10 @@ class GuardedDelivery:
                     raise GenerationError("The decoding was stopped.")
                 yield to_bytes(frames)
 
-        if order.output in ARRAYS:
-            content = result.latents.cpu().numpy() if order.output == "latents" else np.concatenate(list(chunks()))
+        if job.output in ARRAYS:
+            content = result.latents.cpu().numpy() if job.output == "latents" else np.concatenate(list(chunks()))
             return Media(content, None if result.sound is None else result.sound.float().cpu().numpy(), action, record)
-        encode(clip_of(chunks(), result.sound, record), file := io.BytesIO(), order.output)
+        encode(clip_of(chunks(), result.sound, record), file := io.BytesIO(), job.output)
         return Media(file.getvalue(), None, action, record)
 
 
@@ -126,12 +126,12 @@ class Cosmos3Engine:
     ) -> Future[Sequence[Media]]:
         """Takes the fields of docs/requests.md, with the pipeline's defaults. `output` may be a file's suffix."""
         kind, frames = call.take_media(fields, image, video)
-        given = parse_layer(fields | {"prompt": prompt}, call.SOURCE)
+        given = parse_source(fields | {"prompt": prompt}, call.SOURCE)
         if "num_outputs" in given.fields:
             raise given.error("num_outputs", "belongs to sample files. Use n.")
         request = resolve(given, "python", self._checkpoint.profile, kind)
         request, inputs = read_inputs(request, self._checkpoint, Inputs(frames=frames))
-        return self._client.start(MediaOrder(request, inputs, n, output, timeout=timeout))
+        return self._client.start(MediaJob(request, inputs, n, output, timeout=timeout))
 
     def chat(
         self, messages: str | Sequence[Mapping[str, Any]], *, n: int = 1, timeout: float | None = None, **sampling: Any
@@ -142,8 +142,8 @@ class Cosmos3Engine:
         for turn in turns:
             if isinstance(parts := turn.get("content"), list):
                 turn["content"] = [Picture([part]) if isinstance(part, Image.Image) else part for part in parts]
-        order = TextOrder(Conversation(turns), parse_sampling(sampling, call.SOURCE), n, timeout=timeout)
-        return self._client.start(order)
+        job = TextJob(Conversation(turns), parse_sampling(sampling, call.SOURCE), n, timeout=timeout)
+        return self._client.start(job)
 
     def stats(self) -> dict[str, int]:
         return self._client.engine.stats()

@@ -1,4 +1,4 @@
-"""The Python door."""
+"""The Python entry point."""
 
 import functools
 import os
@@ -15,24 +15,24 @@ from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.output import OUTPUT_TYPES, Cosmos3Output, Cosmos3Outputs, as_output_type
 from cosmos3.api.rollout import Rollout
 from cosmos3.api.run import run
-from cosmos3.checkpoint.codecs import SoundCodec
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
-from cosmos3.checkpoint.load import Model
 from cosmos3.checkpoint.source import locate
 from cosmos3.errors import InputError, suggest
-from cosmos3.parallel.crew import lead_or_follow
+from cosmos3.parallel.workers import lead_or_follow
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.solver import build_scheduler
 from cosmos3.quant.tuned import read_policy
-from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.runtime.codecs import SoundCodec
+from cosmos3.runtime.model import Model
+from cosmos3.runtime.placement import Placement
 
 
 class Cosmos3Pipeline(DiffusersSurface):
     """Generates video, images, sound and actions. Make one with `from_pretrained`; threads may share it."""
 
-    def __init__(self, model: Model, standing: Layer, guardrail: Guardrail) -> None:
+    def __init__(self, model: Model, standing: ConfigSource, guardrail: Guardrail) -> None:
         super().__init__()
         self._model, self._standing, self._guardrail = model, standing, guardrail
         self.scheduler = build_scheduler(model.checkpoint.scheduler)
@@ -69,7 +69,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         )
         placement.require_present()
         lead_or_follow(placement.layout, placement.device)
-        standing = _policy_layer(additional_config, "from_pretrained")
+        standing = _policy_source(additional_config, "from_pretrained")
         source = locate(path_or_hub_name, revision, token=token, local_files_only=local_files_only, cache_dir=cache_dir)
         checkpoint = open_checkpoint(source)
         resolve(standing, "python", checkpoint.profile)  # Refuses a policy that does not suit it, before the weights.
@@ -178,8 +178,8 @@ class Cosmos3Pipeline(DiffusersSurface):
             mixed_precision_last_steps,
             mixed_precision_reasoner_policy,
         )
-        _policy_layer(additional_config, call.SOURCE)
-        given = parse_layer(fields | amended | {"additional_config": additional_config}, call.SOURCE)
+        _policy_source(additional_config, call.SOURCE)
+        given = parse_source(fields | amended | {"additional_config": additional_config}, call.SOURCE)
         inputs = replace(inputs, control_videos=controls)
         given = self._under_standing(call.with_controls(given, hints))
         samples = call.samples(self._model.checkpoint, prompt, negative_prompt, generator, given, media, inputs)
@@ -197,21 +197,21 @@ class Cosmos3Pipeline(DiffusersSurface):
 
     def rollout(self, prompt: str | None = None, *, seed: int | None = None, **fields: Any) -> Rollout:
         """Run one prompt chunk after chunk: a robot's closed loop, or a long clip. It takes any request field."""
-        _policy_layer(fields.get("additional_config"), call.SOURCE)
-        given = parse_layer(
+        _policy_source(fields.get("additional_config"), call.SOURCE)
+        given = parse_source(
             fields | {"prompt": prompt, "seed": call.random_seed() if seed is None else seed}, call.SOURCE
         )
         return Rollout(self._model, self._guardrail, self._under_standing(given))
 
-    def _under_standing(self, given: Layer) -> Layer:
+    def _under_standing(self, given: ConfigSource) -> ConfigSource:
         """`given` on top of what was set on the pipeline: its policy, and a scheduler if one was assigned."""
         assigned = {}
         if (config := call.scheduler_config(self.scheduler)) != self._own_scheduler:
             assigned = {"scheduler": config, "flow_shift": config.get("flow_shift", config.get("shift"))}
-        return stack([self._standing, parse_layer(assigned, "pipe.scheduler"), given], call.SOURCE)
+        return stack([self._standing, parse_source(assigned, "pipe.scheduler"), given], call.SOURCE)
 
 
-def _policy_layer(additional_config: Mapping[str, Any] | None, source: str) -> Layer:
+def _policy_source(additional_config: Mapping[str, Any] | None, source: str) -> ConfigSource:
     if isinstance(additional_config, Mapping):
         read_policy(additional_config)  # In Python a bad policy raises what `Cosmos3MixedPrecisionConfig` raises.
-    return parse_layer({"additional_config": additional_config}, source)
+    return parse_source({"additional_config": additional_config}, source)

@@ -14,7 +14,6 @@ from cosmos3.api import call
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.output import clip_of
 from cosmos3.api.run import run
-from cosmos3.checkpoint.load import Model
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic, check_writable
 from cosmos3.media.pixels import Frame, to_bytes
@@ -26,10 +25,11 @@ from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
 from cosmos3.pipelines.loop import Result
 from cosmos3.quant.precision import Precision
 from cosmos3.request.hints import HINTS
-from cosmos3.request.layers import Layer, parse_layer, stack
 from cosmos3.request.resolve import resolve
 from cosmos3.request.rules.scene import CLEAN_FRAMES
 from cosmos3.request.schema import Request
+from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.runtime.model import Model
 
 SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", *HINTS)
 
@@ -37,7 +37,7 @@ SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_s
 class Rollout:
     """Make one with `Cosmos3Pipeline.rollout`. Chunk i takes seed + i, and the reasoner reads the prompt only once."""
 
-    def __init__(self, model: Model, guardrail: Guardrail, given: Layer) -> None:
+    def __init__(self, model: Model, guardrail: Guardrail, given: ConfigSource) -> None:
         if refused := [name for name in SET_BY_THE_ROLLOUT if given.fields.get(name)]:
             raise given.error(refused[0], "does not apply to a rollout. Remove it, or call the pipeline itself.")
         self._model, self._guardrail, self._given = model, guardrail, given
@@ -105,8 +105,8 @@ class Rollout:
             raise given.error(CLEAN_FRAMES, "must be the first latent frames in a long clip. Use [0] or [0, 1].")
         return frames_needed(request)
 
-    def _next(self, fields: dict[str, Any]) -> Layer:
-        own = parse_layer({"seed": self._given.fields["seed"] + self._count} | fields, call.SOURCE)
+    def _next(self, fields: dict[str, Any]) -> ConfigSource:
+        own = parse_source({"seed": self._given.fields["seed"] + self._count} | fields, call.SOURCE)
         return stack([self._given, own], call.SOURCE)
 
     def _resolve(self, fields: dict[str, Any], image: Any, video: Any, without: str = "") -> tuple[Request, Inputs]:

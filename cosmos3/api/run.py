@@ -8,10 +8,10 @@ from tqdm.auto import tqdm
 
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.record import make_record
-from cosmos3.checkpoint.load import Model
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 
 def run(

@@ -1,1 +1,1 @@
-"""Finding, checking and loading a checkpoint. Nothing in one is ever unpickled or run."""
+"""Finding, checking, reading and writing a checkpoint's files. Nothing in one is ever unpickled or run."""

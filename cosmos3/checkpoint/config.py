@@ -19,8 +19,8 @@ from cosmos3.quant.precision import LINEAR_GROUPS, group_name
 from cosmos3.request.documents import as_mapping, read_mapping
 from cosmos3.request.files import read_prompt, without_version
 from cosmos3.request.hints import HINTS
-from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer
 from cosmos3.request.resolve import ModelProfile
+from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
 
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
@@ -134,21 +134,21 @@ def _model_config(stored: dict[str, Any], file: Path) -> ModelConfig:
     return config
 
 
-def _read_defaults(file: Path) -> Layer:
+def _read_defaults(file: Path) -> ConfigSource:
     if not file.exists():
-        return Layer(str(file))
+        return ConfigSource(str(file))
     defaults = without_version(read_mapping(file), str(file)).get("defaults")
-    layer = parse_layer(as_mapping(defaults, f"{file}: defaults"), str(file))
-    if paths := layer.fields.keys() & {*PATH_FIELDS, *HINTS}:
-        raise layer.error(paths.pop(), "is refused: a checkpoint may not name files to read. Remove it.")
-    return layer
+    config = parse_source(as_mapping(defaults, f"{file}: defaults"), str(file))
+    if paths := config.fields.keys() & {*PATH_FIELDS, *HINTS}:
+        raise config.error(paths.pop(), "is refused: a checkpoint may not name files to read. Remove it.")
+    return config
 
 
-def _read_action_defaults(file: Path) -> Layer:
+def _read_action_defaults(file: Path) -> ConfigSource:
     """What the framework's exporter says that a robot policy was trained on."""
     manifest = read_mapping(file).get("policy") if file.exists() else None
     stored = as_mapping(manifest or {}, f"{file}: policy")
-    return parse_layer({name: stored.get(key) for name, key in POLICY_MANIFEST.items()}, str(file))
+    return parse_source({name: stored.get(key) for name, key in POLICY_MANIFEST.items()}, str(file))
 
 
 def _fixed_sigmas(scheduler: dict[str, Any], root: Path) -> tuple[float, ...]:

@@ -27,26 +27,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from cosmos3.batch.samples import load_samples, resolve_samples
     from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.source import BUILT_IN, locate
     from cosmos3.pipelines.memory import plan_memory
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.files import Sample
-    from cosmos3.request.layers import is_url, parse_layer
     from cosmos3.request.schema import SPEEDUP_FIELDS
-    from cosmos3.tools.bench import Timing, time_engine, time_server
-    from cosmos3.tools.samples import load_samples, resolve_samples
+    from cosmos3.request.sources import is_url, parse_source
+    from cosmos3.tools.bench.timing import Timing, time_engine, time_server
 
     placement, overrides = options.placement(args), options.overrides(args, prompt=args.prompt)
     placement.require_present()
     if args.vllm_omni is not None and not is_url(args.vllm_omni):
         raise InputError(f"--vllm-omni is {args.vllm_omni!r}. Give the server's URL, such as http://localhost:8000.")
     checkpoint = open_checkpoint(source := locate(args.model, args.revision))
-    samples = load_samples(args.input) or [Sample(parse_layer({"prompt": "A red ball moves left."}, "bench"), "bench")]
+    samples = load_samples(args.input) or [Sample(parse_source({"prompt": "A red ball moves left."}, "bench"), "bench")]
     request, *others = resolve_samples(samples, overrides, checkpoint.profile)
     if others or not request.mode.startswith("text") or request.enable_sound:
         raise InputError("bench times one text-to-image or text-to-video sample, without sound. Give one such.")
-    given = overrides.config.fields | samples[0].layer.fields | overrides.flags.fields
+    given = overrides.config.fields | samples[0].config.fields | overrides.flags.fields
     if unused := sorted(
         given.keys() & type(request).model_fields.keys() - {*SHARED_FIELDS, *OTHER_FIELDS, *SPEEDUP_FIELDS}
     ):
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     ours = time_engine("cosmos3", source.name, source.revision, placement, call | speedups)
 
     def show(timing: Timing) -> None:
-        """At once, since a later engine may fail, by not fitting the card, say."""
+        """At once, since a later engine may fail, by not fitting the GPU, say."""
         figures = timing.figures(ours)
         print(json.dumps(figures) if args.json else _describe(figures), flush=True)
 

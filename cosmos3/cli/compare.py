@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.media.atomic import write_text
-    from cosmos3.tools.compare import compare, parse_policy
-    from cosmos3.tools.report import render
+    from cosmos3.tools.compare.policies import compare, parse_policy
+    from cosmos3.tools.compare.report import render
 
     specs = args.policy or ["native", "3/3", *(["a16"] if args.reference else [])]
     setup = experiment.Experiment(args, (".html", ".htm"), *specs)

@@ -15,17 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Exit with 1 if a check fails."""
+    from cosmos3.batch.samples import Faults, Resolver, load_samples
     from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.source import locate
     from cosmos3.request.files import Sample
-    from cosmos3.request.layers import Layer
-    from cosmos3.tools.diagnosis import describe_machine, describe_run
-    from cosmos3.tools.samples import Faults, Resolver, load_samples
+    from cosmos3.request.sources import ConfigSource
+    from cosmos3.tools.doctor.diagnosis import describe_machine, describe_run
 
     placement, overrides = options.placement(args), options.overrides(args)
     _print("Machine", describe_machine(placement))
     with Faults() as faults:
-        samples = load_samples(args.input, faults) if args.input else [Sample(Layer("the defaults"), "default")]
+        samples = load_samples(args.input, faults) if args.input else [Sample(ConfigSource("the defaults"), "default")]
         checkpoint = open_checkpoint(locate(args.model, args.revision))
         resolver, name = Resolver(overrides, checkpoint.profile), checkpoint.source.name
         runs = faults.flat(samples, lambda sample: [(sample, request) for request in resolver(sample)])
@@ -33,18 +33,18 @@ def run(args: argparse.Namespace) -> int:
         if args.dry_run or not placement.is_present or (args.model is None and not args.input):
             return 0
 
-        from cosmos3.checkpoint.load import Model
-        from cosmos3.tools.marks import PassMarks
-        from cosmos3.tools.proof import compare_with_diffusers
+        from cosmos3.runtime.model import Model
+        from cosmos3.tools.doctor.parity import compare_with_diffusers
+        from cosmos3.tools.doctor.thresholds import Thresholds
 
-        all_marks = faults.each(runs if args.input else [], lambda run: PassMarks.of(*run))
+        all_thresholds = faults.each(runs if args.input else [], lambda run: Thresholds.of(*run))
 
     model = Model(checkpoint, placement)
     checks = [compare_with_diffusers(model)]
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])})
-    for marks in all_marks:
-        checks += (scores := marks.score(model))
-        _print(f"Pass marks of {marks.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
+    for thresholds in all_thresholds:
+        checks += (scores := thresholds.score(model))
+        _print(f"Pass marks of {thresholds.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
     return 0 if all(check.passed for check in checks) else 1
 
 

@@ -11,9 +11,9 @@ from cosmos3.cli import options
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
-    from cosmos3.checkpoint.load import Model
-    from cosmos3.request.layers import Layer
     from cosmos3.request.schema import Request
+    from cosmos3.request.sources import ConfigSource
+    from cosmos3.runtime.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,20 +30,20 @@ class Experiment:
     """Checks all that it can without weights."""
 
     def __init__(self, args: argparse.Namespace, suffixes: tuple[str, ...], *other_inputs: str) -> None:
+        from cosmos3.batch.planning import plan_record
+        from cosmos3.batch.samples import for_each, load_samples
         from cosmos3.checkpoint.config import open_checkpoint
         from cosmos3.checkpoint.source import locate
         from cosmos3.media.atomic import check_writable
         from cosmos3.request.files import Sample
-        from cosmos3.request.layers import Layer
-        from cosmos3.tools.planning import plan_record
-        from cosmos3.tools.samples import for_each, load_samples
+        from cosmos3.request.sources import ConfigSource
         from cosmos3.tools.trials import check_reference
 
         if not args.input and args.prompt is None:
             raise InputError("There are no samples. Give sample files with -i, or --prompt TEXT.")
         self.placement, self.overrides = options.placement(args), options.overrides(args, prompt=args.prompt)
         self.placement.require_present()
-        self.samples = load_samples(args.input) or [Sample(Layer("the command line"), "sample")]
+        self.samples = load_samples(args.input) or [Sample(ConfigSource("the command line"), "sample")]
         if args.output.suffix.lower() not in suffixes:
             raise InputError(f"{args.output}: the file name must end in {' or '.join(suffixes)}.")
         inputs = (args.config, *other_inputs, *(sample.file for sample in self.samples))
@@ -57,16 +57,16 @@ class Experiment:
         self.requests = self.requests_under()
         for_each(self.requests, lambda request: plan_record(self.checkpoint, self.placement, request, dry_run=False))
 
-    def requests_under(self, *layers: Layer) -> list[Request]:
-        from cosmos3.request.layers import stack
-        from cosmos3.tools.samples import resolve_samples
+    def requests_under(self, *configs: ConfigSource) -> list[Request]:
+        from cosmos3.batch.samples import resolve_samples
+        from cosmos3.request.sources import stack
 
-        overrides = replace(self.overrides, flags=stack([self.overrides.flags, *layers], "the flags"))
+        overrides = replace(self.overrides, flags=stack([self.overrides.flags, *configs], "the flags"))
         return resolve_samples(self.samples, overrides, self.checkpoint.profile)
 
     def load(self) -> tuple[Model, Model]:
         """The model and its reference, which is the model itself if no dense one was given."""
-        from cosmos3.checkpoint.load import Model
+        from cosmos3.runtime.model import Model
 
         model = Model(self.checkpoint, self.placement)
         return model, model if self.dense is None else Model(self.dense, self.placement)

@@ -12,13 +12,13 @@ from cosmos3.cli import options, replicas
 from cosmos3.errors import InputError, warn
 
 if TYPE_CHECKING:
+    from cosmos3.batch.destinations import Unfinished
+    from cosmos3.batch.planning import Plan
+    from cosmos3.batch.reasoning import Reasoning
+    from cosmos3.batch.samples import Faults, Overrides
     from cosmos3.checkpoint.config import Checkpoint
-    from cosmos3.checkpoint.device import Placement
     from cosmos3.request.files import Sample
-    from cosmos3.tools.destinations import Job
-    from cosmos3.tools.planning import Plan
-    from cosmos3.tools.reasoning import Reasoning
-    from cosmos3.tools.samples import Faults, Overrides
+    from cosmos3.runtime.placement import Placement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.tools.samples import Faults
+    from cosmos3.batch.samples import Faults
 
     if not args.dry_run and not replicas.are_wanted(args):
         options.lead_or_follow(args)
@@ -52,10 +52,10 @@ def run(args: argparse.Namespace) -> int:
         if not samples:  # Leaving the block lists their faults, without waiting for a checkpoint.
             return 2
 
+        from cosmos3.batch.planning import Planner
+        from cosmos3.batch.reasoning import Reasoning
         from cosmos3.checkpoint.config import open_checkpoint
         from cosmos3.checkpoint.source import locate
-        from cosmos3.tools.planning import Planner
-        from cosmos3.tools.reasoning import Reasoning
 
         recorded = _recorded_run(samples)
         placement = options.placement(args, recorded.get("dtype"))
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _make(
-    args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, jobs: list[Job], reasoning: Reasoning
+    args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, jobs: list[Unfinished], reasoning: Reasoning
 ) -> int:
     """Return how many samples failed."""
     if args.guardrails and reasoning.questions:
@@ -85,8 +85,8 @@ def _make(
         return reasoning.answer(args.output)
 
     from cosmos3.api.guardrail import Guardrail
-    from cosmos3.checkpoint.load import Model
-    from cosmos3.tools.batch import generate_all
+    from cosmos3.batch.runner import generate_all
+    from cosmos3.runtime.model import Model
 
     guardrail = Guardrail.load(args.guardrails, device=placement.device if placement.is_present else None)
     guardrail.screen([job.request for job in jobs])
@@ -102,17 +102,17 @@ def _make(
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
+    from cosmos3.batch.samples import load_samples
     from cosmos3.media.write import STILL_SUFFIXES
     from cosmos3.request.files import Sample
-    from cosmos3.request.layers import parse_layer
-    from cosmos3.tools.samples import load_samples
+    from cosmos3.request.sources import parse_source
 
     if args.input:
         return load_samples(args.input, faults)
     if not (overrides.config.fields | overrides.flags.fields).keys() & {"prompt", "prompt_path"}:
         raise InputError("There is nothing to generate. Give --prompt TEXT, or sample files with -i.")
     still = args.output.suffix.lower() in STILL_SUFFIXES
-    return [Sample(parse_layer({"num_frames": 1} if still else {}, "the command line"), "sample")]
+    return [Sample(parse_source({"num_frames": 1} if still else {}, "the command line"), "sample")]
 
 
 def _recorded_run(samples: list[Sample]) -> dict[str, Any]:
@@ -138,21 +138,21 @@ def _jobs(
     plans: list[Plan],
     reasoning: Reasoning,
     faults: Faults,
-) -> list[Job]:
-    from cosmos3.tools.destinations import Destination, file_ids, names_a_file
-    from cosmos3.tools.planning import input_files
+) -> list[Unfinished]:
+    from cosmos3.batch.destinations import Destination, file_ids, names_a_file
+    from cosmos3.batch.planning import input_files
 
     if names_a_file(args.output) and len(plans) > 1:
         raise InputError(f"{args.output}: is one file, but there are {len(plans)} samples. Give -o a folder.")
-    layers = (overrides.config, overrides.flags, *(sample.layer for sample in samples))
+    configs = (overrides.config, overrides.flags, *(sample.config for sample in samples))
     inputs = file_ids(
-        {path for layer in layers for path in layer.paths}
+        {path for config in configs for path in config.paths}
         | {path for plan in plans for path in input_files(plan.request).values()}
         | {path for path in (args.config, *(sample.file for sample in samples)) if path}
     )
     reasoning.keep_pending(args.output, args.overwrite, inputs, faults)
 
-    def job(plan: Plan) -> Job | None:
+    def job(plan: Plan) -> Unfinished | None:
         plan.record["run"]["guardrails"] = args.guardrails  # If asked for, an unchecked output will not do.
         return Destination.of(args.output, plan).job(plan, args.overwrite, inputs)
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
-    from cosmos3.checkpoint.device import Placement
-    from cosmos3.tools.samples import Overrides
+    from cosmos3.batch.samples import Overrides
+    from cosmos3.runtime.placement import Placement
 
 FIELD_FLAGS = {
     "negative_prompt": "what to steer away from",
@@ -68,7 +68,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
-    from cosmos3.checkpoint.device import Placement
+    from cosmos3.runtime.placement import Placement
 
     parallel = getattr(args, "parallel", None)
     return Placement.choose(args.device, args.dtype or dtype, args.max_memory, args.compile, parallel)
@@ -77,17 +77,17 @@ def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
 def lead_or_follow(args: argparse.Namespace) -> None:
     """With --parallel, only rank 0 comes back from this."""
     if args.parallel is not None:
-        from cosmos3.parallel import crew
+        from cosmos3.parallel import workers
 
         (chosen := placement(args)).require_present()
-        crew.lead_or_follow(chosen.layout, chosen.device)
+        workers.lead_or_follow(chosen.layout, chosen.device)
 
 
 def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
+    from cosmos3.batch.samples import Overrides
     from cosmos3.request.documents import parse_json
     from cosmos3.request.files import parse_assignments, parse_fields, read_config
-    from cosmos3.request.layers import Layer, stack
-    from cosmos3.tools.samples import Overrides
+    from cosmos3.request.sources import ConfigSource, stack
 
     flags = {name: getattr(args, name) for name in (*FIELD_FLAGS, "sparse_attention")} | more
     if args.additional_config is not None:
@@ -96,7 +96,7 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     for name in named.fields.keys() & assigned.fields.keys():
         if named.fields[name] != assigned.fields[name]:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
-    config = read_config(args.config) if args.config else Layer("the config file")
+    config = read_config(args.config) if args.config else ConfigSource("the config file")
     return Overrides(config, stack([named, assigned], "the flags"))
 
 

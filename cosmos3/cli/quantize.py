@@ -22,17 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from dataclasses import replace
 
+    from cosmos3.batch.planning import plan_record
+    from cosmos3.batch.samples import for_each, load_samples, resolve_samples
     from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.source import locate
     from cosmos3.quant.formats import Format
     from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
     from cosmos3.request.files import Sample
-    from cosmos3.request.layers import parse_layer
     from cosmos3.request.schema import NO_SPEEDUPS
-    from cosmos3.tools.calibrate import BUILT_IN_PROMPTS
-    from cosmos3.tools.planning import plan_record
-    from cosmos3.tools.quantize import check_quantizable, quantize
-    from cosmos3.tools.samples import for_each, load_samples, resolve_samples
+    from cosmos3.request.sources import parse_source
+    from cosmos3.tools.quantize.calibrate import BUILT_IN_PROMPTS
+    from cosmos3.tools.quantize.convert import check_quantizable, quantize
 
     overrides, placement, fmt = options.overrides(args), options.placement(args), Format(args.format)
     placement.require_present()
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.compile:
         warn("--compile has no effect: calibration watches each linear as it runs.")
     samples = load_samples(args.input) or [
-        Sample(parse_layer({"prompt": prompt}, "the built-in prompts"), f"prompt_{index}")
+        Sample(parse_source({"prompt": prompt}, "the built-in prompts"), f"prompt_{index}")
         for index, prompt in enumerate(BUILT_IN_PROMPTS)
     ]
     # Calibration runs the dense weights in every step, whatever the samples or the new checkpoint say.

@@ -9,9 +9,9 @@ from cosmos3.cli import options
 
 if TYPE_CHECKING:
     from cosmos3.checkpoint.config import Checkpoint
-    from cosmos3.checkpoint.device import Placement
     from cosmos3.cluster.router import Router
     from cosmos3.engine.local import Capacity
+    from cosmos3.runtime.placement import Placement
 
 
 def add_replicas(parser: argparse.ArgumentParser) -> None:

@@ -89,8 +89,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
-    from cosmos3.request.layers import stack
     from cosmos3.request.resolve import resolve
+    from cosmos3.request.sources import stack
     from cosmos3.serve.settings import Settings
 
     overrides = options.overrides(args)

@@ -25,8 +25,8 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.integrations.triton.repository import Options, write_model
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.hints import Hint
-    from cosmos3.request.layers import stack
     from cosmos3.request.resolve import resolve
+    from cosmos3.request.sources import stack
 
     options.placement(args)  # Checked now, but chosen on the machine that serves.
     overrides, loras = options.overrides(args), _loras(args.lora)

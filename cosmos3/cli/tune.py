@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.rules.action import first_window
     from cosmos3.request.schema import SPEEDUP_FIELDS
-    from cosmos3.tools.tune import Tuner
+    from cosmos3.tools.tune.search import Tuner
 
     setup = experiment.Experiment(args, (".yaml", ".yml", ".json"))
     first = setup.requests[0]
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if not (first.attention_8bit or any(runs_natively(fmt, device) for fmt in formats)):
         raise InputError(
             f"{device} has no matmul for the format of {setup.checkpoint.source.name}, so every policy runs at A16 "
-            "and none can be measured. Tune on a card that has one, or with --device cpu."
+            "and none can be measured. Tune on a GPU that has one, or with --device cpu."
         )
     for name in ("num_inference_steps", *SPEEDUP_FIELDS):
         if any(getattr(request, name) != getattr(first, name) for request in setup.requests):

@@ -4,20 +4,20 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from cosmos3.engine.interface import Conversation, MediaOrder, Order, Picture
+from cosmos3.engine.interface import Conversation, Job, MediaJob, Picture
 from cosmos3.engine.pool import Chain
 
 PREFIX_LENGTH = 8192  # In bytes or token ids. Prompts that agree this far count as the same.
 REMEMBERED_BLOCKS = 16_384  # Of 16 bytes each: about twice the text that the default cache holds.
 
 
-def prefix_of(order: Order) -> list[bytes]:
+def prefix_of(job: Job) -> list[bytes]:
     """A hash for each block of the prompt, covering all before it."""
-    if isinstance(order, MediaOrder):
-        prompt: Conversation | str | Sequence[int] = order.request.prompt
-        adapter = order.request.lora_path
+    if isinstance(job, MediaJob):
+        prompt: Conversation | str | Sequence[int] = job.request.prompt
+        adapter = job.request.lora_path
     else:
-        prompt, adapter = order.prompt, order.lora_path
+        prompt, adapter = job.prompt, job.lora_path
     if isinstance(prompt, Conversation):
         contents = [message.get("content") for message in prompt.messages]
         prompt = "".join(_text(part) for one in contents for part in (one if isinstance(one, list) else [one]))

@@ -8,28 +8,28 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from cosmos3.batch.destinations import Unfinished
+from cosmos3.batch.planning import input_digests
+from cosmos3.batch.runner import Tally, control_clips
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.cluster.router import Router
 from cosmos3.engine.client import Client
-from cosmos3.engine.interface import MediaOrder
+from cosmos3.engine.interface import MediaJob
 from cosmos3.engine.local import Capacity
 from cosmos3.engine.pool import BLOCK_TOKENS
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.tools.batch import Tally, control_clips
-from cosmos3.tools.destinations import Job
-from cosmos3.tools.planning import input_digests
 
 # No shared passes and no cached prefixes. Either changes the last bits of a sum, and so the files.
 EXACT = Capacity(batch_tokens=0, cache_tokens=BLOCK_TOKENS)
 
 
 class _Running(NamedTuple):
-    job: Job
-    order: MediaOrder
+    job: Unfinished
+    submitted: MediaJob
     digests: dict[str, str]
 
 
-def generate_across(router: Router, checkpoint: Checkpoint, jobs: Sequence[Job]) -> int:
+def generate_across(router: Router, checkpoint: Checkpoint, jobs: Sequence[Unfinished]) -> int:
     """Like `generate_all`. It closes `router`."""
     tally, left = Tally(), deque(jobs)
     running: dict[Future[Sequence[Any]], _Running] = {}
@@ -39,8 +39,8 @@ def generate_across(router: Router, checkpoint: Checkpoint, jobs: Sequence[Job])
                 job = left.popleft()
                 try:
                     digests, suffix = input_digests(job.request), job.destination.media.suffix.lower()
-                    order = MediaOrder(*read_inputs(job.request, checkpoint), output=suffix)
-                    running[client.start(order)] = _Running(job, order, digests)
+                    submitted = MediaJob(*read_inputs(job.request, checkpoint), output=suffix)
+                    running[client.start(submitted)] = _Running(job, submitted, digests)
                 except Exception as error:
                     tally.fail(job, error)
             elif running:
@@ -51,12 +51,12 @@ def generate_across(router: Router, checkpoint: Checkpoint, jobs: Sequence[Job])
 
 
 def _write(running: _Running, future: Future[Sequence[Any]], tally: Tally) -> None:
-    job, order, digests = running
+    job, submitted, digests = running
     try:
         [media] = future.result()
         media.record["run"]["input_sha256"] = digests
         content = {} if media.action is None else {"action": media.action.tolist()}
-        job.write(media.content, control_clips(order.request, order.inputs, media.record), media.record, content)
+        job.write(media.content, control_clips(job.request, submitted.inputs, media.record), media.record, content)
     except Exception as error:
         tally.fail(job, error)
     else:

@@ -63,13 +63,13 @@ def launch(recipe: Recipe, hosting: Hosting, seed: int | None = None) -> Router:
         for worker in workers:
             stack.callback(ray.kill, worker)
 
-        crews = [workers[start : start + ranks] for start in range(0, count, ranks)]
-        for leader, *others in crews if ranks > 1 else ():
+        worker_groups = [workers[start : start + ranks] for start in range(0, count, ranks)]
+        for leader, *others in worker_groups if ranks > 1 else ():
             meeting = fetch(leader.convene.remote(recipe.placement))
             for rank, other in enumerate(others, 1):
                 other.follow.remote(recipe.placement, meeting, rank)
-        loading = [leader.load.remote(recipe, index, seed) for index, (leader, *_) in enumerate(crews)]
+        loading = [leader.load.remote(recipe, index, seed) for index, (leader, *_) in enumerate(worker_groups)]
         for message in dict.fromkeys(message for answer in loading for message in fetch(answer)):
             warn(message)
-        replicas = [cast(Replica, RemoteReplica(leader)) for leader, *_ in crews]
+        replicas = [cast(Replica, RemoteReplica(leader)) for leader, *_ in worker_groups]
         return Router(replicas, recipe.capacity.max_queue, stack.pop_all().close)

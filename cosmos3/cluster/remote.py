@@ -12,13 +12,13 @@ import psutil
 import ray
 import torch.distributed as dist
 
-from cosmos3.checkpoint.device import Placement
 from cosmos3.cluster.channel import Rendezvous
 from cosmos3.cluster.replica import Lost, Recipe, Replica
 from cosmos3.cluster.session import this_host
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError, collect_warnings
-from cosmos3.parallel.crew import Crew
+from cosmos3.parallel.workers import WorkerGroup
+from cosmos3.runtime.placement import Placement
 
 CONCURRENT_CALLS = 32  # One of them is always a `poll`.
 
@@ -54,14 +54,14 @@ class Worker:
     def call(self, method: str, args: bytes) -> bytes:
         return pickle.dumps(getattr(self.replica, method)(*pickle.loads(args)))
 
-    def _join(self, placement: Placement, meeting: Rendezvous, store: dist.Store, rank: int) -> Crew:
+    def _join(self, placement: Placement, meeting: Rendezvous, store: dist.Store, rank: int) -> WorkerGroup:
         for interface, addresses in psutil.net_if_addrs().items():  # Gloo would go by the host's name, not Ray's way.
             if any(address.address == self.host() for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         limit = timedelta(seconds=meeting.timeout)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=meeting.size, timeout=limit)
-        return Crew.join(placement.device, placement.layout.timeout)
+        return WorkerGroup.join(placement.device, placement.layout.timeout)
 
 
 class RemoteReplica:

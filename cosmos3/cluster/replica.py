@@ -17,15 +17,15 @@ from torch import Tensor
 from cosmos3.api.engine import start_engine
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
-from cosmos3.checkpoint.update import UpdatableWeights
 from cosmos3.cluster.channel import Channel, Header, Rendezvous
-from cosmos3.engine.interface import Ended, Event, Media, Order, Progress
+from cosmos3.engine.interface import Ended, Event, Job, Media, Progress
 from cosmos3.engine.local import Capacity, LocalEngine
 from cosmos3.errors import GenerationError, InputError
-from cosmos3.parallel.crew import Crew
-from cosmos3.split.generator import check_layout
+from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.parallel.workers import WorkerGroup
+from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.update import UpdatableWeights
 
 POLL_SECONDS = 0.1
 PROGRESS_SECONDS = 0.25  # Progress waits this long for other events: a Ray call for each short step costs too much.
@@ -54,7 +54,7 @@ class Recipe:
 
 
 class Replica:
-    """It implements `Engine`. Call the further methods only while it has no orders; see `Router.quiet`."""
+    """It implements `Engine`. Call the further methods only while it has no jobs; see `Router.quiet`."""
 
     def __init__(self, recipe: Recipe, index: int, seed: int, host: str = "127.0.0.1") -> None:
         self.recipe, self.index, self.host = recipe, index, host
@@ -62,7 +62,7 @@ class Replica:
         if self.checkpoint.source.commit != recipe.commit:
             raise InputError(f"{recipe.model}: replica {index} finds other weights there. Give every node the same.")
         self.weights = UpdatableWeights(self.checkpoint)
-        self._crew = Crew.current if recipe.placement.layout.ranks > 1 else None
+        self._workers = WorkerGroup.current if recipe.placement.layout.ranks > 1 else None
         self.guardrail = Guardrail.load(recipe.guardrails, device=recipe.placement.device)
         self.version = 0  # How many updates it has taken.
         self._seeds = random.Random(f"{seed}/{index}")
@@ -76,7 +76,7 @@ class Replica:
         self._lock = threading.RLock()
         self._start()
 
-    def submit(self, id: str, order: Order) -> None:
+    def submit(self, id: str, job: Job) -> None:
         if self._ending is not None:
             raise Lost(self._ending)
         if missing := self.weights.missing:
@@ -86,7 +86,7 @@ class Replica:
             )
         if self._is_asleep:
             raise GenerationError("The replicas are asleep. Call wake_up.")
-        self._start().submit(id, order)
+        self._start().submit(id, job)
 
     def cancel(self, id: str) -> None:
         if (engine := self._engine) is not None:
@@ -137,7 +137,7 @@ class Replica:
         self.weights.check({name: shape for name, (shape, _) in header.items()})
 
     def stage(self, header: Header) -> None:
-        """Receive and requantize an update. Until `commit` it changes nothing, so orders may run meanwhile."""
+        """Receive and requantize an update. Until `commit` it changes nothing, so jobs may run meanwhile."""
         assert self._channel is not None
         try:
             for name, (shape, dtype) in header.items():
@@ -150,18 +150,18 @@ class Replica:
         self._staged = {}
 
     def commit(self) -> None:
-        """The next order loads the model, so an update in many parts pays for that once."""
+        """The next job loads the model, so an update in many parts pays for that once."""
         self._stop()
         while self._staged:
             self._on_every_rank(UpdatableWeights.replace, self.weights, *self._staged.popitem())
         self.version += 1
 
     def _on_every_rank(self, function: Callable[..., object], *args: Any) -> None:
-        if self._crew is None:
+        if self._workers is None:
             function(*args)
             return
         try:
-            self._crew.run(function, *args)
+            self._workers.run(function, *args)
         except Exception as error:
             self._ending = str(error)
             raise Lost(self._ending) from None
@@ -199,7 +199,7 @@ class Replica:
             while True:
                 for event in engine.poll(POLL_SECONDS):
                     if isinstance(event, Ended) and event.status == "failed":
-                        self._require_ranks()  # If a dead rank is why, the order is to move and not to fail.
+                        self._require_ranks()  # If a dead rank is why, the job is to move and not to fail.
                     self._events.put(self._signed(event) if isinstance(event, Ended) else event)
         except GenerationError as error:
             if engine is self._engine:

@@ -1,4 +1,4 @@
-"""Replicas as one engine: it deals out orders, holds them back when asked, and moves those of a replica that dies."""
+"""Replicas as one engine: it deals out jobs, holds them back when asked, and moves those of a replica that dies."""
 
 import itertools
 import logging
@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from cosmos3.cluster.affinity import Prefixes, prefix_of
 from cosmos3.cluster.replica import Lost, Replica
-from cosmos3.cluster.tickets import Member, Ticket
-from cosmos3.engine.interface import Ended, Event, Order, Overloaded, Piece, Status
+from cosmos3.cluster.routing import Member, RoutedJob
+from cosmos3.engine.interface import Ended, Event, Job, Overloaded, Piece, Status
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError
 
 POLL_SECONDS = 0.2
-MAX_LOSSES = 3  # An order that was on this many dying replicas may be what kills them.
+MAX_LOSSES = 3  # A job that was on this many dying replicas may be what kills them.
 
 logger = logging.getLogger("cosmos3")
 
@@ -28,7 +28,7 @@ class Router:
     def __init__(self, replicas: Sequence[Replica], max_queue: int, on_close: Callable[[], object] = lambda: None):
         self.members = [Member(index, replica) for index, replica in enumerate(replicas)]
         self._max_queue, self._on_close = max_queue * len(replicas), on_close
-        self._tickets: dict[str, Ticket] = {}
+        self._routed: dict[str, RoutedJob] = {}
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._counts: Counter[str] = Counter()
         self._turns, self._changed = itertools.count(), threading.Condition()
@@ -42,27 +42,27 @@ class Router:
     def alive(self) -> list[Member]:
         return [member for member in self.members if member.is_alive]
 
-    def submit(self, id: str, order: Order) -> None:
-        """An order that has to wait here is checked when it leaves, so its `InputError` comes in its `Ended`."""
-        ticket = Ticket(id, order, prefix_of(order))
+    def submit(self, id: str, job: Job) -> None:
+        """A job that has to wait here is checked when it leaves, so its `InputError` comes in its `Ended`."""
+        routed = RoutedJob(id, job, prefix_of(job))
         with self._changed:
             self.require_running()
-            if len(self._tickets) >= self._max_queue:
+            if len(self._routed) >= self._max_queue:
                 raise Overloaded(f"The queue is full, with {self._max_queue} requests. Try again later.")
-            self._tickets[id] = ticket
+            self._routed[id] = routed
         try:
-            self._place(ticket)
+            self._place(routed)
         except BaseException:
             with self._changed:
-                self._tickets.pop(id, None)
+                self._routed.pop(id, None)
             raise
-        ticket.is_placing = False
+        routed.is_placing = False
 
     def cancel(self, id: str) -> None:
         with self._changed:
-            if (ticket := self._tickets.get(id)) is None:
+            if (routed := self._routed.get(id)) is None:
                 return
-            ticket.is_cancelled, member = True, ticket.member
+            routed.is_cancelled, member = True, routed.member
             self._changed.notify_all()
         if member is not None:
             member.replica.cancel(id)
@@ -85,7 +85,7 @@ class Router:
                 stats = member.replica.stats() if member.is_alive else stats
             member.totals = {name: value for name, value in stats.items() if name.endswith("_total")}
             sums.update(stats)
-        sums["requests_waiting"] += sum(ticket.member is None for ticket in list(self._tickets.values()))
+        sums["requests_waiting"] += sum(routed.member is None for routed in list(self._routed.values()))
         return dict(sums, replicas=len(self.members), replicas_alive=len(self.alive))
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class Router:
             raise GenerationError(self._why_stopped)
 
     def hold(self) -> None:
-        """Keep new orders here until `release`, and return once the replicas have finished theirs."""
+        """Keep new jobs here until `release`, and return once the replicas have finished theirs."""
         with self._changed:
             self._holds += 1
             try:
@@ -135,53 +135,53 @@ class Router:
             member.prefixes = Prefixes()
 
     def retire(self, member: Member, reason: object) -> None:
-        """Its orders go to the others."""
+        """Its jobs go to the others."""
         with self._changed:
             if member.is_alive and not self._is_closed:
                 logger.warning("Replica %d has stopped, and %d remain. %s", member.index, len(self.alive) - 1, reason)
             member.is_alive = False
-            for ticket in [ticket for ticket in self._tickets.values() if ticket.member is member]:
-                self._unassign(ticket)
-                ticket.losses += 1
+            for routed in [routed for routed in self._routed.values() if routed.member is member]:
+                self._unassign(routed)
+                routed.losses += 1
             self._changed.notify_all()
 
     @property
     def _why_stopped(self) -> str:
         return "The replicas were closed." if self._is_closed else "Every replica has stopped."
 
-    def _place(self, ticket: Ticket) -> None:
-        """Hand it to a replica, or leave it to `_tend`. The lock is free meanwhile, as checking an order takes time."""
+    def _place(self, routed: RoutedJob) -> None:
+        """Hand it to a replica, or leave it to `_tend`. The lock is free meanwhile, as checking a job takes time."""
         full: set[Member] = set()
-        while member := self._assign(ticket, full):
+        while member := self._assign(routed, full):
             try:
-                member.replica.submit(ticket.id, replace(ticket.order, timeout=ticket.time_left))
+                member.replica.submit(routed.id, replace(routed.job, timeout=routed.time_left))
             except Lost as error:
                 self.retire(member, error)
                 return
             except BaseException as error:
-                self._unassign(ticket)
+                self._unassign(routed)
                 if not isinstance(error, Overloaded):
                     raise
                 full.add(member)
             else:
-                if ticket.is_cancelled:  # The replica may have been told before it knew the order.
-                    member.replica.cancel(ticket.id)
+                if routed.is_cancelled:  # The replica may have been told before it knew the job.
+                    member.replica.cancel(routed.id)
                 return
 
-    def _assign(self, ticket: Ticket, full: Collection[Member]) -> Member | None:
+    def _assign(self, routed: RoutedJob, full: Collection[Member]) -> Member | None:
         with self._changed:
             if self._holds or not (members := [member for member in self.alive if member not in full]):
                 return None
-            member = min(members, key=lambda m: (m.load, -m.prefixes.shared(ticket.prefix), m.last_turn))
-            member.prefixes.add(ticket.prefix)
-            member.load, member.last_turn, ticket.member = member.load + ticket.weight, next(self._turns), member
+            member = min(members, key=lambda m: (m.load, -m.prefixes.shared(routed.prefix), m.last_turn))
+            member.prefixes.add(routed.prefix)
+            member.load, member.last_turn, routed.member = member.load + routed.weight, next(self._turns), member
             return member
 
-    def _unassign(self, ticket: Ticket) -> None:
+    def _unassign(self, routed: RoutedJob) -> None:
         with self._changed:
-            if ticket.member is not None:
-                ticket.member.load -= ticket.weight
-                ticket.member = None
+            if routed.member is not None:
+                routed.member.load -= routed.weight
+                routed.member = None
                 self._changed.notify_all()
 
     def _listen(self, member: Member) -> None:
@@ -194,41 +194,41 @@ class Router:
 
     def _pass_on(self, member: Member, event: Event) -> None:
         with self._changed:
-            if (ticket := self._tickets.get(event.id)) is None or ticket.member is not member:
-                return  # The last words of a replica whose orders have moved.
-            ticket.has_spoken |= isinstance(event, Piece)
+            if (routed := self._routed.get(event.id)) is None or routed.member is not member:
+                return  # The last words of a replica whose jobs have moved.
+            routed.has_spoken |= isinstance(event, Piece)
             if isinstance(event, Ended):
-                self._unassign(self._tickets.pop(event.id))
+                self._unassign(self._routed.pop(event.id))
             self._events.put(event)
 
     def _tend(self) -> None:
-        """Place or end the orders that wait here, oldest first."""
-        while self._tickets or (self.alive and not self._is_closed):
+        """Place or end the jobs that wait here, oldest first."""
+        while self._routed or (self.alive and not self._is_closed):
             with self._changed:
                 self._changed.wait(POLL_SECONDS)
-                waiting = [t for t in self._tickets.values() if t.member is None and not t.is_placing]
-            for ticket in waiting:
-                if (ending := self._ending(ticket)) is not None:
-                    self._end(ticket, ending[0], GenerationError(ending[1]))
+                waiting = [t for t in self._routed.values() if t.member is None and not t.is_placing]
+            for routed in waiting:
+                if (ending := self._ending(routed)) is not None:
+                    self._end(routed, ending[0], GenerationError(ending[1]))
                     continue
                 try:
-                    self._place(ticket)
+                    self._place(routed)
                 except Exception as error:
-                    self._end(ticket, "failed", reportable(error))
+                    self._end(routed, "failed", reportable(error))
 
-    def _ending(self, ticket: Ticket) -> tuple[Status, str] | None:
-        if ticket.is_cancelled or self._is_closed:
+    def _ending(self, routed: RoutedJob) -> tuple[Status, str] | None:
+        if routed.is_cancelled or self._is_closed:
             return "cancelled", "The request was cancelled."
-        if (left := ticket.time_left) is not None and left <= 0:
+        if (left := routed.time_left) is not None and left <= 0:
             return "timed_out", "The request timed out."
         if not self.alive:
             return "failed", self._why_stopped
-        if ticket.has_spoken or ticket.losses >= MAX_LOSSES:
+        if routed.has_spoken or routed.losses >= MAX_LOSSES:
             return "failed", "The replica that ran this request has stopped. Send it again."
         return None
 
-    def _end(self, ticket: Ticket, status: Status, error: Exception) -> None:
+    def _end(self, routed: RoutedJob, status: Status, error: Exception) -> None:
         with self._changed:
-            del self._tickets[ticket.id]
+            del self._routed[routed.id]
             self._counts[f"requests_{status}_total"] += 1
-        self._events.put(Ended(ticket.id, status, error=error))
+        self._events.put(Ended(routed.id, status, error=error))

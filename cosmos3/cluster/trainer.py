@@ -12,15 +12,15 @@ from torch import Tensor
 from cosmos3.api.call import SOURCE
 from cosmos3.api.engine import Cosmos3Engine
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.update import INPUT_SCALE
 from cosmos3.cluster.channel import Channel, Header, Rendezvous
 from cosmos3.cluster.replica import Lost
 from cosmos3.cluster.router import Router
-from cosmos3.cluster.tickets import Member
-from cosmos3.engine.interface import Completion, TextOrder
+from cosmos3.cluster.routing import Member
+from cosmos3.engine.interface import Completion, TextJob
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.parallel.layout import Layout
 from cosmos3.request.sampling import parse_sampling
+from cosmos3.runtime.update import INPUT_SCALE
 
 
 class TrainedEngine(Cosmos3Engine):
@@ -50,8 +50,8 @@ class TrainedEngine(Cosmos3Engine):
         """`n` continuations, which share the prompt's keys and values. Tokens have their log-probabilities."""
         if not isinstance(token_ids, list | tuple) or not all(type(token) is int for token in token_ids):
             raise InputError(f"{SOURCE}: token_ids is {token_ids!r:.80}. Give one prompt, as a list of ints.")
-        order = TextOrder(token_ids, parse_sampling({"logprobs": 0} | sampling, SOURCE), n, timeout=timeout)
-        return self._client.start(order)
+        job = TextJob(token_ids, parse_sampling({"logprobs": 0} | sampling, SOURCE), n, timeout=timeout)
+        return self._client.start(job)
 
     def pause_generation(self) -> None:
         """New requests wait until `resume_generation`."""

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from cosmos3.checkpoint.load import Model
-from cosmos3.engine.language import Language
+from cosmos3.engine.text.language import Language
 from cosmos3.model.block import Tower
 from cosmos3.pipelines.footprint import BYTES_PER_WEIGHT, OVERHEAD
 from cosmos3.pipelines.memory import HEADROOM, MemoryPlan
+from cosmos3.runtime.model import Model
 
 WORKING_SHARE = 0.1
 STREAMED_BLOCKS = 3  # The last, the running and the next.
@@ -27,7 +27,7 @@ class Claim:
         return _total([self])
 
 
-class Ledger:
+class MemoryBudget:
     def __init__(self, model: Model, language: Language) -> None:
         self.model, self.language, kind = model, language, model.device.type
         self.room = int((model.placement.budget() or 0) * HEADROOM[kind]) - OVERHEAD[kind]

@@ -1,4 +1,4 @@
-"""The caller's side of an engine: it polls, and hands each order's events to whoever placed it."""
+"""The caller's side of an engine: it polls, and hands each job's events to whoever placed it."""
 
 import threading
 import uuid
@@ -7,7 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from cosmos3.engine.interface import Ended, Engine, Event, Order
+from cosmos3.engine.interface import Ended, Engine, Event, Job
 from cosmos3.errors import GenerationError, warn
 
 POLL_SECONDS = 0.2
@@ -21,21 +21,21 @@ class Client:
         self._pump = threading.Thread(target=self._deliver, name="cosmos3-client", daemon=True)
         self._pump.start()
 
-    def submit(self, order: Order, listener: Callable[[Event], object]) -> str:
-        """Return the order's id. `listener` is called on the client's thread, and must neither block nor raise."""
+    def submit(self, job: Job, listener: Callable[[Event], object]) -> str:
+        """Return the job's id. `listener` is called on the client's thread, and must neither block nor raise."""
         id = uuid.uuid4().hex
         self._listeners[id] = listener
         try:
             if self.failure is not None:
                 raise GenerationError(str(self.failure))
-            self.engine.submit(id, order)
+            self.engine.submit(id, job)
         except BaseException:
             self._listeners.pop(id, None)
             raise
         return id
 
-    def start(self, order: Order) -> Future[Sequence[Any]]:
-        """The order's outputs, or its error. Cancelling the future cancels the order, even while it runs."""
+    def start(self, job: Job) -> Future[Sequence[Any]]:
+        """The job's outputs, or its error. Cancelling the future cancels the job, even while it runs."""
         future: Future[Sequence[Any]] = Future()
 
         def settle(event: Event) -> None:
@@ -46,7 +46,7 @@ class Client:
                 with suppress(InvalidStateError):  # It was cancelled meanwhile.
                     future.set_exception(event.error) if event.error else future.set_result(event.outputs)
 
-        id = self.submit(order, settle)
+        id = self.submit(job, settle)
         future.add_done_callback(lambda _: self.engine.cancel(id) if future.cancelled() else None)
         return future
 

@@ -16,11 +16,11 @@ Status = Literal["finished", "cancelled", "timed_out", "failed"]
 
 
 class Overloaded(GenerationError):
-    """The queue is full. The same order may succeed later."""
+    """The queue is full. The same job may succeed later."""
 
 
 @dataclass(frozen=True)
-class MediaOrder:
+class MediaJob:
     """`n` videos, images or action chunks, with the seeds `request.seed + i`."""
 
     request: Request  # It and `inputs` are as `read_inputs` returns them.
@@ -49,7 +49,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class TextOrder:
+class TextJob:
     """`n` continuations of a conversation, a text or token ids, with the seeds `sampling.seed + i`."""
 
     prompt: Conversation | str | Sequence[int]
@@ -61,7 +61,7 @@ class TextOrder:
     timeout: float | None = None
 
 
-Order = MediaOrder | TextOrder
+Job = MediaJob | TextJob
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Ended:
-    """An order's last event. By now it holds nothing in the engine."""
+    """A job's last event. By now it holds nothing in the engine."""
 
     id: str
     status: Status
@@ -125,11 +125,11 @@ Event = Progress | Piece | Ended
 class Engine(Protocol):
     """Any thread may call these, but one alone should poll. `Client` does, and hands out the events."""
 
-    def submit(self, id: str, order: Order) -> None:
-        """Raises `InputError` for an order that can never run, and `Overloaded`. Else one `Ended` will follow."""
+    def submit(self, id: str, job: Job) -> None:
+        """Raises `InputError` for a job that can never run, and `Overloaded`. Else one `Ended` will follow."""
 
     def cancel(self, id: str) -> None:
-        """Does nothing if the order has ended."""
+        """Does nothing if the job has ended."""
 
     def poll(self, timeout: float) -> list[Event]:
         """The events since the last call, waiting up to `timeout` seconds for one. Raises if the engine is dead."""
@@ -138,4 +138,4 @@ class Engine(Protocol):
         """Numbers that add up across engines. Names that end in `_total` only grow."""
 
     def close(self) -> None:
-        """Cancel all orders, and stop."""
+        """Cancel all jobs, and stop."""

@@ -1,4 +1,4 @@
-"""An engine in this process: one thread runs the scheduler, and any other may place orders."""
+"""An engine in this process: one thread runs the scheduler, and any other may place jobs."""
 
 import logging
 import queue
@@ -10,15 +10,15 @@ from typing import get_args
 
 import torch
 
-from cosmos3.checkpoint.load import Model
-from cosmos3.engine.admission import Ledger
+from cosmos3.engine.admission import MemoryBudget
 from cosmos3.engine.cache import PagedReasoner
-from cosmos3.engine.interface import Ended, Event, MediaOrder, Order, Overloaded, Status
-from cosmos3.engine.language import Language
+from cosmos3.engine.interface import Ended, Event, Job, MediaJob, Overloaded, Status
 from cosmos3.engine.media import Delivery, MediaTask
 from cosmos3.engine.scheduler import Scheduler, Task
-from cosmos3.engine.text import TextTask
+from cosmos3.engine.text.language import Language
+from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import GenerationError, InputError, collect_warnings
+from cosmos3.runtime.model import Model
 
 IDLE_SECONDS = 0.5  # How late a deadline can be noticed while nothing steps.
 DECODING_THREADS = 4
@@ -26,19 +26,19 @@ DECODING_THREADS = 4
 
 @dataclass(frozen=True)
 class Capacity:
-    max_queue: int = 64  # Orders in the engine, running ones included.
-    batch_tokens: int = 4096  # Orders stop joining a pass when it has this many.
+    max_queue: int = 64  # Jobs in the engine, running ones included.
+    batch_tokens: int = 4096  # Jobs stop joining a pass when it has this many.
     cache_tokens: int | None = None  # None: see `api.engine`.
 
 
 class LocalEngine:
-    """It implements `Engine`. `seed` starts the seeds of orders that bring none."""
+    """It implements `Engine`. `seed` starts the seeds of jobs that bring none."""
 
     def __init__(self, model: Model, delivery: Delivery, capacity: Capacity, seed: int | None = None) -> None:
         assert capacity.cache_tokens is not None
         self.model, self.delivery, self.capacity = model, delivery, capacity
         self.cache = PagedReasoner(model.reasoner, capacity.cache_tokens)
-        self.ledger = Ledger(model, Language(model))
+        self.budget = MemoryBudget(model, Language(model))
         self._seeds = random.Random(seed)
         self._tasks: dict[str, Task] = {}
         self._arrivals: list[Task] = []
@@ -49,11 +49,11 @@ class LocalEngine:
         self._thread = threading.Thread(target=self._run, name="cosmos3-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, id: str, order: Order) -> None:
+    def submit(self, id: str, job: Job) -> None:
         self._check_room()  # Before the work of checking it, and again below, where it counts.
         warnings: list[str] = []
         with collect_warnings(warnings):
-            task = self._task(id, order)
+            task = self._task(id, job)
         task.warnings += warnings
         with self._lock:
             self._check_room()
@@ -85,7 +85,7 @@ class LocalEngine:
             **{f"requests_{status}_total": scheduler.endings[status] for status in get_args(Status)},
             "steps_total": scheduler.steps,
             "request_steps_total": scheduler.task_steps,
-            "memory_reserved_bytes": self.ledger.reserved,
+            "memory_reserved_bytes": self.budget.reserved,
             "cache_blocks": pool.count,
             "cache_blocks_held": pool.count - pool.available,
             "cache_blocks_idle": pool.idle,
@@ -103,17 +103,17 @@ class LocalEngine:
         self._thread.join()
         self._decoders.shutdown()
 
-    def _task(self, id: str, order: Order) -> Task:
-        if order.n < 1:
-            raise InputError(f"n is {order.n}, but must be at least 1.")
+    def _task(self, id: str, job: Job) -> Task:
+        if job.n < 1:
+            raise InputError(f"n is {job.n}, but must be at least 1.")
         seed = {"seed": self._seeds.getrandbits(31)}
-        if isinstance(order, MediaOrder):
-            if order.request.seed is None:
-                order = replace(order, request=order.request.model_copy(update=seed))
-            return MediaTask(id, order, self.cache, self.ledger, self.delivery, self._emit)
-        if order.sampling.seed is None:
-            order = replace(order, sampling=order.sampling.model_copy(update=seed))
-        return TextTask(id, order, self.cache, self.ledger, self._emit)
+        if isinstance(job, MediaJob):
+            if job.request.seed is None:
+                job = replace(job, request=job.request.model_copy(update=seed))
+            return MediaTask(id, job, self.cache, self.budget, self.delivery, self._emit)
+        if job.sampling.seed is None:
+            job = replace(job, sampling=job.sampling.model_copy(update=seed))
+        return TextTask(id, job, self.cache, self.budget, self._emit)
 
     def _check_room(self) -> None:
         if self._is_closed:

@@ -10,14 +10,14 @@ from typing import Any, Self, TypeVar
 from cosmos3.api.engine import start_engine
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Media
 from cosmos3.errors import collect_warnings
 from cosmos3.request.resolve import resolve
+from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.fields import translate
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.rendering import plan
 from cosmos3.serve.service import Service
 from cosmos3.serve.settings import Settings
@@ -26,7 +26,7 @@ WATCH_SECONDS = 0.2
 T = TypeVar("T")
 
 
-class ClosedInbox(Inbox):
+class ClosedUploads(Uploads):
     """A host has no setting that would allow a folder or a site, so media must come with the request."""
 
     def take(self, source: Any, param: str, *names: Any, **options: Any) -> str:
@@ -60,13 +60,15 @@ class Guest(Service):
     ) -> list[Media]:
         """`sent` holds the fields of /v1/videos. The contents are frames, or if `encoded` an MP4 or one frame's PNG."""
         with tempfile.TemporaryDirectory(prefix="cosmos3-") as folder:
-            inbox = ClosedInbox(self.settings, Path(folder))
+            uploads = ClosedUploads(self.settings, Path(folder))
             with collect_warnings(warnings):
-                fields = await asyncio.to_thread(translate, sent, inbox)
-            rendering = await asyncio.to_thread(plan, self, fields, inbox, warnings, n=self.check_n(n), output="frames")
+                fields = await asyncio.to_thread(translate, sent, uploads)
+            rendering = await asyncio.to_thread(
+                plan, self, fields, uploads, warnings, n=self.check_n(n), output="frames"
+            )
             if encoded:
-                suffix = ".png" if rendering.order.request.num_frames == 1 else ".mp4"
-                rendering.order = replace(rendering.order, output=suffix)
+                suffix = ".png" if rendering.job.request.num_frames == 1 else ".mp4"
+                rendering.job = replace(rendering.job, output=suffix)
             await rendering.place()
             return await rendering.finish()
 

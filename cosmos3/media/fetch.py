@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from cosmos3.errors import InputError
-from cosmos3.request.layers import is_url
+from cosmos3.request.sources import is_url
 
 MAX_DOWNLOAD_BYTES = 512 * 2**20
 MAX_DOWNLOAD_SECONDS = 120.0

@@ -1,1 +1,1 @@
-"""Processes that work on one clip, over `torch.distributed`. Nothing here knows the model; `cosmos3.split` does."""
+"""Processes that work on one clip, over `torch.distributed`. Only `splits` knows the model."""

@@ -1,10 +1,10 @@
-"""Peers disagree on defaults, so each door follows the peer that its users come from."""
+"""Peers disagree on defaults, so each entry point follows the peer that its users come from."""
 
 from collections.abc import Collection
 from typing import Any, Literal
 
-Door = Literal["python", "files", "http"]
-DOORS: tuple[Door, ...] = ("python", "files", "http")
+EntryPoint = Literal["python", "files", "http"]
+ENTRY_POINTS: tuple[EntryPoint, ...] = ("python", "files", "http")
 
 # A later row beats an earlier one. None leaves the field to the schema or the checkpoint.
 # "fixed" is a distilled checkpoint, whose steps are fixed.
@@ -79,7 +79,7 @@ SHIFT_BY_TIER = {"256": 3.0, "480": 5.0, "704": 10.0, "720": 10.0, "768": 10.0}
 SUPER_SHIFT = 5.0
 
 
-def defaults_for(door: Door, traits: Collection[str]) -> dict[str, Any]:
-    column = DOORS.index(door)
+def defaults_for(entry_point: EntryPoint, traits: Collection[str]) -> dict[str, Any]:
+    column = ENTRY_POINTS.index(entry_point)
     chosen = {name: values[column] for applies_to, name, *values in TABLE if applies_to in ("any", *traits)}
     return {name: value for name, value in chosen.items() if value is not None}

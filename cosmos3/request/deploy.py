@@ -7,7 +7,7 @@ from typing import Any
 from cosmos3.errors import InputError, warn
 from cosmos3.quant.tuned import POLICY_KEYS
 from cosmos3.request.documents import as_mapping, read_mapping
-from cosmos3.request.layers import FIELDS
+from cosmos3.request.sources import FIELDS
 
 RENAMED = {
     "action": "actions",

@@ -20,13 +20,13 @@ from cosmos3.request.documents import (
     read_mapping,
     read_text,
 )
-from cosmos3.request.layers import PATH_FIELDS, Layer, parse_layer, stack
 from cosmos3.request.reasoning import split_reasoning
+from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source, stack
 
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
 SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml")
-# The flags' names. Not for `parse_layer`, as over HTTP they would name the server's files.
+# The flags' names. Not for `parse_source`, as over HTTP they would name the server's files.
 FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "vision_path")
 FLAG_NAMES["steps"] = "num_inference_steps"
 TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
@@ -34,7 +34,7 @@ TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
 
 @dataclass(frozen=True)
 class Sample:
-    layer: Layer
+    config: ConfigSource
     default_name: str
     file: Path | None = None
     run: dict[str, Any] | None = None  # If the file is a run record: what ran it.
@@ -67,7 +67,7 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
     return [partial(read, source, line, index) for index, (source, line) in enumerate(lines)]
 
 
-def read_config(path: Path) -> Layer:
+def read_config(path: Path) -> ConfigSource:
     if not (fields := read_mapping(path)):
         warn(f"{path}: is empty, so it changes nothing.")
     if fields.keys() & DEPLOY_KEYS:
@@ -75,11 +75,11 @@ def read_config(path: Path) -> Layer:
     return parse_fields(without_version(fields, str(path)), str(path), path.parent)
 
 
-def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> Layer:
-    """As `parse_layer`, but the error lists every bad field, and the reasoner's own fields pass unchecked."""
+def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> ConfigSource:
+    """As `parse_source`, but the error lists every bad field, and the reasoner's own fields pass unchecked."""
     fields, reasoning = split_reasoning(_under_own_names(fields, source))
     try:
-        return stack([parse_layer(fields, source, folder), Layer(source, reasoning)], source)
+        return stack([parse_source(fields, source, folder), ConfigSource(source, reasoning)], source)
     except InputError as first:
         raise InputError("\n".join(dict.fromkeys([str(first), *_faults(fields, source, folder)]))) from None
 
@@ -140,6 +140,6 @@ def _under_own_names(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
 def _faults(fields: Mapping[str, Any], source: str, folder: Path) -> Iterator[str]:
     for key, value in fields.items():
         try:
-            parse_layer({key: value}, source, folder)
+            parse_source({key: value}, source, folder)
         except InputError as error:
             yield str(error)

@@ -40,7 +40,7 @@ MEDIA_FIELDS = ("vision_path", "sound_path", "action_path", "action_stats_path",
 
 
 class Request(BaseModel):
-    """One sample with every default filled in, so that it means the same behind any door."""
+    """One sample with every default filled in, so that it means the same behind any entry point."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

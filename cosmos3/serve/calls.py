@@ -7,7 +7,7 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
-from cosmos3.engine.choice import certain_length
+from cosmos3.engine.text.choice import certain_length
 from cosmos3.serve.bodies import ChatBody, Function, Tool
 from cosmos3.serve.errors import bad
 

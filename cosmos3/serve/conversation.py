@@ -5,25 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 from cosmos3.engine.interface import Conversation, Picture
-from cosmos3.engine.language import THINKING
-from cosmos3.engine.pictures import VIDEO_FPS, sample_video
+from cosmos3.engine.text.language import THINKING
+from cosmos3.engine.text.pictures import VIDEO_FPS, sample_video
 from cosmos3.media.read import read_image
 from cosmos3.serve.bodies import ChatBody, ImagePart, Message, TextPart, VideoPart
 from cosmos3.serve.errors import ApiError, bad
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.service import parse_object
 
 
-def read_conversation(body: ChatBody, inbox: Inbox, warnings: list[str]) -> Conversation:
-    pixels_left = inbox.settings.limits.input_pixels
+def read_conversation(body: ChatBody, uploads: Uploads, warnings: list[str]) -> Conversation:
+    pixels_left = uploads.settings.limits.input_pixels
 
     def read(part: TextPart | ImagePart | VideoPart, param: str) -> str | Picture:
         nonlocal pixels_left
         if isinstance(part, TextPart):
             return part.text
         location = part.image_url if isinstance(part, ImagePart) else part.video_url
-        path = inbox.folder / inbox.take(location.url, param)
-        with inbox.hidden(warnings, param):
+        path = uploads.folder / uploads.take(location.url, param)
+        with uploads.hidden(warnings, param):
             if isinstance(part, ImagePart):
                 picture = Picture([read_image(str(path))])
             else:
@@ -33,7 +33,7 @@ def read_conversation(body: ChatBody, inbox: Inbox, warnings: list[str]) -> Conv
         path.unlink()
         pixels_left -= sum(frame.width * frame.height for frame in picture.frames)
         if pixels_left < 0:
-            raise bad(param, f"takes the pictures past the limit of {inbox.settings.limits.input_pixels:,} pixels.")
+            raise bad(param, f"takes the pictures past the limit of {uploads.settings.limits.input_pixels:,} pixels.")
         bounds = body.mm_processor_kwargs.size
         return replace(picture, min_pixels=bounds.shortest_edge, max_pixels=bounds.longest_edge)
 

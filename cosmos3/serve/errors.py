@@ -8,8 +8,8 @@ from fastapi.responses import JSONResponse
 from cosmos3.engine.interface import Ended, Overloaded
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.quant.tuned import POLICY_KEYS
-from cosmos3.request.layers import FIELDS
 from cosmos3.request.sampling import Sampling
+from cosmos3.request.sources import FIELDS
 
 SOURCE = "request"  # What the layers below call it, at the start of their messages.
 RETRY_SECONDS = 2

@@ -12,11 +12,11 @@ from cosmos3.quant.tuned import POLICY_KEYS
 from cosmos3.request.deploy import RENAMED
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.hints import HINTS
-from cosmos3.request.layers import PATH_FIELDS
 from cosmos3.request.reasoning import UPSAMPLING
+from cosmos3.request.sources import PATH_FIELDS
 from cosmos3.serve import neutral
 from cosmos3.serve.errors import bad
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.service import MAX_DEPTH, check_depth, parse_object
 
 WITHOUT_EFFECT = {
@@ -73,8 +73,8 @@ def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def translate(sent: Mapping[str, Any], inbox: Inbox) -> dict[str, Any]:
-    """Paths in the result are names in the inbox."""
+def translate(sent: Mapping[str, Any], uploads: Uploads) -> dict[str, Any]:
+    """Paths in the result are names in the uploads."""
     sent = dict(sent)
     if not isinstance(sent.get("prompt"), str):
         raise bad("prompt", "is required, and must be text.")
@@ -88,12 +88,12 @@ def translate(sent: Mapping[str, Any], inbox: Inbox) -> dict[str, Any]:
     for name in fields:
         if name in REFUSED or name.endswith(("_path", "_file")):
             raise bad(name, "is not accepted over HTTP. Send media as input_reference, and an adapter by its name.")
-    fields |= {name: inbox.take(source, name, suffix=FILE_FIELDS[name]) for name, source in files.items()}
-    _take_reference(fields, inbox)
-    _take_controls(fields, inbox)
+    fields |= {name: uploads.take(source, name, suffix=FILE_FIELDS[name]) for name, source in files.items()}
+    _take_reference(fields, uploads)
+    _take_controls(fields, uploads)
     _take_size(fields)
     _take_domain(fields)
-    fields.setdefault("seed", inbox.settings.defaults.fields.get("seed", secrets.randbits(31)))
+    fields.setdefault("seed", uploads.settings.defaults.fields.get("seed", secrets.randbits(31)))
     return fields
 
 
@@ -103,7 +103,7 @@ def _take_object(sent: dict[str, Any], key: str) -> dict[str, Any]:
     return value
 
 
-def _take_reference(fields: dict[str, Any], inbox: Inbox) -> None:
+def _take_reference(fields: dict[str, Any], uploads: Uploads) -> None:
     given = [(name, fields.pop(name)) for name in REFERENCES if name in fields]
     if len(given) > 1:
         raise bad(given[1][0], f"and {given[0][0]} are both given. Keep one.")
@@ -112,10 +112,10 @@ def _take_reference(fields: dict[str, Any], inbox: Inbox) -> None:
             if len(source) != 1 or not source.keys() & {"image_url", "video_url"}:
                 raise bad(name, "must hold image_url or video_url alone. There is no file store for a file_id.")
             [source] = source.values()
-        fields["vision_path"] = inbox.take(source, name, "input_reference")
+        fields["vision_path"] = uploads.take(source, name, "input_reference")
 
 
-def _take_controls(fields: dict[str, Any], inbox: Inbox) -> None:
+def _take_controls(fields: dict[str, Any], uploads: Uploads) -> None:
     hints = {name: fields[name] for name in HINTS if isinstance(fields.get(name), str | dict)}
     hints = {name: {"control_path": hint} if isinstance(hint, str) else dict(hint) for name, hint in hints.items()}
     upload, kind = fields.pop("control_reference", None), fields.pop("control_type", None)
@@ -126,7 +126,7 @@ def _take_controls(fields: dict[str, Any], inbox: Inbox) -> None:
             raise bad("control_reference", f"and {kind}'s control_path are both given. Keep one.")
     for name, hint in hints.items():
         if hint.get("control_path") is not None:
-            hint["control_path"] = inbox.take(hint["control_path"], name)
+            hint["control_path"] = uploads.take(hint["control_path"], name)
     fields |= hints
 
 

@@ -57,7 +57,7 @@ def image_routes(service: Service, store: Store) -> APIRouter:
             _, rendering = await receive(
                 service, request, sent, folder, n=n, output="frames", timeout=service.settings.timeout
             )
-            if rendering.order.request.num_frames != 1:
+            if rendering.job.request.num_frames != 1:
                 raise bad("extra_params", "ask for a video. Use /v1/videos.")
             await rendering.place()
             outputs = await rendering.finish()

@@ -14,7 +14,7 @@ from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import atomic
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.serve.errors import ApiError
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.rendering import Rendering, plan
 from cosmos3.serve.service import Service
 from cosmos3.serve.store import Job, Store
@@ -113,11 +113,11 @@ class Jobs:
     async def _place_again(self, job: Job) -> Rendering:
         if job.crashes >= MAX_CRASHES:
             raise GenerationError(f"The server died {job.crashes} times while it ran this job.")
-        inbox = Inbox(self.service.settings, self.store.root / job.id)
+        uploads = Uploads(self.service.settings, self.store.root / job.id)
         fields = dict(job.fields)
         first_defaults = fields.pop(DEFAULTS_VERSION, 1) == 1
         async with self._resuming:
-            rendering = await asyncio.to_thread(plan, self.service, fields, inbox, [], first_defaults)
+            rendering = await asyncio.to_thread(plan, self.service, fields, uploads, [], first_defaults)
             rendering.warnings = list(job.view["warnings"])
             await rendering.place(patiently=True)
         return rendering
@@ -135,7 +135,7 @@ def _write(path: Path, media: Media) -> None:
 
 
 def _first_view(id: str, model: str, rendering: Rendering) -> dict[str, Any]:
-    request = rendering.order.request
+    request = rendering.job.request
     unknown = ("completed_at", "expires_at", "error", "remixed_from_video_id", "inference_time_s", "action")
     return {
         "id": id,

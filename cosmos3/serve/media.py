@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from cosmos3.errors import InputError
 from cosmos3.media.fetch import MAX_DOWNLOAD_SECONDS, MAX_SILENCE_SECONDS
-from cosmos3.request.layers import is_url
+from cosmos3.request.sources import is_url
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
 
@@ -23,7 +23,7 @@ IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")
 
 
 @dataclass(frozen=True)
-class Inbox:
+class Uploads:
     """One request's files. They are named for their fields, so no name that a user chose becomes a path."""
 
     settings: Settings
@@ -92,9 +92,9 @@ class Inbox:
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    def __init__(self, inbox: Inbox, param: str) -> None:
-        self.inbox, self.param = inbox, param
+    def __init__(self, uploads: Uploads, param: str) -> None:
+        self.uploads, self.param = uploads, param
 
     def redirect_request(self, *request: Any) -> urllib.request.Request | None:
-        self.inbox._check_host(request[-1], self.param)
+        self.uploads._check_host(request[-1], self.param)
         return super().redirect_request(*request)

@@ -10,18 +10,18 @@ from typing import Any
 from fastapi import Request as HttpRequest
 from PIL import Image
 
-from cosmos3.engine.interface import Media, MediaOrder, Order, Overloaded, Progress, TextOrder
-from cosmos3.engine.upsample import caption_order, take_upsampling, with_caption
+from cosmos3.engine.interface import Job, Media, MediaJob, Overloaded, Progress, TextJob
+from cosmos3.engine.text.upsample import caption_job, take_upsampling, with_caption
 from cosmos3.errors import collect_warnings, warn
 from cosmos3.media.read import read_image, read_video
 from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
 from cosmos3.pipelines.rates import settle_rate
-from cosmos3.request.layers import Layer, media_kind, parse_layer, stack
 from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import ACTION_MODES, Request
+from cosmos3.request.sources import ConfigSource, media_kind, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.service import Run, Service
 from cosmos3.serve.settings import Limits
 
@@ -34,20 +34,20 @@ FIRST_ACTION_DEFAULTS = {"image_size": "256", "action_canvas": "tier"}
 @dataclass
 class Rendering:
     service: Service
-    inbox: Inbox
-    order: MediaOrder
-    caption: TextOrder | None  # Runs first, and rewrites the prompt.
+    uploads: Uploads
+    job: MediaJob
+    caption: TextJob | None  # Runs first, and rewrites the prompt.
     warnings: list[str]
     wants_guardrails: bool = False
     http: HttpRequest | None = None
     run: Run | None = None
 
-    async def place(self, order: Order | None = None, patiently: bool = False) -> None:
+    async def place(self, job: Job | None = None, patiently: bool = False) -> None:
         """Raises what the engine refuses. Work that was accepted before waits `patiently` for room in the queue."""
         while True:
             self.run = Run(self.service.client, self.http)
             try:
-                return await self.run.place([order or self.caption or self.order])
+                return await self.run.place([job or self.caption or self.job])
             except Overloaded:
                 if not patiently:
                     raise
@@ -57,11 +57,11 @@ class Rendering:
         assert self.run is not None
         if self.caption is not None:
             started = time.monotonic()
-            self.order = with_caption(self.order, *await self.run.finish())
-            if self.order.timeout is not None:  # The two orders share it.
-                self.order = replace(self.order, timeout=self.order.timeout - (time.monotonic() - started))
-            await self.place(self.order, patiently=True)
-        with self.inbox.hidden(self.warnings):
+            self.job = with_caption(self.job, *await self.run.finish())
+            if self.job.timeout is not None:  # The two jobs share it.
+                self.job = replace(self.job, timeout=self.job.timeout - (time.monotonic() - started))
+            await self.place(self.job, patiently=True)
+        with self.uploads.hidden(self.warnings):
             outputs = await self.run.finish(on_progress)
             self.warnings += [warning for ended in self.run.ended.values() for warning in ended.warnings]
         if self.wants_guardrails and not outputs[0].record["run"]["guardrails"]:
@@ -76,14 +76,14 @@ class Rendering:
 def plan(
     service: Service,
     given: Mapping[str, Any],
-    inbox: Inbox,
+    uploads: Uploads,
     warnings: list[str],
     first_defaults: bool = False,
     **options: Any,
 ) -> Rendering:
-    """`given` is as `translate` returns it, and `options` are the order's. It reads media, so it blocks."""
+    """`given` is as `translate` returns it, and `options` are the job's. It reads media, so it blocks."""
     fields = dict(given)
-    with inbox.hidden(warnings), collect_warnings(warnings):
+    with uploads.hidden(warnings), collect_warnings(warnings):
         upsampling, guardrails = take_upsampling(fields, SOURCE), fields.pop("guardrails", None)
         if guardrails not in (None, True, False):
             raise bad("guardrails", "must be true or false.")
@@ -92,23 +92,25 @@ def plan(
         if "lora_scale" in given and "scale" in (lora or {}):
             raise bad("lora", "has a scale, and lora_scale is given too. Keep one.")
         seconds, sound_seconds = (_duration(fields, name) for name in ("seconds", "sound_duration"))
-        layer = stack([service.settings.defaults, parse_layer(fields | {"name": SOURCE}, SOURCE, inbox.folder)], SOURCE)
-        profile, is_action = service.checkpoint.profile, layer.fields.get("mode") in ACTION_MODES
+        config = stack(
+            [service.settings.defaults, parse_source(fields | {"name": SOURCE}, SOURCE, uploads.folder)], SOURCE
+        )
+        profile, is_action = service.checkpoint.profile, config.fields.get("mode") in ACTION_MODES
         if seconds is not None and "num_frames" not in fields:
-            layer = _with_frames(layer, max(round(seconds * _rate(layer, profile)), 1))
+            config = _with_frames(config, max(round(seconds * _rate(config, profile)), 1))
         if is_action:  # The server's own length and size are for clips.
-            layer = _without(layer, [name for name in LENGTH_AND_SIZE if layer.sources.get(name) != SOURCE])
+            config = _without(config, [name for name in LENGTH_AND_SIZE if config.sources.get(name) != SOURCE])
         if first_defaults:
-            then = Layer("the defaults", FIRST_DEFAULTS | (FIRST_ACTION_DEFAULTS if is_action else {}))
+            then = ConfigSource("the defaults", FIRST_DEFAULTS | (FIRST_ACTION_DEFAULTS if is_action else {}))
             profile = replace(profile, defaults=stack([then, profile.defaults], profile.defaults.source))
-            if is_action and layer.fields["mode"] != "inverse_dynamics":
-                layer = _without(layer, ["num_frames"])  # It did not set the chunk.
-        request, inputs = _resolve(service, profile, layer, is_sized={"width", "height"} <= fields.keys())
+            if is_action and config.fields["mode"] != "inverse_dynamics":
+                config = _without(config, ["num_frames"])  # It did not set the chunk.
+        request, inputs = _resolve(service, profile, config, is_sized={"width", "height"} <= fields.keys())
         if sound_seconds is not None and abs(sound_seconds * request.fps - request.num_frames) > 1:
             warn("sound_duration has no effect: the sound is as long as the video.")
-        order = MediaOrder(request, inputs, guardrails=guardrails is not False, **options)
-        caption = None if upsampling is None else caption_order(order, upsampling)
-    return Rendering(service, inbox, order, caption, warnings, wants_guardrails=guardrails is True)
+        job = MediaJob(request, inputs, guardrails=guardrails is not False, **options)
+        caption = None if upsampling is None else caption_job(job, upsampling)
+    return Rendering(service, uploads, job, caption, warnings, wants_guardrails=guardrails is True)
 
 
 def check_limits(request: Request, limits: Limits) -> None:
@@ -125,27 +127,27 @@ def check_limits(request: Request, limits: Limits) -> None:
             raise bad(param, f"asks for {value:,} {unit}, but this server's limit is {limit:,}.")
 
 
-def _rate(layer: Layer, profile: ModelProfile) -> float:
+def _rate(config: ConfigSource, profile: ModelProfile) -> float:
     """The clip's, which its mode or an input video may set. The request itself will give the warnings."""
     with collect_warnings([]):
-        return settle_rate(resolve(_with_frames(layer, MAX_FRAMES), "http", profile), profile).fps
+        return settle_rate(resolve(_with_frames(config, MAX_FRAMES), "http", profile), profile).fps
 
 
-def _with_frames(layer: Layer, count: int) -> Layer:
-    return stack([layer, parse_layer({"num_frames": count}, SOURCE)], SOURCE)
+def _with_frames(config: ConfigSource, count: int) -> ConfigSource:
+    return stack([config, parse_source({"num_frames": count}, SOURCE)], SOURCE)
 
 
-def _without(layer: Layer, names: list[str]) -> Layer:
-    return replace(layer, fields={name: value for name, value in layer.fields.items() if name not in names})
+def _without(config: ConfigSource, names: list[str]) -> ConfigSource:
+    return replace(config, fields={name: value for name, value in config.fields.items() if name not in names})
 
 
-def _resolve(service: Service, profile: ModelProfile, layer: Layer, is_sized: bool) -> tuple[Request, Inputs]:
-    limits, path, inputs, in_memory = service.settings.limits, layer.fields.get("vision_path"), Inputs(), None
+def _resolve(service: Service, profile: ModelProfile, config: ConfigSource, is_sized: bool) -> tuple[Request, Inputs]:
+    limits, path, inputs, in_memory = service.settings.limits, config.fields.get("vision_path"), Inputs(), None
     if is_sized and path is not None and media_kind(path) == "image":  # vLLM-Omni stretches it to the size.
-        size = (layer.fields["width"], layer.fields["height"])
+        size = (config.fields["width"], config.fields["height"])
         inputs, in_memory = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)]), "image"
-        layer = _without(layer, ["vision_path"])
-    request = resolve(layer, "http", profile, in_memory)
+        config = _without(config, ["vision_path"])
+    request = resolve(config, "http", profile, in_memory)
     if not request.hints:  # Transfer's length is its control video's, and it is read a frame at a time.
         check_limits(request, limits)
     if path is not None and media_kind(path) == "video" and not request.hints:

@@ -1,4 +1,4 @@
-"""The Python door to replicas. It lies in this layer, as its OpenAI calls are the server's own routes."""
+"""The Python entry point to replicas. It lies in this layer, as its OpenAI calls are the server's own routes."""
 
 import os
 import threading
@@ -9,13 +9,13 @@ from typing import Any, Self
 import torch
 
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.cluster.launch import Hosting, launch
 from cosmos3.cluster.replica import Recipe
 from cosmos3.cluster.session import this_host
 from cosmos3.cluster.trainer import TrainedEngine
 from cosmos3.engine.local import Capacity
+from cosmos3.runtime.placement import Placement
 
 _STARTING = threading.Lock()
 

@@ -62,14 +62,14 @@ class Reply:
         }
 
     def _usage(self, run: Run) -> dict[str, Any]:
-        orders: list[Sequence[Completion]] = [ended.outputs for ended in run.ended.values()]
-        prompt = sum(choices[0].prompt_tokens for choices in orders)
-        written = sum(choice.completion_tokens for choices in orders for choice in choices)
+        jobs: list[Sequence[Completion]] = [ended.outputs for ended in run.ended.values()]
+        prompt = sum(choices[0].prompt_tokens for choices in jobs)
+        written = sum(choice.completion_tokens for choices in jobs for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
-            "prompt_tokens_details": {"cached_tokens": sum(choices[0].cached_tokens for choices in orders)},
+            "prompt_tokens_details": {"cached_tokens": sum(choices[0].cached_tokens for choices in jobs)},
         }
 
 

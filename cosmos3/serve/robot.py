@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from cosmos3.engine.interface import MediaOrder
+from cosmos3.engine.interface import MediaJob
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.pipelines import droid
-from cosmos3.request.layers import parse_layer, stack
+from cosmos3.request.sources import parse_source, stack
 from cosmos3.serve.errors import SOURCE, ApiError
 from cosmos3.serve.rendering import check_limits
 from cosmos3.serve.service import Run, Service
@@ -33,11 +33,11 @@ DIALECTS = {
 def robot_routes(service: Service) -> APIRouter:
     router, settings, seeds = APIRouter(), service.settings, droid.seeds()
 
-    def order_for(observation: dict[str, Any], seed: int) -> MediaOrder:
-        given = stack([parse_layer({"seed": seed}, SOURCE), settings.defaults], SOURCE)
+    def job_for(observation: dict[str, Any], seed: int) -> MediaJob:
+        given = stack([parse_source({"seed": seed}, SOURCE), settings.defaults], SOURCE)
         request, inputs = droid.observe(observation, service.checkpoint, given)
         check_limits(request, settings.limits)
-        return MediaOrder(request, inputs, output="latents", timeout=settings.timeout)
+        return MediaJob(request, inputs, output="latents", timeout=settings.timeout)
 
     async def respond(message: bytes | None, dialect: Dialect) -> Any:
         observation = unpack(message)
@@ -45,10 +45,10 @@ def robot_routes(service: Service) -> APIRouter:
             return {"status": "reset successful"}
         if endpoint != "infer":
             raise InputError(f"endpoint is {endpoint!r:.80}, but must be 'infer' or 'reset'.")
-        order, run = await asyncio.to_thread(order_for, observation, next(seeds)), Run(service.client)
-        await run.place([order])
+        job, run = await asyncio.to_thread(job_for, observation, next(seeds)), Run(service.client)
+        await run.place([job])
         [media] = await run.finish()
-        return dialect.answer(droid.actions(order.request, torch.from_numpy(media.action)))
+        return dialect.answer(droid.actions(job.request, torch.from_numpy(media.action)))
 
     async def converse(socket: WebSocket) -> None:
         dialect = DIALECTS[socket.scope["route"].path]

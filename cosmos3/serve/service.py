@@ -13,7 +13,7 @@ from fastapi import Request
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_file
 from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Ended, Event, Order, Progress
+from cosmos3.engine.interface import Ended, Event, Job, Progress
 from cosmos3.errors import InputError, suggest
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
@@ -66,7 +66,7 @@ class Service:
 
 
 class Run:
-    """Orders in the engine. If `request` is given, they are cancelled when its client goes away."""
+    """Jobs in the engine. If `request` is given, they are cancelled when its client goes away."""
 
     def __init__(self, client: Client, request: Request | None = None) -> None:
         self.client, self.request = client, request
@@ -76,8 +76,8 @@ class Run:
         self._is_cancelled = False
         self._watcher: asyncio.Task[None] | None = None
 
-    async def place(self, orders: Sequence[Order]) -> None:
-        """All of them or none. Checking an order tokenizes and resizes, so it runs off the event loop."""
+    async def place(self, jobs: Sequence[Job]) -> None:
+        """All of them or none. Checking a job tokenizes and resizes, so it runs off the event loop."""
         loop = asyncio.get_running_loop()
 
         def listen(event: Event) -> None:
@@ -85,8 +85,8 @@ class Run:
                 loop.call_soon_threadsafe(self._events.put_nowait, event)
 
         def submit() -> None:
-            for order in orders:
-                self.ids.append(self.client.submit(order, listen))
+            for job in jobs:
+                self.ids.append(self.client.submit(job, listen))
             if self._is_cancelled:
                 self.cancel()
 

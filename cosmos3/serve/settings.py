@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cosmos3.request.layers import Layer
 from cosmos3.request.sampling import DEFAULT_MAX_TOKENS
+from cosmos3.request.sources import ConfigSource
 
 
 @dataclass(frozen=True)
@@ -28,4 +28,4 @@ class Settings:
     allowed_folders: tuple[Path, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)
-    defaults: Layer = field(default_factory=lambda: Layer("the server's defaults"))
+    defaults: ConfigSource = field(default_factory=lambda: ConfigSource("the server's defaults"))

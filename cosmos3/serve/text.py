@@ -7,17 +7,17 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from cosmos3.engine.interface import TextOrder
+from cosmos3.engine.interface import TextJob
 from cosmos3.errors import InputError, collect_warnings
-from cosmos3.request.layers import parse_layer, stack
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sampling import Sampling, parse_sampling
+from cosmos3.request.sources import parse_source, stack
 from cosmos3.serve import neutral
 from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, parse_body
 from cosmos3.serve.calls import call_schema, forced_tools
 from cosmos3.serve.conversation import read_conversation
 from cosmos3.serve.errors import SOURCE, ApiError, bad
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.replies import ChatReply, Reply
 from cosmos3.serve.service import Run, Service, read_json, warnings_header
 from cosmos3.serve.store import Store
@@ -31,10 +31,10 @@ def text_routes(service: Service, store: Store) -> APIRouter:
     ) -> Response:
         body = reply.body
         options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
-        orders = [TextOrder(prompt, sampling, body.n, timeout=settings.timeout, **options) for prompt in prompts]
+        jobs = [TextJob(prompt, sampling, body.n, timeout=settings.timeout, **options) for prompt in prompts]
         run = Run(service.client, request)
         try:
-            await run.place(orders)
+            await run.place(jobs)
         except InputError as error:
             if not str(error).startswith("json_schema"):
                 raise
@@ -61,7 +61,7 @@ def text_routes(service: Service, store: Store) -> APIRouter:
         if forced:
             sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
         with store.new_folder() as folder, collect_warnings(warnings):
-            conversation = await asyncio.to_thread(read_conversation, body, Inbox(settings, folder), warnings)
+            conversation = await asyncio.to_thread(read_conversation, body, Uploads(settings, folder), warnings)
         reply = ChatReply(body, body.model or settings.name, body.logprobs)
         return await answer(request, reply, [conversation], sampling, warnings)
 
@@ -98,7 +98,7 @@ def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Samplin
 
 def _reasoner(service: Service, body: TextBody) -> str | None:
     """Of a policy, text needs only the reasoner's precision."""
-    given = parse_layer({"additional_config": body.extra_params}, SOURCE)
+    given = parse_source({"additional_config": body.extra_params}, SOURCE)
     if "policy" in given.fields:
         resolve(given, "http", service.checkpoint.profile)  # Refuses a policy on dense weights.
     policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")

@@ -13,7 +13,7 @@ from cosmos3.errors import collect_warnings
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.fields import from_form, translate
 from cosmos3.serve.jobs import Jobs
-from cosmos3.serve.media import Inbox
+from cosmos3.serve.media import Uploads
 from cosmos3.serve.rendering import Rendering, plan
 from cosmos3.serve.service import Service, read_json, warnings_header
 from cosmos3.serve.store import Job
@@ -25,10 +25,10 @@ async def receive(
     service: Service, request: Request, sent: dict[str, Any], folder: Path, **options: Any
 ) -> tuple[dict[str, Any], Rendering]:
     """The fields as a job stores them, and what they come to."""
-    inbox, warnings = Inbox(service.settings, folder), list[str]()
+    uploads, warnings = Uploads(service.settings, folder), list[str]()
     with collect_warnings(warnings):
-        fields = {"model": service.settings.name} | await asyncio.to_thread(translate, sent, inbox)
-    rendering = await asyncio.to_thread(plan, service, fields, inbox, warnings, **options)
+        fields = {"model": service.settings.name} | await asyncio.to_thread(translate, sent, uploads)
+    rendering = await asyncio.to_thread(plan, service, fields, uploads, warnings, **options)
     rendering.http = request if "timeout" in options else None  # A job outlives the request that made it.
     return fields, rendering
 

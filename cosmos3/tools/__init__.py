@@ -1,1 +1,1 @@
-"""Whole jobs built on the pipeline: batches, quantizing, comparing, tuning and benchmarks."""
+"""The tools around generation, a folder each, and the measurements that they share."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.load import Model
 from cosmos3.errors import InputError
 from cosmos3.media.pixels import to_bytes
 from cosmos3.pipelines import loop
@@ -16,6 +15,7 @@ from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.request.schema import NO_SPEEDUPS, Request
 from cosmos3.request.types import MAX_STEPS
+from cosmos3.runtime.model import Model
 
 ALL_A16 = Cosmos3MixedPrecisionConfig(first_steps=MAX_STEPS, last_steps=0)
 

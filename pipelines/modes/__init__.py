@@ -1,10 +1,10 @@
 """A mode says what the model reads, which latents are given, and how chunks begin and join. The loop names none."""
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes import action, edit, scene, transfer
 from cosmos3.pipelines.modes.task import Mode, Task
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 MODES = {
     "text2image": Mode(scene.from_text),

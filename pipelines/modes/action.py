@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.media.pixels import Frame, frame_size, repeat_last, stretch
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.canvas import fit_canvas
@@ -15,6 +14,7 @@ from cosmos3.pipelines.modes.task import Frames, Task, given_clip
 from cosmos3.pipelines.prompts import action_texts
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 
 def from_observation(model: Model, request: Request, inputs: Inputs) -> Task:

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from PIL import Image
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.media.pixels import cover, frame_size
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes.task import Task, given_clip, vision_stream
 from cosmos3.pipelines.prompts import scene_texts
 from cosmos3.request.schema import Request
 from cosmos3.request.sizes import edit_size
+from cosmos3.runtime.model import Model
 
 
 def from_image(model: Model, request: Request, inputs: Inputs) -> Task:

@@ -2,13 +2,13 @@
 
 import torch
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.media.pixels import cover, repeat_last, stretch
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes.task import Task, vision_stream
 from cosmos3.pipelines.prompts import scene_texts
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 
 def from_text(model: Model, request: Request, inputs: Inputs) -> Task:

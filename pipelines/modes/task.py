@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.prompts import Texts
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 Frames = Iterator[Tensor]  # Runs of [frames, 3, height, width] in [0, 1]. Nothing is decoded until it is read.
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cosmos3.checkpoint.load import Model
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.footage import mirrored
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes.task import Frames, Task, given_clip, vision_stream
 from cosmos3.pipelines.prompts import transfer_texts
 from cosmos3.request.schema import Request
+from cosmos3.runtime.model import Model
 
 
 def first_chunk(model: Model, request: Request, inputs: Inputs) -> Task:

@@ -12,7 +12,7 @@ from cosmos3.quant.kernels.numbers import INF, indices
 from cosmos3.quant.kernels.rowwise import quantize
 from cosmos3.quant.ops import InputFormat
 
-QUERIES, KEYS = 128, 64  # Per tile. With three stages, heads of 128 fit the 99 KB of the smallest cards.
+QUERIES, KEYS = 128, 64  # Per tile. With three stages, heads of 128 fit the 99 KB of the smallest GPUs.
 MIN_CHANNELS = 32  # Of the INT8 matmul instruction.
 
 

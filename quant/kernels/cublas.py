@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# torch copies the product of NVFP4's tensor scales into one buffer per card, which the matmul then reads.
+# torch copies the product of NVFP4's tensor scales into one buffer per GPU, which the matmul then reads.
 _nvfp4_lock = threading.Lock()
 
 

@@ -1,4 +1,4 @@
-"""Choose between an operation's torch version and its kernel, which must first pass a check on the card at hand."""
+"""Choose between an operation's torch version and its kernel, which must first pass a check on the GPU at hand."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ _warned: set[tuple[torch.device, str]] = set()
 
 
 def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
-    """On a card, run the Triton kernel of the same name in place of `reference`."""
+    """On a GPU, run the Triton kernel of the same name in place of `reference`."""
     op, signature = reference.__name__, inspect.signature(reference)
 
     @functools.wraps(reference)
@@ -39,7 +39,7 @@ def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
 
 def trusted_kernel(op: str, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
     """The Triton kernel of `op`, if it can take these inputs and has passed its check."""
-    if torch.compiler.is_compiling() or not (_on_card(inputs[0]) and inputs[0].numel()) or _needs_gradient(inputs):
+    if torch.compiler.is_compiling() or not (_on_gpu(inputs[0]) and inputs[0].numel()) or _needs_gradient(inputs):
         return None
     variant = Variant.of_call(op, inputs)
     on_their_gpu = torch.cuda.device_of(inputs[0])  # Triton launches on the current GPU, wherever the tensors are.
@@ -53,7 +53,7 @@ def trusted_kernel(op: str, inputs: tuple[Any, ...]) -> Callable[..., Any] | Non
 
 
 def kernel_report(device: torch.device | str) -> dict[str, str]:
-    """What runs each operation on `device`. On a card this compiles and checks every kernel at Nano's sizes."""
+    """What runs each operation on `device`. On a GPU this compiles and checks every kernel at Nano's sizes."""
     device = torch.device(device)
     if device.type != "cuda":
         return dict.fromkeys(HOMES, "torch")
@@ -69,7 +69,7 @@ def kernel_report(device: torch.device | str) -> dict[str, str]:
     return {op: f"torch ({'; '.join(dict.fromkeys(found))})" if found else "triton" for op, found in faults.items()}
 
 
-def _on_card(x: Tensor) -> bool:
+def _on_gpu(x: Tensor) -> bool:
     return x.is_cuda and type(x) is Tensor  # A fake tensor has no memory to hand to a kernel.
 
 

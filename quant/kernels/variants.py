@@ -61,7 +61,7 @@ class Variant(NamedTuple):
 
     @property
     def native_format(self) -> Format | None:
-        """The format that a card must multiply in to run this. Any card can decode any format."""
+        """The format that a GPU must multiply in to run this. Any GPU can decode any format."""
         if self.op == "attention_8bit":
             return Format.INT8
         return self.format if self.op.endswith("quantize") else None

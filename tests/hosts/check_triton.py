@@ -42,8 +42,18 @@ def server(tmp_path_factory, model):
 
     def command(port):
         where = [f"--model-repository={folder / 'models'}", f"--backend-directory={TRITON / 'backends'}"]
-        doors = ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"]
-        return [TRITON / "bin/tritonserver", *where, *doors, "--disable-auto-complete-config"]  # It would import twice.
+        entry_points = [
+            "--http-address=127.0.0.1",
+            f"--http-port={port}",
+            "--allow-grpc=false",
+            "--allow-metrics=false",
+        ]
+        return [
+            TRITON / "bin/tritonserver",
+            *where,
+            *entry_points,
+            "--disable-auto-complete-config",
+        ]  # It would import twice.
 
     # Triton embeds Python, which finds its library by the one and the venv by the other.
     python = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}

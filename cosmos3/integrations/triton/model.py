@@ -10,12 +10,12 @@ import numpy as np
 import triton_python_backend_utils as backend
 
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.integrations.guest import Guest, while_wanted
-from cosmos3.integrations.triton.answers import Values, answer
 from cosmos3.integrations.triton.repository import OPTIONS_FILE, OUTPUTS, read_version
-from cosmos3.request.layers import parse_layer
+from cosmos3.integrations.triton.responses import Values, answer
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
 
@@ -29,7 +29,7 @@ class TritonPythonModel:
         options, loras = read_version(folder)
         assigned = {"CPU": "cpu", "GPU": f"cuda:{args['model_instance_device_id']}"}.get(args["model_instance_kind"])
         placement = Placement.choose(assigned or options.device, options.dtype, options.max_memory, options.compile)
-        settings = Settings(args["model_name"], defaults=parse_layer(options.defaults, OPTIONS_FILE, folder))
+        settings = Settings(args["model_name"], defaults=parse_source(options.defaults, OPTIONS_FILE, folder))
         checkpoint = open_checkpoint(locate(options.model, options.revision))
         self.guest = Guest.start(checkpoint, placement, options.guardrails, settings, loras)
 

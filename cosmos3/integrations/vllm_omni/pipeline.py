@@ -17,7 +17,6 @@ from vllm_omni.diffusion.distributed.utils import get_local_device
 from vllm_omni.errors import OmniClientError
 
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.device import Placement
 from cosmos3.checkpoint.source import locate
 from cosmos3.engine.interface import Media
 from cosmos3.errors import InputError, collect_warnings
@@ -25,8 +24,9 @@ from cosmos3.integrations.guest import Guest, while_wanted
 from cosmos3.integrations.vllm_omni import ARCHITECTURE
 from cosmos3.integrations.vllm_omni.fields import sent_fields, wants_image
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.layers import parse_layer
+from cosmos3.request.sources import parse_source
 from cosmos3.request.types import MAX_FRAMES, MAX_SIDE, MAX_STEPS
+from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.settings import Limits, Settings
 
@@ -47,7 +47,7 @@ class Cosmos3OmniPipeline(nn.Module):
         super().__init__()
         _refuse_host_features(od_config)
         ours = {key: value for key, value in (od_config.additional_config or {}).items() if key.startswith("cosmos3")}
-        defaults = parse_layer({"additional_config": ours, "flow_shift": od_config.flow_shift}, "the server's options")
+        defaults = parse_source({"additional_config": ours, "flow_shift": od_config.flow_shift}, "the server's options")
         settings = Settings(od_config.model, limits=LIMITS, defaults=defaults)
         placement = Placement.choose(get_local_device(), od_config.dtype)
         guardrails = bool((od_config.model_config or {}).get("guardrails", True))

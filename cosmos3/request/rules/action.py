@@ -3,7 +3,7 @@
 from cosmos3.errors import suggest, warn
 from cosmos3.request.documents import json_object
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.rules.draft import Draft
+from cosmos3.request.rules.pending import PendingRequest
 from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, round_up_frames
 from cosmos3.request.schema import Request
 from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
@@ -16,34 +16,34 @@ ACTION_FIELDS = (
 TEMPLATES = ("duration_template", "resolution_template", "inverse_duration_template", "inverse_resolution_template")
 
 
-def resolve_action(draft: Draft) -> None:
-    has_length = _chunk_from_frames(draft)
-    fields, mode, chunk = draft.fields, draft.mode, draft.fields["action_chunk_size"]
-    _resolve_embodiment(draft)
+def resolve_action(pending: PendingRequest) -> None:
+    has_length = _chunk_from_frames(pending)
+    fields, mode, chunk = pending.fields, pending.mode, pending.fields["action_chunk_size"]
+    _resolve_embodiment(pending)
     if chunk % FRAME_STRIDE:
         nearest = chunk + -chunk % FRAME_STRIDE
-        raise draft.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
+        raise pending.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
     if not has_length:
-        _resolve_length(draft, chunk + 1)
+        _resolve_length(pending, chunk + 1)
     if mode == "inverse_dynamics":
-        leave_rate_to(draft, [fields.get("vision_path")])
-    draft.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
-    draft.drop([CLEAN_FRAMES, "condition_video_keep", *TEMPLATES], f"in {mode}")
-    draft.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
+        leave_rate_to(pending, [fields.get("vision_path")])
+    pending.drop(["resolution", "aspect_ratio"], f"in {mode}: the input and image_size set the size")
+    pending.drop([CLEAN_FRAMES, "condition_video_keep", *TEMPLATES], f"in {mode}")
+    pending.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
     if ("height" in fields) != ("width" in fields):
-        draft.drop(["height", "width"], f"in {mode}: the input and image_size set the size")
-    _resolve_canvas(draft)
+        pending.drop(["height", "width"], f"in {mode}: the input and image_size set the size")
+    _resolve_canvas(pending)
     if fields["prompt_format"] != "vllm-omni" and json_object(fields.get("prompt", "")) is not None:
-        source, fix = draft.layer.sources["prompt"], "To use it as the caption, set prompt_format to vllm-omni."
+        source, fix = pending.config.sources["prompt"], "To use it as the caption, set prompt_format to vllm-omni."
         warn(f"{source}: prompt is JSON already, and is wrapped in a caption again. {fix}")
     if mode != "forward_dynamics":
-        draft.drop(["action_path", "actions"], f"in {mode}, which predicts the actions")
+        pending.drop(["action_path", "actions"], f"in {mode}, which predicts the actions")
     elif "actions" in fields and "action_path" in fields:
-        raise draft.error("actions", "and action_path are both set. Keep one.")
+        raise pending.error("actions", "and action_path are both set. Keep one.")
     if "action_stats_path" in fields:
         fields.setdefault("action_normalization", "quantile")
     elif "action_normalization" in fields:
-        raise draft.error("action_normalization", "needs the statistics. Set action_stats_path, or remove it.")
+        raise pending.error("action_normalization", "needs the statistics. Set action_stats_path, or remove it.")
 
 
 def first_window(request: Request) -> Request:
@@ -53,55 +53,59 @@ def first_window(request: Request) -> Request:
     return request.model_copy(update={"num_frames": request.chunk_frames, "max_frames": None})
 
 
-def _resolve_length(draft: Draft, window: int) -> None:
+def _resolve_length(pending: PendingRequest, window: int) -> None:
     """With `max_frames`, the video will decide. A run record holds `num_frames` alone."""
-    fields, asked = draft.fields, draft.given.fields.get("num_frames")
-    if draft.mode != "inverse_dynamics":
+    fields, asked = pending.fields, pending.given.fields.get("num_frames")
+    if pending.mode != "inverse_dynamics":
         if asked not in (None, window):
-            draft.drop(["num_frames"], f"in {draft.mode}, which makes action_chunk_size + 1 frames")
+            pending.drop(["num_frames"], f"in {pending.mode}, which makes action_chunk_size + 1 frames")
     elif asked in (None, 1) or "max_frames" in fields:
         if asked not in (None, window):
-            draft.drop(["num_frames"], "in inverse_dynamics, if it is 1 or max_frames is set")
+            pending.drop(["num_frames"], "in inverse_dynamics, if it is 1 or max_frames is set")
         fields["max_frames"] = min(fields.get("max_frames", MAX_FRAMES), MAX_FRAMES)
     else:
         return
     fields["num_frames"] = window
 
 
-def _chunk_from_frames(draft: Draft) -> bool:
+def _chunk_from_frames(pending: PendingRequest) -> bool:
     """vLLM-Omni's clients may give the length in frames alone. Return whether this one did."""
-    given = draft.given.fields
-    if draft.door != "http" or given.keys() & {"action_chunk_size", "max_frames"} or given.get("num_frames", 1) == 1:
+    given = pending.given.fields
+    if (
+        pending.entry_point != "http"
+        or given.keys() & {"action_chunk_size", "max_frames"}
+        or given.get("num_frames", 1) == 1
+    ):
         return False
-    round_up_frames(draft, "num_frames")
-    draft.fields["action_chunk_size"] = draft.fields["num_frames"] - 1
+    round_up_frames(pending, "num_frames")
+    pending.fields["action_chunk_size"] = pending.fields["num_frames"] - 1
     return True
 
 
-def _resolve_canvas(draft: Draft) -> None:
-    fields, unit = draft.fields, draft.model.pixels_per_latent
+def _resolve_canvas(pending: PendingRequest) -> None:
+    fields, unit = pending.fields, pending.model.pixels_per_latent
     if "height" not in fields:
-        draft.drop(["action_canvas"], "without height and width")
+        pending.drop(["action_canvas"], "without height and width")
     elif fields.get("action_canvas") == "size":
-        draft.drop(["image_size"], "beside a size, which is the canvas")
+        pending.drop(["image_size"], "beside a size, which is the canvas")
         for name in ("height", "width"):
             if (side := max(fields[name] // unit, 1) * unit) != fields[name]:
-                warn(f"{draft.layer.sources[name]}: {name} is rounded to {side}, a multiple of {unit}.")
+                warn(f"{pending.config.sources[name]}: {name} is rounded to {side}, a multiple of {unit}.")
             fields[name] = side
 
 
-def _resolve_embodiment(draft: Draft) -> None:
-    model, name = draft.model, draft.fields.get("domain_name")
+def _resolve_embodiment(pending: PendingRequest) -> None:
+    model, name = pending.model, pending.fields.get("domain_name")
     if name not in EMBODIMENTS:
         choices = suggest(name, EMBODIMENTS)
-        raise draft.error("domain_name", f"is {name!r}, but {draft.mode} needs a known one. {choices}")
+        raise pending.error("domain_name", f"is {name!r}, but {pending.mode} needs a known one. {choices}")
     embodiment = EMBODIMENTS[name]
-    width = draft.fields.setdefault("raw_action_dim", embodiment.width)
+    width = pending.fields.setdefault("raw_action_dim", embodiment.width)
     if embodiment.width is not None and width not in (embodiment.width, embodiment.joint_width):
         layout = f"{embodiment.width} values: {embodiment.layout}"
-        raise draft.error("raw_action_dim", f"is {width}, but a row of {name!r} is {layout}. Remove it.")
+        raise pending.error("raw_action_dim", f"is {width}, but a row of {name!r} is {layout}. Remove it.")
     if embodiment.domain >= model.action_domains or (width or 0) > model.action_dim:
         head = f"action head of {width} columns" if width else "action head"
-        raise draft.error("domain_name", f"is {name!r}, for which {model.name} has no {head}. Change either.")
-    if width is None and draft.mode != "forward_dynamics":
-        raise draft.error("raw_action_dim", f"must be set, as the width of {name!r} depends on the data set.")
+        raise pending.error("domain_name", f"is {name!r}, for which {model.name} has no {head}. Change either.")
+    if width is None and pending.mode != "forward_dynamics":
+        raise pending.error("raw_action_dim", f"must be set, as the width of {name!r} depends on the data set.")

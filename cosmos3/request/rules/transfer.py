@@ -1,9 +1,9 @@
 """Transfer: a clip that follows control videos, and takes its length from them."""
 
 from cosmos3.request.hints import HINTS, Hint
-from cosmos3.request.layers import media_kind
-from cosmos3.request.rules.draft import Draft
+from cosmos3.request.rules.pending import PendingRequest
 from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, resolve_size, round_up_frames
+from cosmos3.request.sources import media_kind
 from cosmos3.request.types import MAX_FRAMES
 
 CHUNK = "num_video_frames_per_chunk"
@@ -15,62 +15,62 @@ TRANSFER_FIELDS = (
 PROVISIONAL_FRAMES = 93
 
 
-def resolve_transfer(draft: Draft, has_input: bool) -> None:
+def resolve_transfer(pending: PendingRequest, has_input: bool) -> None:
     """`has_input`: there is an input video beside the controls."""
-    fields = draft.fields
+    fields = pending.fields
     hints: dict[str, Hint] = {name: fields[name] for name in HINTS if name in fields}
     for name, hint in hints.items():
         if hint.control_path is not None and media_kind(hint.control_path) is None:
-            raise draft.error(name, f"has the control_path {hint.control_path}, which must name a video or an image.")
-    _check_weights(draft, hints)
-    _resolve_shape(draft, has_input)
-    _resolve_length(draft, next(iter(hints.values())).control_path or fields.get("vision_path"))
-    draft.drop([CLEAN_FRAMES, "condition_video_keep"], "in transfer. Set num_first_chunk_conditional_frames")
+            raise pending.error(name, f"has the control_path {hint.control_path}, which must name a video or an image.")
+    _check_weights(pending, hints)
+    _resolve_shape(pending, has_input)
+    _resolve_length(pending, next(iter(hints.values())).control_path or fields.get("vision_path"))
+    pending.drop([CLEAN_FRAMES, "condition_video_keep"], "in transfer. Set num_first_chunk_conditional_frames")
     if not has_input:
         if fields["num_first_chunk_conditional_frames"]:
-            raise draft.error("num_first_chunk_conditional_frames", "needs an input video. Set vision_path.")
-        draft.drop(["show_input"], "without vision_path")
-    leave_rate_to(draft, [fields.get("vision_path"), *(hint.control_path for hint in hints.values())])
+            raise pending.error("num_first_chunk_conditional_frames", "needs an input video. Set vision_path.")
+        pending.drop(["show_input"], "without vision_path")
+    leave_rate_to(pending, [fields.get("vision_path"), *(hint.control_path for hint in hints.values())])
 
 
-def refuse_transfer_fields(draft: Draft) -> None:
+def refuse_transfer_fields(pending: PendingRequest) -> None:
     for name in TRANSFER_FIELDS:
-        if (draft.mode, name) == ("inverse_dynamics", "max_frames"):
+        if (pending.mode, name) == ("inverse_dynamics", "max_frames"):
             continue
-        value = draft.fields.pop(name, None)
-        if name in draft.given.fields and (name, value) != ("control_guidance", 1):  # Every run record holds that.
-            raise draft.error(name, f"belongs to transfer, but no hint is set. Add one of {', '.join(HINTS)}.")
+        value = pending.fields.pop(name, None)
+        if name in pending.given.fields and (name, value) != ("control_guidance", 1):  # Every run record holds that.
+            raise pending.error(name, f"belongs to transfer, but no hint is set. Add one of {', '.join(HINTS)}.")
 
 
-def _check_weights(draft: Draft, hints: dict[str, Hint]) -> None:
+def _check_weights(pending: PendingRequest, hints: dict[str, Hint]) -> None:
     weights, first = {hint.weight for hint in hints.values()}, next(iter(hints))
     if weights == {0}:
-        raise draft.error(first, "has weight 0, and so has every hint. Give one a positive weight.")
+        raise pending.error(first, "has weight 0, and so has every hint. Give one a positive weight.")
     if len(weights) > 1:
-        if draft.given.fields.get("control_attention") == "joint":
-            raise draft.error("control_attention", "is 'joint', which cannot weigh the hints. Use 'weighted'.")
-        draft.fields["control_attention"] = "weighted"
+        if pending.given.fields.get("control_attention") == "joint":
+            raise pending.error("control_attention", "is 'joint', which cannot weigh the hints. Use 'weighted'.")
+        pending.fields["control_attention"] = "weighted"
 
 
-def _resolve_shape(draft: Draft, has_input: bool) -> None:
-    fields = draft.fields
-    if has_input or draft.door == "python" or fields.keys() & {"height", "width"}:
-        draft.drop(["image_size"], "in a transfer whose size is set")
-        resolve_size(draft)
+def _resolve_shape(pending: PendingRequest, has_input: bool) -> None:
+    fields = pending.fields
+    if has_input or pending.entry_point == "python" or fields.keys() & {"height", "width"}:
+        pending.drop(["image_size"], "in a transfer whose size is set")
+        resolve_size(pending)
     else:
-        draft.drop(["aspect_ratio"], "in transfer without vision_path: the first control video sets it")
+        pending.drop(["aspect_ratio"], "in transfer without vision_path: the first control video sets it")
         fields.setdefault("image_size", fields["resolution"])
 
 
-def _resolve_length(draft: Draft, first_control: str | None) -> None:
-    fields, asked = draft.fields, draft.given.fields.get("num_frames")
-    if draft.door != "files":
+def _resolve_length(pending: PendingRequest, first_control: str | None) -> None:
+    fields, asked = pending.fields, pending.given.fields.get("num_frames")
+    if pending.entry_point != "files":
         fields["max_frames"] = min(fields["max_frames"], asked or MAX_FRAMES)
     elif asked != fields["max_frames"]:  # In a run record they are equal.
-        draft.drop(["num_frames"], "in transfer, which is as long as its first control video. Set max_frames")
+        pending.drop(["num_frames"], "in transfer, which is as long as its first control video. Set max_frames")
     fields["max_frames"] = min(fields["max_frames"], MAX_FRAMES)
     if fields["max_frames"] == 1 or media_kind(first_control or "") == "image":
         fields[CHUNK] = 1
     if CHUNK in fields:
-        round_up_frames(draft, CHUNK)
+        round_up_frames(pending, CHUNK)
     fields["num_frames"] = min(fields.get(CHUNK, PROVISIONAL_FRAMES), fields["max_frames"])

@@ -1,0 +1,213 @@
+"""Where a sample's files go, whether they are already there, and writing them."""
+
+import json
+import os
+import shutil
+import traceback
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from cosmos3.batch.corrections import corrections_since
+from cosmos3.batch.planning import Plan
+from cosmos3.errors import InputError, warn
+from cosmos3.media.atomic import atomic, atomic_group, check_writable
+from cosmos3.media.fetch import digest
+from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
+from cosmos3.request.documents import read_mapping
+from cosmos3.request.files import REPORT_KEYS
+from cosmos3.request.schema import Request
+
+OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
+PREDICTS_ACTIONS = ("inverse_dynamics", "policy")
+FileId = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Destination:
+    media: Path
+    record: Path
+    summary: Path | None = None  # The framework's sample_outputs.json.
+    actions: Path | None = None
+    controls: Mapping[str, Path] = field(default_factory=dict)  # By hint.
+
+    @classmethod
+    def of(cls, output: Path, plan: Plan) -> "Destination":
+        """`output` is one media file, or a folder that gets a subfolder for each sample, as in NVIDIA's framework."""
+        request, num_frames = plan.request, plan.record["num_frames"]
+        if not names_a_file(output):
+            folder, suffix = output / request.name, ".jpg" if num_frames == 1 else ".mp4"
+            controls = {hint: folder / f"control_{hint}{suffix}" for hint in request.hints}
+            record, summary = folder / "sample_args.json", folder / "sample_outputs.json"
+            return cls(folder / f"vision{suffix}", record, summary, controls=controls)
+        check_format(output, num_frames, request.enable_sound)
+        actions = output.with_suffix(".action.json") if request.mode in PREDICTS_ACTIONS else None
+        return cls(output, output.with_suffix(".json"), actions=actions)
+
+    @property
+    def paths(self) -> list[Path]:
+        """In the order of writing. A run killed at any point leaves no output without its record."""
+        return list(filter(None, (self.record, self.actions, *self.controls.values(), self.media, self.summary)))
+
+    def job(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Unfinished | None":
+        """What is left to do, if anything. Refuses to write where that would lose something."""
+        stored = _read_record(self.record)
+        faults = corrections_since(stored, plan.record, plan.request) if stored else {}
+        made = self._as_made(stored) if faults else self
+        difference = made._difference(stored, plan, {name for fields in faults.values() for name in fields})
+        is_stale = difference is None and stored["run"].get("input_sha256") != plan.record["run"]["input_sha256"]
+        if difference is None and not is_stale and made._is_complete(stored) and not (faults and overwrite):
+            if faults:
+                wrong = "; ".join(faults)
+                warn(f"{made.media}: was made before a correction: {wrong}. Pass --overwrite to make it again.")
+            return None
+        for path in (self.media, *self.paths):
+            if not file_ids([path]).isdisjoint(inputs):
+                raise InputError(f"{path}: is an input, and would be overwritten. Choose another output with -o.")
+            check_writable(path, overwrite=True)
+        results = [path for path in (self.media, *self.paths) if path.exists() and _read(path, "status") != "error"]
+        if results and difference is not None and not overwrite:
+            raise InputError(f"{results[0]}: exists, and {difference}. Choose another output, or pass --overwrite.")
+        outdated = "its input files changed" if is_stale else "its result has been corrected" if faults else None
+        # The same request may already have been saved in another format, beside the same record.
+        siblings = stored["run"]["output_sha256"] if difference is None and not outdated else {}
+        return Unfinished(plan.request, self, None if overwrite else outdated, siblings)
+
+    def _as_made(self, stored: dict[str, Any]) -> "Destination":
+        """A correction may have turned a still into a clip, which in a folder has another name."""
+        if self.summary is None or stored.get("num_frames") != 1:
+            return self
+        controls = {hint: path.with_suffix(".jpg") for hint, path in self.controls.items()}
+        return replace(self, media=self.media.with_suffix(".jpg"), controls=controls)
+
+    def _difference(self, stored: dict[str, Any], plan: Plan, corrected: Collection[str]) -> str | None:
+        """Why the files here are not this request's. New bytes in its input files do not make another request."""
+        if not stored:
+            return "no run record says what made it"
+        planned, then, now = plan.record, stored["run"], plan.record["run"]
+        moved = then.get("input_sha256") == now["input_sha256"]  # Paths may differ, if they lead to the same bytes.
+        free = (*REPORT_KEYS, *corrected, *(() if moved else plan.from_media))
+        for key in dict.fromkeys([*planned, *stored]):
+            old, new = {key: _field(stored, key)}, {key: planned.get(key)}
+            if key not in free and old != new and not (moved and _without_paths(old) == _without_paths(new)):
+                return f"was made with another {key}"
+        # A record written by another release, or on another device, still matches.
+        for key, noun in (("commit", "checkpoint"), ("dtype", "dtype")):
+            if then.get(key) != now[key]:
+                return f"was made with another {noun}"
+        if now.get("guardrails") and not then.get("guardrails"):
+            return "was made without guardrails"
+        if self.media.is_file() and digest(self.media) != then["output_sha256"].get(self.media.suffix.lower()):
+            return "is not the file that its record describes"
+        return None
+
+    def _is_complete(self, stored: dict[str, Any]) -> bool:
+        if self.summary is not None and _read(self.summary, "args", "run") != stored["run"]:
+            return False
+        return all(path.is_file() for path in self.paths)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    request: Request
+    destination: Destination
+    outdated: str | None  # Why the old result can no longer be made again, and so is set aside.
+    siblings: dict[str, str]
+
+    def write(
+        self, clip: Clip | bytes, controls: Mapping[str, Clip], record: dict[str, Any], content: dict[str, Any]
+    ) -> None:
+        """`clip` may be a file that is encoded already."""
+        to = self.destination
+        clips = {to.media: clip} | {path: controls[hint] for hint, path in to.controls.items()}
+        with atomic_group(to.paths) as scratch:
+            for path, frames in clips.items():
+                with scratch[path].open("wb") as file:
+                    file.write(frames) if isinstance(frames, bytes) else encode(frames, file, path.suffix)
+            digests = self.siblings | {to.media.suffix.lower(): digest(scratch[to.media])}
+            record = record | {"run": record["run"] | {"output_sha256": digests} | content}
+            _dump(record, scratch[to.record])
+            if to.actions is not None:
+                _dump(content["action"], scratch[to.actions])
+            if to.summary is not None:
+                outputs = [{"content": content, "files": [path.name for path in clips]}]
+                _dump(_summary(record, "success", None, None, outputs), scratch[to.summary])
+            if self.outdated:
+                self._set_aside()
+
+    def write_failure(self, message: str, error: BaseException) -> None:
+        """Unless it would replace the summary of an earlier result, which a failure leaves whole."""
+        if (path := self.destination.summary) is not None and not self.destination.media.exists():
+            trace = "".join(traceback.format_exception(error))
+            with suppress(OSError), atomic(path) as scratch:  # The disk itself may be what failed.
+                _dump(_summary(self.request.to_fields(), "error", message, trace, []), scratch)
+
+    def _set_aside(self) -> None:
+        media, record = self.destination.media, self.destination.record
+        if media.is_file():
+            tag = f".old-{digest(record)[:8]}"
+            with atomic(record.with_stem(record.stem + tag)) as scratch:
+                shutil.copyfile(record, scratch)
+            kept = media.replace(media.with_stem(media.stem + tag))
+            warn(f"{self.request.name}: {self.outdated}, so it was made again. The old result is {kept}.")
+
+
+def names_a_file(output: Path) -> bool:
+    return output.suffix.lower() in (*SUFFIXES, *OTHER_MEDIA_SUFFIXES) and not os.path.isdir(output)  # noqa: PTH112
+
+
+def file_ids(paths: Iterable[str | Path]) -> set[FileId]:
+    """Of those that exist. Unlike names, these see through links and letter case."""
+    ids = set()
+    for path in paths:
+        with suppress(OSError, ValueError):
+            status = Path(path).stat()
+            ids.add((status.st_dev, status.st_ino))
+    return ids
+
+
+def _read(path: Path, *keys: str) -> Any:
+    """The value under `keys` in a JSON file; None if either is missing or damaged."""
+    try:
+        return reduce(getitem, keys, read_mapping(path))
+    except (InputError, KeyError, TypeError):
+        return None
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """Empty if there is no record of a finished output."""
+    match record := _read(path):
+        case {"run": {"output_sha256": dict()}}:
+            return record
+    return {}
+
+
+def _field(record: dict[str, Any], key: str) -> Any:
+    """Fields that a later release adds are absent from an older record; their defaults keep its meaning."""
+    if key in record or (info := Request.model_fields.get(key)) is None or info.is_required():
+        return record.get(key)
+    return to_jsonable_python(info.default)
+
+
+def _without_paths(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_paths(inner) for key, inner in value.items() if not key.endswith("_path")}
+
+
+def _summary(
+    args: dict[str, Any], status: str, message: str | None, trace: str | None, outputs: Sequence[Any]
+) -> dict[str, Any]:
+    return {"args": args, "status": status, "message": message, "stack_trace": trace, "outputs": outputs}
+
+
+def _dump(value: Any, path: Path) -> None:
+    # A path that is not valid UTF-8 holds lone surrogates, whose backslash form is also their JSON escape.
+    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,40 @@
+"""What the router keeps about each replica and each job."""
+
+import time
+from dataclasses import dataclass, field
+
+from cosmos3.cluster.affinity import Prefixes
+from cosmos3.cluster.replica import Replica
+from cosmos3.engine.interface import Job
+
+
+@dataclass(eq=False)
+class Member:
+    index: int
+    replica: Replica
+    prefixes: Prefixes = field(default_factory=Prefixes)
+    totals: dict[str, int] = field(default_factory=dict)  # As last seen. They outlive it, as totals only grow.
+    load: int = 0  # Samples, of all its jobs.
+    last_turn: int = -1
+    is_alive: bool = True
+
+
+@dataclass(eq=False)
+class RoutedJob:
+    id: str
+    job: Job
+    prefix: list[bytes]
+    since: float = field(default_factory=time.monotonic)
+    member: Member | None = None  # None while it waits here.
+    is_placing: bool = True  # It is still in the hands of whoever submitted it.
+    is_cancelled: bool = False
+    has_spoken: bool = False  # Some of its text has gone out, which another replica would repeat.
+    losses: int = 0
+
+    @property
+    def weight(self) -> int:
+        return max(self.job.n, 1)
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self.job.timeout is None else self.job.timeout - (time.monotonic() - self.since)

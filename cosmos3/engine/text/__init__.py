@@ -1,0 +1,1 @@
+"""The reasoner as a language model: chat, completions and prompt upsampling."""

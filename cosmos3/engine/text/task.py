@@ -1,0 +1,211 @@
+"""A text job as it runs: the prompt in chunks, once, and then one token of each choice in every step."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cosmos3.engine.admission import Claim, MemoryBudget
+from cosmos3.engine.cache import Chunk, Context, PagedReasoner, text_positions
+from cosmos3.engine.interface import Completion, Conversation, Event, Piece, TextJob, Token
+from cosmos3.engine.pool import BLOCK_TOKENS, blocks_for
+from cosmos3.engine.scheduler import PASS_TOKENS, Task, reportable
+from cosmos3.engine.text.choice import Choice, describe
+from cosmos3.engine.text.language import without_thinking
+from cosmos3.errors import InputError
+from cosmos3.model.lora import Lora
+from cosmos3.quant.precision import A16, NATIVE, Precision
+
+PREFILL_TOKENS = 512  # A long prompt takes several steps, so that others keep streaming.
+
+
+class TextTask(Task):
+    def __init__(
+        self, id: str, job: TextJob, cache: PagedReasoner, budget: MemoryBudget, emit: Callable[[Event], None]
+    ) -> None:
+        super().__init__(id, job.timeout, emit)
+        self.job, self.cache, self.budget, self.language = job, cache, budget, budget.language
+        model, sampling = budget.model, job.sampling
+        policy = model.checkpoint.profile.policy
+        self.precision = NATIVE if policy is not None and (job.reasoner or policy.reasoner) == "native" else A16
+        given = job.prompt
+        if isinstance(given, Conversation) and sampling.json_schema is not None:
+            given = without_thinking(given)
+        self.prompt = self.language.read(given, cache.capacity)
+        self.length = len(self.prompt.tokens)
+        self.limit = self._limit()
+        if max(sampling.logit_bias, default=0) >= model.config.vocab_size:
+            raise InputError(f"logit_bias must name token ids below {model.config.vocab_size}.")
+        guide = None if sampling.json_schema is None else self.language.grammars.guide(sampling.json_schema)
+        assert sampling.seed is not None
+        self.choices = [
+            Choice(self.language, self.prompt.tokens, sampling, sampling.seed + i, self.limit, guide and guide.copy())
+            for i in range(job.n)
+        ]
+        self.scores_prompt = sampling.echo and sampling.logprobs is not None
+        self.claim = self._claim()
+        self.lora: Lora | None = None
+        self.contexts: list[Context] = []  # The prompt's, and once that is read, one for each choice.
+        self.features: list[tuple[Tensor, list[Tensor]]] = []  # Pictures' token indexes, and what goes there.
+        self.echoed: list[Token] = []
+        self.cached_tokens = 0
+
+    @property
+    def unread(self) -> int:
+        return max(self.length - (self.contexts[0].length if self.contexts else 0), 0)
+
+    @property
+    def tokens(self) -> int:
+        return min(self.unread, PREFILL_TOKENS) or sum(not choice.finish_reason for choice in self.choices)
+
+    @property
+    def remaining(self) -> int:
+        steps = self.limit - max(len(choice.tokens) for choice in self.choices)
+        return self.unread + steps * (self.job.n + PASS_TOKENS)
+
+    @property
+    def is_done(self) -> bool:
+        return not self.unread and all(choice.finish_reason for choice in self.choices)
+
+    def may_ride_with(self, leader: Task) -> bool:
+        return isinstance(leader, TextTask)
+
+    def reserve(self) -> bool:
+        blocks = self.length // BLOCK_TOKENS + self.job.n * self._blocks_per_choice
+        if not self.budget.fits(self.claim):
+            return False
+        lora = self.budget.model.lora(self.job.lora_path, self.job.lora_scale)
+        context = self.cache.open(self.prompt.contents, blocks, self.precision, lora, reuse=not self.scores_prompt)
+        if context is not None:
+            self.lora, self.contexts, self.cached_tokens = lora, [context], context.length
+            self.budget.take(self.claim)
+        return context is not None
+
+    def start(self) -> None:
+        unseen = [
+            (vision_input, indexes)
+            for vision_input, indexes in self.prompt.vision_inputs
+            if indexes[-1] >= self.cached_tokens
+        ]
+        self.features = [(indexes, self.language.see(vision_input)) for vision_input, indexes in unseen]
+        if self.job.sampling.echo:
+            plain = self.prompt.tokens[: 1 if self.scores_prompt else None]
+            self.echoed = [describe(self.language, token, None, None) for token in plain]
+
+    @classmethod
+    def advance(cls, batch: Sequence[Self]) -> None:
+        compatible: dict[tuple[Precision, Lora | None], list[Self]] = {}
+        for task in batch:
+            compatible.setdefault((task.precision, task.lora), []).append(task)
+        cache, budget = batch[0].cache, batch[0].budget
+        budget.model.blocks["reasoner"].keep(budget.reasoner_blocks)
+        for (precision, lora), group in compatible.items():
+            chunks = [task._chunks() for task in group]
+            outputs = cache.run([chunk for own in chunks for chunk in own], precision, lora)
+            logits = budget.language.logits(torch.stack([x[-1] for x in outputs]))
+            first = 0
+            for task, own in zip(group, chunks, strict=True):
+                try:
+                    task._accept(own, outputs[first], logits[first : first + len(own)])
+                except Exception as error:
+                    task.error = reportable(error)
+                first += len(own)
+
+    def conclude(self) -> list[Completion]:
+        prompt = (self.length, self.cached_tokens)
+        return [
+            Completion(self._echo + c.text, self.echoed + c.tokens, reason, len(c.tokens), *prompt)
+            for c in self.choices
+            if (reason := c.finish_reason)
+        ]
+
+    def release(self) -> None:
+        for context in self.contexts:
+            self.cache.close(context)
+        self.budget.release(self.claim)
+        self.features = []
+
+    @property
+    def _blocks_per_choice(self) -> int:
+        """Choices share the prompt's full blocks."""
+        return blocks_for(self.length % BLOCK_TOKENS + self.limit)
+
+    @property
+    def _echo(self) -> str:
+        return self.language.tokenizer.decode([token.id for token in self.echoed], skip_special_tokens=False)
+
+    def _limit(self) -> int:
+        asked, blocks = self.job.sampling.max_tokens, self.cache.pool.count - self.length // BLOCK_TOKENS
+        most = blocks // self.job.n * BLOCK_TOKENS - self.length % BLOCK_TOKENS
+        if most < (1 if asked is None else asked):
+            raise InputError(
+                f"max_tokens and the prompt can never fit: the cache holds {self.cache.capacity} tokens, and the "
+                f"prompt's {self.length} leave {max(most, 0)} for each of {self.job.n} choice(s). Ask for less."
+            )
+        return min(most, self.job.sampling.default_max_tokens) if asked is None else asked
+
+    def _claim(self) -> Claim:
+        """Generous bounds, at 4 bytes a value, on one step's activations and logits, and on looking at a picture."""
+        config, rows = self.budget.model.config, min(self.length, PREFILL_TOKENS) + self.job.n
+        values = rows * 6 * (config.intermediate_size + config.hidden_size)
+        values += (self.length + self.limit) * config.num_attention_heads * config.head_dim
+        values += config.vocab_size * (rows if self.scores_prompt else 8 + self.job.n)
+        for vision_input, indexes in self.prompt.vision_inputs:
+            vision = self.language.vision.config
+            patches = len(indexes) * vision_input.patching.merge**2
+            values += 2 * vision_input.pixels.numel() + patches * (2 * vision.intermediate_size + config.hidden_size)
+        claim = self.budget.claim_for_text(4 * values)
+        if claim.alone > self.budget.room:
+            raise InputError(f"The prompt needs {claim.alone / 1e9:.1f} GB, which can never fit. Send less.")
+        return claim
+
+    def _chunks(self) -> list[Chunk]:
+        if self.unread:
+            return [self._prompt_chunk()]
+        clock = int(self.prompt.positions.max())  # Pictures take fewer positions than tokens.
+        return [
+            Chunk(context, self.cache.embed([choice.tokens[-1].id]), text_positions(clock + len(choice.tokens), 1))
+            for choice, context in zip(self.choices, self.contexts, strict=True)
+            if not choice.finish_reason
+        ]
+
+    def _prompt_chunk(self) -> Chunk:
+        start = self.contexts[0].length
+        stop = min(start + PREFILL_TOKENS, self.length)
+        x = self.cache.embed(self.prompt.tokens[start:stop])
+        deep = [torch.zeros_like(x) for _, features in self.features[:1] for _ in features[1:]]
+        for indexes, features in self.features:
+            inside = (start <= indexes) & (indexes < stop)
+            for target, feature in zip((x, *deep), features, strict=True):
+                target[indexes[inside] - start] = feature[inside]
+        return Chunk(self.contexts[0], x, self.prompt.positions[start:stop], deep)
+
+    def _accept(self, chunks: Sequence[Chunk], x: Tensor, logits: Tensor) -> None:
+        """`x` is the output for the first chunk, and `logits` has a row for each."""
+        self.steps += 1
+        was_reading = self.unread > 0
+        if was_reading and self.scores_prompt:
+            following = self.prompt.tokens[len(self.echoed) :]
+            for token, row in zip(following, self.language.logits(x), strict=False):
+                self.echoed.append(describe(self.language, token, row, self.job.sampling.logprobs))
+        for chunk in chunks:
+            self.cache.commit(chunk)
+        if self.unread:
+            return
+        if was_reading:
+            self._fan_out()
+        live = [index for index, choice in enumerate(self.choices) if not choice.finish_reason]
+        for index, row in zip(live, logits.expand(len(live), -1), strict=True):
+            choice = self.choices[index]
+            text = choice.extend(row)
+            self.contexts[index].contents.append(choice.tokens[-1].id)
+            self.emit(Piece(self.id, index, text, choice.tokens[-1:], choice.finish_reason))
+
+    def _fan_out(self) -> None:
+        self.features = []
+        for _ in self.choices[1:]:
+            self.contexts.append(self.cache.fork(self.contexts[0], self._blocks_per_choice))
+        for index, choice in enumerate(self.choices):
+            if self.echoed or choice.finish_reason:
+                self.emit(Piece(self.id, index, self._echo, self.echoed, choice.finish_reason))

@@ -1,0 +1,157 @@
+"""Layers of configuration: each is checked alone, so that an error names its source, and then they are stacked."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import TypeAdapter, ValidationError
+
+from cosmos3.errors import InputError, suggest, warn
+from cosmos3.quant.policy import check_fields, check_mapping
+from cosmos3.quant.tuned import POLICY_KEYS, read_policy
+from cosmos3.request.hints import HINTS, Hint
+from cosmos3.request.pictures import picture_kind
+from cosmos3.request.schema import MEDIA_FIELDS, Request, Shorthand
+
+FIELDS = {name: info for name, info in (Request.model_fields | Shorthand.model_fields).items() if name != "policy"}
+FRAMEWORK_NAMES = {
+    "model_mode": "mode",
+    "num_steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "shift": "flow_shift",
+}
+PATH_FIELDS = (*MEDIA_FIELDS, "prompt_path", "negative_prompt_file", "defaults_file")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".apng")
+WITHOUT_EFFECT = {
+    "output_dir": "the output goes where -o says",
+    "model": "--model chooses the checkpoint",
+    "sigma_max": "it belongs to the EDM sampler, which Cosmos3 checkpoints do not use",
+    "autoregressive": "the checkpoints denoise a whole clip at once",
+}
+REFUSED = {
+    "pickle_file": "loading a pickle can run any code. Give the inputs as fields and media files",
+    "tensors_file": "prepared tensors are not read. Give the inputs as fields and media files",
+}
+# Setting the key in a stronger layer also withdraws these from the weaker ones.
+SUPERSEDES = {
+    "resolution": ("height", "width"),
+    "prompt_path": ("prompt",),
+    "negative_prompt_file": ("negative_prompt",),
+    "actions": ("action_path",),
+    "action_path": ("actions",),
+}
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    """Checked fields under their own names, and the source that gave each."""
+
+    source: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def paths(self) -> list[str]:
+        controls = [hint.control_path for hint in self.fields.values() if isinstance(hint, Hint) and hint.control_path]
+        return [self.fields[name] for name in PATH_FIELDS if name in self.fields] + controls
+
+    def error(self, name: str, problem: str) -> InputError:
+        return InputError(f"{self.sources.get(name, self.source)}: {name} {problem}")
+
+
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def media_kind(location: str) -> str | None:
+    """A picture file that is here is told by its content, and all else by its name."""
+    named = kind_by_name(location)
+    return (named and os.path.isfile(location) and picture_kind(location)) or named  # noqa: PTH113
+
+
+def kind_by_name(location: str) -> str | None:
+    suffix = PurePosixPath(urlsplit(location).path if is_url(location) else location).suffix.lower()
+    return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
+
+
+def parse_source(given: Mapping[str, Any], source: str, folder: Path = Path()) -> ConfigSource:
+    """Check `given`, whose relative paths start at `folder`. A null leaves its field unset."""
+    given = {key: value for key, value in given.items() if value is not None or key in POLICY_KEYS}
+    try:
+        fields = _take_policy(given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source}: {error}") from None
+    for key, value in given.items():
+        name = FRAMEWORK_NAMES.get(key, key)
+        if key in REFUSED:
+            raise InputError(f"{source}: {key} is refused: {REFUSED[key]}.")
+        if key in WITHOUT_EFFECT:
+            if value:
+                warn(f"{source}: {key} has no effect: {WITHOUT_EFFECT[key]}.")
+            continue
+        if name not in FIELDS:
+            known = [*FIELDS, *FRAMEWORK_NAMES, *POLICY_KEYS, "additional_config"]
+            raise InputError(f"{source}: unknown field {key!r}. {suggest(key, known)}")
+        if name != key and name in given:
+            raise InputError(f"{source}: {key} and {name} are two names of one field. Keep one.")
+        value = _validate(name, os.fspath(value) if isinstance(value, Path) else value, f"{source}: {key}")
+        if isinstance(value, Hint) and value.control_path is not None:
+            value = value.model_copy(update={"control_path": _located(value.control_path, folder)})
+        fields[name] = _located(value, folder) if name in PATH_FIELDS else value
+    return ConfigSource(source, fields, dict.fromkeys(fields, source))
+
+
+def stack(configs: Iterable[ConfigSource], source: str) -> ConfigSource:
+    """Merge layers, weakest first. A field is replaced whole, and so is a policy; a hint is amended key by key."""
+    fields: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for config in configs:
+        for name in config.fields.keys() & SUPERSEDES.keys():
+            fields = {key: value for key, value in fields.items() if key not in SUPERSEDES[name]}
+        for name, value in config.fields.items():
+            is_amended = isinstance(value, Hint) and name in fields
+            fields[name] = fields[name].model_copy(update=value.model_dump(exclude_unset=True)) if is_amended else value
+        sources |= config.sources
+    return ConfigSource(source, fields, sources)
+
+
+def _located(location: str, folder: Path) -> str:
+    return location if is_url(location) else os.path.normpath(folder.absolute() / location)
+
+
+def _take_policy(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove the policy from `given`, where it lies at the top or under `additional_config`."""
+    nested = check_mapping(given.pop("additional_config", {}), "additional_config")
+    check_fields(nested, POLICY_KEYS, "additional_config")
+    top = {key: given.pop(key) for key in POLICY_KEYS if key in given}
+    if twice := top.keys() & nested.keys():
+        raise ValueError(f"{twice.pop()} is set both at the top level and under additional_config. Keep one.")
+    policy = read_policy({**top, **nested})
+    return {} if policy is None else {"policy": policy}
+
+
+@functools.cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    info = FIELDS[name]
+    return TypeAdapter(Annotated[(info.annotation, *info.metadata, None)])  # type: ignore[arg-type]
+
+
+def _validate(name: str, value: Any, where: str) -> Any:
+    try:
+        return _adapter(name).validate_python(value)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if name in HINTS and fault["loc"]:
+            where, value = f"{where}.{fault['loc'][0]}", fault["input"]
+            problem = "this hint has no such key. Remove it" if fault["type"] == "extra_forbidden" else problem
+        elif name in ("actions", "action_state"):
+            problem = "must be an array of rows of finite numbers"
+        raise InputError(f"{where} is {value!r:.80}: {problem}.") from None

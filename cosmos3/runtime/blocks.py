@@ -1,0 +1,70 @@
+"""The blocks of one tower, of which any number may stay on the device."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from cosmos3.model.block import Block
+
+
+class Blocks:
+    """Iterates over a tower. A block that does not stay is loaded while the one before it runs, and then dropped."""
+
+    def __init__(self, count: int, load: Callable[[int], Block], device: torch.device) -> None:
+        self.count, self.load, self.device = count, load, device
+        self._resident: dict[int, Block] = {}
+        self._limit = 0
+
+    def resident(self) -> list[Block]:
+        """The whole tower if all of it is on the device, else nothing."""
+        resident = self._resident
+        return [resident[index] for index in range(self.count)] if len(resident) == self.count else []
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    def keep(self, limit: int) -> None:
+        """Let the first `limit` blocks stay once they are loaded, and drop the others now."""
+        self._limit = limit
+        self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
+
+    def __iter__(self) -> Iterator[Block]:
+        if resident := self.resident():
+            yield from resident
+            return
+        with ThreadPoolExecutor(1) as loader:
+            upcoming: Future[Block] = loader.submit(self._prefetch, 0)
+            for index in range(self.count):
+                block = upcoming.result()
+                if index + 1 < self.count:
+                    upcoming = loader.submit(self._prefetch, index + 1)
+                if self.device.type == "cuda":
+                    # Its memory belongs to the copying stream, which would otherwise reuse it under running kernels.
+                    for tensor in block.buffers():
+                        tensor.record_stream(torch.cuda.current_stream(self.device))
+                yield block
+                if self.device.type == "cuda" and index not in self._resident:
+                    # Without this the host would run ahead of the GPU, and load every block.
+                    torch.cuda.current_stream(self.device).synchronize()
+
+    def _get(self, index: int) -> Block:
+        if (block := self._resident.get(index)) is None:
+            block = self.load(index)
+            if index < self._limit:
+                self._resident[index] = block
+        return block
+
+    def _prefetch(self, index: int) -> Block:
+        if self.device.type != "cuda":
+            return self._get(index)
+        with torch.cuda.stream(self._copying):
+            block = self._get(index)
+        self._copying.synchronize()
+        return block
+
+    @functools.cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)

@@ -1,0 +1,65 @@
+"""Everything that a run needs, loaded."""
+
+import functools
+
+import torch
+from diffusers import AutoencoderKLWan
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.lora import load_lora, lora_stamp
+from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.tokenizer import Tokenizer
+from cosmos3.checkpoint.weights import Weights
+from cosmos3.model.compiled import CompiledGenerator
+from cosmos3.model.generator import Generator
+from cosmos3.model.graphs import GraphedGenerator
+from cosmos3.model.lora import Lora
+from cosmos3.model.reasoner import Reasoner
+from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.runtime.blocks import Blocks
+from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component
+from cosmos3.runtime.distributed import spread_generator
+from cosmos3.runtime.placement import Placement
+
+MAX_LORAS = 8  # Kept on the device between requests.
+
+
+class Model:
+    """Blocks reach the device as a memory plan allows; see `Blocks.keep`.
+
+    With a parallel layout, make it on rank 0. It holds that rank's part of the generator, and all else.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, weights: Weights | None = None) -> None:
+        self.checkpoint, self.placement, self.config = checkpoint, placement, checkpoint.model
+        source, device, dtype = checkpoint.source, placement.device, placement.dtype
+        check_layout(placement.layout, self.config)
+        self.weights = weights or Weights(checkpoint)
+        self.tokenizer = Tokenizer(source)
+        vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
+        self.video = VideoCodec(vae.to(device))
+        self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
+        load = functools.partial(self.weights.block, device=device, dtype=dtype)
+        self.blocks = {
+            tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device) for tower in TOWERS
+        }
+        self.reasoner = Reasoner(self.config, self.weights.embedding(), self.blocks["reasoner"], device, dtype)
+        self.generator: Generator
+        if placement.layout.ranks > 1:
+            self.generator = spread = spread_generator(checkpoint, self.weights, placement)
+            self.blocks["generator"] = spread.blocks
+        else:
+            generator = CompiledGenerator if placement.compile else GraphedGenerator
+            blocks = self.blocks["generator"]
+            self.generator = generator(self.config, self.weights.heads(device, dtype), blocks, resident=blocks.resident)
+        heads = self.generator.heads
+        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
+
+    def lora(self, path: str | None, scale: float) -> Lora | None:
+        """The same object for the same adapter while its files are unchanged, so that requests can share passes."""
+        return None if path is None else self._loras(path, scale, lora_stamp(path))
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement.device

@@ -1,0 +1,93 @@
+"""Where a model runs, in which dtype, and within how much memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import torch
+
+from cosmos3.errors import InputError, suggest
+from cosmos3.parallel.layout import Layout
+from cosmos3.quant.formats import cpu_has_fast_bfloat16
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+UNITS = {"": 1, "B": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for suffix, base in (("", 1000), ("B", 1000), ("IB", 1024))
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    max_memory: int | None = None
+    compile: bool = False
+    layout: Layout = field(default_factory=Layout)  # With several ranks, `device` and `max_memory` are each one's.
+
+    @classmethod
+    def choose(
+        cls,
+        device: str | int | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        max_memory: str | int | None = None,
+        compile: bool = False,
+        parallel: str | Mapping[str, int] | Layout | None = None,
+    ) -> Placement:
+        """By default: bfloat16 on the GPU if there is one, else float32 on the CPU."""
+        if device in (None, "auto"):
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        spelled = f"cuda:{device}" if isinstance(device, int) else str(device)
+        if not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", spelled):  # torch's index is one byte, and wraps around.
+            raise InputError(f"device is {str(device)!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
+        chosen = torch.device(spelled)
+        name = str(dtype or ("float32" if chosen.type == "cpu" else "bfloat16")).removeprefix("torch.").lower()
+        if name not in DTYPES:
+            raise InputError(f"dtype is {name!r}. {suggest(name, DTYPES)}")
+        if (layout := Layout.parse(parallel)).ranks > 1 and compile:
+            raise InputError("compile and parallel do not work together. Keep one.")
+        return cls(chosen, DTYPES[name], None if max_memory is None else parse_bytes(max_memory), compile, layout)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def codec_dtype(self) -> torch.dtype:
+        """16-bit convolutions crawl on a processor without instructions for them."""
+        slow = self.device.type == "cpu" and not (self.dtype == torch.bfloat16 and cpu_has_fast_bfloat16())
+        return torch.float32 if slow else self.dtype
+
+    @property
+    def is_present(self) -> bool:
+        return self.device.type == "cpu" or (self.device.index or 0) < torch.cuda.device_count()
+
+    def require_present(self) -> None:
+        if not self.is_present:
+            raise InputError(f"device is '{self.device}', but torch sees no such GPU. Use device 'cpu'.")
+
+    def budget(self) -> int | None:
+        """The bytes that a run may use; None for a GPU that is not here and whose size was not given."""
+        if not self.is_present:
+            return self.max_memory
+        if self.device.type == "cuda":
+            capacity = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        else:
+            capacity = psutil.virtual_memory().total
+            with suppress(OSError, ValueError):  # A container's limit, where there is one.
+                capacity = min(capacity, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+            capacity //= self.layout.ranks  # They may all be on this host.
+        return min(capacity, self.max_memory or capacity)
+
+
+def parse_bytes(size: str | int) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
+    if not match or match[2] not in UNITS or float(match[1]) * UNITS[match[2]] < 1:
+        raise InputError(f"max_memory is {size!r}. Give a number of bytes, or a size such as '16GB' or '24GiB'.")
+    return int(float(match[1]) * UNITS[match[2]])

@@ -1,0 +1,133 @@
+"""Timing engines on one request. Each runs in a fresh process, so that its peak memory is its own."""
+
+import json
+import multiprocessing
+import re
+import resource
+import statistics
+import sys
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cosmos3.errors import GenerationError
+from cosmos3.pipelines.skipping import SKIPPED
+from cosmos3.runtime.placement import Placement
+from cosmos3.tools.metrics import relative_l2
+
+SERVER_TIMEOUT_SECONDS = 3600
+# vLLM-Omni reads these from `extra_params`, and ignores them in the form.
+SERVER_EXTRAS = {
+    "use_system_prompt": "use_system_prompt",
+    "add_duration_template": "use_duration_template",
+    "add_resolution_template": "use_resolution_template",
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    engine: str
+    total: float  # Seconds for the call, without loading.
+    peak_bytes: int | None
+    stages: dict[str, float] = field(default_factory=dict)
+    latents: np.ndarray | None = None
+    passes: int | None = None  # Of the generator's blocks.
+
+    def figures(self, ours: "Timing") -> dict[str, Any]:
+        distance = None
+        if self.latents is not None and ours.latents is not None and self is not ours:
+            distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
+        figures = {"engine": self.engine, "seconds": self.total, "times_ours": self.total / ours.total}
+        figures |= {"passes": self.passes}
+        return figures | {"peak_bytes": self.peak_bytes, "stages": self.stages, "latents_differ_by": distance}
+
+
+def time_engine(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
+    """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that it takes, and a `seed`.
+
+    For diffusers, `sea_cache` in it holds the fields of a `SeaCacheConfig`.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_time_here, engine, model, revision, placement, call).result()
+        except (RuntimeError, OSError, TypeError) as error:
+            raise GenerationError(f"{engine} failed: {error}") from None
+
+
+def time_server(url: str, call: dict[str, Any]) -> Timing:
+    """A running vLLM-Omni server, through its synchronous video route. The time includes encoding the MP4."""
+    form = {key: value for key, value in call.items() if key not in SERVER_EXTRAS}
+    extras = {theirs: call[ours] for ours, theirs in SERVER_EXTRAS.items() if ours in call}
+    data, start = urllib.parse.urlencode(form | {"extra_params": json.dumps(extras)}).encode(), time.perf_counter()
+    try:
+        with urllib.request.urlopen(f"{url.rstrip('/')}/v1/videos/sync", data, SERVER_TIMEOUT_SECONDS) as response:
+            response.read()
+    except urllib.error.HTTPError as error:
+        raise GenerationError(f"{url} failed: {error}: {error.read(500).decode(errors='replace')}") from None
+    except OSError as error:
+        raise GenerationError(f"{url} failed: {error}") from None
+    seconds, stages = time.perf_counter() - start, json.loads(response.headers.get("X-Stage-Durations", "{}"))
+    stages = {name.removesuffix("_ms"): value / (1000 if name.endswith("_ms") else 1) for name, value in stages.items()}
+    return Timing(url, seconds, int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None, stages)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Of this process: what torch reserved on a GPU, or the resident size, mapped files included."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    # Linux's `ru_maxrss` starts from the parent's size, so it is only the fallback.
+    if sys.platform == "linux" and (match := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        return int(match[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _time_here(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
+    def now() -> float:
+        if placement.device.type == "cuda":
+            torch.cuda.synchronize(placement.device)
+        return time.perf_counter()
+
+    options: dict[str, Any] = {"revision": revision, "dtype": placement.dtype, "enable_safety_checker": False}
+    if engine == "cosmos3":
+        from cosmos3.api.pipeline import Cosmos3Pipeline as Pipeline
+
+        options |= {"device": placement.device, "max_memory": placement.max_memory, "compile": placement.compile}
+    else:
+        from diffusers import Cosmos3OmniPipeline as Pipeline  # type: ignore[no-redef]
+
+    began = now()
+    pipe = Pipeline.from_pretrained(model, **options).to(placement.device)
+    pipe.set_progress_bar_config(disable=None, desc=engine, leave=False)
+    passes: list[int] = []  # The step of each of diffusers' passes.
+    if engine == "diffusers":
+        pipe.transformer.layers[0].register_forward_hook(lambda *_: passes.append(len(times) - 1))
+        if cache := call.pop("sea_cache", None):
+            from diffusers import SeaCacheConfig  # Older releases lack it.
+
+            pipe.transformer.enable_cache(SeaCacheConfig(**cache))
+    times, last = [now()], {}
+
+    def mark(_pipe: object, _index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
+        times.append(now())
+        last.update(tensors)
+        return {}
+
+    generator = torch.Generator().manual_seed(call.pop("seed"))
+    output = pipe(**call, generator=generator, callback_on_step_end=mark)
+    end, steps = now(), [after - before for before, after in pairwise(times)]
+    ran = set(passes) or {index for index, label in enumerate(output.precision_trace) if label != SKIPPED}
+    computed = [steps[index] for index in sorted(ran)]
+    step = statistics.median(computed[1:] or computed)
+    # Neither engine reports where its first step begins, so a typical step is taken off.
+    stages = {"load": times[0] - began, "prepare": max(steps[0] - step, 0), "step": step, "decode": end - times[-1]}
+    count = len(passes) or output.record["run"]["passes"]
+    return Timing(engine, end - times[0], peak_bytes(placement.device), stages, last["latents"].cpu().numpy(), count)

@@ -1,0 +1,1 @@
+"""`cosmos3 doctor`."""
