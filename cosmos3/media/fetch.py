@@ -7,7 +7,9 @@ import os
 import tempfile
 import time
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO, Any
 from urllib.parse import quote
 
 from cosmos3.errors import InputError
@@ -17,6 +19,7 @@ MAX_DOWNLOAD_BYTES = 512 * 2**20
 MAX_DOWNLOAD_SECONDS = 120.0
 MAX_SILENCE_SECONDS = 20.0
 HEADERS = {"User-Agent": "cosmos3"}  # Many hosts refuse urllib's own.
+FAILURES = (OSError, ValueError, http.client.HTTPException)  # Of `open_url` and `save`.
 
 
 def local_file(location: str) -> Path:
@@ -33,6 +36,33 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def open_url(url: str, check: Callable[[str], None] = lambda url: None) -> IO[bytes]:
+    """`check` may refuse the address, and each one that it redirects to, before any contact."""
+
+    class Redirects(urllib.request.HTTPRedirectHandler):
+        def redirect_request(self, *request: Any) -> urllib.request.Request | None:
+            check(request[-1])
+            return super().redirect_request(*request)
+
+    check(url)
+    address = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers=HEADERS)
+    return urllib.request.build_opener(Redirects).open(address, timeout=MAX_SILENCE_SECONDS)
+
+
+def save(stream: IO[bytes], path: Path, limit: int) -> bool:
+    """Copy and close a stream. False if it holds more than `limit` bytes."""
+    deadline, read = time.monotonic() + MAX_DOWNLOAD_SECONDS, getattr(stream, "read1", stream.read)
+    with stream, path.open("wb") as file:
+        while file.tell() + (promised := getattr(stream, "length", 0) or 0) <= limit:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it takes over {MAX_DOWNLOAD_SECONDS:.0f} seconds")
+            if not file.write(read(2**20)):
+                if promised:
+                    raise ValueError("the connection closed early")
+                return True
+    return False
+
+
 @functools.cache
 def _downloads() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="cosmos3-")
@@ -41,19 +71,10 @@ def _downloads() -> tempfile.TemporaryDirectory[str]:
 @functools.cache
 def _download(url: str) -> Path:
     path = Path(_downloads().name) / hashlib.sha256(url.encode()).hexdigest()
-    deadline = time.monotonic() + MAX_DOWNLOAD_SECONDS
     try:
-        address = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers=HEADERS)
-        with urllib.request.urlopen(address, timeout=MAX_SILENCE_SECONDS) as response, path.open("wb") as file:
-            while (size := file.tell() + (response.length or 0)) <= MAX_DOWNLOAD_BYTES and (data := response.read1()):
-                file.write(data)
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"it takes over {MAX_DOWNLOAD_SECONDS:.0f} seconds")
-            if size > MAX_DOWNLOAD_BYTES:
-                raise ValueError(f"it is larger than {MAX_DOWNLOAD_BYTES // 2**20} MiB")
-            if response.length:
-                raise ValueError("the connection closed early")
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        if not save(open_url(url), path, MAX_DOWNLOAD_BYTES):
+            raise ValueError(f"it is larger than {MAX_DOWNLOAD_BYTES // 2**20} MiB")
+    except FAILURES as error:
         path.unlink(missing_ok=True)
         raise InputError(f"{url}: cannot be downloaded ({error}). Save it yourself, and give its path.") from None
     return path

@@ -1,10 +1,8 @@
 """The only way by which a request's media reaches the server: sent with it, or from where the operator allowed."""
 
 import base64
-import http.client
 import io
 import re
-import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 
 from cosmos3.errors import InputError
-from cosmos3.media.fetch import MAX_DOWNLOAD_SECONDS, MAX_SILENCE_SECONDS
+from cosmos3.media.fetch import FAILURES, open_url, save
 from cosmos3.request.sources import is_url
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
@@ -32,16 +30,10 @@ class Uploads:
     def take(self, source: Any, param: str, name: str | None = None, suffix: str | None = None) -> str:
         """Copy an upload, a data URL, a URL or a path into the folder, and return the copy's name."""
         path, limit = self.folder / (name or param), self.settings.limits.body_bytes
-        deadline = time.monotonic() + MAX_DOWNLOAD_SECONDS
         try:
-            with self._open(source, param) as stream, path.open("wb") as file:
-                while data := getattr(stream, "read1", stream.read)(2**20):
-                    if file.tell() + len(data) > limit:
-                        raise ApiError(413, f"{param} is over the limit of {limit:,} bytes.", param)
-                    if time.monotonic() > deadline:
-                        raise bad(param, f"takes over {MAX_DOWNLOAD_SECONDS:.0f} seconds to read. Upload it.")
-                    file.write(data)
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            if not save(self._open(source, param), path, limit):
+                raise ApiError(413, f"{param} is over the limit of {limit:,} bytes.", param)
+        except FAILURES as error:
             raise bad(param, f"cannot be read ({getattr(error, 'strerror', None) or error}).") from None
         with path.open("rb") as file:
             head = file.read(12)
@@ -74,8 +66,7 @@ class Uploads:
                 raise bad(param, "must be a data URL in base64.")
             return io.BytesIO(base64.b64decode(data))
         if is_url(source):
-            self._check_host(source, param)
-            return urllib.request.build_opener(_Redirects(self, param)).open(source, timeout=MAX_SILENCE_SECONDS)
+            return open_url(source, lambda url: self._check_host(url, param))
         local = urllib.request.url2pathname(urlsplit(source).path) if source.startswith("file:") else source
         path = Path(local).resolve()  # Through links and `..`, before the comparison.
         if not any(path.is_relative_to(folder.resolve()) for folder in self.settings.allowed_folders):
@@ -86,15 +77,7 @@ class Uploads:
 
     def _check_host(self, url: str, param: str) -> None:
         parts, allowed = urlsplit(url), {host.lower() for host in self.settings.allowed_hosts}
-        plain = is_url(url) and "@" not in parts.netloc  # Parsers disagree on where a host after `@` begins.
+        # Parsers disagree on the host where there is an `@`, or a port that is no number, for which `port` raises.
+        plain = is_url(url) and "@" not in parts.netloc and parts.port != 0
         if not plain or allowed.isdisjoint((parts.hostname, parts.netloc.lower())):
             raise bad(param, "is on a host that is not in --allowed-media-domains. Upload the file.")
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    def __init__(self, uploads: Uploads, param: str) -> None:
-        self.uploads, self.param = uploads, param
-
-    def redirect_request(self, *request: Any) -> urllib.request.Request | None:
-        self.uploads._check_host(request[-1], self.param)
-        return super().redirect_request(*request)
