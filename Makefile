@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 # A machine that already has torch for its GPU needs no venv for `gpu-check`.
 GPU_PYTHON ?= $(shell for p in $(BIN)/python $(PYTHON); do $$p -c 'import torch' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install demo test lint gpu-check test-vllm-omni test-triton
+.PHONY: install demo test test-quick lint gpu-check test-vllm-omni test-triton
 
 install: $(VENV)/.installed
 
@@ -25,6 +25,12 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+# The loop, the model and the requests, against diffusers. About a minute.
+QUICK := parity skipping policy request documents linear
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/test_%.py)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -30,7 +30,12 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def sol(q: Tensor, k: Tensor, v: Tensor, tau: float = sparse.TAU) -> tuple[Tensor, Tensor]:
     """The result, and which blocks were kept."""
     kept = []
-    with mock.patch.object(sparse, "attend_to_kept", lambda *args: kept.append(args[3]) or attend_to_kept(*args)):
+
+    def watched(*args: Any) -> tuple[Tensor, Tensor]:
+        kept.append(args[3])
+        return attend_to_kept(*args)
+
+    with mock.patch.object(sparse, "attend_to_kept", watched):
         return sparse.sparse_attention_(q.clone(), k, v, tau=tau), torch.cat(kept)
 
 
@@ -43,17 +48,18 @@ def seconds(attend: Callable[..., Tensor], qkv: list[Tensor]) -> float:
 def speed(tokens: int, kv_heads: int) -> None:
     device = Placement.choose().device
     sizes = (tokens, GROUP * kv_heads), (PROMPT + tokens, kv_heads), (PROMPT + tokens, kv_heads)
-    ways = [attention, *(partial(lambda tau, *qkv: sol(*qkv, tau)[0], tau) for tau in TAUS)]
+    ways: list[Callable[..., Tensor]] = [attention]
+    ways += [partial(lambda tau, q, k, v: sol(q, k, v, tau)[0], tau) for tau in TAUS]
     for dtype in (torch.float32, torch.bfloat16):
-        qkv = [torch.randn(*size, HEAD_DIM).to(device, dtype) for size in sizes]
-        shares = [sol(*qkv, tau)[1].float().mean() for tau in TAUS]
+        q, k, v = qkv = [torch.randn(*size, HEAD_DIM).to(device, dtype) for size in sizes]
+        shares = [sol(q, k, v, tau)[1].float().mean() for tau in TAUS]
         dense, *ours = map(min, zip(*([seconds(way, qkv) for way in ways] for _ in range(2)), strict=True))
         for share, taken in zip(shares, ours, strict=True):
             print(f"{dtype}, {share:.0%} kept: {taken:.3f} s, SDPA {dense:.3f} s: {dense / taken:.1f}x", flush=True)
 
 
 def only(kept: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    out, _ = attend_to_kept(*(in_blocks(x, x.dtype) for x in (q, k, v)), kept, len(k))
+    out, _ = attend_to_kept(in_blocks(q, q.dtype), in_blocks(k, k.dtype), in_blocks(v, v.dtype), kept, len(k))
     return out.flatten(1, 2)[:, : len(q)].transpose(0, 1)
 
 
@@ -105,4 +111,4 @@ if __name__ == "__main__":
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)")
     torch.manual_seed(0)
     with torch.no_grad():
-        {"speed": speed, "error": error}[options.pop("case")](**options)
+        speed(**options) if options.pop("case") == "speed" else error(**options)

@@ -118,7 +118,7 @@ class Ours:
     def shorten(self, shortcuts: Shortcuts, patches: ExitStack) -> None:
         run_blocks, decode = self.model.generator.run_blocks, self.model.video.decode
 
-        def run_each_kind_once(x: Tensor, rope: Any, contexts: Any, plan: Hashable, *rest: Any) -> Tensor:
+        def run_each_kind_once(x: Tensor, rope: Any, contexts: Any, plan: Any, *rest: Any) -> Tensor:
             return shortcuts.run((len(x), plan), lambda: run_blocks(x, rope, contexts, plan, *rest), x)
 
         def decode_the_start(latents: Tensor, tile: int | None) -> Iterator[Tensor]:

@@ -6,6 +6,7 @@ kernels and of graphs, are left out, and so is the host code of cuBLAS and cuDNN
 
 import time
 from types import SimpleNamespace
+from typing import Any, no_type_check
 
 import torch
 import torch.nn.functional as F
@@ -30,14 +31,15 @@ CPU, CONFIG = torch.device("cpu"), ModelConfig(32, 64, 36, 2, 1, 16)
 class Replaying(GraphedGenerator):
     captured = None
 
-    def run_blocks(self, x, rope, contexts, plan, *_):
+    def run_blocks(self, x: Any, rope: Any, contexts: Any, plan: PassPlan, *_: Any) -> torch.Tensor:
         if self.captured is None:
             buffers = Buffers(*(buffer[: len(x)] for buffer in Buffers.of(CONFIG, x, rope)))
-            graphs = [SimpleNamespace(replay=lambda: None)] * (CONFIG.num_hidden_layers + 1)
+            graphs: Any = [SimpleNamespace(replay=lambda: None)] * (CONFIG.num_hidden_layers + 1)
             self.captured = CapturedPass(buffers, graphs, 0)
         return self._replay(self.captured, x, rope, contexts, plan)
 
 
+@no_type_check  # It replaces parts of torch and triton.
 def take_the_gpus_path() -> None:
     h100, launch = GPUTarget("cuda", 90, 32), jit.JITFunction.run
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: h100}

@@ -90,7 +90,8 @@ class Clip:
 class Projection:
     def __init__(self, config: ModelConfig, vae: dict[str, Any]) -> None:
         self.config, self.vae = config, vae
-        self._pass, self._reading, self._decoding = map(functools.cache, (self._pass, self._reading, self._decoding))
+        for name in ("_pass", "_reading", "_decoding"):
+            setattr(self, name, functools.cache(getattr(self, name)))
 
     def clip(self, settings: Settings) -> Clip:
         fields = BASE | CLIP | settings

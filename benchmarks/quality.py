@@ -55,7 +55,7 @@ def denoise(model: Model, samples: Path, takes: int, fields: ConfigSource) -> It
     first = resolve_samples(
         load_samples([str(samples)]), Overrides(ConfigSource("none"), fields), model.checkpoint.profile
     )
-    requests = [each.model_copy(update={"seed": each.seed + 100 * take}) for take in range(takes) for each in first]
+    requests = [one.model_copy(update={"seed": (one.seed or 0) + 100 * n}) for n in range(takes) for one in first]
     for start in range(0, len(requests), BATCH):
         states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
         while running := [state for state in states if not state.done]:

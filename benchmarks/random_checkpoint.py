@@ -79,7 +79,7 @@ def held_checkpoints(
     with device:
         codec = AutoencoderKLWan(**vae).bfloat16()
     codec.cpu().save_pretrained(folder / "vae")
-    held = {}
+    held: dict[Format, tuple[Checkpoint, Weights]] = {}
     for fmt in formats:
         write_configs(folder / fmt, config, fmt, vae)
         shutil.rmtree(folder / fmt / "vae")
@@ -94,7 +94,7 @@ def held_checkpoints(
 
 class _HeldWeights(Weights):
     def __init__(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
-        self.shards_class = functools.partial(_HeldShards, tensors)
+        self.shards_class = functools.partial(_HeldShards, tensors)  # type: ignore[assignment]
         super().__init__(checkpoint)
 
 

@@ -90,10 +90,13 @@ def steps_waited(model: os.PathLike[str], trials: int = 12) -> list[int]:
 
 
 def compare(name: str, model: os.PathLike[str] | None, steps: int, tokens: int) -> None:
-    image = {"num_frames": 1, "height": 64, "width": 64, "num_inference_steps": steps, "output": ".png", "seed": 0}
-    chat = {"max_tokens": tokens, "logit_bias": {70: 100}}  # The bias keeps it from ending early.
+    image: dict[str, Any] = {"num_frames": 1, "height": 64, "width": 64, "num_inference_steps": steps}
+    chat: dict[str, Any] = {"max_tokens": tokens, "logit_bias": {70: 100}}  # The bias keeps it from ending early.
     with Cosmos3Engine.from_pretrained(model, enable_safety_checker=False) as engine:
-        throughput(f"{name}, 64x64 images of {steps} steps", lambda i: engine.generate(f"{i} balls.", **image))
+        throughput(
+            f"{name}, 64x64 images of {steps} steps",
+            lambda i: engine.generate(f"{i} balls.", output=".png", seed=0, **image),
+        )
         throughput(f"{name}, chats of {tokens} tokens", lambda i: engine.chat(f"{i} balls?", **chat))
 
 

@@ -120,7 +120,7 @@ def load(server: Server, numbers: range, kept: dict[str, int], kill: bool) -> Co
 def is_whole(http: httpx.Client, id: str, frames: int) -> bool:
     if (response := http.get(f"/v1/videos/{id}/content")).status_code != 200:
         return False
-    with av.open(io.BytesIO(response.content)) as container:
+    with av.open(io.BytesIO(response.content), "r") as container:
         return sum(1 for _ in container.decode(video=0)) == frames
 
 

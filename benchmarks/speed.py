@@ -56,7 +56,7 @@ def main_job(call: dict[str, Any], placement: Placement) -> None:
     """Each of our levers in turn, against diffusers with SeaCache at the same 28 passes."""
     # With no limit on the change, SeaCache computes every third step; three at the start then make 14.
     sea_cache = {"sea_cache": {"threshold": 1e9, "retention_steps": 3}}
-    runs = {
+    runs: dict[str, tuple[str, Format, dict[str, Any]]] = {
         "diffusers, SeaCache": ("diffusers", Format.DENSE, sea_cache),
         "dense, pass_budget": ("cosmos3", Format.DENSE, {"pass_budget": 0.4}),
         "INT8 3/3, pass_budget": ("cosmos3", Format.INT8, {"pass_budget": 0.4}),

@@ -64,4 +64,4 @@ if __name__ == "__main__":
     parser.add_argument("--device")
     args = parser.parse_args()
     with torch.no_grad():
-        compare(args.parts, args.frames, *args.size, Placement.choose(args.device, args.dtype))
+        compare(args.parts, args.frames, args.size[0], args.size[1], Placement.choose(args.device, args.dtype))

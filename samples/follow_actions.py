@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ CLIPS = 6
 
 pipe = Cosmos3Pipeline.from_pretrained(*sys.argv[1:])
 pipe.set_progress_bar_config(disable=True)
-settings = {"mode": "forward_dynamics", "domain_name": "pusht", "image_size": 256, "num_inference_steps": 12}
+push = partial(pipe, mode="forward_dynamics", domain_name="pusht", image_size=256, num_inference_steps=12)
 rng = random.Random("follow actions")
 distances = []
 for seed in range(CLIPS):
@@ -24,7 +25,7 @@ for seed in range(CLIPS):
     truth = render(scene)
     # The prompt says nothing of the motion, so only the actions can.
     prompt = f"Push the {scene.colour} {scene.shape}."
-    out = pipe(prompt, image=truth[0], actions=scene.actions, seed=seed, output_type="pt", **settings)
+    out = push(prompt, image=truth[0], actions=scene.actions, seed=seed, output_type="pt")
     path = track(truth)
     distances.append([(guess - path).norm(dim=1).mean() for guess in (track(out.video.cpu()), path[:1])])
 

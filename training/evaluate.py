@@ -50,7 +50,7 @@ def check_prompts(generate: Generate, count: int) -> None:
 def check_actions(generate: Generate, count: int) -> None:
     """Compare forward and inverse dynamics with the simulator, each beside the guess that nothing moves."""
     rng = random.Random("evaluation")
-    run = partial(dict, chunk_size=scenes.FRAMES - 1, domain_name="pusht", resolution_tier=256)
+    run: partial[dict[str, Any]] = partial(dict, chunk_size=scenes.FRAMES - 1, domain_name="pusht", resolution_tier=256)
     rows = []
     for seed in range(count):
         scene = scenes.Scene(rng.choice(list(scenes.COLOURS)), rng.choice(scenes.SHAPES), scenes.random_pushes(rng))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +62,7 @@ def build_transformer(vocab_size: int, seed: int) -> Cosmos3OmniTransformer:
     return model
 
 
-def normalize(norm: nn.Module, x: Tensor) -> Tensor:
+def normalize(norm: Any, x: Tensor) -> Tensor:
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 

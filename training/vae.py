@@ -3,6 +3,7 @@
 import random
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,11 +52,11 @@ def convolve(conv: nn.Conv3d, x: Tensor) -> Tensor:
     return F.conv3d(x.contiguous(memory_format=torch.channels_last_3d), conv.weight, conv.bias, padding=(0, side, side))
 
 
-def activate(norm: nn.Module, x: Tensor) -> Tensor:
+def activate(norm: Any, x: Tensor) -> Tensor:
     return F.silu(x * torch.rsqrt((x * x).mean(1, keepdim=True) + 1e-12) * norm.gamma)
 
 
-def residual(blocks: nn.ModuleList, x: Tensor) -> Tensor:
+def residual(blocks: Any, x: Tensor) -> Tensor:
     for block in blocks:
         skip = x if block.in_dim == block.out_dim else convolve(block.conv_shortcut, x)
         x = skip + convolve(block.conv2, activate(block.norm2, convolve(block.conv1, activate(block.norm1, x))))
