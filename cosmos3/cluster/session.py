@@ -1,4 +1,8 @@
-"""Starting a Ray of our own, which talks to nothing beyond this machine, or joining one."""
+"""Starting a Ray of our own, which talks to nothing beyond this machine, or joining one.
+
+Ray has no setting for what the three patches of `ray._private` do. So pyproject.toml pins the release whose source
+they were checked against: read the next one's for new outside contacts before moving the pin.
+"""
 
 import logging
 import os
@@ -56,7 +60,7 @@ def ray_session(address: str | None, cpus: int, gpus: int | None = None) -> Iter
 
 
 def _notices_on_stderr() -> AbstractContextManager[object]:
-    """Ray reports a dead worker on stdout, where `generate` lists its files, and has no setting for it."""
+    """Ray reports a dead worker on stdout, where `generate` lists its files, even without `log_to_driver`."""
     from ray._private import worker
 
     show = worker.print_to_stdstream
@@ -65,24 +69,18 @@ def _notices_on_stderr() -> AbstractContextManager[object]:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Otherwise Ray puts the machine's outward address in place of a loopback one."""
-    from ray._private import ray_constants
-
-    # The constant was read from the environment when Ray was imported.
-    with patch.dict(os.environ, LOCAL_ENVIRONMENT), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    """Otherwise Ray listens on the machine's outward address, even if it is given a loopback one."""
+    # The variable reaches new processes. This one read it when Ray was imported, perhaps by the caller.
+    with patch.dict(os.environ, LOCAL_ENVIRONMENT), patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
         yield
 
 
 def _start(cpus: int, gpus: int | None) -> None:
     import ray
-    from ray._private import node
 
-    with (
-        _on_loopback(),
+    try:
         # With the dashboard and statistics off, its process still asks three clouds' metadata services where it is.
-        patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-    ):
-        try:
+        with _on_loopback(), patch("ray._private.node.Node.start_api_server"):
             ray.init(
                 "local",
                 num_cpus=cpus,
@@ -92,8 +90,8 @@ def _start(cpus: int, gpus: int | None) -> None:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )
-        except Exception as error:  # It raises the base class.
-            raise GenerationError(f"Ray did not start ({error}). Its logs are in ray/ under $TMPDIR.") from error
+    except Exception as error:  # It raises the base class.
+        raise GenerationError(f"Ray did not start ({error}). Its logs are in ray/ under $TMPDIR.") from error
 
 
 def _join(address: str) -> None:
