@@ -23,6 +23,7 @@ from cosmos3.serve.guard import Guard
 from cosmos3.serve.images import image_routes
 from cosmos3.serve.jobs import Jobs
 from cosmos3.serve.metrics import Timed, registry_for
+from cosmos3.serve.page import about_model
 from cosmos3.serve.robot import robot_routes
 from cosmos3.serve.service import Service
 from cosmos3.serve.settings import Settings
@@ -31,7 +32,6 @@ from cosmos3.serve.text import text_routes
 from cosmos3.serve.videos import video_routes
 
 PAGE_POLICY = "default-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; frame-ancestors 'none'"
-SCHEDULE_FIELDS = ("first_steps", "last_steps", "reasoner")
 EXPECTED = (ApiError, InputError, GenerationError, HTTPException, RequestValidationError, ClientDisconnect)
 
 
@@ -81,10 +81,7 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     def offered() -> dict[str, dict[str, Any]]:
-        policy = service.settings.defaults.fields.get("policy", service.checkpoint.profile.policy)
-        about = {"object": "model", "created": started, "owned_by": "cosmos3"}
-        if service.checkpoint.profile.policy is not None:
-            about["cosmos3_mixed_precision"] = {key: getattr(policy, key, None) for key in SCHEDULE_FIELDS}
+        about = {"object": "model", "created": started, "owned_by": "cosmos3", **about_model(service)}
         parents = {name: None} | dict.fromkeys(service.adapters(), name)
         return {id: {"id": id, "parent": parent, **about} for id, parent in parents.items()}
 

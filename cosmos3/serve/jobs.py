@@ -15,6 +15,7 @@ from cosmos3.media.atomic import atomic
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.media import Uploads
+from cosmos3.serve.page import settings_of
 from cosmos3.serve.rendering import Rendering, plan
 from cosmos3.serve.service import Service
 from cosmos3.serve.store import Job, Store
@@ -145,7 +146,7 @@ def _first_view(id: str, model: str, rendering: Rendering) -> dict[str, Any]:
         "status": "queued",
         "progress": 0,
         "created_at": int(time.time()),
-        "size": f"{request.width}x{request.height}",
+        **settings_of(request),
         "seconds": str(max(round(request.num_frames / request.fps), 1)),
         "duration_s": request.num_frames / request.fps,
         "fps": request.fps,
