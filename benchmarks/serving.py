@@ -14,7 +14,7 @@ from PIL import Image
 from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
 from cosmos3 import Cosmos3Engine
 from cosmos3.api.engine import start_engine
-from cosmos3.api.guardrail import Guardrail
+from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.engine.client import Client
@@ -57,7 +57,7 @@ def throughput(name: str, start: Callable[[int], Future[Any]]) -> None:
 def steps_waited(model: os.PathLike[str], trials: int = 12) -> list[int]:
     """For each action request, how many steps a long video finished between its arrival and its answer."""
     checkpoint = open_checkpoint(locate(model))
-    client = Client(start_engine(checkpoint, Placement.choose(), Guardrail()))
+    client = Client(start_engine(Loader(checkpoint, Placement.choose(), guardrails=False)))
 
     def job(frames: list[Any] | None, **fields: Any) -> MediaJob:
         given = parse_source(fields | {"prompt": "A ball rolls.", "seed": 0}, "the benchmark")

@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from cosmos3.api.engine import GuardedDelivery, start_engine
 from cosmos3.api.guardrail import Guardrail
+from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.engine.admission import MemoryBudget
@@ -183,7 +184,7 @@ def serving(model, folder, *, device="cpu", checker=None, max_queue=64, cache_to
 
     checkpoint, capacity = open_checkpoint(locate(model)), Capacity(max_queue, cache_tokens=cache_tokens)
     store = Store(folder)
-    engine = start_engine(checkpoint, Placement.choose(device), Guardrail(checker), capacity)
+    engine = start_engine(Loader(checkpoint, Placement.choose(device), checker is not None, capacity, checker))
     app = create_app(engine, checkpoint, store, Settings("tiny", **settings))
     server, listener = uvicorn.Server(uvicorn.Config(app, log_level="warning")), socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -12,10 +12,11 @@ from helpers import SMALL, edit_tensors
 from safetensors.torch import load_file
 
 from cosmos3 import Cosmos3Engine, Cosmos3Replicas, GenerationError, InputError
+from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cluster.launch import Hosting
-from cosmos3.cluster.replica import Recipe, Replica
+from cosmos3.cluster.replica import Replica
 from cosmos3.cluster.router import Router
 from cosmos3.engine.interface import Overloaded
 from cosmos3.engine.local import Capacity
@@ -33,8 +34,8 @@ def start(checkpoints):
 
     def replicas(path=None, count=2, seed=0, max_queue=64):
         checkpoint, placement = open_checkpoint(locate(path or checkpoints() / "fp8")), Placement.choose("cpu")
-        recipe = Recipe.of(checkpoint, placement, False, Capacity(max_queue, cache_tokens=1024))
-        router = Router([Replica(recipe, index, seed) for index in range(count)], max_queue)
+        loader = Loader(checkpoint, placement, False, Capacity(max_queue, cache_tokens=1024))
+        router = Router([Replica(loader, index, seed) for index in range(count)], max_queue)
         started.append(Cosmos3Replicas(router, checkpoint, placement.layout, "127.0.0.1"))
         started[-1].init_weight_update_communicator()
         return started[-1]

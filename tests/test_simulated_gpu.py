@@ -25,7 +25,7 @@ from benchmarks.gpu_timing import Workload
 from benchmarks.random_checkpoint import THIN_VAE
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline
 from cosmos3.api.engine import start_engine
-from cosmos3.api.guardrail import Guardrail
+from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
@@ -250,7 +250,7 @@ def around_an_update(path, device):
     checkpoint, results = open_checkpoint(locate(path)), []
     weights, name = UpdatableWeights(checkpoint), "layers.0.mlp_moe_gen.up_proj.weight"
     for _ in range(2):  # A replica starts its engine anew from the changed weights.
-        engine = start_engine(checkpoint, Placement.choose(device, "float32"), Guardrail(), weights=weights)
+        engine = start_engine(Loader(checkpoint, Placement.choose(device, "float32"), False), weights=weights)
         with Cosmos3Engine(engine, checkpoint) as client:
             call = SHORT | {"additional_config": ALL_A16, "output": "latents", "seed": 0, "n": 2}
             results += [media.content for media in client.generate("a cube", **call).result()]

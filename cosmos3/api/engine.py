@@ -14,10 +14,10 @@ from PIL import Image
 
 from cosmos3.api import call
 from cosmos3.api.guardrail import Guardrail
+from cosmos3.api.loader import Loader
 from cosmos3.api.output import clip_of
 from cosmos3.api.run import conclude
-from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.source import locate
+from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.engine.cache import bytes_per_token
 from cosmos3.engine.client import Client
@@ -39,15 +39,9 @@ CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, 
 ARRAYS = ("frames", "latents")
 
 
-def start_engine(
-    checkpoint: Checkpoint,
-    placement: Placement,
-    guardrail: Guardrail,
-    capacity: Capacity = Capacity(),  # noqa: B008  (frozen)
-    seed: int | None = None,
-    weights: Weights | None = None,
-) -> LocalEngine:
+def start_engine(loader: Loader, seed: int | None = None, weights: Weights | None = None) -> LocalEngine:
     """The cache's memory is set aside first, and requests are planned within the rest."""
+    checkpoint, placement, capacity, guardrail = loader.checkpoint, loader.placement, loader.capacity, loader.guardrail
     placement.require_present()
     budget, per_token = placement.budget() or 0, bytes_per_token(checkpoint.model, placement.dtype)
     if (tokens := capacity.cache_tokens) is None:
@@ -108,10 +102,9 @@ class Cosmos3Engine:
         cache_tokens: int | None = None,
     ) -> Self:
         placement = Placement.choose(device, dtype, max_memory)
-        checkpoint = open_checkpoint(locate(path_or_hub_name, revision))
-        guardrail = Guardrail.load(enable_safety_checker, device=placement.device)
         capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
-        return cls(start_engine(checkpoint, placement, guardrail, capacity), checkpoint)
+        loader = Loader.open(path_or_hub_name, revision, placement, enable_safety_checker, capacity)
+        return cls(start_engine(loader), loader.checkpoint)
 
     def generate(
         self,

@@ -12,11 +12,10 @@ from torch import Tensor
 from cosmos3.api import call
 from cosmos3.api.compat import DiffusersSurface
 from cosmos3.api.guardrail import Guardrail
+from cosmos3.api.loader import Loader
 from cosmos3.api.output import OUTPUT_TYPES, Cosmos3Output, Cosmos3Outputs, as_output_type
 from cosmos3.api.rollout import Rollout
 from cosmos3.api.run import run
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.source import locate
 from cosmos3.errors import InputError, suggest
 from cosmos3.parallel.workers import lead_or_follow
 from cosmos3.pipelines.inputs import Inputs
@@ -70,11 +69,11 @@ class Cosmos3Pipeline(DiffusersSurface):
         placement.require_present()
         lead_or_follow(placement.layout, placement.device)
         standing = _policy_source(additional_config, "from_pretrained")
-        source = locate(path_or_hub_name, revision, token=token, local_files_only=local_files_only, cache_dir=cache_dir)
-        checkpoint = open_checkpoint(source)
-        resolve(standing, "python", checkpoint.profile)  # Refuses a policy that does not suit it, before the weights.
-        guardrail = Guardrail.load(enable_safety_checker, safety_checker, placement.device)
-        return cls(Model(checkpoint, placement), standing, guardrail)
+        hub = {"token": token, "local_files_only": local_files_only, "cache_dir": cache_dir}
+        loader = Loader.open(path_or_hub_name, revision, placement, enable_safety_checker, None, safety_checker, **hub)
+        resolve(standing, "python", loader.checkpoint.profile)  # Refuses a policy that does not suit it.
+        guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
+        return cls(Model(loader.checkpoint, placement), standing, guardrail)
 
     @property
     def device(self) -> torch.device:

@@ -101,10 +101,10 @@ class Reasoning:
         if not jobs:
             return
         from cosmos3.api.engine import start_engine
-        from cosmos3.api.guardrail import Guardrail
+        from cosmos3.api.loader import Loader
         from cosmos3.engine.client import Client
 
-        with closing(Client(start_engine(self.planner.checkpoint, self.planner.placement, Guardrail()))) as client:
+        with closing(Client(start_engine(Loader(self.planner.checkpoint, self.planner.placement, False)))) as client:
             running: deque[Future[Sequence[Any]]] = deque()
             for make in jobs:
                 try:

@@ -43,6 +43,9 @@ class Source:
         if self.hub_options is not None:
             _download(self.name, self.root.name, patterns, self.hub_options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"commit": self.commit}  # Another machine could not work it out.
+
     @functools.cached_property
     def commit(self) -> str:
         """The Hub's commit. A folder has none, so a digest of its configs and of samples of its weights stands in."""

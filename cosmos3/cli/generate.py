@@ -84,11 +84,11 @@ def _make(
     if not jobs:
         return reasoning.answer(args.output)
 
-    from cosmos3.api.guardrail import Guardrail
+    from cosmos3.api.loader import Loader
     from cosmos3.batch.runner import generate_all
     from cosmos3.runtime.model import Model
 
-    guardrail = Guardrail.load(args.guardrails, device=placement.device if placement.is_present else None)
+    guardrail = Loader(checkpoint, placement, args.guardrails).guardrail
     guardrail.screen([job.request for job in jobs])
     for job in jobs:
         reasoning.planner.check_default_negative(job.request)
@@ -96,7 +96,7 @@ def _make(
         from cosmos3.cluster.batch import EXACT, generate_across
 
         unanswered = reasoning.answer(args.output)
-        router = replicas.start(args, checkpoint, placement, EXACT, most=len(jobs))
+        router = replicas.start(args, Loader(checkpoint, placement, args.guardrails, EXACT), most=len(jobs))
         return unanswered + generate_across(router, checkpoint, jobs)
     return reasoning.answer(args.output) + generate_all(Model(checkpoint, placement), jobs, guardrail)
 

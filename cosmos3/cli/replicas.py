@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING
 from cosmos3.cli import options
 
 if TYPE_CHECKING:
-    from cosmos3.checkpoint.config import Checkpoint
+    from cosmos3.api.loader import Loader
     from cosmos3.cluster.router import Router
-    from cosmos3.engine.local import Capacity
-    from cosmos3.runtime.placement import Placement
 
 
 def add_replicas(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +23,8 @@ def are_wanted(args: argparse.Namespace) -> bool:
     return args.replicas is not None or args.ray_address is not None
 
 
-def start(
-    args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, capacity: Capacity, most: int | None = None
-) -> Router:
+def start(args: argparse.Namespace, loader: Loader, most: int | None = None) -> Router:
     from cosmos3.cluster.launch import Hosting, launch
-    from cosmos3.cluster.replica import Recipe
 
     count = args.replicas or 1
-    hosting = Hosting(min(count, most or count), args.ray_address)
-    return launch(Recipe.of(checkpoint, placement, args.guardrails, capacity), hosting)
+    return launch(loader, Hosting(min(count, most or count), args.ray_address))

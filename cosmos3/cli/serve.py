@@ -55,30 +55,24 @@ def run(args: argparse.Namespace) -> int:
     import uvicorn
 
     from cosmos3.api.engine import start_engine
-    from cosmos3.api.guardrail import Guardrail
-    from cosmos3.checkpoint.config import open_checkpoint
-    from cosmos3.checkpoint.source import locate
-    from cosmos3.engine.interface import Engine
+    from cosmos3.api.loader import Loader
     from cosmos3.engine.local import Capacity
     from cosmos3.serve.app import create_app
     from cosmos3.serve.guard import is_loopback
     from cosmos3.serve.store import Store
 
-    placement, checkpoint = options.placement(args), open_checkpoint(locate(args.model, args.revision))
-    settings = _settings(args, checkpoint)
+    capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
+    loader = Loader.open(args.model, args.revision, options.placement(args), args.guardrails, capacity)
+    settings = _settings(args, loader.checkpoint)
     with _listen(args.host, args.port) as listener:  # Before the weights, which may take minutes.
         address, port = listener.getsockname()[:2]
         if not is_loopback(address) and not settings.api_key:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
-        capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
-        if replicas.are_wanted(args) or placement.layout.ranks > 1:
-            engine: Engine = replicas.start(args, checkpoint, placement, capacity)
-        else:
-            guardrail = Guardrail.load(args.guardrails, device=placement.device)
-            engine = start_engine(checkpoint, placement, guardrail, capacity)
-        app = create_app(engine, checkpoint, store, settings)
+        on_ray = replicas.are_wanted(args) or loader.placement.layout.ranks > 1
+        engine = replicas.start(args, loader) if on_ray else start_engine(loader)
+        app = create_app(engine, loader.checkpoint, store, settings)
         host = f"[{address}]" if ":" in address else address
         print(f"serving {settings.name} at http://{host}:{port}", file=sys.stderr, flush=True)
         config = uvicorn.Config(

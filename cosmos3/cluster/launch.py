@@ -2,12 +2,13 @@
 
 import secrets
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 
-from cosmos3.cluster.replica import Recipe, Replica
+from cosmos3.api.loader import Loader
+from cosmos3.cluster.replica import Replica
 from cosmos3.cluster.router import Router
 from cosmos3.cluster.session import cores, ray_session
 from cosmos3.errors import InputError, warn
@@ -35,9 +36,10 @@ class Hosting:
             raise InputError(f"placement_timeout is {self.placement_timeout}. Give a positive number of seconds.")
 
 
-def launch(recipe: Recipe, hosting: Hosting, seed: int | None = None) -> Router:
+def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
     """Closing the router ends the processes, and the Ray that was started for them."""
-    device, ranks = recipe.placement.device, recipe.placement.layout.ranks
+    loader = replace(loader)  # Without a guardrail that it may have loaded: each replica loads its own.
+    device, ranks = loader.placement.device, loader.placement.layout.ranks
     if device.index is not None:
         raise InputError(f"device is '{device}', but Ray chooses each replica's GPU. Use 'cuda'.")
     count, seed = hosting.replicas * ranks, secrets.randbits(63) if seed is None else seed
@@ -65,11 +67,11 @@ def launch(recipe: Recipe, hosting: Hosting, seed: int | None = None) -> Router:
 
         worker_groups = [workers[start : start + ranks] for start in range(0, count, ranks)]
         for leader, *others in worker_groups if ranks > 1 else ():
-            meeting = fetch(leader.convene.remote(recipe.placement))
+            meeting = fetch(leader.convene.remote(loader.placement))
             for rank, other in enumerate(others, 1):
-                other.follow.remote(recipe.placement, meeting, rank)
-        loading = [leader.load.remote(recipe, index, seed) for index, (leader, *_) in enumerate(worker_groups)]
+                other.follow.remote(loader.placement, meeting, rank)
+        loading = [leader.load.remote(loader, index, seed) for index, (leader, *_) in enumerate(worker_groups)]
         for message in dict.fromkeys(message for answer in loading for message in fetch(answer)):
             warn(message)
         replicas = [cast(Replica, RemoteReplica(leader)) for leader, *_ in worker_groups]
-        return Router(replicas, recipe.capacity.max_queue, stack.pop_all().close)
+        return Router(replicas, loader.capacity.max_queue, stack.pop_all().close)

@@ -12,8 +12,9 @@ import psutil
 import ray
 import torch.distributed as dist
 
+from cosmos3.api.loader import Loader
 from cosmos3.cluster.channel import Rendezvous
-from cosmos3.cluster.replica import Lost, Recipe, Replica
+from cosmos3.cluster.replica import Lost, Replica
 from cosmos3.cluster.session import this_host
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError, collect_warnings
@@ -42,13 +43,13 @@ class Worker:
             logging.getLogger("cosmos3").exception("Rank %d failed.", rank)
         os._exit(1)
 
-    def load(self, recipe: Recipe, index: int, seed: int) -> list[str]:
+    def load(self, loader: Loader, index: int, seed: int) -> list[str]:
         """Return the warnings."""
-        if recipe.placement.layout.ranks > 1:
-            self._join(recipe.placement, self._meeting, self._store, 0)
+        if loader.placement.layout.ranks > 1:
+            self._join(loader.placement, self._meeting, self._store, 0)
         warnings: list[str] = []
         with collect_warnings(warnings):
-            self.replica = Replica(recipe, index, seed, self.host())
+            self.replica = Replica(loader, index, seed, self.host())
         return warnings
 
     def call(self, method: str, args: bytes) -> bytes:

@@ -8,23 +8,19 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cosmos3.api.engine import start_engine
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.source import locate
+from cosmos3.api.loader import Loader
 from cosmos3.cluster.channel import Channel, Header, Rendezvous
 from cosmos3.engine.interface import Ended, Event, Job, Media, Progress
-from cosmos3.engine.local import Capacity, LocalEngine
-from cosmos3.errors import GenerationError, InputError
-from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.engine.local import LocalEngine
+from cosmos3.errors import GenerationError
 from cosmos3.parallel.workers import WorkerGroup
-from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.update import UpdatableWeights
 
 POLL_SECONDS = 0.1
@@ -35,35 +31,13 @@ class Lost(GenerationError):
     """The replica will never answer again."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that another machine needs to load a replica. It names the checkpoint, whose folder may differ there."""
-
-    model: str
-    revision: str | None
-    commit: str
-    placement: Placement
-    guardrails: bool | None = None
-    capacity: Capacity = field(default_factory=Capacity)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, placement: Placement, guardrails: bool | None, capacity: Capacity) -> "Recipe":
-        check_layout(placement.layout, checkpoint.model)  # Before any process is started.
-        source = checkpoint.source
-        return cls(source.name, source.revision, source.commit, placement, guardrails, capacity)
-
-
 class Replica:
     """It implements `Engine`. Call the further methods only while it has no jobs; see `Router.quiet`."""
 
-    def __init__(self, recipe: Recipe, index: int, seed: int, host: str = "127.0.0.1") -> None:
-        self.recipe, self.index, self.host = recipe, index, host
-        self.checkpoint = open_checkpoint(locate(recipe.model, recipe.revision))
-        if self.checkpoint.source.commit != recipe.commit:
-            raise InputError(f"{recipe.model}: replica {index} finds other weights there. Give every node the same.")
-        self.weights = UpdatableWeights(self.checkpoint)
-        self._workers = WorkerGroup.current if recipe.placement.layout.ranks > 1 else None
-        self.guardrail = Guardrail.load(recipe.guardrails, device=recipe.placement.device)
+    def __init__(self, loader: Loader, index: int, seed: int, host: str = "127.0.0.1") -> None:
+        self.loader, self.index, self.host = loader.reopen(), index, host
+        self.weights = UpdatableWeights(self.loader.checkpoint)
+        self._workers = WorkerGroup.current if loader.placement.layout.ranks > 1 else None
         self.version = 0  # How many updates it has taken.
         self._seeds = random.Random(f"{seed}/{index}")
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -173,10 +147,7 @@ class Replica:
         with self._lock:
             if self._engine is None:
                 self._require_ranks()
-                recipe, seed = self.recipe, self._seeds.getrandbits(63)
-                self._engine = start_engine(
-                    self.checkpoint, recipe.placement, self.guardrail, recipe.capacity, seed, weights=self.weights
-                )
+                self._engine = start_engine(self.loader, self._seeds.getrandbits(63), self.weights)
                 self._forwarder = threading.Thread(target=self._forward, args=(self._engine,), daemon=True)
                 self._forwarder.start()
             return self._engine

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from cosmos3.api.engine import start_engine
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.api.loader import Loader
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Media
 from cosmos3.errors import collect_warnings
 from cosmos3.request.resolve import resolve
-from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.fields import translate
 from cosmos3.serve.media import Uploads
@@ -40,17 +38,9 @@ class Guest(Service):
     loras: Mapping[str, Path]
 
     @classmethod
-    def start(
-        cls,
-        checkpoint: Checkpoint,
-        placement: Placement,
-        guardrails: bool | None,
-        settings: Settings,
-        loras: Mapping[str, Path],
-    ) -> Self:
-        resolve(settings.defaults, "http", checkpoint.profile)  # A default that cannot work would fail every request.
-        engine = start_engine(checkpoint, placement, Guardrail.load(guardrails, device=placement.device))
-        return cls(Client(engine), checkpoint, settings, loras)
+    def start(cls, loader: Loader, settings: Settings, loras: Mapping[str, Path]) -> Self:
+        resolve(settings.defaults, "http", loader.checkpoint.profile)  # A bad default would fail every request.
+        return cls(Client(start_engine(loader)), loader.checkpoint, settings, loras)
 
     def adapters(self) -> dict[str, Path]:
         return dict(self.loras)

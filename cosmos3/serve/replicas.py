@@ -8,10 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.source import locate
+from cosmos3.api.loader import Loader
 from cosmos3.cluster.launch import Hosting, launch
-from cosmos3.cluster.replica import Recipe
 from cosmos3.cluster.session import this_host
 from cosmos3.cluster.trainer import TrainedEngine
 from cosmos3.engine.local import Capacity
@@ -48,10 +46,9 @@ class Cosmos3Replicas(TrainedEngine):
     ) -> Self:
         hosting = Hosting(replicas, ray_address, placement_group, num_gpus, num_cpus, placement_timeout)
         placement = Placement.choose(device, dtype, max_memory, parallel=parallel)
-        checkpoint = open_checkpoint(locate(path_or_hub_name, revision))
         capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
-        router = launch(Recipe.of(checkpoint, placement, enable_safety_checker, capacity), hosting, seed)
-        return cls(router, checkpoint, placement.layout, this_host())
+        loader = Loader.open(path_or_hub_name, revision, placement, enable_safety_checker, capacity)
+        return cls(launch(loader, hosting, seed), loader.checkpoint, placement.layout, this_host())
 
     def chat_completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
         """The request and the reply of `POST /v1/chat/completions`."""

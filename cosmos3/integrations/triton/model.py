@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as backend
 
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.source import locate
+from cosmos3.api.loader import Loader
 from cosmos3.integrations.guest import Guest, while_wanted
 from cosmos3.integrations.triton.repository import OPTIONS_FILE, OUTPUTS, read_version
 from cosmos3.integrations.triton.responses import Values, answer
@@ -30,8 +29,8 @@ class TritonPythonModel:
         assigned = {"CPU": "cpu", "GPU": f"cuda:{args['model_instance_device_id']}"}.get(args["model_instance_kind"])
         placement = Placement.choose(assigned or options.device, options.dtype, options.max_memory, options.compile)
         settings = Settings(args["model_name"], defaults=parse_source(options.defaults, OPTIONS_FILE, folder))
-        checkpoint = open_checkpoint(locate(options.model, options.revision))
-        self.guest = Guest.start(checkpoint, placement, options.guardrails, settings, loras)
+        loader = Loader.open(options.model, options.revision, placement, options.guardrails)
+        self.guest = Guest.start(loader, settings, loras)
 
     async def execute(self, requests: Sequence[Any]) -> None:
         """As it is a coroutine, Triton hands over further requests while these run."""

@@ -16,8 +16,7 @@ from vllm_omni.diffusion.data import DiffusionOutput
 from vllm_omni.diffusion.distributed.utils import get_local_device
 from vllm_omni.errors import OmniClientError
 
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.source import locate
+from cosmos3.api.loader import Loader
 from cosmos3.engine.interface import Media
 from cosmos3.errors import InputError, collect_warnings
 from cosmos3.integrations.guest import Guest, while_wanted
@@ -52,8 +51,8 @@ class Cosmos3OmniPipeline(nn.Module):
         placement = Placement.choose(get_local_device(), od_config.dtype)
         guardrails = bool((od_config.model_config or {}).get("guardrails", True))
         with set_default_torch_dtype(torch.float32), torch.device("cpu"):  # The host's loader has changed both.
-            checkpoint = open_checkpoint(locate(od_config.model, od_config.revision))
-            self.guest = Guest.start(checkpoint, placement, guardrails, settings, {})
+            loader = Loader.open(od_config.model, od_config.revision, placement, guardrails)
+            self.guest = Guest.start(loader, settings, {})
 
     @classmethod
     def reference_video_decode_spec(cls, **request: Any) -> Any:

@@ -1,0 +1,55 @@
+"""The one way from a checkpoint's name to what runs it, behind every entry point."""
+
+import functools
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from cosmos3.api.guardrail import Guardrail
+from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
+from cosmos3.checkpoint.source import locate
+from cosmos3.engine.local import Capacity
+from cosmos3.errors import InputError
+from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.runtime.placement import Placement
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A checkpoint, and how to run it. It holds no weights, so check requests against it first."""
+
+    checkpoint: Checkpoint
+    placement: Placement
+    guardrails: bool | None = None
+    capacity: Capacity = field(default_factory=Capacity)
+    checker: Any = None  # In place of NVIDIA's.
+
+    def __post_init__(self) -> None:
+        check_layout(self.placement.layout, self.checkpoint.model)
+
+    @classmethod
+    def open(
+        cls,
+        model: str | os.PathLike[str] | None,
+        revision: str | None,
+        placement: Placement,
+        guardrails: bool | None = None,
+        capacity: Capacity | None = None,
+        checker: Any = None,
+        **hub_options: Any,
+    ) -> Self:
+        checkpoint = open_checkpoint(locate(model, revision, **hub_options))
+        return cls(checkpoint, placement, guardrails, capacity or Capacity(), checker)
+
+    def reopen(self) -> Self:
+        """For another machine, where the checkpoint's folder may differ."""
+        source = self.checkpoint.source
+        if (found := locate(source.name, source.revision)).commit != source.commit:
+            raise InputError(f"{source.name}: a replica finds other weights there. Give every node the same.")
+        return replace(self, checkpoint=open_checkpoint(found))
+
+    @functools.cached_property
+    def guardrail(self) -> Guardrail:
+        return Guardrail.load(
+            self.guardrails, self.checker, self.placement.device if self.placement.is_present else None
+        )
