@@ -4,12 +4,11 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -23,7 +22,7 @@ from cosmos3.serve.guard import Guard
 from cosmos3.serve.images import image_routes
 from cosmos3.serve.jobs import Jobs
 from cosmos3.serve.metrics import Timed, registry_for
-from cosmos3.serve.page import about_model
+from cosmos3.serve.page import about_model, page_response
 from cosmos3.serve.robot import robot_routes
 from cosmos3.serve.service import Service
 from cosmos3.serve.settings import Settings
@@ -31,7 +30,6 @@ from cosmos3.serve.store import Store
 from cosmos3.serve.text import text_routes
 from cosmos3.serve.videos import video_routes
 
-PAGE_POLICY = "default-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; frame-ancestors 'none'"
 EXPECTED = (ApiError, InputError, GenerationError, HTTPException, RequestValidationError, ClientDisconnect)
 
 
@@ -68,8 +66,7 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
 
     @router.get("/")
     async def page() -> Response:
-        html = files("cosmos3.serve").joinpath("page.html").read_text(encoding="utf-8")
-        return HTMLResponse(html, headers={"Content-Security-Policy": PAGE_POLICY})
+        return page_response()
 
     @router.get("/health")
     async def health() -> Response:

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cosmos3.serve.errors import ApiError
+from cosmos3.serve.page import refusal_response
 from cosmos3.serve.settings import Settings
 
 # Names that no other site can point at this machine: localhost, and addresses.
@@ -23,7 +24,7 @@ class Guard:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
             return await self.app(scope, receive, send)
         if refusal := self._refusal(Headers(scope=scope), (scope.get("server") or ("",))[0]):
-            return await refusal.response()(scope, receive, send)
+            return await refusal_response(refusal, scope["path"], Headers(scope=scope))(scope, receive, send)
         size = 0
 
         async def counted() -> Message:  # A chunked body declares no length.

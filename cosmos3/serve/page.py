@@ -1,14 +1,43 @@
 """The page at `/`, and what it needs to know of the model and of a job."""
 
+import base64
+import hashlib
+from importlib.resources import files
 from typing import Any
+
+from fastapi.responses import HTMLResponse, Response
+from starlette.datastructures import Headers
 
 from cosmos3.checkpoint.source import BUILT_IN_FOLDER
 from cosmos3.errors import collect_warnings
 from cosmos3.request.resolve import resolve
 from cosmos3.request.schema import Request
+from cosmos3.serve.errors import ApiError
 from cosmos3.serve.service import Service
 
 SCHEDULE_FIELDS = ("first_steps", "last_steps", "reasoner")
+CONTENT_POLICY = "default-src 'none'; connect-src 'self'; img-src blob: data:; media-src blob:; frame-ancestors 'none'"
+
+
+def page_response(status: int = 200) -> Response:
+    """With its style and script inside, since a browser that has no key yet can fetch nothing else."""
+    folder, policy = files("cosmos3.serve"), CONTENT_POLICY
+    html = folder.joinpath("page.html").read_text(encoding="utf-8")
+    for kind, name in (("style", "page.css"), ("script", "page.js")):
+        text = folder.joinpath(name).read_text(encoding="utf-8")
+        html = html.replace(f">{name}<", f">{text}<")
+        policy += f"; {kind}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    return HTMLResponse(html, status, {"Content-Security-Policy": policy})
+
+
+def refusal_response(refusal: ApiError, path: str, headers: Headers) -> Response:
+    """The page asks for the key itself: the dialog that a Basic challenge opens cannot say that a key is wrong."""
+    wants_page = path == "/" and "text/html" in headers.get("accept", "")
+    if refusal.status != 401 or not (wants_page or "x-requested-with" in headers):
+        return refusal.response()
+    response = page_response(401) if wants_page else refusal.response()
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 def settings_of(request: Request) -> dict[str, Any]:
