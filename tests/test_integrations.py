@@ -16,10 +16,9 @@ from helpers import ROOT, SMALL, policy
 from PIL import Image
 
 from cosmos3 import InputError
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.source import locate
+from cosmos3.api.loader import Loader
 from cosmos3.engine.interface import TextJob
-from cosmos3.integrations.guest import Guest, while_wanted
+from cosmos3.integrations.hosting import render, start_service, while_wanted
 from cosmos3.integrations.triton.repository import INPUTS, OUTPUTS, read_version
 from cosmos3.integrations.triton.responses import answer
 from cosmos3.integrations.vllm_omni.fields import FOR_OTHER_MODELS, SAME_NAMES, sent_fields
@@ -35,8 +34,8 @@ CLIP = SMALL | {"num_inference_steps": 2, "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def guest():
-    started = Guest.start(open_checkpoint(locate(None)), Placement.choose("cpu"), False, Settings("cosmos3"), {})
+def service():
+    started = start_service(Loader.open(None, None, Placement.choose("cpu"), False), Settings("cosmos3"))
     yield started
     started.client.close()
 
@@ -44,17 +43,18 @@ def guest():
 @pytest.fixture(scope="module")
 def writer(checkpoints):
     """Unlike the built-in model, it has a text head, if a random one."""
-    checkpoint = open_checkpoint(locate(checkpoints() / "fp8"))
-    started = Guest.start(checkpoint, Placement.choose("cpu"), False, Settings("cosmos3"), {})
+    started = start_service(
+        Loader.open(checkpoints() / "fp8", None, Placement.choose("cpu"), False), Settings("cosmos3")
+    )
     yield started
     started.client.close()
 
 
-def ask(guest, **given):
+def ask(service, **given):
     """Every response of the Triton model."""
     inputs = {"text_input": PROMPT} | {k: json.dumps(v) if isinstance(v, dict) else v for k, v in given.items()}
     responses = []
-    responses.append(asyncio.run(answer(guest, inputs, responses.append)))
+    responses.append(asyncio.run(answer(service, inputs, responses.append)))
     assert inputs.keys() <= INPUTS.keys() and all(response.keys() <= OUTPUTS.keys() for response in responses)
     return responses
 
@@ -119,15 +119,15 @@ def test_triton_text_is_the_engines(writer):
     assert (last["num_input_tokens"], last["num_output_tokens"]) == (expected.prompt_tokens, expected.completion_tokens)
 
 
-def test_triton_text_follows_a_forced_tools_schema(guest):
+def test_triton_text_follows_a_forced_tools_schema(service):
     schema = {"enum": ["left", "right"]}
     sampling = {"structured_outputs": json.dumps({"json": json.dumps(schema), "regex": None})}
-    [response] = ask(guest, sampling_parameters=sampling, exclude_input_in_output=True)
+    [response] = ask(service, sampling_parameters=sampling, exclude_input_in_output=True)
     assert json.loads(response["text_output"]) in schema["enum"]
 
 
-def test_triton_returns_one_frame_as_a_png(guest):
-    [response] = ask(guest, generation_parameters=CLIP | {"num_frames": 1, "size": "64x32"})
+def test_triton_returns_one_frame_as_a_png(service):
+    [response] = ask(service, generation_parameters=CLIP | {"num_frames": 1, "size": "64x32"})
     image = Image.open(io.BytesIO(base64.b64decode(response["media_output"])))
     assert (image.format, image.size, json.loads(response["media_info"])["mode"]) == ("PNG", (64, 32), "text2image")
 
@@ -147,18 +147,18 @@ def test_triton_returns_one_frame_as_a_png(guest):
         ({"generation_parameters": {"depth": {"control_path": f"file://{__file__}"}}}, "depth"),
     ],
 )
-def test_triton_refuses_and_names_the_field(guest, inputs, param):
+def test_triton_refuses_and_names_the_field(service, inputs, param):
     with pytest.raises(ApiError) as refusal:
-        ask(guest, **inputs)
+        ask(service, **inputs)
     assert (refusal.value.status, refusal.value.param) == (400, param)
 
 
-def test_a_request_whose_client_has_gone_leaves_the_engine(guest):
-    stats = guest.client.engine.stats
+def test_a_request_whose_client_has_gone_leaves_the_engine(service):
+    stats = service.client.engine.stats
     before = stats()["requests_cancelled_total"]
 
     async def abandon():
-        rendering = guest.render(CLIP | {"prompt": PROMPT, "num_inference_steps": 200, "num_frames": 101}, [])
+        rendering = render(service, CLIP | {"prompt": PROMPT, "num_inference_steps": 200, "num_frames": 101}, [])
         with pytest.raises(ApiError, match="cancelled"):
             await while_wanted(rendering, lambda: stats()["requests_running"])
         while stats()["requests_running"]:
@@ -168,10 +168,10 @@ def test_a_request_whose_client_has_gone_leaves_the_engine(guest):
     assert stats()["requests_cancelled_total"] == before + 1
 
 
-def test_vllm_omnis_placeholders_give_way_to_the_checkpoints_defaults(guest):
+def test_vllm_omnis_placeholders_give_way_to_the_checkpoints_defaults(service):
     sent = sent_fields({"prompt": PROMPT, "modalities": ["video"]}, parsed(num_inference_steps=1))
-    [media] = asyncio.run(guest.render(sent, []))
-    stored = guest.checkpoint.profile.defaults.fields
+    [media] = asyncio.run(render(service, sent, []))
+    stored = service.checkpoint.profile.defaults.fields
     assert (len(media.content), media.record["guidance_scale"]) == (stored["num_frames"], stored["guidance_scale"])
 
 
@@ -188,17 +188,17 @@ def test_vllm_omnis_frames_arrive_unchanged(tmp_path):
     assert video_timing(str(path)).fps == pytest.approx(Frames.fps, rel=1e-3)
 
 
-def test_only_vllm_omnis_own_uploads_are_read(guest, tmp_path, monkeypatch):
+def test_only_vllm_omnis_own_uploads_are_read(service, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
-    def render(name):
+    def controlled(name):
         Image.new("RGB", (32, 32), "gray").save(path := tmp_path / name)
         params = parsed(**CLIP, extra_args={"depth": {"control_path": str(path)}})
-        return asyncio.run(guest.render(sent_fields(PROMPT, params), []))
+        return asyncio.run(render(service, sent_fields(PROMPT, params), []))
 
-    assert render("vllm_omni_control_reference_x1.png")[0].record["depth"]
+    assert controlled("vllm_omni_control_reference_x1.png")[0].record["depth"]
     with pytest.raises(ApiError, match="not read here"):
-        render("private.png")
+        controlled("private.png")
 
 
 def test_the_entry_points_load_without_vllm_omni():

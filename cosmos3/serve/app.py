@@ -52,7 +52,7 @@ def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: S
     app.include_router(_about(service, registry))
     app.include_router(video_routes(service, jobs))
     app.include_router(image_routes(service, store))
-    app.include_router(text_routes(service, store))
+    app.include_router(text_routes(service))
     app.include_router(robot_routes(service))
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _respond)

@@ -10,30 +10,30 @@ from cosmos3.engine.text.pictures import VIDEO_FPS, sample_video
 from cosmos3.media.read import read_image
 from cosmos3.serve.bodies import ChatBody, ImagePart, Message, TextPart, VideoPart
 from cosmos3.serve.errors import ApiError, bad
-from cosmos3.serve.media import Uploads
+from cosmos3.serve.media import temporary_uploads
 from cosmos3.serve.service import parse_object
+from cosmos3.serve.settings import Settings
 
 
-def read_conversation(body: ChatBody, uploads: Uploads, warnings: list[str]) -> Conversation:
-    pixels_left = uploads.settings.limits.input_pixels
+def read_conversation(body: ChatBody, settings: Settings, warnings: list[str]) -> Conversation:
+    pixels_left = settings.limits.input_pixels
 
     def read(part: TextPart | ImagePart | VideoPart, param: str) -> str | Picture:
         nonlocal pixels_left
         if isinstance(part, TextPart):
             return part.text
         location = part.image_url if isinstance(part, ImagePart) else part.video_url
-        path = uploads.folder / uploads.take(location.url, param)
-        with uploads.hidden(warnings, param):
+        with temporary_uploads(settings) as uploads, uploads.hidden(warnings, param):
+            path = uploads.folder / uploads.take(location.url, param)
             if isinstance(part, ImagePart):
                 picture = Picture([read_image(str(path))])
             else:
                 options = body.media_io_kwargs.video, body.mm_processor_kwargs
                 fps, count = options[0].fps or options[1].fps, options[0].num_frames or options[1].num_frames
                 picture = sample_video(str(path), fps or VIDEO_FPS, count, pixels_left)
-        path.unlink()
         pixels_left -= sum(frame.width * frame.height for frame in picture.frames)
         if pixels_left < 0:
-            raise bad(param, f"takes the pictures past the limit of {uploads.settings.limits.input_pixels:,} pixels.")
+            raise bad(param, f"takes the pictures past the limit of {settings.limits.input_pixels:,} pixels.")
         bounds = body.mm_processor_kwargs.size
         return replace(picture, min_pixels=bounds.shortest_edge, max_pixels=bounds.longest_edge)
 

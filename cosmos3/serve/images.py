@@ -16,9 +16,10 @@ from PIL import Image
 from cosmos3.engine.interface import Media
 from cosmos3.serve.errors import bad
 from cosmos3.serve.fields import from_form
+from cosmos3.serve.media import Uploads
+from cosmos3.serve.rendering import receive
 from cosmos3.serve.service import Service, read_json, warnings_header
 from cosmos3.serve.store import Store
-from cosmos3.serve.videos import receive
 
 IMAGE_KEYS = ("image", "image[]", "url", "url[]")
 CHOICES: dict[str, tuple[Any, ...]] = {  # The first is the default.
@@ -54,9 +55,9 @@ def image_routes(service: Service, store: Store) -> APIRouter:
         n, kind = service.check_n(sent.pop("n", 1)), chosen["output_format"]
         sent |= {"num_frames": 1, "image_save_quality": sent.pop("output_compression", sent.get("image_save_quality"))}
         with store.new_folder() as folder:
-            _, rendering = await receive(
-                service, request, sent, folder, n=n, output="frames", timeout=service.settings.timeout
-            )
+            uploads, timeout = Uploads(service.settings, folder), service.settings.timeout
+            _, rendering = await receive(service, sent, uploads, [], n=n, output="frames", timeout=timeout)
+            rendering.http = request
             if rendering.job.request.num_frames != 1:
                 raise bad("extra_params", "ask for a video. Use /v1/videos.")
             await rendering.place()

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +66,8 @@ class Uploads:
             if not header.endswith(";base64"):
                 raise bad(param, "must be a data URL in base64.")
             return io.BytesIO(base64.b64decode(data))
+        if self.settings.uploads_only:
+            raise bad(param, "is a path or a URL, which are not read here. Send the file itself, as a data URL.")
         if is_url(source):
             return open_url(source, lambda url: self._check_host(url, param))
         local = urllib.request.url2pathname(urlsplit(source).path) if source.startswith("file:") else source
@@ -81,3 +84,9 @@ class Uploads:
         plain = is_url(url) and "@" not in parts.netloc and parts.port != 0
         if not plain or allowed.isdisjoint((parts.hostname, parts.netloc.lower())):
             raise bad(param, "is on a host that is not in --allowed-media-domains. Upload the file.")
+
+
+@contextmanager
+def temporary_uploads(settings: Settings) -> Iterator[Uploads]:
+    with tempfile.TemporaryDirectory(prefix="cosmos3-") as folder:
+        yield Uploads(settings, Path(folder))

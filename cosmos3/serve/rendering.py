@@ -21,6 +21,7 @@ from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sources import ConfigSource, media_kind, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
+from cosmos3.serve.fields import translate
 from cosmos3.serve.media import Uploads
 from cosmos3.serve.service import Run, Service
 from cosmos3.serve.settings import Limits
@@ -71,6 +72,15 @@ class Rendering:
     def cancel(self) -> None:
         if self.run is not None:
             self.run.cancel()
+
+
+async def receive(
+    service: Service, sent: Mapping[str, Any], uploads: Uploads, warnings: list[str], **options: Any
+) -> tuple[dict[str, Any], Rendering]:
+    """The fields as a job stores them, and what they come to."""
+    with collect_warnings(warnings):
+        fields = {"model": service.settings.name} | await asyncio.to_thread(translate, sent, uploads)
+    return fields, await asyncio.to_thread(plan, service, fields, uploads, warnings, **options)
 
 
 def plan(

@@ -1,7 +1,6 @@
-"""The Python entry point to replicas. It lies in this layer, as its OpenAI calls are the server's own routes."""
+"""The Python entry point to replicas. It lies in this layer, as its OpenAI calls are the server's own functions."""
 
 import os
-import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Self
@@ -15,13 +14,9 @@ from cosmos3.cluster.trainer import TrainedEngine
 from cosmos3.engine.local import Capacity
 from cosmos3.runtime.placement import Placement
 
-_STARTING = threading.Lock()
-
 
 class Cosmos3Replicas(TrainedEngine):
     """Several engines on Ray behind the calls of one, and the calls that a trainer needs. See docs/cluster.md."""
-
-    _routes: Any = None
 
     @classmethod
     def from_pretrained(
@@ -52,22 +47,14 @@ class Cosmos3Replicas(TrainedEngine):
 
     def chat_completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
         """The request and the reply of `POST /v1/chat/completions`."""
-        return self._post("/v1/chat/completions", body)
+        return self._openai(body, is_chat=True)
 
     def completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
         """The request and the reply of `POST /v1/completions`."""
-        return self._post("/v1/completions", body)
+        return self._openai(body, is_chat=False)
 
-    def close(self) -> None:
-        super().close()
-        if self._routes is not None:
-            self._routes.close()
-            self._routes = None
-
-    def _post(self, path: str, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
-        from cosmos3.serve.embedded import EmbeddedRoutes  # It needs the extra, and importing this class must not.
+    def _openai(self, body: Mapping[str, Any], is_chat: bool) -> Future[dict[str, Any]]:
+        from cosmos3.serve.futures import submit  # It needs the extra, and importing this class must not.
 
         self._router.require_running()
-        with _STARTING:
-            self._routes = self._routes or EmbeddedRoutes(self._client, self._checkpoint)
-        return self._routes.post(path, body)
+        return submit(self._client, self._checkpoint, body, is_chat)

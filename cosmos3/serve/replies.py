@@ -19,25 +19,26 @@ class Reply:
 
     prefix, kind, streamed_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: TextBody, model: str, has_logprobs: bool) -> None:
-        self.body, self.has_logprobs = body, has_logprobs
+    def __init__(self, body: TextBody, run: Run, model: str, has_logprobs: bool, warnings: list[str]) -> None:
+        self.body, self.run, self.has_logprobs, self.warnings = body, run, has_logprobs, warnings
         self.head = {"id": f"{self.prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
         self._offsets: dict[int, int] = defaultdict(int)
 
-    async def whole(self, run: Run) -> dict[str, Any]:
-        outputs = await run.finish()
+    async def whole(self) -> dict[str, Any]:
+        outputs = await self.run.finish()
+        self.warnings += [warning for ended in self.run.ended.values() for warning in ended.warnings]
         choices = [self.choice(index, output) for index, output in enumerate(outputs)]
-        return self.head | {"object": self.kind, "choices": choices, "usage": self._usage(run)}
+        return self.head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
-    async def stream(self, run: Run) -> AsyncIterator[str]:
+    async def stream(self) -> AsyncIterator[str]:
         head, with_usage = self.head | {"object": self.streamed_kind}, self.body.stream_options.include_usage
         try:
-            async for event in run.events():
+            async for event in self.run.events():
                 if isinstance(event, Piece):
-                    choice = self.choice(run.ids.index(event.id) * self.body.n + event.index, event)
+                    choice = self.choice(self.run.ids.index(event.id) * self.body.n + event.index, event)
                     yield _event(head | {"choices": [choice]} | ({"usage": None} if with_usage else {}))
             if with_usage:
-                yield _event(head | {"choices": [], "usage": self._usage(run)})
+                yield _event(head | {"choices": [], "usage": self._usage()})
         except ApiError as error:  # The status line has been sent.
             yield _event(error.body)
         yield "data: [DONE]\n\n"
@@ -61,8 +62,8 @@ class Reply:
             "text_offset": offsets,
         }
 
-    def _usage(self, run: Run) -> dict[str, Any]:
-        jobs: list[Sequence[Completion]] = [ended.outputs for ended in run.ended.values()]
+    def _usage(self) -> dict[str, Any]:
+        jobs: list[Sequence[Completion]] = [ended.outputs for ended in self.run.ended.values()]
         prompt = sum(choices[0].prompt_tokens for choices in jobs)
         written = sum(choice.completion_tokens for choices in jobs for choice in choices)
         return {
@@ -76,8 +77,8 @@ class Reply:
 class ChatReply(Reply):
     prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, model: str, has_logprobs: bool) -> None:
-        super().__init__(body, model, has_logprobs)
+    def __init__(self, body: ChatBody, *rest: Any) -> None:
+        super().__init__(body, *rest)
         self._readers: dict[int, CallReader] = defaultdict(lambda: CallReader(body))
 
     def choice(self, index: int, part: Piece | Completion) -> dict[str, Any]:

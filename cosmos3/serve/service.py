@@ -30,7 +30,7 @@ class Service:
 
     def adapters(self) -> dict[str, Path]:
         """Listed for each request, so an adapter needs no restart."""
-        found = {}
+        found = dict(self.settings.loras)
         for path in sorted(self.settings.lora_folder.glob("[!.]*")) if self.settings.lora_folder else ():
             with suppress(InputError):
                 lora_file(str(path))
@@ -152,9 +152,13 @@ def check_depth(value: Any, param: str) -> None:
     raise bad(param, f"is nested more than {MAX_DEPTH} deep.")
 
 
-async def read_json(request: Request) -> dict[str, Any]:
+def body_fields(text: str | bytes) -> dict[str, Any]:
     """A null leaves its field unset."""
-    return {key: value for key, value in parse_object(await request.body(), "body").items() if value is not None}
+    return {key: value for key, value in parse_object(text, "body").items() if value is not None}
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    return body_fields(await request.body())
 
 
 def warnings_header(warnings: Sequence[str]) -> dict[str, str]:

@@ -25,6 +25,8 @@ class Settings:
     max_tokens: int = DEFAULT_MAX_TOKENS
     api_key: str | None = field(default=None, repr=False)
     lora_folder: Path | None = None
+    loras: dict[str, Path] = field(default_factory=dict)  # By name, beside those in the folder.
+    uploads_only: bool = False  # Inside another server, which has no flag that would allow a folder or a site.
     allowed_folders: tuple[Path, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)

@@ -1,4 +1,4 @@
-"""OpenAI's chat and completion routes."""
+"""OpenAI's chats and completions: as functions of a body, and as routes."""
 
 import asyncio
 from collections.abc import Sequence
@@ -17,67 +17,74 @@ from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, parse_body
 from cosmos3.serve.calls import call_schema, forced_tools
 from cosmos3.serve.conversation import read_conversation
 from cosmos3.serve.errors import SOURCE, ApiError, bad
-from cosmos3.serve.media import Uploads
 from cosmos3.serve.replies import ChatReply, Reply
 from cosmos3.serve.service import Run, Service, read_json, warnings_header
-from cosmos3.serve.store import Store
 
 
-def text_routes(service: Service, store: Store) -> APIRouter:
-    router, settings = APIRouter(), service.settings
-
-    async def answer(
-        request: Request, reply: Reply, prompts: Sequence[Any], sampling: Sampling, warnings: list[str]
-    ) -> Response:
-        body = reply.body
-        options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
-        jobs = [TextJob(prompt, sampling, body.n, timeout=settings.timeout, **options) for prompt in prompts]
-        run = Run(service.client, request)
-        try:
-            await run.place(jobs)
-        except InputError as error:
-            if not str(error).startswith("json_schema"):
-                raise
-            param = "tools" if body.response_format.type == "text" else "response_format"
-            raise ApiError(400, f"{param}: {error}", param) from None
-        if body.stream:
-            return StreamingResponse(reply.stream(run), 200, warnings_header(warnings), "text/event-stream")
-        whole = await reply.whole(run)
-        warnings += [warning for ended in run.ended.values() for warning in ended.warnings]
-        return JSONResponse(whole, headers=warnings_header(warnings))
+def text_routes(service: Service) -> APIRouter:
+    router = APIRouter()
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        with collect_warnings(warnings := list[str]()):
-            body, rest = parse_body(ChatBody, neutral.CHAT.remove(await read_json(request)))
-        if body.top_logprobs and not body.logprobs:
-            raise bad("top_logprobs", "needs logprobs to be true.")
-        forced = forced_tools(body)
-        sampling = _sampling(service, body, rest | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None})
-        if forced and sampling.json_schema is not None:
-            raise bad("response_format", "cannot be followed, as tool_choice forces a call. Keep one.")
-        if body.tools and sampling.echo:
-            raise bad("echo", "cannot be used with tools.")
-        if forced:
-            sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
-        with store.new_folder() as folder, collect_warnings(warnings):
-            conversation = await asyncio.to_thread(read_conversation, body, Uploads(settings, folder), warnings)
-        reply = ChatReply(body, body.model or settings.name, body.logprobs)
-        return await answer(request, reply, [conversation], sampling, warnings)
+        return await _respond(await start_chat(service, await read_json(request), request))
 
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        with collect_warnings(warnings := list[str]()):
-            body, rest = parse_body(CompletionBody, neutral.COMPLETION.remove(await read_json(request)))
-        sampling = _sampling(service, body, rest)
-        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-        prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
-        if len(prompts) * body.n > settings.limits.n:
-            raise bad("prompt", f"and n ask for more than {settings.limits.n} choices. Send fewer.")
-        reply = Reply(body, body.model or settings.name, sampling.logprobs is not None)
-        return await answer(request, reply, prompts, sampling, warnings)
+        return await _respond(await start_completion(service, await read_json(request), request))
 
     return router
+
+
+async def start_chat(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
+    with collect_warnings(warnings := list[str]()):
+        body, rest = parse_body(ChatBody, neutral.CHAT.remove(sent))
+    if body.top_logprobs and not body.logprobs:
+        raise bad("top_logprobs", "needs logprobs to be true.")
+    forced = forced_tools(body)
+    sampling = _sampling(service, body, rest | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None})
+    if forced and sampling.json_schema is not None:
+        raise bad("response_format", "cannot be followed, as tool_choice forces a call. Keep one.")
+    if body.tools and sampling.echo:
+        raise bad("echo", "cannot be used with tools.")
+    if forced:
+        sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
+    with collect_warnings(warnings):
+        conversation = await asyncio.to_thread(read_conversation, body, service.settings, warnings)
+    run = await _place(service, body, [conversation], sampling, http)
+    return ChatReply(body, run, body.model or service.settings.name, body.logprobs, warnings)
+
+
+async def start_completion(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
+    with collect_warnings(warnings := list[str]()):
+        body, rest = parse_body(CompletionBody, neutral.COMPLETION.remove(sent))
+    sampling = _sampling(service, body, rest)
+    is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+    prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
+    if len(prompts) * body.n > service.settings.limits.n:
+        raise bad("prompt", f"and n ask for more than {service.settings.limits.n} choices. Send fewer.")
+    run = await _place(service, body, prompts, sampling, http)
+    return Reply(body, run, body.model or service.settings.name, sampling.logprobs is not None, warnings)
+
+
+async def _respond(reply: Reply) -> Response:
+    if reply.body.stream:
+        return StreamingResponse(reply.stream(), 200, warnings_header(reply.warnings), "text/event-stream")
+    return JSONResponse(await reply.whole(), headers=warnings_header(reply.warnings))
+
+
+async def _place(
+    service: Service, body: TextBody, prompts: Sequence[Any], sampling: Sampling, http: Request | None
+) -> Run:
+    options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
+    jobs = [TextJob(prompt, sampling, body.n, timeout=service.settings.timeout, **options) for prompt in prompts]
+    try:
+        await (run := Run(service.client, http)).place(jobs)
+    except InputError as error:
+        if not str(error).startswith("json_schema"):
+            raise
+        param = "tools" if body.response_format.type == "text" else "response_format"
+        raise ApiError(400, f"{param}: {error}", param) from None
+    return run
 
 
 def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Sampling:

@@ -1,6 +1,5 @@
 """vLLM-Omni's video routes, which extend OpenAI's."""
 
-import asyncio
 import json
 import time
 from pathlib import Path
@@ -9,38 +8,26 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
-from cosmos3.errors import collect_warnings
 from cosmos3.serve.errors import ApiError, bad
-from cosmos3.serve.fields import from_form, translate
+from cosmos3.serve.fields import from_form
 from cosmos3.serve.jobs import Jobs
 from cosmos3.serve.media import Uploads
-from cosmos3.serve.rendering import Rendering, plan
+from cosmos3.serve.rendering import Rendering, receive
 from cosmos3.serve.service import Service, read_json, warnings_header
 from cosmos3.serve.store import Job
 
 POLL_AFTER_MS = "250"
 
 
-async def receive(
-    service: Service, request: Request, sent: dict[str, Any], folder: Path, **options: Any
-) -> tuple[dict[str, Any], Rendering]:
-    """The fields as a job stores them, and what they come to."""
-    uploads, warnings = Uploads(service.settings, folder), list[str]()
-    with collect_warnings(warnings):
-        fields = {"model": service.settings.name} | await asyncio.to_thread(translate, sent, uploads)
-    rendering = await asyncio.to_thread(plan, service, fields, uploads, warnings, **options)
-    rendering.http = request if "timeout" in options else None  # A job outlives the request that made it.
-    return fields, rendering
-
-
 def video_routes(service: Service, jobs: Jobs) -> APIRouter:
     router, store = APIRouter(prefix="/v1/videos"), jobs.store
 
     async def read(request: Request, folder: Path, **options: Any) -> tuple[dict[str, Any], Rendering]:
+        uploads = Uploads(service.settings, folder)
         if request.headers.get("content-type", "").startswith("application/json"):
-            return await receive(service, request, await read_json(request), folder, **options)
+            return await receive(service, await read_json(request), uploads, [], **options)
         async with request.form(max_files=8, max_part_size=service.settings.limits.body_bytes) as form:
-            return await receive(service, request, from_form(form.multi_items()), folder, **options)
+            return await receive(service, from_form(form.multi_items()), uploads, [], **options)
 
     def find(id: str, param: str = "video_id") -> Job:
         if (job := store.get(id)) is None:
@@ -57,6 +44,7 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
         started = time.monotonic()
         with store.new_folder() as folder:
             fields, rendering = await read(request, folder, timeout=service.settings.timeout)
+            rendering.http = request  # Unlike a job, it ends when its client goes away.
             await rendering.place()
             [media] = await rendering.finish()
         if media.action is not None:

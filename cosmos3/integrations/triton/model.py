@@ -10,7 +10,7 @@ import numpy as np
 import triton_python_backend_utils as backend
 
 from cosmos3.api.loader import Loader
-from cosmos3.integrations.guest import Guest, while_wanted
+from cosmos3.integrations.hosting import start_service, while_wanted
 from cosmos3.integrations.triton.repository import OPTIONS_FILE, OUTPUTS, read_version
 from cosmos3.integrations.triton.responses import Values, answer
 from cosmos3.request.sources import parse_source
@@ -28,21 +28,22 @@ class TritonPythonModel:
         options, loras = read_version(folder)
         assigned = {"CPU": "cpu", "GPU": f"cuda:{args['model_instance_device_id']}"}.get(args["model_instance_kind"])
         placement = Placement.choose(assigned or options.device, options.dtype, options.max_memory, options.compile)
-        settings = Settings(args["model_name"], defaults=parse_source(options.defaults, OPTIONS_FILE, folder))
+        defaults = parse_source(options.defaults, OPTIONS_FILE, folder)
+        settings = Settings(args["model_name"], loras=loras, defaults=defaults)
         loader = Loader.open(options.model, options.revision, placement, options.guardrails)
-        self.guest = Guest.start(loader, settings, loras)
+        self.service = start_service(loader, settings)
 
     async def execute(self, requests: Sequence[Any]) -> None:
         """As it is a coroutine, Triton hands over further requests while these run."""
         await asyncio.gather(*map(self._respond, requests))
 
     def finalize(self) -> None:
-        self.guest.client.close()
+        self.service.client.close()
 
     async def _respond(self, request: Any) -> None:
         sender = request.get_response_sender()
         try:
-            work = answer(self.guest, _inputs(request), lambda values: sender.send(_response(values)))
+            work = answer(self.service, _inputs(request), lambda values: sender.send(_response(values)))
             last = _response(await while_wanted(work, sender.is_cancelled))
         except Exception as error:  # Triton would leave the client waiting.
             if (failure := ApiError.of(error)).status >= 500:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cosmos3.engine.interface import Piece, TextJob
-from cosmos3.integrations.guest import Guest
+from cosmos3.integrations.hosting import render
 from cosmos3.request.sampling import parse_sampling
 from cosmos3.serve.errors import SOURCE, bad
-from cosmos3.serve.service import Run, parse_object
+from cosmos3.serve.service import Run, Service, parse_object
 
 Values = dict[str, Any]
 MEDIA_INFO = ("mode", "seed", "width", "height", "num_frames", "fps", "precision_trace")
@@ -17,18 +17,18 @@ MEDIA_INFO = ("mode", "seed", "width", "height", "num_frames", "fps", "precision
 NEUTRAL = {"n": 1, "best_of": 1, "ignore_eos": False, "min_tokens": 0, "logprobs": None}
 
 
-async def answer(guest: Guest, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:
+async def answer(service: Service, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:
     """Return the last response. Those before it, if the request streams, go to `send`."""
     if "text_input" not in inputs:
         raise bad("text_input", "is required.")
     if "generation_parameters" not in inputs:
-        return await _text(guest, inputs, send)
+        return await _text(service, inputs, send)
     if "sampling_parameters" in inputs:
         raise bad("sampling_parameters", "asks for text, and generation_parameters for media. Keep one.")
     sent, warnings = parse_object(inputs["generation_parameters"], "generation_parameters"), list[str]()
     if "prompt" in sent:
         raise bad("prompt", "belongs in text_input.")
-    [media] = await guest.render(sent | {"prompt": inputs["text_input"]}, warnings, encoded=True)
+    [media] = await render(service, sent | {"prompt": inputs["text_input"]}, warnings, encoded=True)
     info = {name: media.record[name] for name in MEDIA_INFO} | {
         "media_type": "image/png" if media.record["num_frames"] == 1 else "video/mp4",
         "action": None if media.action is None else media.action.tolist(),
@@ -38,9 +38,9 @@ async def answer(guest: Guest, inputs: Mapping[str, Any], send: Callable[[Values
     return {"media_output": base64.b64encode(bytes(media.content)).decode(), "media_info": json.dumps(info)}
 
 
-async def _text(guest: Guest, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:
-    streams, run = inputs.get("stream", False), Run(guest.client)
-    await run.place([_text_job(guest, inputs)])
+async def _text(service: Service, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:
+    streams, run = inputs.get("stream", False), Run(service.client)
+    await run.place([_text_job(service, inputs)])
     async for event in run.events():
         if streams and isinstance(event, Piece) and event.text:
             send({"text_output": event.text})
@@ -50,7 +50,7 @@ async def _text(guest: Guest, inputs: Mapping[str, Any], send: Callable[[Values]
     return last | {name: count for name, count in counts.items() if inputs.get(f"return_{name}")}
 
 
-def _text_job(guest: Guest, inputs: Mapping[str, Any]) -> TextJob:
+def _text_job(service: Service, inputs: Mapping[str, Any]) -> TextJob:
     sent = parse_object(inputs.get("sampling_parameters", "{}"), "sampling_parameters")
     if inputs.get("return_logprobs"):
         raise bad("return_logprobs", "is not supported here. Use `cosmos3 serve`.")
@@ -60,10 +60,10 @@ def _text_job(guest: Guest, inputs: Mapping[str, Any]) -> TextJob:
     if (structured := sent.pop("structured_outputs", None)) is not None:
         sent["json_schema"] = _as_object(_as_object(structured).get("json"))
     name = sent.pop("lora_name", None)
-    adapter = guest.choose_adapter(None, None if name is None else {"name": name})
+    adapter = service.choose_adapter(None, None if name is None else {"name": name})
     # As in the vLLM backend, the prompt is repeated unless the request streams or says otherwise.
     sent.setdefault("echo", not inputs.get("exclude_input_in_output", inputs.get("stream", False)))
-    policy = guest.settings.defaults.fields.get("policy")
+    policy = service.settings.defaults.fields.get("policy")
     return TextJob(inputs["text_input"], parse_sampling(sent, SOURCE), reasoner=policy and policy.reasoner, **adapter)
 
 

@@ -19,7 +19,7 @@ from vllm_omni.errors import OmniClientError
 from cosmos3.api.loader import Loader
 from cosmos3.engine.interface import Media
 from cosmos3.errors import InputError, collect_warnings
-from cosmos3.integrations.guest import Guest, while_wanted
+from cosmos3.integrations.hosting import render, start_service, while_wanted
 from cosmos3.integrations.vllm_omni import ARCHITECTURE
 from cosmos3.integrations.vllm_omni.fields import sent_fields, wants_image
 from cosmos3.request.embodiments import EMBODIMENTS
@@ -52,7 +52,7 @@ class Cosmos3OmniPipeline(nn.Module):
         guardrails = bool((od_config.model_config or {}).get("guardrails", True))
         with set_default_torch_dtype(torch.float32), torch.device("cpu"):  # The host's loader has changed both.
             loader = Loader.open(od_config.model, od_config.revision, placement, guardrails)
-            self.guest = Guest.start(loader, settings, {})
+            self.service = start_service(loader, settings)
 
     @classmethod
     def reference_video_decode_spec(cls, **request: Any) -> Any:
@@ -70,7 +70,7 @@ class Cosmos3OmniPipeline(nn.Module):
         try:
             with collect_warnings(warnings):
                 sent = sent_fields(prompt, params)
-            rendering = self.guest.render(sent, warnings, params.num_outputs_per_prompt)
+            rendering = render(self.service, sent, warnings, params.num_outputs_per_prompt)
             outputs = asyncio.run(while_wanted(rendering, check_request_cancellation))
         except (InputError, ApiError) as error:
             failure = ApiError.of(error)  # Returned, as the host turns whatever is raised here into a 500.
