@@ -225,7 +225,7 @@ def test_the_projection_counts_the_bytes_that_blocks_send(two, load, variants, a
 
 
 def test_the_manual_shows_the_projection_as_computed():
-    assert report() in (ROOT / "docs" / "scaling.md").read_text()
+    assert report() in (ROOT / "docs" / "benchmarks.md").read_text()
 
 
 def _signal_rank(workers, rank, number):

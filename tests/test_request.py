@@ -239,4 +239,4 @@ def test_the_docs_name_every_field_and_embodiment():
         return set(re.findall(r"`([\w-]+)`", (ROOT / "docs" / page).read_text()))
 
     assert {*FIELDS, *FRAMEWORK_NAMES, *REFUSED, *WITHOUT_EFFECT} <= named("requests.md")
-    assert set(EMBODIMENTS) <= named("modes.md")
+    assert set(EMBODIMENTS) <= named("actions.md")
