@@ -13,6 +13,7 @@ from torch import Tensor
 from cosmos3.engine.pool import BLOCK_TOKENS, BlockPool, Chain, Table, blocks_for
 from cosmos3.model.attention.dense import attention, sdpa_priority
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV, Reasoner
 from cosmos3.model.rope import rope_at
@@ -99,6 +100,7 @@ class PagedReasoner:
         x = torch.cat([chunk.x for chunk in chunks])
         rope = rope_at(torch.cat([chunk.positions for chunk in chunks]).to(x.device), self.reasoner.config)
         for index, block in enumerate(self.reasoner.blocks):
+            check_interrupt()
             mode, adapters = precision.of_block(index), lora.reasoner[index] if lora else None
             q, k, v, _ = block.before_attention(x, rope, mode, adapters)
             layer = self.store[:, index]

@@ -12,6 +12,7 @@ from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
+from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.rope import Rope, rope_at
@@ -112,6 +113,7 @@ class Generator:
         heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
         q, k, v = (x.new_empty(len(x), count, self.config.head_dim) for count in heads)
         for index, block in enumerate(self.blocks, self.first_block):
+            check_interrupt(x)
             mode, adapters = plan.precision.of_block(index), lora.generator[index] if lora else None
             for rows in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
@@ -124,5 +126,6 @@ class Generator:
         """Each branch attends to its prompt and to itself. The result overwrites `q`, which is read only once."""
         lengths = [context.tokens for context in contexts]
         for context, queries, keys, values in zip(contexts, *(y.split(lengths) for y in (q, k, v)), strict=True):
+            check_interrupt(queries)
             queries.copy_(attend_branch(method, context, queries, keys, values))
         return q

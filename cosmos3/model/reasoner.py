@@ -10,6 +10,7 @@ from torch import Tensor
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.rope import rope_at
 from cosmos3.quant.precision import Precision
@@ -53,6 +54,7 @@ class Reasoner:
         positions = torch.cat([torch.arange(length, dtype=torch.float32) for length in lengths])
         rope = rope_at(positions[:, None].expand(-1, 3).to(self.device), self.config)
         for index, block in enumerate(self.blocks):
+            check_interrupt(x)
             adapters = lora.reasoner[index] if lora else None
             q, k, v, shared_keys = block.before_attention(x, rope, precision.of_block(index), adapters)
             yield shared_keys, v

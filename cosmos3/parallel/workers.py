@@ -27,6 +27,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cosmos3.errors import GenerationError, InputError
+from cosmos3.model.interrupt import interrupt_when
 from cosmos3.parallel.calls import pack, unpack
 from cosmos3.parallel.group import Group, or_lost
 from cosmos3.parallel.layout import Layout
@@ -123,7 +124,7 @@ class WorkerGroup:
 
     @contextmanager
     def _ordering(self, function: Callable[..., Any] | None, args: Any, key: int | None = None) -> Iterator[None]:
-        with self._lock:
+        with self._lock, interrupt_when(None):  # Rank 0 alone would stop, and leave the others out of step.
             if self._ended.is_set():
                 raise GenerationError(f"The ranks {self._why_ended}. Start them again.")
             call, tensors = pack((function, args), self._keys, self.device) if function else (None, [])

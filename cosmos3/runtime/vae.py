@@ -13,6 +13,8 @@ from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from cosmos3.model.interrupt import check_interrupt
+
 Frames = list[Tensor]  # Each [height, width, channels].
 NORM_EPS = 1e-30  # diffusers adds none, and only keeps a vector of zeros from dividing by zero.
 
@@ -32,6 +34,7 @@ class CausalPass:
 
     def _run(self, layers: Iterable[nn.Module | None], x: Frames) -> Frames:
         for layer in layers:
+            check_interrupt()
             x = self._apply(layer, x)
         return x
 
