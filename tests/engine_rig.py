@@ -83,16 +83,21 @@ class Rig:
         self.model, self.events, self.tasks = model, [], {}
         self.cache, self.budget = PagedReasoner(model.reasoner, cache_tokens), MemoryBudget(model, Language(model))
         self.scheduler = Scheduler(Capacity.batch_tokens, Inline(), self.events.append, lambda: None)
+        self.step_seconds, self.scheduler.clock = {}, self.now
+
+    def now(self):
+        """Only steps take time: a second each, or what `step_seconds` says of their task."""
+        return sum(task.steps * self.step_seconds.get(id, 1) for id, task in self.tasks.items())
 
     @property
     def ended(self):
         return {event.id: event for event in self.events if isinstance(event, Ended)}
 
-    def media(self, prompt="a cat", *, image=None, n=1, timeout=None, **fields):
+    def media(self, prompt="a cat", *, image=None, n=1, timeout=None, output="latents", **fields):
         fields = {"prompt": prompt, "seed": 0} | ({} if "domain_name" in fields else SMALL) | fields
         request = resolve(parse_source(fields, "test"), "http", self.model.checkpoint.profile, image and "image")
         read = read_inputs(request, self.model.checkpoint, Inputs(frames=image and [image]))
-        return self.add(MediaJob(*read, n, "latents", timeout=timeout))
+        return self.add(MediaJob(*read, n, output, timeout=timeout))
 
     def text(self, prompt, *, n=1, options=None, **sampling):
         sampling = Sampling(**{"seed": 0, "max_tokens": 8, "temperature": 0} | sampling)

@@ -183,7 +183,7 @@ def test_a_step_that_broke_off_inside_a_solver_is_not_taken_again(models, monkey
 def test_cancelling_and_timing_out_end_a_request_wherever_it_is(models):
     rig = Rig(models())
     running, chatting = rig.media(), rig.text(LONG_PROMPT, n=2, max_tokens=50, logit_bias={5: 100})
-    rig.step(10)
+    rig.step(3 * SMALL["num_inference_steps"])
     late, waiting = rig.media(timeout=0), rig.media()
     assert running in rig.ended and not rig.is_empty
     rig.tasks[chatting].is_cancelled = rig.tasks[waiting].is_cancelled = True
@@ -210,7 +210,7 @@ def test_a_video_does_not_wait_for_a_cache_that_chats_fill(models):
     chat = rig.text([1], max_tokens=63, logit_bias={5: 100})
     rig.step()
     video = rig.media()
-    rig.step(SMALL["num_inference_steps"])
+    rig.step(2 * SMALL["num_inference_steps"])  # They take turns.
     assert video in rig.ended and chat not in rig.ended
     assert distance(rig.finish(video)[0].content, by_the_plain_loop(rig, video)[0].latents.numpy()) < 1e-4
 

@@ -1,4 +1,8 @@
-"""Who runs next. The task with the least work left leads each step, and those that can share its pass ride along."""
+"""Who runs next. Text and media share the time equally. Within each, the task with the least work left leads the
+step, and those that can share its pass ride along.
+
+A step cannot be paused. So a long one is paid for in advance: it waits until the others have run for as long.
+"""
 
 import logging
 import time
@@ -6,23 +10,28 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 
 from cosmos3.engine.interface import Ended, Event, Status
 from cosmos3.errors import GenerationError, InputError, collect_warnings
+from cosmos3.model.interrupt import Interrupted, interrupt_when
 
-# One step in this many is led by the oldest task, so none starves. It is above the 30 steps of an action request,
-# which therefore meets two steps of a long video at most: the one under way, and one of these.
+# The oldest task is passed over for at least this many steps before it leads one. It is above the 30 steps of an
+# action request, which therefore meets two steps of a long video at most: the one under way, and one of these.
 FAIR_TURN = 32
 PASS_TOKENS = 256  # Reading the weights once costs about as much as computing this many tokens.
+RECENT_STEPS = 8  # The longest of these predicts the next, as a skipped step takes no time.
 
 logger = logging.getLogger("cosmos3")
 
 
 class Task(ABC):
-    """An order inside the engine."""
+    """A job inside the engine."""
+
+    is_text: ClassVar[bool] = False
 
     def __init__(self, id: str, timeout: float | None, emit: Callable[[Event], None]) -> None:
         self.id, self.emit = id, emit
@@ -31,6 +40,8 @@ class Task(ABC):
         self.error: Exception | None = None
         self.warnings: list[str] = []
         self.steps = 0
+        self.is_started = False
+        self.step_seconds: list[float] = []
 
     @property
     def is_unwanted(self) -> bool:
@@ -71,11 +82,34 @@ class Task(ABC):
 
     @abstractmethod
     def conclude(self) -> Sequence[Any]:
-        """The outputs. It runs beside the scheduler, since decoding a video takes as long as many steps."""
+        """The outputs. For media it runs beside the scheduler, as decoding takes as long as many steps."""
 
     @abstractmethod
     def release(self) -> None:
         """Free whatever it holds, however far it came."""
+
+
+@dataclass
+class Lane:
+    """The text tasks' turns, or the media tasks'."""
+
+    seconds_per_token: float = 0.0  # In its last step.
+    # What the others have had since its oldest task last ran.
+    steps: int = 0
+    seconds: float = 0.0
+
+    def expected_seconds(self, task: Task) -> float:
+        recent = task.step_seconds[1:][-RECENT_STEPS:] or task.step_seconds  # The first may have loaded weights.
+        return max(recent, default=self.seconds_per_token * (task.tokens + PASS_TOKENS))
+
+    def is_turn_of(self, oldest: Task) -> bool:
+        return self.steps >= FAIR_TURN - 1 and self.seconds >= self.expected_seconds(oldest)
+
+    def record(self, batch: Sequence[Task], oldest: Task, tokens: int, seconds: float) -> None:
+        self.seconds_per_token = seconds / (tokens + PASS_TOKENS)
+        self.steps, self.seconds = (0, 0.0) if oldest in batch else (self.steps + 1, self.seconds + seconds)
+        for task in batch:
+            task.step_seconds.append(seconds)
 
 
 class Scheduler:
@@ -83,13 +117,16 @@ class Scheduler:
 
     def __init__(self, batch_tokens: int, executor: Executor, emit: Callable[[Event], None], wake: Callable[[], None]):
         self.batch_tokens, self.executor, self.emit, self.wake = batch_tokens, executor, emit, wake
-        self.waiting: set[Task] = set()  # A task holds nothing until the step in which it first runs.
+        self.waiting: set[Task] = set()  # A task holds nothing until it is next in its lane.
         self.running: set[Task] = set()
         self.concluding: dict[Task, Future[Sequence[Any]]] = {}
         self.endings: Counter[Status] = Counter()
         self.steps = self.task_steps = 0
         self._by_age: list[Task] = []  # The waiting and the running.
-        self._fair_turn_at = FAIR_TURN
+        self.clock: Callable[[], float] = time.perf_counter
+        self._text, self._media = Lane(), Lane()
+        self._media_credit = 0.0  # The seconds by which text is ahead, while both have work.
+        self._room_due_at = FAIR_TURN
 
     def add(self, task: Task) -> None:
         self.waiting.add(task)
@@ -98,22 +135,31 @@ class Scheduler:
     def step(self) -> bool:
         """Whether there was anything to run."""
         self._retire()
-        if batch := self._choose():
-            self._advance([task for task in batch if task.error is None])
-            self.steps += 1
-            self.task_steps += len(batch)
-            self._retire()
-        return bool(batch)
+        tasks = self._eligible()
+        text = self._choose(self._text, [task for task in tasks if task.is_text])
+        media = self._choose(self._media, [task for task in tasks if not task.is_text])
+        if not (text and media):
+            self._media_credit = 0.0
+            self._run(text or media)
+        elif self._media_credit >= max(map(self._media.expected_seconds, media)):
+            self._media_credit -= self._run(media)
+        else:
+            self._media_credit += self._run(text)
+        self._retire()
+        return bool(text or media)
 
-    def _choose(self) -> list[Task]:
-        willing = (task for task in self._by_age if not any(map(task.yields_to, self.concluding)))
+    def _eligible(self) -> list[Task]:
+        if self._by_age and self.steps >= self._room_due_at:
+            if not self._admit(self._by_age[0]):  # Nothing else gets in until there is room for it.
+                return [task for task in self._by_age if task in self.running]
+            self._room_due_at = self.steps + FAIR_TURN
+        return self._by_age
+
+    def _choose(self, lane: Lane, by_age: list[Task]) -> list[Task]:
+        willing = (task for task in by_age if not any(map(task.yields_to, self.concluding)))
         queue = sorted(willing, key=lambda task: task.remaining)
-        if self._by_age and self.steps >= self._fair_turn_at:
-            if self._admit(oldest := self._by_age[0]):
-                self._fair_turn_at = self.steps + FAIR_TURN
-                queue = [oldest, *(task for task in queue if task is not oldest)]
-            else:  # Nothing else gets in until there is room for it.
-                queue = [task for task in queue if task in self.running]
+        if by_age and lane.is_turn_of(oldest := by_age[0]):
+            queue = [oldest, *(task for task in queue if task is not oldest)]
         batch: list[Task] = []
         room = self.batch_tokens
         for task in queue:
@@ -128,20 +174,35 @@ class Scheduler:
         try:
             if not task.reserve():
                 return False
-            with collect_warnings(task.warnings):
-                task.start()
         except Exception as error:
             task.error = reportable(error)
         self.waiting.remove(task)
         self.running.add(task)
         return True
 
+    def _run(self, batch: list[Task]) -> float:
+        """Return the seconds that it took."""
+        if not batch:
+            return 0.0
+        began, is_text = self.clock(), batch[0].is_text
+        for task in batch:
+            if not task.is_started and task.error is None:
+                _start(task)
+        prepared, tokens = self.clock(), sum(task.tokens for task in batch)
+        self._advance([task for task in batch if task.error is None])
+        self.steps += 1
+        self.task_steps += len(batch)
+        oldest = next(task for task in self._by_age if task.is_text == is_text)
+        (self._text if is_text else self._media).record(batch, oldest, tokens, self.clock() - prepared)
+        return self.clock() - began
+
     def _advance(self, batch: list[Task]) -> None:
         if not batch:
             return
         before = [task.steps for task in batch]
         try:
-            return type(batch[0]).advance(batch)
+            with interrupt_when(lambda: all(task.is_unwanted for task in batch)):  # Only short passes are shared.
+                return type(batch[0]).advance(batch)
         except Exception as error:
             if len(batch) == 1:
                 batch[0].error = reportable(error)
@@ -158,6 +219,8 @@ class Scheduler:
             self.running.discard(task)
             if task.error or task.is_unwanted:
                 self._end(task)
+            elif task.is_text:
+                self._end(task, _conclude(task))
             else:
                 self.concluding[task] = self.executor.submit(_conclude, task)
                 self.concluding[task].add_done_callback(lambda _: self.wake())
@@ -175,9 +238,18 @@ class Scheduler:
         self.emit(Ended(task.id, status, () if task.error else outputs, task.error, task.warnings))
 
 
+def _start(task: Task) -> None:
+    task.is_started = True
+    try:
+        with collect_warnings(task.warnings), interrupt_when(lambda: task.is_unwanted):
+            task.start()
+    except Exception as error:
+        task.error = reportable(error)
+
+
 def _conclude(task: Task) -> Sequence[Any]:
     try:
-        with collect_warnings(task.warnings):
+        with collect_warnings(task.warnings), interrupt_when(lambda: task.is_unwanted):
             return task.conclude()
     except Exception as error:
         task.error = reportable(error)
@@ -190,6 +262,8 @@ def reportable(error: Exception) -> Exception:
         return InputError(str(error))
     if isinstance(error, GenerationError):
         return GenerationError(str(error))
+    if isinstance(error, Interrupted):
+        return GenerationError("The request was stopped.")
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return GenerationError("The device ran out of memory. Ask for less, or lower max_memory so that plans fit.")
     logger.error("A request failed.", exc_info=error)

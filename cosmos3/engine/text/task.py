@@ -21,6 +21,8 @@ PREFILL_TOKENS = 512  # A long prompt takes several steps, so that others keep s
 
 
 class TextTask(Task):
+    is_text = True
+
     def __init__(
         self, id: str, job: TextJob, cache: PagedReasoner, budget: MemoryBudget, emit: Callable[[Event], None]
     ) -> None:
