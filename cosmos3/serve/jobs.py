@@ -1,15 +1,21 @@
-"""Running video jobs. One that a restart interrupted runs again from its stored seed, so its result is the same."""
+"""Running video jobs. One that a restart interrupted runs again from its stored seed, so its result is the same.
+
+A job may itself be what kills the server. So a crash is counted before anything touches the job, and taken back at
+an orderly stop. Jobs that a crash met are suspects, which run one at a time; on its last attempt one runs alone.
+"""
 
 import asyncio
 import logging
+import math
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cosmos3.engine.interface import Media, Progress
+from cosmos3.engine.interface import Media, Overloaded, Progress
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import atomic
 from cosmos3.request.embodiments import EMBODIMENTS
@@ -18,11 +24,12 @@ from cosmos3.serve.media import Uploads
 from cosmos3.serve.page import settings_of
 from cosmos3.serve.rendering import Rendering, plan
 from cosmos3.serve.service import Service
-from cosmos3.serve.store import Job, Store
+from cosmos3.serve.store import NO_ROOM, Job, Store, no_room
 
 DEFAULTS_VERSION = "defaults_version"  # A job stores only what was sent, and must resume under the same defaults.
-MAX_CRASHES = 3  # A job may itself be what kills the server.
-SWEEP_SECONDS = 60.0
+MAX_CRASHES = 3
+SWEEP_SECONDS = 5.0
+FULL_DISK_SECONDS = 600.0  # How long a finished clip waits for room.
 
 
 class Jobs:
@@ -30,16 +37,23 @@ class Jobs:
         self.service, self.store = service, store
         self._live: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         self._resuming = asyncio.Lock()  # One at a time, so that they keep their order.
+        self._suspects = asyncio.Lock()
+        self._last_attempts: list[asyncio.Task[None]] = []
+        self._counted: set[str] = set()  # Jobs whose `crashes` hold one in advance.
 
     async def create(self, fields: dict[str, Any], rendering: Rendering, folder: Path) -> dict[str, Any]:
+        if not all(task.done() for task in self._last_attempts):
+            raise Overloaded("The server is running a job alone, as it may have caused a crash. Try again later.")
         await asyncio.to_thread(_sync_files, folder)
         await rendering.place()
         job = Job(folder.name, fields | {DEFAULTS_VERSION: 2}, _first_view(folder.name, fields["model"], rendering))
+        job.crashes = 1
         try:
             self.store.add(job)
         except BaseException:
             rendering.cancel()
             raise
+        self._counted.add(job.id)
         self._start(job, rendering)
         return job.view
 
@@ -54,17 +68,27 @@ class Jobs:
         if id in self._live:
             (task := self._live[id][1]).cancel()
             await asyncio.wait([task])
+        self._counted.discard(id)
         self.store.delete(id)
 
     def resume(self) -> None:
-        for job in self.store.unfinished():
-            job.crashes += job.view["status"] == "in_progress"
-            self._requeue(job)
+        jobs = self.store.unfinished()
+        for job in jobs:
+            if job.view["status"] == "in_progress":  # Only the first release stored it, and blamed all that ran.
+                job.crashes = min(job.crashes + 1, MAX_CRASHES - 1)
+                self._requeue(job)
+        for job in sorted(jobs, key=lambda job: (-job.crashes, _pixels(job) if job.crashes else 0)):
             self._start(job, None)
+            if job.crashes == MAX_CRASHES - 1:
+                self._last_attempts.append(self._live[job.id][1])
 
     async def sweep(self) -> None:
         while True:
-            self.store.expire()
+            try:
+                self.store.expire()
+                self.store.flush()
+            except Exception:
+                logging.getLogger("cosmos3").exception("Expired jobs could not be removed.")
             await asyncio.sleep(min(SWEEP_SECONDS, self.service.settings.keep_seconds))
 
     async def suspend(self) -> None:
@@ -79,6 +103,12 @@ class Jobs:
 
     def _requeue(self, job: Job) -> None:
         job.view |= {"status": "queued", "progress": 0}
+        self._save_stopped(job)
+
+    def _save_stopped(self, job: Job) -> None:
+        """It stopped without a crash, so the one that was counted in advance is taken back."""
+        job.crashes -= job.id in self._counted
+        self._counted.discard(job.id)
         self.store.update(job)
 
     def _start(self, job: Job, rendering: Rendering | None) -> None:
@@ -89,19 +119,18 @@ class Jobs:
             task.add_done_callback(lambda _: rendering.cancel())
 
     async def _run(self, job: Job, rendering: Rendering | None) -> None:
-        started = time.monotonic()
+        def show(progress: Progress) -> None:  # The last percent is decoding.
+            job.view |= {"status": "in_progress", "progress": 99 * progress.step // progress.total}
 
-        def show(progress: Progress) -> None:
-            job.view["progress"] = 99 * progress.step // progress.total  # The rest is decoding.
-            if job.view["status"] == "queued":
-                job.view["status"] = "in_progress"
-                self.store.update(job)
-
+        is_suspect = rendering is None and job.crashes > 0
         try:
-            rendering = rendering or await self._place_again(job)
-            [media] = await rendering.finish(show)
-            _write(self.video(job.id), media)
-            job.view |= _result_view(media, rendering.warnings) | {"inference_time_s": time.monotonic() - started}
+            async with self._suspects if is_suspect else nullcontext():
+                started = time.monotonic()
+                rendering = rendering or await self._place_again(job)
+                [media] = await rendering.finish(show)
+            result = _result_view(media, rendering.warnings) | {"inference_time_s": time.monotonic() - started}
+            await _write(self.video(job.id), media)
+            job.view |= result
         except Exception as error:
             if not isinstance(error, ApiError | InputError | GenerationError):
                 logging.getLogger("cosmos3").exception("A job failed.")
@@ -109,7 +138,7 @@ class Jobs:
             job.view |= {"status": "failed", "error": {"code": failure.status, "message": failure.message}}
         job.expires = time.time() + self.service.settings.keep_seconds
         job.view |= {"completed_at": int(time.time()), "expires_at": int(job.expires)}
-        self.store.update(job)
+        self._save_stopped(job)
 
     async def _place_again(self, job: Job) -> Rendering:
         if job.crashes >= MAX_CRASHES:
@@ -117,7 +146,14 @@ class Jobs:
         uploads = Uploads(self.service.settings, self.store.root / job.id)
         fields = dict(job.fields)
         first_defaults = fields.pop(DEFAULTS_VERSION, 1) == 1
+        if self._last_attempts and job.crashes < MAX_CRASHES - 1:
+            await asyncio.wait(self._last_attempts)
         async with self._resuming:
+            job.crashes += 1
+            self._counted.add(job.id)
+            self.store.update(job)
+            while not self.store.flush():  # Uncounted, it could kill every restart.
+                await asyncio.sleep(SWEEP_SECONDS)
             rendering = await asyncio.to_thread(plan, self.service, fields, uploads, [], first_defaults)
             rendering.warnings = list(job.view["warnings"])
             await rendering.place(patiently=True)
@@ -130,9 +166,24 @@ def _sync_files(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _write(path: Path, media: Media) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(bytes(media.content))
+async def _write(path: Path, media: Media) -> None:
+    deadline = time.monotonic() + FULL_DISK_SECONDS
+    while True:
+        try:
+            with atomic(path) as scratch:
+                scratch.write_bytes(bytes(media.content))
+            return
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            if time.monotonic() >= deadline:
+                raise no_room(error) from None
+        await asyncio.sleep(SWEEP_SECONDS)
+
+
+def _pixels(job: Job) -> int:
+    """Small suspects go first, so that a long clip does not hold them up."""
+    return job.view.get("num_frames", 1) * math.prod(map(int, job.view.get("size", "1").split("x")))
 
 
 def _first_view(id: str, model: str, rendering: Rendering) -> dict[str, Any]:
