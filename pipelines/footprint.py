@@ -2,26 +2,31 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.model.block import Tower
+from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
+from cosmos3.quant.registry import LINEARS
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
 
-BYTES_PER_WEIGHT = {Format.DENSE: 2.0, Format.FP8: 1.0, Format.INT8: 1.0, Format.NVFP4: 0.5 + 1 / 16}
 # Beyond tensors. A CPU process: Python and its libraries. A GPU: the CUDA context and library workspaces.
 OVERHEAD = {"cpu": 600 * 10**6, "cuda": 800 * 10**6}
 SOUND_PARAMETERS = 500 * 10**6  # Of NVIDIA's sound tokenizer, which has a decoder width of 320.
-# Float32 temporaries per activation while torch quantizes it. Fused kernels need none, but may be unavailable.
-QUANTIZING_COPIES = {Format.DENSE: 0, Format.FP8: 2, Format.INT8: 2, Format.NVFP4: 5}
 SOLVER_COPIES = 12  # Of the latents: themselves, velocities, and the solver's history and temporaries.
 ULYSSES_COPIES = 4  # Of a rank's queries, keys and values, exchanged and in use, if every head's keys are repeated.
 VAE_WORKING_COPIES = 7  # Of a stage's widest activation, alive inside one residual block.
+
+
+def block_bytes(config: ModelConfig, formats: Mapping[str, Format]) -> int:
+    shapes = (item for group in config.linear_shapes.values() for item in group.items())
+    return sum(LINEARS[formats[name]].nbytes(*shape) for name, shape in shapes)
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,7 @@ class Footprint:
 
     def blocks(self, tower: Tower) -> list[int]:
         """Those of one rank. Stages differ, so each block counts as the largest in its position."""
-        sizes = {
-            name: i * o for group in self.checkpoint.model.linear_shapes.values() for name, (i, o) in group.items()
-        }
-        formats = self.checkpoint.declared_formats[tower]
-        whole = [int(sum(size * BYTES_PER_WEIGHT[block[name]] for name, size in sizes.items())) for block in formats]
+        whole = [block_bytes(self.checkpoint.model, formats) for formats in self.checkpoint.declared_formats[tower]]
         layout = self._layout(tower)
         stages = (whole[stage.start : stage.stop] for stage in portions(len(whole), layout.pipeline))
         return [max(position) // layout.tensor for position in zip_longest(*stages, fillvalue=0)]
@@ -123,7 +124,7 @@ class Footprint:
         held = (tokens * 2 * config.hidden_size + rows * qkv) * size
         attending = rows * qkv * size * (1 if layout.sequence == 1 else ULYSSES_COPIES)
         native = tower == "generator" or (self.request.policy is not None and self.request.policy.reasoner == "native")
-        quantizing = 4 * max(QUANTIZING_COPIES[fmt] for fmt in formats) if native else 0
+        quantizing = 4 * max(LINEARS[fmt].quantizing_copies for fmt in formats) if native else 0
         mlp = wide * max(4 * size, 3 * size + quantizing) + config.hidden_size * size
         decoded_weight = 0 if self.on_cpu or formats == {Format.DENSE} else config.hidden_size * wide
         return held + max(min(rows, chunk_rows) * mlp + decoded_weight * (size + 4), attending)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from typing import Self
 
 import torch
 
@@ -12,31 +13,33 @@ NVFP4_BLOCK = 16
 
 
 class Format(enum.StrEnum):
-    DENSE = "dense"
-    FP8 = "fp8"
-    INT8 = "int8"
-    NVFP4 = "nvfp4"
+    """A line here registers a format. Its `Linear`, in the module with its name, says all else about it."""
 
-    @property
-    def bits(self) -> int:
-        return {Format.DENSE: 16, Format.NVFP4: 4}.get(self, 8)
+    bits: int
+    capability: tuple[int, int] | None  # The first CUDA compute capability with a matmul instruction for it.
+
+    DENSE = "dense", 16
+    FP8 = "fp8", 8, (8, 9)
+    INT8 = "int8", 8, (8, 0)
+    NVFP4 = "nvfp4", 4, (10, 0)
+
+    def __new__(cls, name: str, bits: int = 16, capability: tuple[int, int] | None = None) -> Self:
+        member = str.__new__(cls, name)
+        member._value_, member.bits, member.capability = name, bits, capability
+        return member
 
     def label(self, native: bool) -> str:
         return f"W{self.bits}A{self.bits if native else 16}"
 
 
-# The first CUDA compute capability with a matmul instruction for the format.
-FIRST_CAPABILITY = {Format.INT8: (8, 0), Format.FP8: (8, 9), Format.NVFP4: (10, 0)}
-
-
 def runs_natively(fmt: Format, device: torch.device) -> bool:
     """A CPU rounds like any format; a GPU needs the instruction."""
-    if fmt is Format.DENSE:
+    if fmt.capability is None:
         return False
     if device.type != "cuda" or not torch.cuda.is_available():
         return True
     gpu = torch.cuda.get_device_properties(device)  # The query that `torch.compile` folds into a constant.
-    return (gpu.major, gpu.minor) >= FIRST_CAPABILITY[fmt]
+    return (gpu.major, gpu.minor) >= fmt.capability
 
 
 @functools.cache

@@ -1,9 +1,11 @@
 """FP8 (E4M3) weights and activations under one static scale each, as ModelOpt stores them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from cosmos3.quant import ops
+from cosmos3.quant import gptq, ops
 from cosmos3.quant.formats import FP8_MAX, Format
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
@@ -15,8 +17,16 @@ def static_scale(amax: Tensor, largest_code: float) -> Tensor:
     return torch.where(amax == 0, 1.0, amax.float() / largest_code)
 
 
+def modelopt_declaration(fmt: Format, **grouping: int) -> dict[str, Any]:
+    numbers = {"dynamic": False, "num_bits": fmt.bits, "type": "float"} | grouping
+    group = {"input_activations": numbers, "weights": numbers, "targets": ["Linear"]}
+    return {"quant_method": "modelopt", "config_groups": {"group_0": group}} | grouping
+
+
 class Fp8Linear(Linear):
-    format = Format.FP8
+    format, is_calibrated, quantizing_copies = Format.FP8, True, 2
+    declaration = modelopt_declaration(format) | {"quant_type": "FP8_FP8", "weight_only": False}
+    declaration |= {"calib_cfg": {"method": "max"}}
     weight_scale: Tensor
     input_scale: Tensor
 
@@ -33,6 +43,17 @@ class Fp8Linear(Linear):
         scale = static_scale(weight.abs().max(), FP8_MAX)
         codes = ops.to_e4m3(weight.float(), scale)
         return {"weight": codes, "weight_scale": scale, "input_scale": static_scale(input_amax, FP8_MAX)}
+
+    @classmethod
+    def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
+        scale = (tensors := cls.pack(weight, input_amax))["weight_scale"]
+        if grams is not None:
+            tensors["weight"] = ops.to_e4m3(gptq.rounded(weight, scale, grams, lambda x: ops.to_e4m3(x).float())).cpu()
+        return tensors | {  # NVIDIA's checkpoints repeat the scales under ModelOpt's own names.
+            "weight_quantizer._scale": scale.clone(),
+            "weight_quantizer._amax": scale * FP8_MAX,
+            "input_quantizer._amax": tensors["input_scale"] * FP8_MAX,
+        }
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_fp8(self.weight[rows], self.weight_scale, dtype)

@@ -3,13 +3,10 @@
 Only the codes differ from plain rounding. The scales and the layout stay, so every reader of the format takes them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-from cosmos3.quant import ops
-from cosmos3.quant.formats import NVFP4_BLOCK, Format
 
 # Errors move only within a span of columns. Whole Gram matrices would take 29 GB for Nano's generator, and these 1.8.
 MAX_SPAN = 512
@@ -23,18 +20,9 @@ def gram(x: Tensor) -> Tensor:
     return spans @ spans.mT
 
 
-def codes(fmt: Format, weight: Tensor, packed: Mapping[str, Tensor], grams: Tensor) -> Tensor:
-    """What to store as `weight` beside the scales in `packed`. The work is done on the device of `grams`."""
-    weight, steps = weight.to(grams.device, torch.float32), packed["weight_scale"].float().to(grams.device)
-    if fmt is Format.FP8:
-        return ops.to_e4m3(rounded(weight, steps.expand_as(weight), grams, lambda x: ops.to_e4m3(x).float())).cpu()
-    steps = (steps * packed["weight_scale_2"]).repeat_interleave(NVFP4_BLOCK, 1)
-    values = torch.tensor(ops.E2M1, device=grams.device)
-    return ops.pack_e2m1(rounded(weight, steps, grams, lambda x: values[ops.e2m1_codes(x).int()])).cpu()
-
-
 def rounded(weight: Tensor, steps: Tensor, grams: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
     """`weight / steps` on the grid of `nearest`. Columns with large inputs go first, while many can still help."""
+    weight, steps = weight.to(grams.device, torch.float32), steps.to(grams.device).expand(weight.shape)
     spans, width = grams.shape[:2]
     order = grams.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
     span = torch.arange(spans, device=grams.device)[:, None]

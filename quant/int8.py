@@ -15,7 +15,7 @@ MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
 
 
 class Int8Linear(Linear):
-    format = Format.INT8
+    format, quantizing_copies = Format.INT8, 2
     weight_scale: Tensor
 
     @staticmethod

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,7 @@ from cosmos3.quant import ops
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.kernels.dispatch import trusted_kernel
 from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
-from cosmos3.quant.kernels.variants import FEW_ROWS
+from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
 from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
@@ -28,6 +30,10 @@ class Linear(nn.Module):
     """A dense linear without bias. Quantized formats subclass it; buffers have the checkpoint's names."""
 
     format: ClassVar[Format] = Format.DENSE
+    # What a checkpoint's `quantization_config` says of the format, beside its name in `quant_algo`.
+    declaration: ClassVar[dict[str, Any]] = {"quant_method": "cosmos3", "format_version": 1}
+    is_calibrated: ClassVar[bool] = False  # Whether `pack` needs to know how large its inputs get.
+    quantizing_copies: ClassVar[int] = 0  # Float32 temporaries per activation while torch, not a kernel, quantizes it.
     weight: Tensor
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -45,6 +51,16 @@ class Linear(nn.Module):
         """The tensors to store for a dense `weight` whose inputs reach `input_amax`."""
         return {"weight": weight}
 
+    @classmethod
+    def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
+        """All that a checkpoint holds for the linear. With its inputs' `grams`, a calibrated format rounds by GPTQ."""
+        return cls.pack(weight, input_amax)
+
+    @classmethod
+    @functools.cache
+    def nbytes(cls, in_features: int, out_features: int) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in cls.layout(in_features, out_features).values())
+
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return self.weight[rows].to(dtype)
 
@@ -59,7 +75,7 @@ class Linear(nn.Module):
 
     def a16(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
-            if self.format is not Format.DENSE and self._fusing_pays(x):
+            if self.format in QUANTIZED and self._fusing_pays(x):
                 return ops.decode_matmul(x, self.stored())
             return F.linear(x, self.decode(slice(None), x.dtype))
         fast = x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()
@@ -114,7 +130,7 @@ class LinearGroup(nn.Module):
     def compare_input_scales(self) -> None:
         """Call once the weights are in. Calibration gives a group one input scale, but no format demands it."""
         first, *rest = self
-        if first.format is not Format.DENSE and all(linear.format is first.format for linear in rest):
+        if first.format.capability and all(linear.format is first.format for linear in rest):
             scales = [linear.input_format().scale for linear in self]
             self.shares_input = len({float(s) for s in scales if s is not None and not s.is_meta}) <= 1
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from cosmos3.quant import ops
+from cosmos3.quant import gptq, ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
-from cosmos3.quant.fp8 import static_scale
+from cosmos3.quant.fp8 import modelopt_declaration, static_scale
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
 from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
@@ -14,7 +14,8 @@ SMALLEST_E4M3 = 2.0**-9
 
 
 class Nvfp4Linear(Linear):
-    format = Format.NVFP4
+    format, is_calibrated, quantizing_copies = Format.NVFP4, True, 5
+    declaration = modelopt_declaration(format, group_size=NVFP4_BLOCK)
     weight_scale: Tensor
     weight_scale_2: Tensor
     input_scale: Tensor
@@ -40,6 +41,16 @@ class Nvfp4Linear(Linear):
             "weight_scale_2": scale,
             "input_scale": static_scale(input_amax, FP4_MAX * FP8_MAX),
         }
+
+    @classmethod
+    def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
+        tensors = cls.pack(weight, input_amax)
+        if grams is not None:
+            steps = (tensors["weight_scale"].float() * tensors["weight_scale_2"]).repeat_interleave(NVFP4_BLOCK, 1)
+            values = torch.tensor(ops.E2M1, device=grams.device)
+            rounded = gptq.rounded(weight, steps, grams, lambda x: values[ops.e2m1_codes(x).int()])
+            tensors["weight"] = ops.pack_e2m1(rounded).cpu()
+        return tensors
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_nvfp4(self.weight[rows], self.weight_scale[rows], self.weight_scale_2, dtype)

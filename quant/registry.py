@@ -1,14 +1,17 @@
-"""The linear class of each format."""
+"""The linear class of each format, which is also its descriptor."""
 
-import torch
+from importlib import import_module
 
 from cosmos3.quant.formats import Format
-from cosmos3.quant.fp8 import Fp8Linear
-from cosmos3.quant.int8 import Int8Linear
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.nvfp4 import Nvfp4Linear
 
-LINEARS: dict[Format, type[Linear]] = {cls.format: cls for cls in (Linear, Fp8Linear, Nvfp4Linear, Int8Linear)}
+LINEARS: dict[Format, type[Linear]] = {Format.DENSE: Linear} | {
+    fmt: getattr(import_module(f"cosmos3.quant.{fmt}"), f"{fmt.title()}Linear")
+    for fmt in Format
+    if fmt is not Format.DENSE
+}
 
-# A linear's stored weight tells its format, whatever the checkpoint's config says of the whole.
-FORMAT_OF_WEIGHT = {torch.float8_e4m3fn: Format.FP8, torch.uint8: Format.NVFP4, torch.int8: Format.INT8}
+
+def format_of_weight(dtype: object) -> Format:
+    """A linear's stored weight tells its format, whatever the checkpoint's config says of the whole."""
+    return next((fmt for fmt, linear in LINEARS.items() if linear.layout(0, 0)["weight"][1] == dtype), Format.DENSE)

@@ -32,7 +32,7 @@ def test_each_span_is_rounded_as_modelopt_rounds_it(fmt, monkeypatch):
 
     monkeypatch.setattr(gptq, "MAX_SPAN", 40)
     weight, packed, x = case(fmt, 0, 96)
-    ours = decoded(fmt, packed | {"weight": gptq.codes(fmt, weight, packed, gptq.gram(x))})
+    ours = decoded(fmt, packed | {"weight": LINEARS[fmt].export(weight, torch.ones(()), gptq.gram(x))["weight"]})
     if fmt is Format.FP8:
         steps = packed["weight_scale"].expand_as(weight)
     else:
@@ -56,7 +56,7 @@ def test_each_span_is_rounded_as_modelopt_rounds_it(fmt, monkeypatch):
 @given(seed=st.integers(0, 2**16), width=st.sampled_from([48, 128, 528]))
 def test_the_outputs_come_closer_than_by_plain_rounding(fmt, seed, width):
     weight, packed, x = case(fmt, seed, width)
-    fitted = packed | {"weight": gptq.codes(fmt, weight, packed, gptq.gram(x))}
+    fitted = packed | {"weight": LINEARS[fmt].export(weight, torch.ones(()), gptq.gram(x))["weight"]}
     plain, closer = ((x @ (decoded(fmt, tensors) - weight).T).norm() for tensors in (packed, fitted))
     assert closer < 0.9 * plain
 
@@ -64,7 +64,7 @@ def test_the_outputs_come_closer_than_by_plain_rounding(fmt, seed, width):
 @formats
 def test_inputs_of_zeros_give_plain_rounding(fmt):
     weight, packed, x = case(fmt, 0, 64)
-    fitted = packed | {"weight": gptq.codes(fmt, weight, packed, gptq.gram(0 * x))}
+    fitted = packed | {"weight": LINEARS[fmt].export(weight, torch.ones(()), gptq.gram(0 * x))["weight"]}
     assert torch.equal(decoded(fmt, fitted), decoded(fmt, packed))
 
 

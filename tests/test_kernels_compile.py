@@ -7,7 +7,6 @@ pytest.importorskip("triton")
 
 from kernel_rig import assembler_report, compile_launches, narrow_products, plain_cast
 
-from cosmos3.quant.formats import FIRST_CAPABILITY
 from cosmos3.quant.kernels.selfcheck import moved, probe
 from cosmos3.quant.kernels.variants import all_variants
 
@@ -17,7 +16,7 @@ CASES = [
     (variant, capability)
     for variant in all_variants()
     for capability in SHARED_MEMORY
-    if divmod(capability, 10) >= FIRST_CAPABILITY.get(variant.native_format, (8, 0))
+    if divmod(capability, 10) >= (variant.native_format.capability if variant.native_format else (8, 0))
 ]
 
 

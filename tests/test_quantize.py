@@ -106,6 +106,7 @@ def test_refusals_leave_nothing_behind(checkpoints, editable, cli, tmp_path, mon
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1000))
         assert "its disk has 0.00 GB" in cli("quantize", dense, "out", "--format", "int8").err
+    assert "--format is 'dense'" in cli("quantize", dense, "out", "--format", "dense").err
 
     def full_disk(*_):
         raise OSError(28, "No space left on device")

@@ -8,10 +8,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cosmos3.checkpoint.quantization import INT8_FORMAT_VERSION, StepPolicy
+from cosmos3.checkpoint.quantization import StepPolicy
 from cosmos3.checkpoint.shards import INDEX_FILE, WEIGHTS_FILE
-from cosmos3.quant import gptq
-from cosmos3.quant.formats import FP8_MAX, NVFP4_BLOCK, Format
+from cosmos3.quant.formats import Format
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
 
@@ -25,32 +24,16 @@ DENSE_MODULES = (
 def quantized_tensors(
     name: str, weight: Tensor, input_amax: Tensor, fmt: Format, grams: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """All that a checkpoint stores for the linear `name`. With its inputs' `grams`, GPTQ rounds it."""
-    tensors = LINEARS[fmt].pack(weight, input_amax)
-    if grams is not None:
-        tensors["weight"] = gptq.codes(fmt, weight, tensors, grams)
-    if fmt is Format.FP8:  # NVIDIA's FP8 checkpoints repeat the scales under ModelOpt's own names.
-        tensors["weight_quantizer._scale"] = tensors["weight_scale"].clone()
-        tensors["weight_quantizer._amax"] = tensors["weight_scale"] * FP8_MAX
-        tensors["input_quantizer._amax"] = tensors["input_scale"] * FP8_MAX
-    return {f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}
+    return {f"{name}.{suffix}": tensor for suffix, tensor in LINEARS[fmt].export(weight, input_amax, grams).items()}
 
 
 def quantization_config(fmt: Format, policy: Cosmos3MixedPrecisionConfig | None) -> dict[str, Any]:
     config: dict[str, Any] = {"quant_algo": fmt.name, "producer": {"name": "cosmos3"}, "ignore": list(DENSE_MODULES)}
     if policy is not None:
         config["runtime"] = {"diffusion_step_policy": StepPolicy.of(policy).model_dump()}
-    if fmt is Format.INT8:
-        return config | {"quant_method": "cosmos3", "format_version": INT8_FORMAT_VERSION}
-    numbers: dict[str, Any] = {"dynamic": False, "num_bits": fmt.bits, "type": "float"}
-    if fmt is Format.NVFP4:
-        numbers["group_size"] = config["group_size"] = NVFP4_BLOCK
-    else:
-        unconverted = [name.rstrip("*") for name in DENSE_MODULES if "." not in name]
-        config |= {"quant_type": "FP8_FP8", "weight_only": False, "modules_to_not_convert": unconverted}
-        config["calib_cfg"] = {"method": "max"}
-    group = {"input_activations": numbers, "weights": numbers, "targets": ["Linear"]}
-    return config | {"quant_method": "modelopt", "config_groups": {"group_0": group}}
+    if "quant_type" in LINEARS[fmt].declaration:  # diffusers' field, which comes with its own list of dense modules.
+        config["modules_to_not_convert"] = [name.rstrip("*") for name in DENSE_MODULES if "." not in name]
+    return config | LINEARS[fmt].declaration
 
 
 def write_transformer(folder: Path, config: dict[str, Any], parts: Iterable[dict[str, Tensor]]) -> None:

@@ -14,8 +14,15 @@ from cosmos3.errors import InputError
 from cosmos3.model.block import Tower
 from cosmos3.quant.formats import Format
 from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
+from cosmos3.quant.registry import LINEARS
 
-INT8_FORMAT_VERSION = 1
+
+def _declared_by(method: str) -> tuple[str, ...]:
+    quantized = (fmt for fmt in Format if fmt is not Format.DENSE)
+    return tuple(fmt.name for fmt in quantized if LINEARS[fmt].declaration["quant_method"] == method)
+
+
+MODELOPT, OWN = _declared_by("modelopt"), _declared_by("cosmos3")
 
 
 class Window(BaseModel):
@@ -60,13 +67,13 @@ class _Runtime(BaseModel):
 
 
 class _Layer(BaseModel):
-    quant_algo: Literal["FP8", "NVFP4"]
+    quant_algo: Literal[*MODELOPT]  # type: ignore[valid-type]
     group_size: Literal[16] = 16
 
 
 class _ModelOpt(BaseModel):
     quant_method: Literal["modelopt"]
-    quant_algo: Literal["FP8", "NVFP4", "MIXED_PRECISION"]
+    quant_algo: Literal[*MODELOPT, "MIXED_PRECISION"]  # type: ignore[valid-type]
     weight_only: Literal[False] = False
     group_size: Literal[16] | None = None
     ignore: list[str] = []
@@ -74,9 +81,9 @@ class _ModelOpt(BaseModel):
     runtime: _Runtime | None = None
 
 
-class _Int8(BaseModel):
+class _Own(BaseModel):
     quant_method: Literal["cosmos3"]
-    quant_algo: Literal["INT8"]
+    quant_algo: Literal[*OWN]  # type: ignore[valid-type]
     format_version: Literal[1]
     ignore: list[str] = []
     runtime: _Runtime | None = None
@@ -99,17 +106,18 @@ class Quantization:
 def read_quantization(config: Any, file: str) -> Quantization:
     if config is None:
         return Quantization()
-    fix = "This release reads ModelOpt FP8 and NVFP4 with a first_last_n policy, and its own INT8."
-    parsed: _Int8 | _ModelOpt
+    own = " and ".join(OWN)
+    fix = f"This release reads ModelOpt {' and '.join(MODELOPT)} with a first_last_n policy, and its own {own}."
+    parsed: _Own | _ModelOpt
     if isinstance(config, dict) and config.get("quant_method") == "cosmos3":
-        parsed, layers = validated(_Int8, config, file, fix, "quantization_config"), {}
+        parsed, layers = validated(_Own, config, file, fix, "quantization_config"), {}
     else:
         parsed = validated(_ModelOpt, config, file, fix, "quantization_config")
-        layers = {name: Format(layer.quant_algo.lower()) for name, layer in parsed.quantized_layers.items()}
+        layers = {name: Format[layer.quant_algo] for name, layer in parsed.quantized_layers.items()}
     policy = ALL_NATIVE
     if stored := parsed.runtime and parsed.runtime.diffusion_step_policy:
         if "transformer" not in stored.scope:
             raise InputError(f"{file}: diffusion_step_policy.scope is {stored.scope}. Add 'transformer' to it.")
         policy = Cosmos3MixedPrecisionConfig(stored.first_steps.a16_steps, stored.last_steps.a16_steps, stored.reasoner)
-    default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format(parsed.quant_algo.lower())
+    default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format[parsed.quant_algo]
     return Quantization(policy, default, tuple(parsed.ignore), layers)

@@ -10,7 +10,7 @@ from cosmos3.errors import InputError
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.heads import Heads
 from cosmos3.quant.formats import Format
-from cosmos3.quant.registry import FORMAT_OF_WEIGHT
+from cosmos3.quant.registry import format_of_weight
 
 
 class Weights:
@@ -62,8 +62,7 @@ class Weights:
         for group, shapes in self.config.linear_shapes.items():
             for name in shapes:
                 entry = self.shards.entries.get(stored_name(tower, index, f"{group}.{name}.weight"))
-                dtype = entry.dtype if entry and isinstance(entry.dtype, torch.dtype) else torch.bfloat16
-                formats[name] = FORMAT_OF_WEIGHT.get(dtype, Format.DENSE)
+                formats[name] = format_of_weight(entry and entry.dtype)
         return formats
 
     def _empty_block(self, tower: Tower, index: int) -> Block:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cosmos3.engine.text.language import Language
 from cosmos3.model.block import Tower
-from cosmos3.pipelines.footprint import BYTES_PER_WEIGHT, OVERHEAD
+from cosmos3.pipelines.footprint import OVERHEAD, block_bytes
 from cosmos3.pipelines.memory import HEADROOM, MemoryPlan
 from cosmos3.runtime.model import Model
 
@@ -71,10 +71,9 @@ class MemoryBudget:
         self._claims.discard(claim)
 
     def _weights(self, tower: Tower, blocks: int | None = None) -> int:
-        shapes = {name: shape for group in self.model.config.linear_shapes.values() for name, shape in group.items()}
         formats = self.model.weights.formats[tower][: self.model.blocks[tower].count][:blocks]
-        whole = sum(i * o * BYTES_PER_WEIGHT[block[name]] for block in formats for name, (i, o) in shapes.items())
-        return int(whole / (self.model.placement.layout.tensor if tower == "generator" else 1))
+        whole = sum(block_bytes(self.model.config, block) for block in formats)
+        return whole // (self.model.placement.layout.tensor if tower == "generator" else 1)
 
 
 def _total(claims: Collection[Claim]) -> int:

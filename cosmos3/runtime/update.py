@@ -13,7 +13,7 @@ from cosmos3.checkpoint.source import Source
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.errors import InputError
 from cosmos3.quant.formats import Format
-from cosmos3.quant.registry import FORMAT_OF_WEIGHT, LINEARS
+from cosmos3.quant.registry import LINEARS, format_of_weight
 
 INPUT_SCALE = ".input_scale"
 DERIVED_SUFFIXES = (".weight_scale", ".weight_scale_2", *REDUNDANT_SUFFIXES)
@@ -55,7 +55,7 @@ class UpdatableWeights(Weights):
 
     def pack(self, name: str, dense: Tensor) -> dict[str, Tensor]:
         """What the checkpoint would store for this parameter. Nothing is calibrated, so input scales stay."""
-        if (fmt := self._format(name)) is Format.DENSE:
+        if (fmt := format_of_weight(self.shards.entries[name].dtype)) is Format.DENSE:
             return {name: dense}
         packed = LINEARS[fmt].pack(dense, torch.ones(()))
         stored = {f"{name.removesuffix('.weight')}.{suffix}": tensor for suffix, tensor in packed.items()}
@@ -75,12 +75,10 @@ class UpdatableWeights(Weights):
         self.shards.held = {key: scale for key, scale in self.shards.held.items() if key.endswith(INPUT_SCALE)}
         self.missing = {name for name in self.shapes if not name.endswith(INPUT_SCALE)}
 
-    def _format(self, name: str) -> Format:
-        dtype = self.shards.entries[name].dtype
-        return FORMAT_OF_WEIGHT.get(dtype, Format.DENSE) if isinstance(dtype, torch.dtype) else Format.DENSE
-
     def _shape(self, name: str) -> tuple[int, ...]:
-        shape = self.shards.entries[name].shape
+        _, shape, dtype = self.shards.entries[name]
         if name.endswith(INPUT_SCALE):
             return ()
-        return (shape[0], 2 * shape[1]) if self._format(name) is Format.NVFP4 else shape
+        if (fmt := format_of_weight(dtype)) is Format.DENSE:
+            return shape
+        return shape[0], shape[1] * 8 * LINEARS[fmt].layout(0, 0)["weight"][1].itemsize // fmt.bits

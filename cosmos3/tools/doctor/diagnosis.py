@@ -10,7 +10,7 @@ from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
-from cosmos3.quant.formats import FIRST_CAPABILITY, cpu_has_fast_bfloat16, runs_natively
+from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.kernels.dispatch import kernel_report
 from cosmos3.request.schema import Request
@@ -34,7 +34,7 @@ def describe_machine(placement: Placement) -> dict[str, str]:
     else:
         major, minor = torch.cuda.get_device_capability(device)
         facts["device"] = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}"
-        for fmt in FIRST_CAPABILITY:
+        for fmt in (fmt for fmt in Format if fmt.capability):
             facts[f"{fmt.name} matmul"] = "native" if runs_natively(fmt, device) else "absent: steps run at A16"
     by_kernel: dict[str, list[str]] = {}
     for op, kernel in (kernel_report(device) | {"attention": attention_backend(device)}).items():

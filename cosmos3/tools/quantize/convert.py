@@ -20,9 +20,9 @@ from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic_folder, check_writable
-from cosmos3.pipelines.footprint import BYTES_PER_WEIGHT
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+from cosmos3.quant.registry import LINEARS
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
@@ -64,8 +64,8 @@ def quantize(
     companions = _companions(checkpoint)
     linears = _linears(checkpoint)
     _check_space(destination, shards, linears, fmt, companions)
-    seen: dict[str, Seen] = defaultdict(lambda: Seen(torch.ones(())))  # INT8 scales its activations as they come.
-    if fmt is not Format.INT8:
+    seen: dict[str, Seen] = defaultdict(lambda: Seen(torch.ones(())))
+    if LINEARS[fmt].is_calibrated:
         # A CUDA graph's replay runs no hooks.
         seen = calibrate(Model(checkpoint, replace(placement, compile=False)), calibration, with_grams=gptq)
 
@@ -84,7 +84,7 @@ def quantize(
         config = read_mapping(root / "transformer" / "config.json")
         config["quantization_config"] = quantization_config(fmt, policy)
         write_transformer(scratch / "transformer", config, parts())
-        if fmt is not Format.INT8:
+        if LINEARS[fmt].declaration["quant_method"] == "modelopt":
             write_json(scratch / "hf_quant_config.json", quantization_config(fmt, None))
         for file in [*companions, root / "model_index.json"]:
             (copy := scratch / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
@@ -112,10 +112,10 @@ def _companions(checkpoint: Checkpoint) -> list[Path]:
 
 
 def _check_space(destination: Path, shards: Shards, linears: set[str], fmt: Format, companions: list[Path]) -> None:
-    needed = float(sum(file.stat().st_size for file in companions))
+    needed = sum(file.stat().st_size for file in companions)
     for key, (_, shape, dtype) in shards.entries.items():
-        stored = 4 if dtype == torch.float32 else 2
-        needed += math.prod(shape) * (BYTES_PER_WEIGHT[fmt] if key.removesuffix(".weight") in linears else stored)
+        dense = math.prod(shape) * (4 if dtype == torch.float32 else 2)
+        needed += LINEARS[fmt].nbytes(*shape[::-1]) if key.removesuffix(".weight") in linears else dense
     free = shutil.disk_usage(next(parent for parent in destination.absolute().parents if parent.exists())).free
     if free < 1.02 * needed:
         raise InputError(
