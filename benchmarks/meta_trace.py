@@ -20,17 +20,18 @@ from cosmos3.model.heads import Heads
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.footprint import OVERHEAD, SOLVER_COPIES
-from cosmos3.pipelines.memory import MemoryPlan, plan_memory
+from cosmos3.pipelines.memory import plan_memory
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
+from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.codecs import VideoCodec
 from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.residency import MemoryPlan
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
 PROMPT_TOKENS = 1500
-STREAMED_BLOCKS = 3  # The last, the running and the next.
 GPUS = {
     "Nano FP8 in 16 GB": (NANO, Format.FP8, "16GB"),
     "Nano NVFP4 in 10 GB": (NANO, Format.NVFP4, "10GB"),

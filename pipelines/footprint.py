@@ -14,6 +14,7 @@ from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 from cosmos3.request.schema import Request
+from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.placement import Placement
 
 # Beyond tensors. A CPU process: Python and its libraries. A GPU: the CUDA context and library workspaces.
@@ -62,11 +63,11 @@ class Footprint:
         return [max(position) // layout.tensor for position in zip_longest(*stages, fillvalue=0)]
 
     def streaming(self, tower: Tower) -> int:
-        """A CPU maps one block at a time. A GPU holds the last, the running and the next."""
+        """A CPU maps one block at a time."""
         cuts = self._layout(tower).tensor
         if self.on_cpu:  # Parts are copies, made while the whole block is mapped.
             return max(self.blocks(tower)) * (1 if cuts == 1 else 3 + cuts)
-        return max(self.blocks(tower)) * 3
+        return max(self.blocks(tower)) * STREAMED_BLOCKS
 
     @functools.cached_property
     def always(self) -> int:

@@ -14,7 +14,7 @@ from cosmos3.model.streams import Stream
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.memory import MemoryPlan, plan_memory
+from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.modes import mode_of, task_of
 from cosmos3.pipelines.noise import add_noise, noise_generator
 from cosmos3.pipelines.precision import PrecisionPlan
@@ -24,6 +24,7 @@ from cosmos3.pipelines.state import State, StepPlan
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
+from cosmos3.runtime.residency import MemoryPlan
 
 # Gives the keys and values of tokenized prompts: the reasoner itself, or a cache in front of it.
 PromptReader = Callable[[Sequence[Sequence[int]], Precision, Lora | None], list[PromptKV]]
@@ -42,8 +43,7 @@ def prepare(model: Model, request: Request, inputs: Inputs, read_prompts: Prompt
     """`request` and `inputs` are as `read_inputs` returns them."""
     memory = plan_memory(model.checkpoint, model.placement, request)
     precision = PrecisionPlan.of(request, model.weights.formats, model.device)
-    model.blocks["reasoner"].keep(model.config.num_hidden_layers if memory.reasoner_stays else 0)
-    model.blocks["generator"].keep(memory.blocks_preparing)
+    model.residency.for_preparing(memory)
     task, lora = task_of(model, request, inputs), model.lora(request.lora_path, request.lora_scale)
     attention = AttentionSchedule.of(model.checkpoint, model.placement, request)
     state = State(request, precision, attention, memory, lora, [], inputs, noise_generator(request, inputs))
@@ -87,7 +87,7 @@ def step(model: Model, states: Sequence[State]) -> None:
 @torch.no_grad()
 def velocities(model: Model, states: Sequence[State], plan: PassPlan) -> list[list[Tensor]]:
     """The guided velocity of each stream of each state, which is left as it is. They share one adapter."""
-    model.blocks["generator"].keep(min(state.memory.blocks_denoising for state in states))
+    model.residency.for_denoising(state.memory for state in states)
     rows = min(state.memory.chunk_rows for state in states)
     branches = [state.branches() for state in states]
     together = [branch for own in branches for branch in own]
@@ -120,7 +120,7 @@ def _begin_next_chunk(model: Model, state: State) -> None:
     """Only the finished chunk's latents are kept, and decoded at the end: its frames are far larger."""
     request, index, next_chunk = state.request, len(state.earlier_chunks) + 1, mode_of(state.request).next_chunk
     assert next_chunk is not None
-    model.blocks["generator"].keep(min(state.memory.blocks_preparing, state.memory.blocks_decoding))
+    model.residency.for_next_chunk(state.memory)
     try:
         task = next_chunk(model, request, state.inputs, index, _decode(model, state.streams[0].latents, state.memory))
     except (InputError, GenerationError) as error:  # Other requests may share this step.
@@ -164,7 +164,7 @@ def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
 
 @torch.no_grad()
 def _decode(model: Model, latents: Tensor, memory: MemoryPlan) -> Iterator[Tensor]:
-    model.blocks["generator"].keep(memory.blocks_decoding)
+    model.residency.for_decoding(memory)
     if memory.vae_tile is not None:
         warn("To fit the memory, the video is decoded in blended tiles, which changes its pixels slightly.")
     for frames in model.video.decode(latents.to(model.device), memory.vae_tile):

@@ -1,6 +1,5 @@
 """The memory plan: the fastest arrangement of a run that fits the device."""
 
-from dataclasses import dataclass
 from itertools import accumulate
 
 from cosmos3.checkpoint.config import Checkpoint
@@ -10,6 +9,7 @@ from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.residency import MemoryPlan
 
 # Rows that go through the linears at once, fastest first. More than the first gains nothing.
 CHUNK_ROWS = {"cpu": (4096, 1024, 256), "cuda": (16384, 4096, 1024)}
@@ -17,18 +17,6 @@ TILES = (None, 32, 24, 16, 12, 8)  # The side of a VAE tile, in latents.
 HEADROOM = {"cpu": 0.9, "cuda": 0.95}  # The share of the budget that is planned; allocators waste the rest.
 SMALL_REASONER = 2**28  # On a CPU a larger one always leaves: it comes back from the page cache at no cost.
 CHARACTERS_PER_TOKEN = 4
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    peak_bytes: int
-    reasoner_stays: bool
-    # How many of the generator's blocks stay on the device in each stage; the others stream.
-    blocks_preparing: int
-    blocks_denoising: int
-    blocks_decoding: int
-    chunk_rows: int
-    vae_tile: int | None
 
 
 def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:

@@ -12,11 +12,11 @@ from cosmos3.model.streams import Stream
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.memory import MemoryPlan
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping.rule import SkipRule, Step
 from cosmos3.pipelines.solver import Solver
 from cosmos3.request.schema import Request
+from cosmos3.runtime.residency import MemoryPlan
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.pipelines.memory import MemoryPlan
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.request.files import FORMAT_VERSION
 from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.residency import MemoryPlan
 
 RESULTS_VERSION = 2  # Tells which of the corrections in cosmos3/batch/corrections.py a result was made with.
 

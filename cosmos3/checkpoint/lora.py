@@ -1,6 +1,5 @@
 """Reading LoRA adapters as the usual trainers save them."""
 
-import copy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from cosmos3.errors import InputError, warn
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
-from cosmos3.model.lora import Adapter, Lora
+from cosmos3.model.lora import Adapter
 
 FILE_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 
@@ -48,7 +47,9 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
     header, parts = _read_parts(file)
     settings, in_framework = read_settings(file, header), {plain(framework_name(name)): name for name in shapes}
     names = {plain(name): name for name in shapes}
-    names |= {plain(serving_name(p.tower, p.block, f"{p.group}.{p.linear}")): n for n, p in _places(config).items()}
+    names |= {
+        plain(serving_name(p.tower, p.block, f"{p.group}.{p.linear}")): n for n, p in linear_places(config).items()
+    }
     for module, tensors in parts.items():
         if (name := names.get(plain(module)) or in_framework.get(plain(module))) is None:
             raise InputError(
@@ -98,25 +99,7 @@ def _read_parts(file: Path) -> tuple[dict[str, str], dict[str, dict[str, Tensor]
         return opened.metadata() or {}, parts
 
 
-def load_lora(path: str, scale: float, heads: Heads) -> Lora:
-    """For the model that `heads` belongs to, on its device and in its dtype."""
-    config, like = heads.config, heads.proj_in.weight
-    blocks: dict[str, list[dict[str, dict[str, Adapter]]]] = {
-        tower: [{} for _ in range(config.num_hidden_layers)] for tower in TOWERS
-    }
-    places, merged = _places(config), None
-    for name, (down, up) in read_adapters(path, config).items():
-        if place := places.get(name):
-            group = blocks[place.tower][place.block].setdefault(place.group, {})
-            group[place.linear] = Adapter(down.to(like), (scale * up).to(like))
-        else:
-            merged = merged or copy.deepcopy(heads)
-            weight = merged.get_parameter(f"{name}.weight")
-            weight.add_((scale * up @ down).to(weight))
-    return Lora(blocks["reasoner"], blocks["generator"], merged)
-
-
-def _places(config: ModelConfig) -> dict[str, _Place]:
+def linear_places(config: ModelConfig) -> dict[str, _Place]:
     return {
         stored_name(tower, block, f"{group}.{linear}"): _Place(tower, block, group, linear)
         for tower in TOWERS
@@ -129,4 +112,4 @@ def _places(config: ModelConfig) -> dict[str, _Place]:
 def _linear_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     with torch.device("meta"):
         heads = {n: (m.in_features, m.out_features) for n, m in Heads(config).named_modules() if type(m) is nn.Linear}
-    return heads | {name: config.linear_shapes[p.group][p.linear] for name, p in _places(config).items()}
+    return heads | {name: config.linear_shapes[p.group][p.linear] for name, p in linear_places(config).items()}

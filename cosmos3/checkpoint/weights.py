@@ -1,4 +1,4 @@
-"""The transformer's tensors: checked against a model built on `meta`, then read into it block by block."""
+"""The transformer's tensors: checked against a model built on `meta`, and read as they are stored."""
 
 import torch
 from torch import Tensor
@@ -34,25 +34,11 @@ class Weights:
             if key.endswith(("_scale", "_scale_2")):
                 self._check_scale(key)
 
-    def block(self, tower: Tower, index: int, device: torch.device, dtype: torch.dtype) -> Block:
-        block = self._empty_block(tower, index)
-        wanted = {stored_name(tower, index, name): (name, tensor) for name, tensor in block.state_dict().items()}
-        tensors = {}
-        for key, tensor in self.shards.read(wanted).items():
-            name, like = wanted[key]
-            # Weights stay as stored, unless that is wider than the run can use.
-            narrowed = tensor.dtype == torch.float32 and name.endswith(".weight")
-            tensors[name] = tensor.view(like.shape).to(device, dtype if narrowed else None)
-            if like.dtype == torch.float32:
-                tensors[name] = tensors[name].float()
-        block.assign(tensors)
-        return block
-
-    def heads(self, device: torch.device, dtype: torch.dtype) -> Heads:
+    def heads(self) -> Heads:
         with torch.device("meta"):
             heads = Heads(self.config)
         heads.load_state_dict(self.shards.read(heads.state_dict()), assign=True)
-        return heads.place(device, dtype)
+        return heads
 
     def embedding(self) -> Tensor:
         return self.shards.read([EMBEDDING])[EMBEDDING]
@@ -65,7 +51,7 @@ class Weights:
                 formats[name] = format_of_weight(entry and entry.dtype)
         return formats
 
-    def _empty_block(self, tower: Tower, index: int) -> Block:
+    def empty_block(self, tower: Tower, index: int) -> Block:
         with torch.device("meta"):
             return Block(self.config, tower, self.formats[tower][index])
 
@@ -75,7 +61,7 @@ class Weights:
             expected[EMBEDDING] = torch.empty(self.config.vocab_size, self.config.hidden_size)
         for tower in TOWERS:
             for index in range(self.config.num_hidden_layers):
-                tensors = self._empty_block(tower, index).state_dict()
+                tensors = self.empty_block(tower, index).state_dict()
                 expected |= {stored_name(tower, index, name): tensor for name, tensor in tensors.items()}
         return expected
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from cosmos3.engine.text.language import Language
 from cosmos3.model.block import Tower
 from cosmos3.pipelines.footprint import OVERHEAD, block_bytes
-from cosmos3.pipelines.memory import HEADROOM, MemoryPlan
+from cosmos3.pipelines.memory import HEADROOM
+from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.model import Model
+from cosmos3.runtime.residency import MemoryPlan
 
 WORKING_SHARE = 0.1
-STREAMED_BLOCKS = 3  # The last, the running and the next.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +39,18 @@ class MemoryBudget:
         return _total(self._claims.copy())
 
     @property
-    def reasoner_blocks(self) -> int:
-        """How many stay on the device between tokens: all, or none if they would leave no room to work in."""
-        fits = self._weights("reasoner") + self.language.nbytes <= self.room * (1 - WORKING_SHARE)
-        return self.model.config.num_hidden_layers if fits else 0
+    def reasoner_stays(self) -> bool:
+        """Between tokens, unless that would leave no room to work in."""
+        return self._weights("reasoner") + self.language.nbytes <= self.room * (1 - WORKING_SHARE)
 
     def claim_for_text(self, own: int) -> Claim:
-        reasoner = self._weights("reasoner", self.reasoner_blocks or STREAMED_BLOCKS)
+        reasoner = self._weights("reasoner", None if self.reasoner_stays else STREAMED_BLOCKS)
         return Claim(own, reasoner, language=self.language.nbytes)
 
     def claim_for_plan(self, plan: MemoryPlan, more: int) -> Claim:
         """A plan's peak holds at least the weights that it keeps throughout. The rest counts as its own."""
         reasoner = self._weights("reasoner") if plan.reasoner_stays else 0
-        throughout = self._weights("generator", min(plan.blocks_preparing, plan.blocks_decoding))
+        throughout = self._weights("generator", plan.blocks_throughout)
         own = plan.peak_bytes - OVERHEAD[self.model.device.type] - reasoner - throughout
         return Claim(own + more, reasoner, self._weights("generator", plan.blocks_denoising))
 
@@ -63,7 +63,7 @@ class MemoryBudget:
         everything = Claim(0, self._weights("reasoner"), self._weights("generator"), self.language.nbytes)
         if _total([*self._claims, everything]) > self.room:  # Weights that earlier requests left must make way.
             if not any(claim.generator for claim in self._claims):
-                self.model.blocks["generator"].keep(0)
+                self.model.residency.evict("generator")
             if not any(claim.language for claim in self._claims):
                 self.language.unload()
 

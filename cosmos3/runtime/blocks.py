@@ -6,7 +6,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from cosmos3.model.block import Block
+from cosmos3.checkpoint.names import stored_name
+from cosmos3.checkpoint.weights import Weights
+from cosmos3.model.block import Block, Tower
+
+STREAMED_BLOCKS = 3  # On a GPU at once: the last, the running and the next.
+
+
+def load_block(weights: Weights, tower: Tower, index: int, device: torch.device, dtype: torch.dtype) -> Block:
+    block = weights.empty_block(tower, index)
+    wanted = {stored_name(tower, index, name): (name, tensor) for name, tensor in block.state_dict().items()}
+    tensors = {}
+    for key, tensor in weights.shards.read(wanted).items():
+        name, like = wanted[key]
+        # Weights stay as stored, unless that is wider than the run can use.
+        narrowed = tensor.dtype == torch.float32 and name.endswith(".weight")
+        tensors[name] = tensor.view(like.shape).to(device, dtype if narrowed else None)
+        if like.dtype == torch.float32:
+            tensors[name] = tensors[name].float()
+    block.assign(tensors)
+    return block
 
 
 class Blocks:

@@ -19,7 +19,7 @@ from cosmos3.parallel.mesh import Mesh
 from cosmos3.parallel.splits.generator import SplitGenerator
 from cosmos3.parallel.splits.tensor import narrowed, split_block
 from cosmos3.parallel.workers import WorkerGroup
-from cosmos3.runtime.blocks import Blocks
+from cosmos3.runtime.blocks import Blocks, load_block
 from cosmos3.runtime.placement import Placement
 
 _mesh = functools.cache(Mesh.of)  # Process groups are never freed, so models with one layout share theirs.
@@ -72,11 +72,11 @@ def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: to
 
     def load(index: int) -> Block:
         if layout.tensor == 1:
-            return weights.block("generator", stage[index], device, dtype)
-        mapped = weights.block("generator", stage[index], torch.device("cpu"), dtype)
+            return load_block(weights, "generator", stage[index], device, dtype)
+        mapped = load_block(weights, "generator", stage[index], torch.device("cpu"), dtype)
         return split_block(mesh.tensor, mapped, config, device)
 
-    heads, blocks = weights.heads(device, dtype), Blocks(len(stage), load, device)
+    heads, blocks = weights.heads().place(device, dtype), Blocks(len(stage), load, device)
     own_config = narrowed(config, layout.tensor)
     return SpreadGenerator(own_config, heads, blocks, stage.start, mesh=mesh, weights=weights, workers=workers)
 

@@ -6,7 +6,7 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.lora import load_lora, lora_stamp
+from cosmos3.checkpoint.lora import lora_stamp
 from cosmos3.checkpoint.names import TOWERS
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.tokenizer import Tokenizer
@@ -17,16 +17,18 @@ from cosmos3.model.graphs import GraphedGenerator
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.parallel.splits.generator import check_layout
-from cosmos3.runtime.blocks import Blocks
+from cosmos3.runtime.blocks import Blocks, load_block
 from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component
 from cosmos3.runtime.distributed import spread_generator
+from cosmos3.runtime.lora import load_lora
 from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.residency import Residency
 
 MAX_LORAS = 8  # Kept on the device between requests.
 
 
 class Model:
-    """Blocks reach the device as a memory plan allows; see `Blocks.keep`.
+    """Blocks reach the device as a memory plan allows; see `residency`.
 
     With a parallel layout, make it on rank 0. It holds that rank's part of the generator, and all else.
     """
@@ -40,7 +42,7 @@ class Model:
         vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
         self.video = VideoCodec(vae.to(device))
         self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
-        load = functools.partial(self.weights.block, device=device, dtype=dtype)
+        load = functools.partial(load_block, self.weights, device=device, dtype=dtype)
         self.blocks = {
             tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device) for tower in TOWERS
         }
@@ -51,9 +53,9 @@ class Model:
             self.blocks["generator"] = spread.blocks
         else:
             generator = CompiledGenerator if placement.compile else GraphedGenerator
-            blocks = self.blocks["generator"]
-            self.generator = generator(self.config, self.weights.heads(device, dtype), blocks, resident=blocks.resident)
-        heads = self.generator.heads
+            heads, blocks = self.weights.heads().place(device, dtype), self.blocks["generator"]
+            self.generator = generator(self.config, heads, blocks, resident=blocks.resident)
+        self.residency, heads = Residency(self.blocks), self.generator.heads
         self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
 
     def lora(self, path: str | None, scale: float) -> Lora | None:

@@ -55,8 +55,7 @@ def decoded(model: Model, state: loop.State) -> tuple[np.ndarray, Tensor | None]
 def make_room(model: Model, idle: Model | None) -> None:
     """A memory plan counts on the whole device, so the other model of a comparison leaves it."""
     if idle is not None and idle is not model:
-        for blocks in idle.blocks.values():
-            blocks.keep(0)
+        idle.residency.evict()
 
 
 def run_trial(model: Model, request: Request, idle: Model | None = None) -> Trial:

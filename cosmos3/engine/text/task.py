@@ -101,7 +101,7 @@ class TextTask(Task):
         for task in batch:
             compatible.setdefault((task.precision, task.lora), []).append(task)
         cache, budget = batch[0].cache, batch[0].budget
-        budget.model.blocks["reasoner"].keep(budget.reasoner_blocks)
+        budget.model.residency.for_text(budget.reasoner_stays)
         for (precision, lora), group in compatible.items():
             chunks = [task._chunks() for task in group]
             outputs = cache.run([chunk for own in chunks for chunk in own], precision, lora)

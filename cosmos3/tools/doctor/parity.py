@@ -63,8 +63,7 @@ def compare_with_diffusers(model: Model) -> Check:
     request = resolve(parse_source(call | {"seed": 0}, "doctor"), "python", model.checkpoint.profile)
     state = loop.prepare(model, request, Inputs())
     ours = loop.velocities(model, [state], PassPlan(A16))[0][0].cpu()
-    for blocks in model.blocks.values():
-        blocks.keep(0)  # Makes room for diffusers.
+    model.residency.evict()  # Makes room for diffusers.
     noise, dtype = state.streams[0].latents, model.placement.dtype
     exact = _diffusers_velocity(model, torch.float32, call, noise)
     limit = FLOAT32_TOLERANCE

@@ -65,8 +65,8 @@ def calibrate(model: Model, requests: Sequence[Request], with_grams: bool) -> di
             pass
         return model.reasoner.read(prompts, precision, lora)
 
+    model.residency.evict()
     for tower, blocks in model.blocks.items():
-        blocks.keep(0)
         blocks.load = functools.partial(load_observed, blocks.load, tower)
     for request in tqdm(requests, "calibrating", unit="sample", disable=None):
         state = loop.prepare(model, *read_inputs(request, model.checkpoint), read_to_the_end)
