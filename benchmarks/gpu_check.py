@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu_timing import WORKLOADS, Workload, random_weights, timing_table
 from cosmos3.model.attention.dense import attention, attention_backend
 from cosmos3.model.config import ModelConfig
-from cosmos3.quant import ops
+from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format, runs_natively
 from cosmos3.quant.kernels.selfcheck import difference, find_fault, values_of
 from cosmos3.quant.kernels.variants import QUANTIZED, all_variants
@@ -71,11 +71,11 @@ def check_attention(config: ModelConfig, device: torch.device) -> Iterator[Outco
 def check_large_offsets(device: torch.device) -> Iterator[Outcome]:
     """Quantize a tensor whose last rows lie past element 2**31. It takes 6.5 GB."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > 8e9:
-        tail, target = torch.randn(4, 4096).bfloat16(), ops.InputFormat(Format.INT8, None)
+        tail, target = torch.randn(4, 4096).bfloat16(), torch_ops.InputFormat(Format.INT8, None)
         x = torch.zeros(2**31 // 4096 + 4, 4096, dtype=tail.dtype, device=device)
         x[-4:] = tail
         codes, scale, *_ = ops.quantize(x, target)
-        result = ops.Quantized(codes[-4:], scale[-4:], None, tail.dtype)
+        result = torch_ops.Quantized(codes[-4:], scale[-4:], None, tail.dtype)
         yield "quantize past 2**31 elements", difference(result, ops.quantize(tail, target))
     else:
         print("skipped  quantize past 2**31 elements: it needs a GPU with 8 GB free")

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cosmos3.quant import gptq, ops
+from cosmos3.quant import gptq, ops, torch_ops
 from cosmos3.quant.formats import FP8_MAX, Format
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
 
 
 def static_scale(amax: Tensor, largest_code: float) -> Tensor:
@@ -41,14 +41,15 @@ class Fp8Linear(Linear):
     @staticmethod
     def pack(weight: Tensor, input_amax: Tensor) -> dict[str, Tensor]:
         scale = static_scale(weight.abs().max(), FP8_MAX)
-        codes = ops.to_e4m3(weight.float(), scale)
+        codes = torch_ops.to_e4m3(weight.float(), scale)
         return {"weight": codes, "weight_scale": scale, "input_scale": static_scale(input_amax, FP8_MAX)}
 
     @classmethod
     def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
         scale = (tensors := cls.pack(weight, input_amax))["weight_scale"]
         if grams is not None:
-            tensors["weight"] = ops.to_e4m3(gptq.rounded(weight, scale, grams, lambda x: ops.to_e4m3(x).float())).cpu()
+            rounded = gptq.rounded(weight, scale, grams, lambda x: torch_ops.to_e4m3(x).float())
+            tensors["weight"] = torch_ops.to_e4m3(rounded).cpu()
         return tensors | {  # NVIDIA's checkpoints repeat the scales under ModelOpt's own names.
             "weight_quantizer._scale": scale.clone(),
             "weight_quantizer._amax": scale * FP8_MAX,

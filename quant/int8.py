@@ -9,7 +9,7 @@ from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.fp8 import static_scale
 from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
 
 MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
 

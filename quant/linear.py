@@ -16,7 +16,7 @@ from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.kernels.dispatch import trusted_kernel
 from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
-from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
 # Between FEW_ROWS and this, decoding inside the matmul may beat decoding first, so both are timed.

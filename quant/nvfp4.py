@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from cosmos3.quant import gptq, ops
+from cosmos3.quant import gptq, ops, torch_ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.fp8 import modelopt_declaration, static_scale
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
 
 SMALLEST_E4M3 = 2.0**-9
 
@@ -34,9 +34,9 @@ class Nvfp4Linear(Linear):
         scale = static_scale(weight.abs().max(), FP4_MAX * FP8_MAX)
         blocks = weight.float().unflatten(-1, (-1, NVFP4_BLOCK))
         block_scale = blocks.abs().amax(-1) / (FP4_MAX * scale)
-        block_scale = ops.to_e4m3(torch.where(block_scale > 0, block_scale, 1.0).clamp(min=SMALLEST_E4M3))
+        block_scale = torch_ops.to_e4m3(torch.where(block_scale > 0, block_scale, 1.0).clamp(min=SMALLEST_E4M3))
         return {
-            "weight": ops.pack_e2m1((blocks / (block_scale.float() * scale)[..., None]).flatten(-2)),
+            "weight": torch_ops.pack_e2m1((blocks / (block_scale.float() * scale)[..., None]).flatten(-2)),
             "weight_scale": block_scale,
             "weight_scale_2": scale,
             "input_scale": static_scale(input_amax, FP4_MAX * FP8_MAX),
@@ -47,9 +47,9 @@ class Nvfp4Linear(Linear):
         tensors = cls.pack(weight, input_amax)
         if grams is not None:
             steps = (tensors["weight_scale"].float() * tensors["weight_scale_2"]).repeat_interleave(NVFP4_BLOCK, 1)
-            values = torch.tensor(ops.E2M1, device=grams.device)
-            rounded = gptq.rounded(weight, steps, grams, lambda x: values[ops.e2m1_codes(x).int()])
-            tensors["weight"] = ops.pack_e2m1(rounded).cpu()
+            values = torch.tensor(torch_ops.E2M1, device=grams.device)
+            rounded = gptq.rounded(weight, steps, grams, lambda x: values[torch_ops.e2m1_codes(x).int()])
+            tensors["weight"] = torch_ops.pack_e2m1(rounded).cpu()
         return tensors
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
@@ -70,6 +70,6 @@ class Nvfp4Linear(Linear):
     def scaled_mm(self, x: Quantized) -> Tensor:
         assert x.block_scale is not None
         # The weight's scales are swizzled at each call, which keeps one copy of them for both paths.
-        scales = [ops.swizzle(x.block_scale), x.scale]
-        weight_scales = [ops.swizzle(self.weight_scale), self.weight_scale_2]
+        scales = [torch_ops.swizzle(x.block_scale), x.scale]
+        weight_scales = [torch_ops.swizzle(self.weight_scale), self.weight_scale_2]
         return scaled_matmul(x.codes, self.weight, scales, weight_scales, x.dtype)

@@ -94,7 +94,7 @@ def test_the_layout_checks_can_fail(fmt):
 
 
 def test_the_layout_checks_notice_scales_that_are_not_swizzled(monkeypatch):
-    monkeypatch.setattr("cosmos3.quant.ops.swizzle", torch.flatten)
+    monkeypatch.setattr("cosmos3.quant.torch_ops.swizzle", torch.flatten)
     with pytest.raises(RuntimeError, match="scale_a must have"):
         step(random_block(NANO, Format.NVFP4, META), PassPlan(NATIVE), 1, Workload("image", (1, 6, 10)))
 

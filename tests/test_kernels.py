@@ -11,7 +11,7 @@ import kernel_rig
 
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.attention.int8 import attention_8bit
-from cosmos3.quant import ops
+from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.selfcheck import difference, probe, reference, values_of
 from cosmos3.quant.kernels.variants import Variant, all_variants
@@ -92,7 +92,7 @@ def test_ties_saturation_and_underflow_round_as_in_torch(interpret, fmt):
     if fmt is Format.NVFP4:
         ties = torch.cat((ties, torch.cat((torch.arange(15) / 4, torch.tensor([6.0])))[None]))
     x = torch.cat((ties, -ties, ties.nextafter(torch.tensor(0.0)), ties.nextafter(torch.tensor(torch.inf)))) / 2
-    target = ops.InputFormat(fmt, None if fmt is Format.INT8 else torch.tensor(0.5))
+    target = torch_ops.InputFormat(fmt, None if fmt is Format.INT8 else torch.tensor(0.5))
     kernel = Variant("quantize", x.dtype, 16).kernel()
     for result in (interpret(kernel, x, target), interpret(kernel_rig.as_on_sm_89, kernel, x, target)):
         assert torch.equal(result.codes.view(torch.uint8), ops.quantize(x, target).codes.view(torch.uint8))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import fake_fp8, fake_nvfp4, relative_l2
 
-from cosmos3.quant import ops
+from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.selfcheck import values_of
 from cosmos3.quant.linear import TILE_ROWS, LinearGroup
@@ -113,7 +113,7 @@ def test_swizzle_puts_each_scale_where_cublas_reads_it(rows, columns):
     expected = [0] * (-(-rows // 128) * -(-columns // 4) * 512)
     for (row, column), scale in zip(itertools.product(range(rows), range(columns)), bits(scales).tolist(), strict=True):
         expected[cublas_offset(row, column, columns)] = scale
-    assert bits(ops.swizzle(scales.view(FP8))).tolist() == expected
+    assert bits(torch_ops.swizzle(scales.view(FP8))).tolist() == expected
 
 
 @seeded
@@ -172,7 +172,7 @@ def test_e2m1_ties_round_as_in_modelopt(modelopt):
     ties = torch.arange(-28, 28)[None] / 4
     x = torch.cat((ties, ties.nextafter(torch.tensor(9.0)), ties.nextafter(torch.tensor(-9.0))))
     codes = modelopt.NVFP4QTensor._cast_fp4(x.clone())
-    assert torch.equal(ops.pack_e2m1(x), codes[:, 0::2] + 16 * codes[:, 1::2])
+    assert torch.equal(torch_ops.pack_e2m1(x), codes[:, 0::2] + 16 * codes[:, 1::2])
 
 
 def test_every_fp8_code_decodes_on_the_fast_and_the_slow_path():
@@ -184,7 +184,7 @@ def test_every_fp8_code_decodes_on_the_fast_and_the_slow_path():
 
 def assert_int8_is_exact(linear, codes):
     sums = codes.long() @ linear.weight.long().T
-    x = ops.Quantized(codes, torch.ones(len(codes), 1), None, torch.float32)
+    x = torch_ops.Quantized(codes, torch.ones(len(codes), 1), None, torch.float32)
     for result in (linear.native(x), linear.scaled_mm(x)):
         torch.testing.assert_close(result.double(), sums * linear.weight_scale.double().T, rtol=3e-7, atol=0)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-from cosmos3.engine.text.language import Language
 from cosmos3.model.block import Tower
 from cosmos3.pipelines.footprint import OVERHEAD, block_bytes
 from cosmos3.pipelines.memory import HEADROOM
@@ -28,7 +28,17 @@ class Claim:
         return _total([self])
 
 
-class MemoryBudget:
+class _Unloadable(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def unload(self) -> None: ...
+
+
+Language = TypeVar("Language", bound=_Unloadable)  # `text` supplies it, and imports this module.
+
+
+class MemoryBudget(Generic[Language]):
     def __init__(self, model: Model, language: Language) -> None:
         self.model, self.language, kind = model, language, model.device.type
         self.room = int((model.placement.budget() or 0) * HEADROOM[kind]) - OVERHEAD[kind]

@@ -12,9 +12,9 @@ from cosmos3.model.rope import Rope
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.linear import LinearGroup
-from cosmos3.quant.ops import InputFormat, Quantized
 from cosmos3.quant.precision import BlockPrecision
 from cosmos3.quant.registry import LINEARS
+from cosmos3.quant.torch_ops import InputFormat, Quantized
 
 Tower = Literal["reasoner", "generator"]
 

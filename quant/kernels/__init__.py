@@ -1,1 +1,1 @@
-"""Triton versions of the operations in `cosmos3.quant.ops`."""
+"""Triton versions of the operations in `cosmos3.quant.torch_ops`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.numbers import INF, indices
 from cosmos3.quant.kernels.rowwise import quantize
-from cosmos3.quant.ops import InputFormat
+from cosmos3.quant.torch_ops import InputFormat
 
 QUERIES, KEYS = 128, 64  # Per tile. With three stages, heads of 128 fit the 99 KB of the smallest GPUs.
 MIN_CHANNELS = 32  # Of the INT8 matmul instruction.

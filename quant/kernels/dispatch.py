@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cosmos3.errors import warn
 from cosmos3.quant.formats import runs_natively
+from cosmos3.quant.kernels import selfcheck
 from cosmos3.quant.kernels.variants import HOMES, Variant, all_variants
 
 P = ParamSpec("P")
@@ -96,10 +97,8 @@ def _fault(variant: Variant, device: torch.device) -> str | None:
 
 
 def _check(variant: Variant, device: torch.device) -> None:
-    from cosmos3.quant.kernels.selfcheck import find_fault  # That module imports this one.
-
     if _has_triton():
-        fault = find_fault(variant, device)
+        fault = selfcheck.find_fault(variant, device)
         topic, message = variant.op, f"The Triton kernel {variant} failed its check on {device}: {fault}."
     else:
         topic = fault = "triton is not installed"

@@ -47,7 +47,7 @@ def to_e4m3(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_e2m1(x: tl.tensor) -> tl.tensor:
-    """One code per byte, by the three lines of `ops.pack_e2m1`."""
+    """One code per byte, by the three lines of `torch_ops.pack_e2m1`."""
     size = tl.minimum(tl.abs(x), 6.0)
     index = tl.minimum(tl.minimum(2.0 * size + ROUNDER, size + ROUNDER + 2.0), 0.5 * size + ROUNDER + 4.0)
     return (index.to(tl.int32, bitcast=True) | tl.where(x < 0, 8, 0)).to(tl.uint8)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.kernels.numbers import indices, magnitude, round_like, to_e2m1, to_e4m3, to_int8
-from cosmos3.quant.ops import InputFormat, Quantized
+from cosmos3.quant.torch_ops import InputFormat, Quantized
 
 TILE = 2048  # Elements for one program, unless a row that must stay whole is longer.
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)

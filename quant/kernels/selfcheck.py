@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from cosmos3.quant import ops
+from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.kernels.variants import FEW_ROWS, Variant
-from cosmos3.quant.ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
 
 ROWS = 37  # No tile divides it.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}  # Of a value plus its row's RMS.
@@ -18,11 +19,16 @@ FLIPPED_SHARE = 1e-3  # A last-bit difference before a quantizer flips the odd c
 
 
 def reference(op: str) -> Callable[..., Any]:
-    return _attention_8bit if op == "attention_8bit" else getattr(ops, op).__wrapped__
+    own: dict[str, Callable[..., Any]] = {"attention_8bit": _attention_8bit, "decode_matmul": _decode_matmul}
+    return own.get(op) or getattr(torch_ops, op)
+
+
+def _decode_matmul(x: Tensor, weight: StoredWeight) -> Tensor:
+    return F.linear(x, values_of(Quantized(*weight[1:], x.dtype)).to(x.dtype))
 
 
 def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k = ops.round_queries_and_keys(q, k)
+    q, k = torch_ops.round_queries_and_keys(q, k)
     keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), keys) / q.shape[-1] ** 0.5
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(v.dtype)
@@ -51,7 +57,7 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
         if fmt is Format.INT8:
             return StoredWeight(fmt, byte.view(torch.int8), scales(count, 1) / 1000)
         if fmt is Format.NVFP4:
-            block_scale = ops.to_e4m3(scales(count, columns // NVFP4_BLOCK) ** 6)
+            block_scale = torch_ops.to_e4m3(scales(count, columns // NVFP4_BLOCK) ** 6)
             return StoredWeight(fmt, byte, scales() / 1000, block_scale)
         byte[1:][byte[1:] & 0x7F == 0x7F] = 0  # Only the first row keeps its NaNs.
         return StoredWeight(fmt, byte.view(torch.float8_e4m3fn), scales() / 1000)
@@ -92,7 +98,7 @@ def values_of(result: Tensor | Quantized) -> Tensor:
         return result.float()
     if result.block_scale is None:
         return result.codes.float() * result.scale
-    return ops.decode_nvfp4(result.codes, result.block_scale, result.scale, torch.float32)
+    return torch_ops.decode_nvfp4(result.codes, result.block_scale, result.scale, torch.float32)
 
 
 def moved(tensors: Any, device: torch.device) -> Any:

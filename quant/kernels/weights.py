@@ -8,7 +8,7 @@ from torch import Tensor
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.numbers import from_e2m1, from_e4m3, indices
 from cosmos3.quant.kernels.variants import FEW_ROWS
-from cosmos3.quant.ops import StoredWeight
+from cosmos3.quant.torch_ops import StoredWeight
 
 TILE_ROWS, TILE_COLUMNS = 4, 512  # Of the elementwise kernels.
 # With few rows, tiles are narrow, so that a weight of 4,096 outputs gives work to 128 multiprocessors.

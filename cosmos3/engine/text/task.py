@@ -12,7 +12,7 @@ from cosmos3.engine.interface import Completion, Conversation, Event, Piece, Tex
 from cosmos3.engine.pool import BLOCK_TOKENS, blocks_for
 from cosmos3.engine.scheduler import PASS_TOKENS, Task, reportable
 from cosmos3.engine.text.choice import Choice, describe
-from cosmos3.engine.text.language import without_thinking
+from cosmos3.engine.text.language import Language, without_thinking
 from cosmos3.errors import InputError
 from cosmos3.model.lora import Lora
 from cosmos3.quant.precision import A16, NATIVE, Precision
@@ -24,7 +24,7 @@ class TextTask(Task):
     is_text = True
 
     def __init__(
-        self, id: str, job: TextJob, cache: PagedReasoner, budget: MemoryBudget, emit: Callable[[Event], None]
+        self, id: str, job: TextJob, cache: PagedReasoner, budget: MemoryBudget[Language], emit: Callable[[Event], None]
     ) -> None:
         super().__init__(id, job.timeout, emit)
         self.job, self.cache, self.budget, self.language = job, cache, budget, budget.language

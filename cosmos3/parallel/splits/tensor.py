@@ -11,8 +11,8 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import Adapter, BlockLora
 from cosmos3.parallel.group import Group
 from cosmos3.quant.formats import INT8_MAX, Format
-from cosmos3.quant.ops import InputFormat, Quantized
 from cosmos3.quant.precision import LINEAR_GROUPS, BlockPrecision
+from cosmos3.quant.torch_ops import InputFormat, Quantized
 
 # These read a part of their input, so each rank's output is one term of a sum. The others write a part of their output.
 SUMMED = ("out", "down")
