@@ -11,7 +11,7 @@ from itertools import chain
 import torch
 
 from benchmarks.gpu_timing import WORKLOADS, Workload, random_weights, timing_table
-from cosmos3.model.attention.dense import attention, attention_backend
+from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format, runs_natively
@@ -115,7 +115,7 @@ def run(device: torch.device, config: ModelConfig, workloads: Sequence[Workload]
     ):
         print(f"MISMATCH {name}: {fault}" if fault else f"ok       {name}", flush=True)
         mismatches += fault is not None
-    print(f"\n{mismatches} mismatches. Attention runs on {attention_backend(device)}.")
+    print(f"\n{mismatches} mismatches.")
     failures = 0
     for line in chain(clips(device, deadline), timing_table(config, device, native, workloads, deadline)):
         print(line, flush=True)

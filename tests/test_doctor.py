@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import locate
+from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.linear import Linear
 from cosmos3.tools.doctor.parity import compare_with_diffusers
 from cosmos3.tools.doctor.reference import Dequantized, diffusers_pipeline
@@ -80,6 +81,12 @@ def test_a_dry_run_needs_no_weights(cli, editable):
     done = cli("doctor", "--model", path, "--dry-run")
     assert done.code == 0 and "planned peak" in done.out and "diffusers\n" not in done.out
     assert cli("doctor", "--model", path).code == 2
+
+
+def test_it_names_the_attention_backend_that_a_run_would_choose(cli, monkeypatch):
+    assert "attention            the fastest exact" in cli("doctor", "--device", "cuda:99").out
+    monkeypatch.setattr(AttentionSchedule, "of", lambda *_: AttentionSchedule(False, "fa3"))
+    assert "attention            fa3\n" in cli("doctor").out
 
 
 @pytest.fixture

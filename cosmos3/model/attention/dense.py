@@ -61,16 +61,6 @@ def sdpa_priority(avoid_cudnn: bool) -> Iterator[None]:
         yield
 
 
-def attention_backend(device: torch.device) -> str:
-    """What `attention` runs on `device` for Nano's heads in bfloat16."""
-    if device.type != "cuda":
-        return "torch SDPA"
-    if not torch.cuda.is_available():
-        return "unknown: no CUDA device is visible"
-    q, kv = (torch.empty(256, heads, 128, dtype=torch.bfloat16, device=device) for heads in (32, 8))
-    return f"torch SDPA ({grouped_backend(q, kv, kv) or 'neither cudnn nor flash'})"
-
-
 def grouped_backend(q: Tensor, k: Tensor, v: Tensor, avoid_cudnn: bool = False) -> str | None:
     """Which of "cudnn" and "flash" `attention` would run on these, if either."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.model.attention.dense import attention_backend
+from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
@@ -37,7 +37,7 @@ def describe_machine(placement: Placement) -> dict[str, str]:
         for fmt in (fmt for fmt in Format if fmt.capability):
             facts[f"{fmt.name} matmul"] = "native" if runs_natively(fmt, device) else "absent: steps run at A16"
     by_kernel: dict[str, list[str]] = {}
-    for op, kernel in (kernel_report(device) | {"attention": attention_backend(device)}).items():
+    for op, kernel in kernel_report(device).items():
         by_kernel.setdefault(kernel, []).append(op)
     return facts | {"kernels": "; ".join(f"{kernel}: {', '.join(ops)}" for kernel, ops in by_kernel.items())}
 
@@ -47,9 +47,12 @@ def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request)
     plan, blocks = plan_memory(checkpoint, placement, request), checkpoint.model.num_hidden_layers
     passes = planned_passes(checkpoint, request) * request.num_chunks
     trace = PrecisionPlan.of(request, checkpoint.declared_formats, placement.device).trace(passes)
+    is_untimed = not placement.is_present and request.attention_backend == "auto"
+    backend = AttentionSchedule.of(checkpoint, placement, request).backend  # What the run will choose, by timing.
     return {
         "request": f"{request.mode}, {request.width}x{request.height}, {request.num_frames} frame(s)",
         "steps": describe_trace(trace),
+        "attention": "the fastest exact backend, by timing on that GPU" if is_untimed else backend,
         "planned peak": f"{plan.peak_bytes / 1e9:.2f} GB in {placement.dtype_name}",
         "reasoner": "stays" if plan.reasoner_stays else "streams, and leaves once the prompt is read",
         "generator": f"{plan.blocks_denoising} of {blocks} blocks stay, {plan.blocks_decoding} while the VAE decodes",
