@@ -9,6 +9,7 @@ from itertools import pairwise, zip_longest
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
+from cosmos3.model.graphs import Buffers
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
@@ -22,7 +23,9 @@ OVERHEAD = {"cpu": 600 * 10**6, "cuda": 800 * 10**6}
 SOUND_PARAMETERS = 500 * 10**6  # Of NVIDIA's sound tokenizer, which has a decoder width of 320.
 SOLVER_COPIES = 12  # Of the latents: themselves, velocities, and the solver's history and temporaries.
 ULYSSES_COPIES = 4  # Of a rank's queries, keys and values, exchanged and in use, if every head's keys are repeated.
-VAE_WORKING_COPIES = 7  # Of a stage's widest activation, alive inside one residual block.
+# Of a VAE stage's widest frame, alive inside one residual block: for each frame of a chunk, and besides.
+# A GPU's are fitted to traces, with a tenth to spare. A CPU's are measured, as its convolutions make copies too.
+VAE_WORKING_COPIES = {"decoder": (5, 1), "encoder": (6, 1), "cpu": (7, 4)}
 
 
 def block_bytes(config: ModelConfig, formats: Mapping[str, Format]) -> int:
@@ -71,7 +74,7 @@ class Footprint:
 
     @functools.cached_property
     def always(self) -> int:
-        """The process, the heads, the codecs, the prompts' keys and values, and the latents."""
+        """The process, the heads, the codecs, the prompts' keys and values, the latents, and CUDA graphs."""
         config, size = self.checkpoint.model, self.placement.dtype.itemsize
         heads = 2 * config.patch_dim + 2 * (config.action_dim or 0) * config.num_embodiment_domains
         heads = config.hidden_size * (size * heads + 4 * config.hidden_size)
@@ -82,13 +85,10 @@ class Footprint:
         keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         finished = 2 * (self.request.num_chunks - 1) if self.on_cpu else 0  # On the host, and again when joined.
         latents = (SOLVER_COPIES + finished) * 4 * config.latent_channel * math.prod(self.latent_grid)
-        return (
-            OVERHEAD[self.placement.device.type]
-            + heads
-            + codecs
-            + keys_and_values * self.prompt_tokens * size
-            + latents
-        )
+        prompts = keys_and_values * self.prompt_tokens * size
+        has_graphs = not (self.on_cpu or self.placement.compile or self.placement.layout.ranks > 1)
+        graphs = has_graphs * Buffers.nbytes(config, size)  # An earlier, shorter request may have left them.
+        return OVERHEAD[self.placement.device.type] + heads + codecs + prompts + latents + graphs
 
     def encoding(self) -> int:
         conditioned = self.request.hints or not self.request.mode.startswith("text")
@@ -146,11 +146,12 @@ class Footprint:
         vae, stages = self.checkpoint.vae, list(pairwise(self._vae_widths(decoder)))
         convolutions, moving = 2 * (vae.num_res_blocks + decoder), self.request.num_frames > 1
         doubles_time = (False, *vae.temperal_downsample[::-1])
+        each, besides = VAE_WORKING_COPIES["cpu" if self.on_cpu else "decoder" if decoder else "encoder"]
         frames, history, working = 1, 0, 0
         for level, (before, after) in enumerate(stages if decoder else stages[::-1]):  # From the latents' size up.
             frames *= 2 if moving and doubles_time[level] else 1
             area = height * width * 4**level
             history += (1 + moving) * area * (before + (convolutions - 1) * after)
-            working = max(working, (VAE_WORKING_COPIES * frames + 4) * area * max(before, after))
-        widened = 2 * 27 * max(self._vae_widths(decoder)) ** 2 if self.on_cpu else 0  # One weight, and its reordering.
-        return (history + working + widened) * self.placement.codec_dtype.itemsize
+            working = max(working, (each * frames + besides) * area * max(before, after))
+        rearranged = 2 * 27 * max(self._vae_widths(decoder)) ** 2  # Copies of one weight.
+        return (history + working + rearranged) * self.placement.codec_dtype.itemsize

@@ -9,12 +9,14 @@ from helpers import ALL_A16, SMALL
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.meta_trace import GPUS, plan_and_trace
+from benchmarks.meta_trace import GPUS, META, LiveBytes, empty_vae, plan_and_trace
 from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
 from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
+from cosmos3.model.graphs import Buffers
 from cosmos3.pipelines import loop
+from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.quant.formats import Format
 from cosmos3.request.resolve import resolve
@@ -39,6 +41,27 @@ def test_the_real_code_traced_at_720p_fits_the_gpu(gpu):
     plan, traced = plan_and_trace(*GPUS[gpu])
     assert traced <= parse_bytes(GPUS[gpu][2])
     assert plan.peak_bytes == pytest.approx(traced, rel=0.15)
+    assert plan.peak_bytes >= traced
+
+
+@pytest.mark.parametrize("latents", [1, 3])
+def test_the_vae_is_planned_a_little_above_its_trace(nano, latents):
+    request = resolve(parse_source({"num_frames": 4 * latents - 3, "resolution": "720"}, "test"), "files", nano.profile)
+    need = Footprint(nano, Placement.choose("cuda:99", None, "80GB"), request, 0)
+    with META:
+        codec = codecs.VideoCodec(empty_vae(WAN_VAE))
+    with torch.no_grad(), LiveBytes() as live:
+        live.sizes |= {id(weight.untyped_storage()): 0 for weight in codec.vae.parameters()}
+        for _ in codec.decode(torch.empty(1, 48, latents, *need.latent_grid[1:], device=META)):
+            pass
+    assert 1.05 < need.decoding(None) / live.peak < 1.2
+
+
+def test_the_buffers_of_cuda_graphs_are_planned(nano):
+    request = resolve(parse_source({}, "test"), "files", nano.profile)
+    graphed, compiled = (Footprint(nano, Placement.choose("cuda:99", compile=c), request, 0) for c in (False, True))
+    x, angles = torch.empty(1, 4096, dtype=torch.bfloat16, device=META), torch.empty(1, 64, device=META)
+    assert graphed.always - compiled.always == sum(y.nbytes for y in Buffers.of(NANO, x, (angles, angles)))
 
 
 @given(st.integers(1, 100), st.sampled_from(["256", "480", "720"]), st.sampled_from([1, 93, 189]))

@@ -47,6 +47,11 @@ class Buffers(NamedTuple):
         qkv = (x.new_zeros(MAX_TOKENS, count, config.head_dim) for count in heads)
         return cls(x.new_zeros(MAX_TOKENS, x.shape[1]), *qkv, *(y.new_zeros(MAX_TOKENS, y.shape[1]) for y in rope))
 
+    @staticmethod
+    def nbytes(config: ModelConfig, itemsize: int) -> int:
+        qkv = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
+        return MAX_TOKENS * ((config.hidden_size + qkv) * itemsize + config.head_dim * 4)
+
 
 @dataclass
 class CapturedPass:
