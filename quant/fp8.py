@@ -9,7 +9,7 @@ from cosmos3.quant import gptq, ops, torch_ops
 from cosmos3.quant.formats import FP8_MAX, Format
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import Quantized
 
 
 def static_scale(amax: Tensor, largest_code: float) -> Tensor:
@@ -27,8 +27,6 @@ class Fp8Linear(Linear):
     format, is_calibrated, quantizing_copies = Format.FP8, True, 2
     declaration = modelopt_declaration(format) | {"quant_type": "FP8_FP8", "weight_only": False}
     declaration |= {"calib_cfg": {"method": "max"}}
-    weight_scale: Tensor
-    input_scale: Tensor
 
     @staticmethod
     def layout(in_features: int, out_features: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -58,12 +56,6 @@ class Fp8Linear(Linear):
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_fp8(self.weight[rows], self.weight_scale, dtype)
-
-    def stored(self) -> StoredWeight:
-        return StoredWeight(self.format, self.weight, self.weight_scale)
-
-    def input_format(self) -> InputFormat:
-        return InputFormat(self.format, self.input_scale)
 
     def native(self, x: Quantized) -> Tensor:
         if x.codes.is_cpu:

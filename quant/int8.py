@@ -9,14 +9,13 @@ from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.fp8 import static_scale
 from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import Quantized
 
 MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
 
 
 class Int8Linear(Linear):
     format, quantizing_copies = Format.INT8, 2
-    weight_scale: Tensor
 
     @staticmethod
     def layout(in_features: int, out_features: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -37,12 +36,6 @@ class Int8Linear(Linear):
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_int8(self.weight[rows], self.weight_scale[rows], dtype)
-
-    def stored(self) -> StoredWeight:
-        return StoredWeight(self.format, self.weight, self.weight_scale)
-
-    def input_format(self) -> InputFormat:
-        return InputFormat(self.format, None)
 
     def native(self, x: Quantized) -> Tensor:
         if x.codes.is_cpu:

@@ -35,6 +35,8 @@ class Linear(nn.Module):
     is_calibrated: ClassVar[bool] = False  # Whether `pack` needs to know how large its inputs get.
     quantizing_copies: ClassVar[int] = 0  # Float32 temporaries per activation while torch, not a kernel, quantizes it.
     weight: Tensor
+    weight_scale: Tensor  # Of a quantized format,
+    input_scale: Tensor  # and of a calibrated one.
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -65,10 +67,10 @@ class Linear(nn.Module):
         return self.weight[rows].to(dtype)
 
     def stored(self) -> StoredWeight:
-        raise NotImplementedError("A dense linear has nothing to decode.")
+        return StoredWeight(self.format, self.weight, self.weight_scale)
 
     def input_format(self) -> InputFormat:
-        raise NotImplementedError("A dense linear has no native path.")
+        return InputFormat(self.format, self.input_scale if self.is_calibrated else None)
 
     def native(self, x: Quantized) -> Tensor:
         raise NotImplementedError("A dense linear has no native path.")

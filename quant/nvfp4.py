@@ -8,7 +8,7 @@ from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.fp8 import modelopt_declaration, static_scale
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import Quantized, StoredWeight
 
 SMALLEST_E4M3 = 2.0**-9
 
@@ -16,9 +16,7 @@ SMALLEST_E4M3 = 2.0**-9
 class Nvfp4Linear(Linear):
     format, is_calibrated, quantizing_copies = Format.NVFP4, True, 5
     declaration = modelopt_declaration(format, group_size=NVFP4_BLOCK)
-    weight_scale: Tensor
     weight_scale_2: Tensor
-    input_scale: Tensor
 
     @staticmethod
     def layout(in_features: int, out_features: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -57,9 +55,6 @@ class Nvfp4Linear(Linear):
 
     def stored(self) -> StoredWeight:
         return StoredWeight(self.format, self.weight, self.weight_scale_2, self.weight_scale)
-
-    def input_format(self) -> InputFormat:
-        return InputFormat(self.format, self.input_scale)
 
     def native(self, x: Quantized) -> Tensor:
         assert x.block_scale is not None

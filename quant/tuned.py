@@ -61,7 +61,7 @@ Policy = Cosmos3MixedPrecisionConfig | TunedPolicy
 
 
 def read_policy(config: Mapping[str, Any]) -> Policy | None:
-    """The policy that one layer of configuration sets, if it sets one."""
+    """The policy that one config source sets, if it sets one."""
     if all(key in config for key in POLICY_KEYS):
         raise ValueError(f"{POLICY_KEY} and {TUNED_KEY} are both set. Keep one of them.")
     if TUNED_KEY in config:

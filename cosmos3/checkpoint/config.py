@@ -1,11 +1,12 @@
 """A checkpoint as its config files describe it. This is all that planning a run needs."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.names import TOWERS, Place, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
 from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, Source
 from cosmos3.checkpoint.supported import check_supported
@@ -61,14 +62,14 @@ class Checkpoint:
 
     @functools.cached_property
     def declared_formats(self) -> Formats:
-        linears = [(group, name) for group, shapes in self.model.linear_shapes.items() for name in shapes]
-        return {
-            tower: [
-                {name: self.quantization.format_of(tower, index, f"{group}.{name}") for group, name in linears}
-                for index in range(self.model.num_hidden_layers)
-            ]
-            for tower in TOWERS
-        }
+        return formats_of(self.model, self.quantization.format_of)
+
+
+def formats_of(config: ModelConfig, format_of: Callable[[str, Place], Format]) -> Formats:
+    formats: Formats = {tower: [{} for _ in range(config.num_hidden_layers)] for tower in TOWERS}
+    for name, place in linear_places(config).items():
+        formats[place.tower][place.block][place.linear] = format_of(name, place)
+    return formats
 
 
 def open_checkpoint(source: Source) -> Checkpoint:

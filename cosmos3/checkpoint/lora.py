@@ -1,29 +1,20 @@
 """Reading LoRA adapters as the usual trainers save them."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from cosmos3.checkpoint.lora_names import KEY, framework_name, plain
 from cosmos3.checkpoint.lora_settings import CONFIG_FILE, read_settings
-from cosmos3.checkpoint.names import TOWERS, serving_name, stored_name
+from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import open_safetensors
 from cosmos3.errors import InputError, warn
-from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter
 
 FILE_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
-
-
-class _Place(NamedTuple):
-    tower: Tower
-    block: int
-    group: str
-    linear: str
 
 
 def lora_file(path: str) -> Path:
@@ -47,9 +38,7 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
     header, parts = _read_parts(file)
     settings, in_framework = read_settings(file, header), {plain(framework_name(name)): name for name in shapes}
     names = {plain(name): name for name in shapes}
-    names |= {
-        plain(serving_name(p.tower, p.block, f"{p.group}.{p.linear}")): n for n, p in linear_places(config).items()
-    }
+    names |= {plain(place.serving_name): name for name, place in linear_places(config).items()}
     for module, tensors in parts.items():
         if (name := names.get(plain(module)) or in_framework.get(plain(module))) is None:
             raise InputError(
@@ -99,17 +88,7 @@ def _read_parts(file: Path) -> tuple[dict[str, str], dict[str, dict[str, Tensor]
         return opened.metadata() or {}, parts
 
 
-def linear_places(config: ModelConfig) -> dict[str, _Place]:
-    return {
-        stored_name(tower, block, f"{group}.{linear}"): _Place(tower, block, group, linear)
-        for tower in TOWERS
-        for block in range(config.num_hidden_layers)
-        for group, linears in config.linear_shapes.items()
-        for linear in linears
-    }
-
-
 def _linear_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     with torch.device("meta"):
         heads = {n: (m.in_features, m.out_features) for n, m in Heads(config).named_modules() if type(m) is nn.Linear}
-    return heads | {name: config.linear_shapes[p.group][p.linear] for name, p in linear_places(config).items()}
+    return heads | {name: place.shape for name, place in linear_places(config).items()}

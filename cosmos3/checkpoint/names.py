@@ -1,6 +1,9 @@
 """How the tensors of a block are named in a checkpoint, for each tower."""
 
+from typing import NamedTuple
+
 from cosmos3.model.block import Tower
+from cosmos3.model.config import ModelConfig
 
 TOWERS: tuple[Tower, ...] = ("reasoner", "generator")
 EMBEDDING = "embed_tokens.weight"
@@ -33,7 +36,28 @@ def stored_name(tower: Tower, index: int, name: str) -> str:
     return ".".join((f"layers.{index}", _STORED[".".join(parts[:2])][TOWERS.index(tower)], *parts[2:]))
 
 
-def serving_name(tower: Tower, index: int, linear: str) -> str:
-    """The name under which a mixed checkpoint's `quantized_layers` lists a linear: vLLM-Omni's."""
-    name = stored_name("reasoner", index, linear)
-    return f"language_model.{name}" if tower == "reasoner" else f"gen_{name.replace('self_attn', 'cross_attention')}"
+class Place(NamedTuple):
+    tower: Tower
+    block: int
+    group: str
+    linear: str
+    shape: tuple[int, int]  # (in, out)
+
+    @property
+    def serving_name(self) -> str:
+        """The name under which a mixed checkpoint's `quantized_layers` lists it: vLLM-Omni's."""
+        name = stored_name("reasoner", self.block, f"{self.group}.{self.linear}")
+        if self.tower == "reasoner":
+            return f"language_model.{name}"
+        return f"gen_{name.replace('self_attn', 'cross_attention')}"
+
+
+def linear_places(config: ModelConfig) -> dict[str, Place]:
+    """Every linear of every block, by its stored name."""
+    return {
+        stored_name(tower, block, f"{group}.{linear}"): Place(tower, block, group, linear, shape)
+        for tower in TOWERS
+        for block in range(config.num_hidden_layers)
+        for group, shapes in config.linear_shapes.items()
+        for linear, shape in shapes.items()
+    }

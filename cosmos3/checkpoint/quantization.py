@@ -8,21 +8,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Strict
 
-from cosmos3.checkpoint.names import serving_name, stored_name
+from cosmos3.checkpoint.names import Place
 from cosmos3.checkpoint.validation import validated
 from cosmos3.errors import InputError
-from cosmos3.model.block import Tower
 from cosmos3.quant.formats import Format
 from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
 
-
-def _declared_by(method: str) -> tuple[str, ...]:
-    quantized = (fmt for fmt in Format if fmt is not Format.DENSE)
-    return tuple(fmt.name for fmt in quantized if LINEARS[fmt].declaration["quant_method"] == method)
-
-
-MODELOPT, OWN = _declared_by("modelopt"), _declared_by("cosmos3")
+_METHODS = {fmt.name: linear.declaration["quant_method"] for fmt, linear in LINEARS.items() if fmt is not Format.DENSE}
+MODELOPT, OWN = (tuple(name for name in _METHODS if _METHODS[name] == method) for method in ("modelopt", "cosmos3"))
 
 
 class Window(BaseModel):
@@ -96,18 +90,17 @@ class Quantization:
     ignore: tuple[str, ...] = ()
     by_layer: dict[str, Format] = field(default_factory=dict)
 
-    def format_of(self, tower: Tower, index: int, linear: str) -> Format:
+    def format_of(self, name: str, place: Place) -> Format:
         """What the config promises for a linear. Once the weights are at hand, their dtype is believed instead."""
-        name = stored_name(tower, index, linear)
         default = Format.DENSE if any(fnmatch(name, pattern) for pattern in self.ignore) else self.default
-        return self.by_layer.get(serving_name(tower, index, linear), self.by_layer.get(name, default))
+        return self.by_layer.get(place.serving_name, self.by_layer.get(name, default))
 
 
 def read_quantization(config: Any, file: str) -> Quantization:
     if config is None:
         return Quantization()
-    own = " and ".join(OWN)
-    fix = f"This release reads ModelOpt {' and '.join(MODELOPT)} with a first_last_n policy, and its own {own}."
+    modelopt, own = " and ".join(MODELOPT), " and ".join(OWN)
+    fix = f"This release reads ModelOpt {modelopt} with a first_last_n policy, and its own {own}."
     parsed: _Own | _ModelOpt
     if isinstance(config, dict) and config.get("quant_method") == "cosmos3":
         parsed, layers = validated(_Own, config, file, fix, "quantization_config"), {}

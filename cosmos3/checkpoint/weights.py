@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cosmos3.checkpoint.config import Checkpoint, Formats
+from cosmos3.checkpoint.config import Checkpoint, formats_of
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, stored_name
 from cosmos3.checkpoint.shards import AGAIN, Shards
 from cosmos3.errors import InputError
@@ -19,8 +19,8 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = checkpoint.model
         self.shards = self.shards_class(checkpoint.source, "transformer")
-        layers = range(self.config.num_hidden_layers)
-        self.formats: Formats = {tower: [self._stored_formats(tower, i) for i in layers] for tower in TOWERS}
+        dtypes = {key: entry.dtype for key, entry in self.shards.entries.items()}
+        self.formats = formats_of(self.config, lambda name, _: format_of_weight(dtypes.get(f"{name}.weight")))
         quantized = any(fmt is not Format.DENSE for t in TOWERS for block in self.formats[t] for fmt in block.values())
         if quantized != (checkpoint.quantization.policy is not None):
             raise InputError(
@@ -42,14 +42,6 @@ class Weights:
 
     def embedding(self) -> Tensor:
         return self.shards.read([EMBEDDING])[EMBEDDING]
-
-    def _stored_formats(self, tower: Tower, index: int) -> dict[str, Format]:
-        formats = {}
-        for group, shapes in self.config.linear_shapes.items():
-            for name in shapes:
-                entry = self.shards.entries.get(stored_name(tower, index, f"{group}.{name}.weight"))
-                formats[name] = format_of_weight(entry and entry.dtype)
-        return formats
 
     def empty_block(self, tower: Tower, index: int) -> Block:
         with torch.device("meta"):

@@ -1,26 +1,27 @@
 """Everything that a run needs, loaded."""
 
+import copy
 import functools
 
 import torch
 from diffusers import AutoencoderKLWan
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.lora import lora_stamp
-from cosmos3.checkpoint.names import TOWERS
+from cosmos3.checkpoint.lora import lora_stamp, read_adapters
+from cosmos3.checkpoint.names import TOWERS, linear_places
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.compiled import CompiledGenerator
 from cosmos3.model.generator import Generator
 from cosmos3.model.graphs import GraphedGenerator
-from cosmos3.model.lora import Lora
+from cosmos3.model.heads import Heads
+from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.parallel.splits.generator import check_layout
 from cosmos3.runtime.blocks import Blocks, load_block
 from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component
 from cosmos3.runtime.distributed import spread_generator
-from cosmos3.runtime.lora import load_lora
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import Residency
 
@@ -56,7 +57,7 @@ class Model:
             heads, blocks = self.weights.heads().place(device, dtype), self.blocks["generator"]
             self.generator = generator(self.config, heads, blocks, resident=blocks.resident)
         self.residency, heads = Residency(self.blocks), self.generator.heads
-        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: load_lora(path, scale, heads))
+        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: _load_lora(path, scale, heads))
 
     def lora(self, path: str | None, scale: float) -> Lora | None:
         """The same object for the same adapter while its files are unchanged, so that requests can share passes."""
@@ -65,3 +66,21 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.placement.device
+
+
+def _load_lora(path: str, scale: float, heads: Heads) -> Lora:
+    """For the model that `heads` belongs to, on its device and in its dtype."""
+    config, like = heads.config, heads.proj_in.weight
+    blocks: dict[str, list[dict[str, dict[str, Adapter]]]] = {
+        tower: [{} for _ in range(config.num_hidden_layers)] for tower in TOWERS
+    }
+    places, merged = linear_places(config), None
+    for name, (down, up) in read_adapters(path, config).items():
+        if place := places.get(name):
+            group = blocks[place.tower][place.block].setdefault(place.group, {})
+            group[place.linear] = Adapter(down.to(like), (scale * up).to(like))
+        else:
+            merged = merged or copy.deepcopy(heads)
+            weight = merged.get_parameter(f"{name}.weight")
+            weight.add_((scale * up @ down).to(weight))
+    return Lora(blocks["reasoner"], blocks["generator"], merged)

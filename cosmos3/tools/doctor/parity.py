@@ -67,7 +67,7 @@ def compare_with_diffusers(model: Model) -> Check:
     noise, dtype = state.streams[0].latents, model.placement.dtype
     exact = _diffusers_velocity(model, torch.float32, call, noise)
     limit = FLOAT32_TOLERANCE
-    if dtype != torch.float32:  # What 16 bits cost depends on the weights, so diffusers' own loss sets the mark.
+    if dtype != torch.float32:  # What 16 bits cost depends on the weights, so diffusers' own loss sets the limit.
         limit += 2 * relative_l2(_diffusers_velocity(model, dtype, call, noise), exact)
     return Check("relative L2", relative_l2(ours.flatten(), exact), limit)
 

@@ -42,15 +42,15 @@ class Thresholds:
     @classmethod
     def of(cls, sample: Sample, request: Request) -> "Thresholds":
         """Check all that scoring will need."""
-        request = first_window(request)  # The marks are for one chunk.
+        request = first_window(request)  # The thresholds are for one chunk.
         source, folder = sample.config.source, sample.file.parent if sample.file else Path()
-        psnr_min = _mark(request, "golden_psnr_min", ("forward_dynamics", "policy"), source)
-        mse_max = _mark(request, "golden_mse_max", ("inverse_dynamics", "policy"), source)
+        psnr_min = _threshold(request, "golden_psnr_min", ("forward_dynamics", "policy"), source)
+        mse_max = _threshold(request, "golden_mse_max", ("inverse_dynamics", "policy"), source)
         path = request.vision_path or ""
         if psnr_min is not None and (media_kind(path) != "video" or len(video_timing(path).shown) < request.num_frames):
             raise InputError(
                 f"{source}: extra.golden_psnr_min compares the output with vision_path, so that must be a video of "
-                f"at least {request.num_frames} frames. Give one, or remove the mark."
+                f"at least {request.num_frames} frames. Give one, or remove the threshold."
             )
         return cls(request, psnr_min, mse_max, None if mse_max is None else _golden_actions(request, source, folder))
 
@@ -70,14 +70,14 @@ class Thresholds:
         return checks
 
 
-def _mark(request: Request, name: str, modes: tuple[str, ...], source: str) -> float | None:
+def _threshold(request: Request, name: str, modes: tuple[str, ...], source: str) -> float | None:
     if (value := request.extra.get(name)) is None:
         return None
     if request.mode not in modes:
         raise InputError(f"{source}: extra.{name} applies to {' and '.join(modes)}, not {request.mode}. Remove it.")
     with suppress(ValueError):
-        if math.isfinite(mark := float(str(value))):
-            return mark
+        if math.isfinite(threshold := float(str(value))):
+            return threshold
     raise InputError(f"{source}: extra.{name} is {value!r:.80}, but must be a number.")
 
 

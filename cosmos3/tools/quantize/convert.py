@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.export import quantization_config, quantized_tensors, write_json, write_transformer
-from cosmos3.checkpoint.names import TOWERS, stored_name
+from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.checkpoint.weights import Weights
@@ -44,10 +44,9 @@ def check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
     if destination.resolve().is_relative_to(source.root.resolve()):
         raise InputError(f"{destination}: lies inside the source, which is never altered. Name a folder outside it.")
     check_writable(destination, overwrite=False)
-    for shapes in checkpoint.model.linear_shapes.values():
-        for name, shape in shapes.items():
-            if any(side % NVFP4_BLOCK for side in shape):
-                raise InputError(f"{source.name}: the {name} linears are {shape}, but kernels need multiples of 16.")
+    for *_, name, shape in linear_places(checkpoint.model).values():
+        if any(side % NVFP4_BLOCK for side in shape):
+            raise InputError(f"{source.name}: the {name} linears are {shape}, but kernels need multiples of 16.")
 
 
 def quantize(
@@ -62,7 +61,7 @@ def quantize(
     """The folder is built under another name and renamed, so a checkpoint that loads is a whole one."""
     root, shards = checkpoint.source.root, Weights(checkpoint).shards
     companions = _companions(checkpoint)
-    linears = _linears(checkpoint)
+    linears = set(linear_places(checkpoint.model))
     _check_space(destination, shards, linears, fmt, companions)
     seen: dict[str, Seen] = defaultdict(lambda: Seen(torch.ones(())))
     if LINEARS[fmt].is_calibrated:
@@ -89,16 +88,6 @@ def quantize(
         for file in [*companions, root / "model_index.json"]:
             (copy := scratch / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-
-
-def _linears(checkpoint: Checkpoint) -> set[str]:
-    return {
-        stored_name(tower, index, f"{group}.{name}")
-        for tower in TOWERS
-        for index in range(checkpoint.model.num_hidden_layers)
-        for group, shapes in checkpoint.model.linear_shapes.items()
-        for name in shapes
-    }
 
 
 def _companions(checkpoint: Checkpoint) -> list[Path]:
