@@ -37,6 +37,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@# import-linter misses a cycle through a package's own __init__.py.
+	$(BIN)/python -c 'import graphlib, grimp; g = grimp.build_graph("cosmos3", cache_dir=None); \
+	graphlib.TopologicalSorter({m: g.find_modules_directly_imported_by(m) for m in g.modules}).prepare()'
 
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.installed)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check
