@@ -1,4 +1,4 @@
-"""Show what will run on this machine: its kernels, a checkpoint's memory plan, and proof on its weights."""
+"""Show what will run on this machine: its kernels, a checkpoint's memory plan, and checks on its weights."""
 
 import argparse
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])})
     for thresholds in all_thresholds:
         checks += (scores := thresholds.score(model))
-        _print(f"Pass marks of {thresholds.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
+        _print(f"Thresholds of {thresholds.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
     return 0 if all(check.passed for check in checks) else 1
 
 
