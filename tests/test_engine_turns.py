@@ -8,7 +8,9 @@ from ranks import World
 
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
+from cosmos3.model.attention import dense
 from cosmos3.model.block import Block
+from cosmos3.model.interrupt import Interrupted, interrupt_when
 from cosmos3.runtime import vae
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
@@ -135,3 +137,12 @@ def test_cancelling_keeps_ranks_in_step(model, checkpoints, tmp_path):
     rig = Rig(model)
     assert status == "cancelled"
     np.testing.assert_allclose(latents, rig.finish(rig.media(**TINY))[0].content, atol=1e-4)
+
+
+def test_a_long_attention_on_the_cpu_can_stop_part_way(monkeypatch):
+    q, k, v = torch.randn(3, 100, 2, 8)
+    whole = dense.attention(q, k, v)
+    monkeypatch.setattr(dense, "CPU_QUERIES", 1)
+    torch.testing.assert_close(dense.attention(q, k, v), whole)
+    with pytest.raises(Interrupted), interrupt_when(iter([False, True]).__next__):
+        dense.attention(q, k, v)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cosmos3.model.interrupt import check_interrupt
 from cosmos3.quant.formats import cpu_has_fast_bfloat16
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -17,6 +18,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Each names all of them, so that another thread's attention, which sees the list too, loses no backend.
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CUDNN_LAST = [*CUDNN_FIRST[1:], SDPBackend.CUDNN_ATTENTION]
+CPU_QUERIES = 1024  # For each thread, in one call. All of a large clip's could take minutes, and not be cancelled.
 
 # `sdpa_kernel` saves and restores flags of the whole process, so two threads inside it would restore each other's.
 _backend_lock = threading.Lock()
@@ -39,7 +41,7 @@ def attention(
     elif q.is_cuda:
         out = _on_gpu(q, k, v, causal, avoid_cudnn)
     else:
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        out = _on_cpu(q, k, v, causal)
         if not out[..., 0].all():  # The CPU kernel turns some rows with non-finite scores into zeros.
             out = out + nan_unless_finite(q, k)
     return out[0].transpose(0, 1).to(dtype)
@@ -74,6 +76,17 @@ def _grouped_backend(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn:
     if not avoid_cudnn and cuda.can_use_cudnn_attention(params):
         return "cudnn"
     return "flash" if cuda.can_use_flash_attention(params) else None
+
+
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:  # [1, heads, tokens, dim]
+    if causal or q.shape[2] <= (rows := CPU_QUERIES * torch.get_num_threads()):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    out = torch.empty_like(q)
+    for start in range(0, q.shape[2], rows):
+        check_interrupt()
+        own = slice(start, start + rows)
+        out[:, :, own] = F.scaled_dot_product_attention(q[:, :, own], k, v, enable_gqa=True)
+    return out
 
 
 def _on_gpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) -> Tensor:  # [1, heads, tokens, dim]
