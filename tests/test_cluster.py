@@ -21,9 +21,12 @@ from safetensors.torch import load_file
 from test_replicas import WEIGHTS, latents, scramble
 
 from cosmos3 import Cosmos3Engine, Cosmos3Replicas, GenerationError, InputError
+from cosmos3.api.loader import Loader
+from cosmos3.cluster.launch import Hosting, launch
 from cosmos3.cluster.router import Router
 from cosmos3.cluster.session import _join, ray_session
 from cosmos3.engine.interface import Ended
+from cosmos3.runtime.placement import Placement
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +145,14 @@ def test_a_replica_of_two_ranks_takes_updates_on_both(ray, checkpoints, editable
         with pytest.raises(GenerationError, match="Every replica has stopped"):
             latents(replicas)
         assert replicas.dp_size() == 0
+
+
+def test_a_servers_last_replica_is_replaced(ray, checkpoints):
+    loader = Loader.open(checkpoints() / "dense", None, Placement.choose("cpu"), False)
+    with Cosmos3Engine(router := launch(loader, Hosting(1, replaces_dead=True)), loader.checkpoint) as engine:
+        expected = latents(engine)
+        os.kill(inside(ray, router.members[0].replica._worker, os.getpid), signal.SIGKILL)
+        assert np.array_equal(latents(engine), expected) and engine.stats()["replicas_alive"] == 1
 
 
 def test_a_group_that_cannot_be_placed_times_out_and_is_removed(ray):

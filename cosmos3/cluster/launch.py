@@ -1,9 +1,10 @@
 """The factory: it starts replicas on Ray, and returns them as one engine."""
 
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -24,6 +25,7 @@ class Hosting:
     num_gpus: float | None = None  # Of each process. None: 1 on a GPU, else 0.
     num_cpus: float | None = None  # None: 1, but see `launch`.
     placement_timeout: float = 120
+    replaces_dead: bool = False  # Not for a trainer: a new replica would lack the weights that it has sent.
 
     def __post_init__(self) -> None:
         if type(self.replicas) is not int or self.replicas < 1:
@@ -46,10 +48,8 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
     with ExitStack() as stack:
         is_ours = stack.enter_context(ray_session(hosting.ray_address, max(cores(), count)))
 
-        import ray
-
         from cosmos3.cluster.bundles import Needs, reserve
-        from cosmos3.cluster.remote import CONCURRENT_CALLS, RemoteReplica, Worker, fetch
+        from cosmos3.cluster.remote import ReplicaActors, fetch, wait
 
         cpus = max(cores() // count, 1) if is_ours else 1  # Ray gives a process a thread for each.
         gpus = 1 if device.type == "cuda" else 0
@@ -60,18 +60,25 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
                 f"{present}. Ask for fewer, or join a cluster with ray_address."
             )
         bundles = stack.enter_context(reserve(count, needs, hosting.placement_group, hosting.placement_timeout))
-        actor = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus, max_concurrency=CONCURRENT_CALLS)(Worker)
-        workers: list[Any] = [actor.options(scheduling_strategy=bundle).remote() for bundle in bundles]
-        for worker in workers:
-            stack.callback(ray.kill, worker)
+        groups = [ReplicaActors(needs, bundles[start : start + ranks]) for start in range(0, count, ranks)]
+        for group in groups:
+            stack.callback(group.kill)
+            group.spawn()
 
-        worker_groups = [workers[start : start + ranks] for start in range(0, count, ranks)]
-        for leader, *others in worker_groups if ranks > 1 else ():
-            meeting = fetch(leader.convene.remote(loader.placement))
-            for rank, other in enumerate(others, 1):
-                other.follow.remote(loader.placement, meeting, rank)
-        loading = [leader.load.remote(loader, index, seed) for index, (leader, *_) in enumerate(worker_groups)]
+        def respawn(index: int, is_unwanted: Callable[[], bool]) -> Replica:
+            (group := groups[index]).kill()  # Some of its ranks may be left.
+            group.spawn()
+            try:
+                wait(group.hosts(), is_unwanted, hosting.placement_timeout)  # Their node may be gone.
+                wait([loading := group.load(loader, index, secrets.randbits(63))], is_unwanted)
+                fetch(loading)
+            except BaseException:
+                group.kill()
+                raise
+            return group.replica
+
+        loading = [group.load(loader, index, seed) for index, group in enumerate(groups)]
         for message in dict.fromkeys(message for answer in loading for message in fetch(answer)):
             warn(message)
-        replicas = [cast(Replica, RemoteReplica(leader)) for leader, *_ in worker_groups]
-        return Router(replicas, loader.capacity.max_queue, stack.pop_all().close)
+        replicas, close = [group.replica for group in groups], stack.pop_all().close
+        return Router(replicas, loader.capacity.max_queue, close, respawn if hosting.replaces_dead else None)

@@ -4,17 +4,19 @@ import functools
 import logging
 import os
 import pickle
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import ray
 import torch.distributed as dist
 
 from cosmos3.api.loader import Loader
+from cosmos3.cluster.bundles import InBundle, Needs
 from cosmos3.cluster.channel import Rendezvous
-from cosmos3.cluster.replica import Lost, Replica
+from cosmos3.cluster.replica import POLL_SECONDS, Lost, Replica
 from cosmos3.cluster.session import this_host
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError, collect_warnings
@@ -80,6 +82,46 @@ class RemoteReplica:
 
     def _call(self, method: str, *args: Any) -> Any:
         return pickle.loads(fetch(self._worker.call.remote(method, pickle.dumps(args))))
+
+
+class ReplicaActors:
+    """The processes of one replica, a rank in each bundle."""
+
+    def __init__(self, needs: Needs, bundles: Sequence[InBundle]) -> None:
+        options: dict[str, Any] = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "max_concurrency": CONCURRENT_CALLS}
+        self._actor: Any = ray.remote(**options)(Worker)
+        self._bundles = bundles
+        self._workers: list[Any] = []
+
+    @property
+    def replica(self) -> Replica:
+        return cast(Replica, RemoteReplica(self._workers[0]))
+
+    def spawn(self) -> None:
+        self._workers = [self._actor.options(scheduling_strategy=bundle).remote() for bundle in self._bundles]
+
+    def hosts(self) -> list[Any]:
+        return [worker.host.remote() for worker in self._workers]
+
+    def load(self, loader: Loader, index: int, seed: int) -> Any:
+        """Returns at once, with a reference to the warnings."""
+        leader, *others = self._workers
+        if others:
+            meeting = fetch(leader.convene.remote(loader.placement))
+            for rank, other in enumerate(others, 1):
+                other.follow.remote(loader.placement, meeting, rank)
+        return leader.load.remote(loader, index, seed)
+
+    def kill(self) -> None:
+        while self._workers:
+            ray.kill(self._workers.pop())
+
+
+def wait(answers: list[Any], is_unwanted: Callable[[], bool], timeout: float = float("inf")) -> None:
+    deadline = time.monotonic() + timeout
+    while ray.wait(answers, num_returns=len(answers), timeout=POLL_SECONDS)[1]:
+        if is_unwanted() or time.monotonic() > deadline:
+            raise Lost("Its processes did not start in time.")
 
 
 def fetch(answer: Any) -> Any:

@@ -11,29 +11,37 @@ from dataclasses import replace
 
 from cosmos3.cluster.affinity import Prefixes, prefix_of
 from cosmos3.cluster.replica import Lost, Replica
-from cosmos3.cluster.routing import Member, RoutedJob
-from cosmos3.engine.interface import Ended, Event, Job, Overloaded, Piece, Status
+from cosmos3.cluster.routing import MAX_LOSSES, Member, RoutedJob
+from cosmos3.engine.interface import Ended, EngineStopped, Event, Job, Overloaded, Piece, Status
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError
 
 POLL_SECONDS = 0.2
-MAX_LOSSES = 3  # A job that was on this many dying replicas may be what kills them.
+
+# Starts the replica of that index anew. It gives up, and raises, when the function that it is handed says so.
+Respawn = Callable[[int, Callable[[], bool]], Replica]
 
 logger = logging.getLogger("cosmos3")
 
 
 class Router:
-    """It implements `Engine`. `on_close` frees what the replicas ran on."""
+    """It implements `Engine`. `on_close` frees what the replicas ran on. With `respawn`, dead ones are replaced."""
 
-    def __init__(self, replicas: Sequence[Replica], max_queue: int, on_close: Callable[[], object] = lambda: None):
-        self.members = [Member(index, replica) for index, replica in enumerate(replicas)]
-        self._max_queue, self._on_close = max_queue * len(replicas), on_close
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        max_queue: int,
+        on_close: Callable[[], object] = lambda: None,
+        respawn: Respawn | None = None,
+    ) -> None:
+        self.members = [Member(index, replica, respawn is not None) for index, replica in enumerate(replicas)]
+        self._max_queue, self._on_close, self._respawn = max_queue * len(replicas), on_close, respawn
         self._routed: dict[str, RoutedJob] = {}
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._counts: Counter[str] = Counter()
         self._turns, self._changed = itertools.count(), threading.Condition()
         self._holds, self._is_closed = 0, False
-        self._threads = [threading.Thread(target=self._listen, args=(m,), daemon=True) for m in self.members]
+        self._threads = [threading.Thread(target=self._follow, args=(m,), daemon=True) for m in self.members]
         self._threads.append(threading.Thread(target=self._tend, daemon=True))
         for thread in self._threads:
             thread.start()
@@ -78,8 +86,9 @@ class Router:
         return [first, *(self._events.get() for _ in range(self._events.qsize()))]
 
     def stats(self) -> dict[str, int]:
-        sums = self._counts.copy()
-        for member in self.members:
+        with self._changed:
+            sums, members = self._counts.copy(), list(self.members)
+        for member in members:
             stats = member.totals
             with suppress(Lost):
                 stats = member.replica.stats() if member.is_alive else stats
@@ -104,8 +113,8 @@ class Router:
             self._on_close()
 
     def require_running(self) -> None:
-        if self._is_closed or not self.alive:
-            raise GenerationError(self._why_stopped)
+        if self._is_closed or not self._can_run:
+            raise EngineStopped(self._why_stopped)
 
     def hold(self) -> None:
         """Keep new jobs here until `release`, and return once the replicas have finished theirs."""
@@ -146,6 +155,10 @@ class Router:
             self._changed.notify_all()
 
     @property
+    def _can_run(self) -> bool:
+        return any(member.is_alive or member.is_replaceable for member in self.members)
+
+    @property
     def _why_stopped(self) -> str:
         return "The replicas were closed." if self._is_closed else "Every replica has stopped."
 
@@ -170,12 +183,19 @@ class Router:
 
     def _assign(self, routed: RoutedJob, full: Collection[Member]) -> Member | None:
         with self._changed:
-            if self._holds or not (members := [member for member in self.alive if member not in full]):
+            if self._holds or not (members := [member for member in self._open_to(routed) if member not in full]):
                 return None
             member = min(members, key=lambda m: (m.load, -m.prefixes.shared(routed.prefix), m.last_turn))
             member.prefixes.add(routed.prefix)
             member.load, member.last_turn, routed.member = member.load + routed.weight, next(self._turns), member
             return member
+
+    def _open_to(self, routed: RoutedJob) -> list[Member]:
+        if routed.runs_alone:
+            return [member for member in self.alive if not member.load]
+        taken = {other.member for other in self._routed.values() if other.runs_alone}
+        members = sorted((member for member in self.alive if member not in taken), key=lambda member: member.load)
+        return members[1:] if None in taken else members  # One is left to empty, for the job that waits to be alone.
 
     def _unassign(self, routed: RoutedJob) -> None:
         with self._changed:
@@ -183,6 +203,28 @@ class Router:
                 routed.member.load -= routed.weight
                 routed.member = None
                 self._changed.notify_all()
+
+    def _follow(self, member: Member) -> None:
+        """Listen to it, and then to each replica that takes its place."""
+        self._listen(member)
+        while self._respawn is not None and not self._is_closed:
+            try:
+                replica = self._respawn(member.index, lambda: self._is_closed)
+            except Exception as error:
+                if not self._is_closed:
+                    logger.error("Replica %d could not be replaced. %s", member.index, error)
+                break
+            with self._changed:
+                self._counts.update(member.totals)
+                member = Member(member.index, replica, is_replaceable=True)
+                self.members[member.index] = member
+                is_late = self._is_closed
+                self._changed.notify_all()
+            if is_late:
+                with suppress(Lost):
+                    replica.close()
+            self._listen(member)
+        member.is_replaceable = False
 
     def _listen(self, member: Member) -> None:
         try:
@@ -203,28 +245,28 @@ class Router:
 
     def _tend(self) -> None:
         """Place or end the jobs that wait here, oldest first."""
-        while self._routed or (self.alive and not self._is_closed):
+        while self._routed or (self._can_run and not self._is_closed):
             with self._changed:
                 self._changed.wait(POLL_SECONDS)
                 waiting = [t for t in self._routed.values() if t.member is None and not t.is_placing]
             for routed in waiting:
                 if (ending := self._ending(routed)) is not None:
-                    self._end(routed, ending[0], GenerationError(ending[1]))
+                    self._end(routed, *ending)
                     continue
                 try:
                     self._place(routed)
                 except Exception as error:
                     self._end(routed, "failed", reportable(error))
 
-    def _ending(self, routed: RoutedJob) -> tuple[Status, str] | None:
+    def _ending(self, routed: RoutedJob) -> tuple[Status, Exception] | None:
         if routed.is_cancelled or self._is_closed:
-            return "cancelled", "The request was cancelled."
+            return "cancelled", GenerationError("The request was cancelled.")
         if (left := routed.time_left) is not None and left <= 0:
-            return "timed_out", "The request timed out."
-        if not self.alive:
-            return "failed", self._why_stopped
+            return "timed_out", GenerationError("The request timed out.")
+        if not self._can_run:
+            return "failed", EngineStopped(self._why_stopped)
         if routed.has_spoken or routed.losses >= MAX_LOSSES:
-            return "failed", "The replica that ran this request has stopped. Send it again."
+            return "failed", GenerationError("The replica that ran this request has stopped. Send it again.")
         return None
 
     def _end(self, routed: RoutedJob, status: Status, error: Exception) -> None:

@@ -7,11 +7,14 @@ from cosmos3.cluster.affinity import Prefixes
 from cosmos3.cluster.replica import Replica
 from cosmos3.engine.interface import Job
 
+MAX_LOSSES = 3  # A job that was on this many dying replicas may be what kills them.
+
 
 @dataclass(eq=False)
 class Member:
     index: int
     replica: Replica
+    is_replaceable: bool = False  # If it dies, another will be started in its place.
     prefixes: Prefixes = field(default_factory=Prefixes)
     totals: dict[str, int] = field(default_factory=dict)  # As last seen. They outlive it, as totals only grow.
     load: int = 0  # Samples, of all its jobs.
@@ -34,6 +37,11 @@ class RoutedJob:
     @property
     def weight(self) -> int:
         return max(self.job.n, 1)
+
+    @property
+    def runs_alone(self) -> bool:
+        """On its last attempt, so that no job fails for another's fault."""
+        return self.losses >= MAX_LOSSES - 1
 
     @property
     def time_left(self) -> float | None:

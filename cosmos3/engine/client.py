@@ -7,8 +7,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from cosmos3.engine.interface import Ended, Engine, Event, Job
-from cosmos3.errors import GenerationError, warn
+from cosmos3.engine.interface import Ended, Engine, EngineStopped, Event, Job
+from cosmos3.errors import warn
 
 POLL_SECONDS = 0.2
 
@@ -16,7 +16,7 @@ POLL_SECONDS = 0.2
 class Client:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.failure: GenerationError | None = None  # Why the engine no longer answers.
+        self.failure: EngineStopped | None = None  # Why the engine no longer answers.
         self._listeners: dict[str, Callable[[Event], object]] = {}
         self._pump = threading.Thread(target=self._deliver, name="cosmos3-client", daemon=True)
         self._pump.start()
@@ -27,7 +27,7 @@ class Client:
         self._listeners[id] = listener
         try:
             if self.failure is not None:
-                raise GenerationError(str(self.failure))
+                raise EngineStopped(str(self.failure))
             self.engine.submit(id, job)
         except BaseException:
             self._listeners.pop(id, None)
@@ -62,7 +62,7 @@ class Client:
                     if (listener := find(event.id, None)) is not None:
                         listener(event)
         except Exception as error:
-            self.failure = GenerationError(f"The engine has stopped: {error}")
+            self.failure = EngineStopped(f"The engine has stopped: {error}")
         while self._listeners:
             id, listener = self._listeners.popitem()
             listener(Ended(id, "failed", error=self.failure))

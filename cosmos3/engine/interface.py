@@ -19,6 +19,10 @@ class Overloaded(GenerationError):
     """The queue is full. The same job may succeed later."""
 
 
+class EngineStopped(GenerationError):
+    """The engine will run nothing more. The same job may succeed in another."""
+
+
 @dataclass(frozen=True)
 class MediaJob:
     """`n` videos, images or action chunks, with the seeds `request.seed + i`."""

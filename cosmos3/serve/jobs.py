@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from cosmos3.engine.interface import Media, Overloaded, Progress
+from cosmos3.engine.interface import EngineStopped, Media, Overloaded, Progress
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import atomic
 from cosmos3.request.embodiments import EMBODIMENTS
@@ -119,15 +119,11 @@ class Jobs:
             task.add_done_callback(lambda _: rendering.cancel())
 
     async def _run(self, job: Job, rendering: Rendering | None) -> None:
-        def show(progress: Progress) -> None:  # The last percent is decoding.
-            job.view |= {"status": "in_progress", "progress": 99 * progress.step // progress.total}
-
         is_suspect = rendering is None and job.crashes > 0
         try:
             async with self._suspects if is_suspect else nullcontext():
                 started = time.monotonic()
-                rendering = rendering or await self._place_again(job)
-                [media] = await rendering.finish(show)
+                rendering, media = await self._render(job, rendering)
             result = _result_view(media, rendering.warnings) | {"inference_time_s": time.monotonic() - started}
             await _write(self.video(job.id), media)
             job.view |= result
@@ -139,6 +135,22 @@ class Jobs:
         job.expires = time.time() + self.service.settings.keep_seconds
         job.view |= {"completed_at": int(time.time()), "expires_at": int(job.expires)}
         self._save_stopped(job)
+
+    async def _render(self, job: Job, rendering: Rendering | None) -> tuple[Rendering, Media]:
+        def show(progress: Progress) -> None:  # The last percent is decoding.
+            job.view |= {"status": "in_progress", "progress": 99 * progress.step // progress.total}
+
+        try:
+            rendering = rendering or await self._place_again(job)
+            [media] = await rendering.finish(show)
+        except Exception as error:
+            endings = rendering.run.ended.values() if rendering and rendering.run else ()
+            if any(isinstance(each, EngineStopped) for each in (error, *(ended.error for ended in endings))):
+                self._counted.discard(job.id)  # It counts as a crash.
+                job.view |= {"status": "queued", "progress": 0}
+                await asyncio.Future()  # The server is about to exit, and the next one will run it.
+            raise
+        return rendering, media
 
     async def _place_again(self, job: Job) -> Rendering:
         if job.crashes >= MAX_CRASHES:
