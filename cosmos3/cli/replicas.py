@@ -23,8 +23,8 @@ def are_wanted(args: argparse.Namespace) -> bool:
     return args.replicas is not None or args.ray_address is not None
 
 
-def start(args: argparse.Namespace, loader: Loader, most: int | None = None) -> Router:
+def start(args: argparse.Namespace, loader: Loader, most: int | None = None, replaces_dead: bool = False) -> Router:
     from cosmos3.cluster.launch import Hosting, launch
 
     count = args.replicas or 1
-    return launch(loader, Hosting(min(count, most or count), args.ray_address))
+    return launch(loader, Hosting(min(count, most or count), args.ray_address, replaces_dead=replaces_dead))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from cosmos3.cli import options, replicas
 from cosmos3.cli.options import count
-from cosmos3.errors import InputError, suggest, warn
+from cosmos3.errors import GenerationError, InputError, suggest, warn
 
 if TYPE_CHECKING:
     from cosmos3.checkpoint.config import Checkpoint
@@ -71,14 +71,25 @@ def run(args: argparse.Namespace) -> int:
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
         on_ray = replicas.are_wanted(args) or loader.placement.layout.ranks > 1
-        engine = replicas.start(args, loader) if on_ray else start_engine(loader)
+        engine = replicas.start(args, loader, replaces_dead=True) if on_ray else start_engine(loader)
         app = create_app(engine, loader.checkpoint, store, settings)
         host = f"[{address}]" if ":" in address else address
         print(f"serving {settings.name} at http://{host}:{port}", file=sys.stderr, flush=True)
         config = uvicorn.Config(
             app, log_level="warning", ws_max_size=settings.limits.body_bytes, timeout_graceful_shutdown=GRACE_SECONDS
         )
-        uvicorn.Server(config).run([listener])
+        server = uvicorn.Server(config)
+
+        async def exit_without_engine() -> None:
+            if (failure := app.state.client.failure) is not None:
+                failures.append(failure)
+                server.should_exit = True
+
+        failures: list[GenerationError] = []
+        config.callback_notify, config.timeout_notify = exit_without_engine, 0  # Called every second.
+        server.run([listener])
+    if failures:
+        raise GenerationError(f"{failures[0]} Start the server again, and its jobs will go on.")
     return 0
 
 

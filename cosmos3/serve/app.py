@@ -49,6 +49,7 @@ def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: S
         store.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.client = service.client
     app.include_router(_about(service, registry))
     app.include_router(video_routes(service, jobs))
     app.include_router(image_routes(service, store))
