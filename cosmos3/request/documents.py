@@ -1,6 +1,5 @@
 """Reading JSON, JSON Lines, YAML and TOML as people really save them, within stated limits."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -18,12 +17,6 @@ MAX_YAML_BYTES = 2**20  # YAML parses a hundred times slower than JSON.
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # In one document, counted after YAML's aliases are expanded.
 VERBATIM_KEYS = ("name", "prompt", "negative_prompt")  # Text, however it looks: `name: 1.10` is not 1.1.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
@@ -37,7 +30,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     if len(data) > max_bytes:
         raise InputError(f"{path}: is larger than the limit of {max_bytes // 2**20} MiB. Split it.")
     try:
-        return data.decode(_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
@@ -85,12 +78,6 @@ def json_object(text: str) -> dict[str, Any] | None:
 def parse_yaml(text: str, source: str) -> Any:
     with _syntax_errors(source, "YAML", text):
         return _within_limits(yaml.load(text, _Loader), source)
-
-
-def _encoding(data: bytes) -> str:
-    """Without a byte-order mark, UTF-16 shows by the zero byte in its first character."""
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
-    return next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), unmarked)
 
 
 @contextmanager
@@ -147,7 +134,10 @@ def _within_limits(document: Any, source: str) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """Plain scalars as in YAML 1.2: under 1.1, `16:9` is the number 969, `010` is 8 and `no` is false."""
+    """Plain scalars as in YAML 1.2: under 1.1, `16:9` is the number 969, `010` is 8 and `no` is false.
+
+    ruamel.yaml would change what files say: it reads `name: 1.10` as 1.1, and `007`, `1_000` and dates as no text.
+    """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own registry, per class)
 
