@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,13 @@ MAX_YAML_BYTES = 2**20  # YAML parses a hundred times slower than JSON.
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # In one document, counted after YAML's aliases are expanded.
 VERBATIM_KEYS = ("name", "prompt", "negative_prompt")  # Text, however it looks: `name: 1.10` is not 1.1.
+# Texts and comments. One that is never closed matches too, or each later quote would start another search to the end.
+JSON_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}' rf"|'''(?:[^']++|'(?!''))*+'{{0,5}}|{JSON_TEXT.pattern}|'[^']*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+DEEP_TOML_KEY = re.compile(rf"(?:\.[\w \t-]++){{{MAX_DEPTH + 1}}}")
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
@@ -46,6 +54,8 @@ def read_document(path: Path) -> Any:
         case ".toml":
             text = read_text(path, MAX_YAML_BYTES)
             with _syntax_errors(str(path), "TOML", text):
+                if DEEP_TOML_KEY.search(TOML_TEXT.sub("a", text)):  # tomllib's cost is the square of a key's parts.
+                    raise RecursionError
                 return _within_limits(tomllib.loads(text), str(path))
     raise InputError(f"{path}: the file name must end in .json, .yaml, .yml or .toml.")
 
@@ -62,6 +72,10 @@ def as_mapping(value: Any, source: str) -> dict[str, Any]:
 
 
 def parse_json(text: str, source: str) -> Any:
+    if len(text) > MAX_VALUES:  # Count before anything is built. A value has at most two texts: its key and itself.
+        bare, texts = JSON_TEXT.subn("", text, 2 * MAX_VALUES + 2)
+        if max(texts // 2, bare.count(","), bare.count("[") + bare.count("{") - 1) > MAX_VALUES:
+            raise InputError(f"{source}: holds more than {MAX_VALUES:,} values. Split it.")
     with _syntax_errors(source, "JSON", text):
         return _within_limits(json.loads(text, object_pairs_hook=_without_duplicates), source)
 
@@ -98,7 +112,7 @@ def _syntax_errors(source: str, language: str, text: str) -> Iterator[None]:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         fix = "Use plain spaces, and put text that holds ': ' or starts with a symbol in quotes."
         raise InputError(f"{source}: is not valid YAML {place}: {problem}. {fix}") from None
-    except (ValueError, KeyError, AttributeError, yaml.YAMLError) as error:  # PyYAML's, for `!!bool x` and the like.
+    except (ValueError, LookupError, AttributeError, OverflowError, yaml.YAMLError) as error:  # As for `!!bool x`.
         raise InputError(f"{source}: is not valid {language}: {' '.join(str(error).split())}") from None
 
 
@@ -121,9 +135,11 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _within_limits(document: Any, source: str) -> Any:
     level, count, characters = [document], 0, 0
     for _ in range(MAX_DEPTH + 1):
-        containers = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
+        containers = [
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list | tuple | set)
+        ]
         count += sum(map(len, containers))
-        characters += sum(len(value) for value in level if isinstance(value, str))
+        characters += sum(len(value) for value in level if isinstance(value, str | bytes))
         if characters > MAX_BYTES:
             raise InputError(f"{source}: expands to more than {MAX_BYTES // 2**20} MiB of text. Use fewer aliases.")
         if count > MAX_VALUES:
@@ -141,11 +157,22 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own registry, per class)
 
+    entries = 0  # Of all mappings, counted each time that one is merged.
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        text = super().construct_scalar(node)
+        if node.tag.endswith(":int") and len(text) > sys.int_info.default_max_str_digits:  # Its cost is their square.
+            raise ValueError("a number is too long. Put it in quotes.")
+        return text
+
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         if not hasattr(node, "checked"):  # A merged mapping comes here again, holding what it inherited.
-            _without_duplicates([(str(key.value), None) for key, _ in node.value])
+            _without_duplicates([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
             node.checked = True  # type: ignore[attr-defined]
         super().flatten_mapping(node)
+        self.entries += len(node.value)
+        if self.entries > 2 * MAX_VALUES:  # A merged entry counts where it comes from, and where it goes.
+            raise ValueError(f"it expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
         for index, (key, value) in enumerate(node.value):
             if key.value in VERBATIM_KEYS and value.tag.endswith((":int", ":float", ":bool")):
                 node.value[index] = key, yaml.ScalarNode("tag:yaml.org,2002:str", value.value)

@@ -12,6 +12,7 @@ from typing import Any
 from cosmos3.errors import InputError, warn
 from cosmos3.request.deploy import DEPLOY_KEYS, deployed_fields
 from cosmos3.request.documents import (
+    MAX_VALUES,
     VERBATIM_KEYS,
     as_mapping,
     parse_json,
@@ -56,7 +57,9 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
         raise InputError(f"{path}: a sample file's name must end in one of {', '.join(SAMPLE_SUFFIXES)}. {fix}.")
     if path.suffix.lower() != ".jsonl":
         return [lambda: _sample(read_document(path), str(path), path.stem, path)]
-    lines = [(f"{path}, line {n}", line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if (text := read_text(path)).count("\n") > MAX_VALUES:
+        raise InputError(f"{path}: has more than {MAX_VALUES:,} lines. Split it.")
+    lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or lines[0][1].strip() in ("[", "{"):
         problem = "is one JSON value over many lines" if lines else "holds no sample"
         raise InputError(f"{path}: {problem}. Write one JSON object on each line.")
@@ -86,7 +89,8 @@ def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) 
 
 def read_prompt(path: Path) -> str:
     """A prompt from a text file, or from a JSON file as one line of JSON."""
-    return json.dumps(read_document(path)) if path.suffix.lower() == ".json" else read_text(path).strip()
+    prompt = json.dumps(read_document(path)) if path.suffix.lower() == ".json" else read_text(path).strip()
+    return parse_source({"prompt": prompt}, str(path)).fields["prompt"]
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
