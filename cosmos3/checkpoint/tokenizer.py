@@ -1,13 +1,17 @@
 """Text to the token ids that the reasoner reads."""
 
 import threading
+from collections.abc import Mapping
+from typing import Any
 
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from cosmos3.checkpoint.source import Source
 from cosmos3.errors import InputError
 
 START_OF_GENERATION = "<|vision_start|>"
+BREAK = "\ufdd0"  # Unicode keeps it for a program's own use.
 
 
 class Tokenizer:
@@ -23,12 +27,31 @@ class Tokenizer:
             raise InputError(f"{folder}: lacks a chat template or {START_OF_GENERATION}. Download it again.")
         self._ending = (self.inner.eos_token_id, start)
         self._lock = threading.Lock()  # A fast tokenizer changes its own settings during a call.
+        # Control tokens are found before the text is normalized. So a `BREAK` hides one, and is then gone.
+        backend, removal = self.inner.backend_tokenizer, normalizers.Replace(BREAK, "")
+        backend.normalizer = normalizers.Sequence([removal, *filter(None, [backend.normalizer])])
+        controls = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
+        self._openings = {control[:3] for control in controls}
+
+    def as_text(self, value: Any) -> Any:
+        """What a user wrote, such that no control token is read in it, whatever a template puts after it."""
+        if isinstance(value, Mapping):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.as_text(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        for opening in self._openings:
+            value = value.replace(opening, opening[0] + BREAK + opening[1:])
+        end = len(value.rstrip())  # Templates may trim it.
+        is_open = any(value.endswith((opening[0], opening[:2]), 0, end) for opening in self._openings)
+        return value[:end] + BREAK + value[end:] if is_open else value
 
     def __call__(self, text: str, system_prompt: str | None) -> tuple[int, ...]:
         turns = [{"role": "system", "content": system_prompt}] if system_prompt else []
         with self._lock:
             encoding = self.inner.apply_chat_template(
-                [*turns, {"role": "user", "content": text}],
+                [*turns, {"role": "user", "content": self.as_text(text)}],
                 add_generation_prompt=True,
                 add_vision_id=False,
                 return_dict=True,

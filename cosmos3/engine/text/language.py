@@ -102,7 +102,7 @@ class Language:
         indexes = torch.tensor([index for index, token in enumerate(tokens) if token in pads], dtype=torch.long)
         counts = [math.prod(vision_input.grid) for vision_input in vision_inputs]
         if len(indexes) != sum(counts):
-            raise InputError(f"messages with pictures must not hold {IMAGE} or {VIDEO} as text. Remove them.")
+            raise InputError("messages hold a picture that the model's chat template leaves out or repeats. Move it.")
         placed = list(zip(vision_inputs, indexes.split(counts), strict=True)) if vision_inputs else []
         grids = {int(first): s.grid[1:] for s, own in placed for first in own.view(s.grid[0], -1)[:, 0]}
         return Prompt(tokens, positions_of(len(tokens), grids), placed)
@@ -119,15 +119,18 @@ class Language:
         return F.linear(ops.rms_norm(x, norm, self.model.config.rms_norm_eps), weight).float()
 
     def _render(self, conversation: Conversation, vision_inputs: list[VisionInput], most_tokens: int) -> str:
+        plain = self.model.tokenizer.as_text
+
         def as_text(part: str | Picture) -> str:
             if isinstance(part, str):
-                return part
+                return plain(part)
             left = most_tokens - sum(math.prod(vision_input.grid) for vision_input in vision_inputs)
             vision_inputs.append(look_at(part, self.vision.patchings[part.seconds is not None], left))
             return vision_inputs[-1].text
 
         messages: list[Mapping[str, Any]] = [
-            {**m, "content": "".join(map(as_text, [c] if isinstance(c := m.get("content") or "", str) else c))}
+            plain({**m, "content": None})
+            | {"content": "".join(map(as_text, [c] if isinstance(c := m.get("content") or "", str) else c))}
             for m in conversation.messages
         ]
         tools = list(conversation.tools) or None
@@ -138,12 +141,13 @@ class Language:
             if not re.search(rf"\b{re.escape(name)}\b", source) and (name, value) != (THINKING, False):
                 warn(f"{name:.80} has no effect: the model's chat template does not read it.")
         if "tools" not in source:  # It would drop them, and the calls, unsaid.
-            messages = [{**m, "content": m["content"] + _calls_as_text(m)} for m in messages]
+            calls = [plain(_calls_as_text(m)) for m in conversation.messages]
+            messages = [{**m, "content": m["content"] + own} for m, own in zip(messages, calls, strict=True)]
             if tools:
-                messages.insert(0, {"role": "system", "content": TOOLS_NOTE.format(tools=json.dumps(tools))})
+                messages.insert(0, {"role": "system", "content": TOOLS_NOTE.format(tools=plain(json.dumps(tools)))})
         try:
             return self.template.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables
+                messages, tools=plain(tools), tokenize=False, add_generation_prompt=True, **plain(variables)
             )
         except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"messages do not suit the model's chat template ({error}).") from None
