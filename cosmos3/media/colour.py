@@ -1,11 +1,13 @@
 """Converting between stored colours and the 8-bit sRGB that a viewer shows."""
 
 import functools
+import gc
 import io
+from collections.abc import Iterator
 
 import av
 import numpy as np
-from PIL import Image, ImageChops, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps
 
 from cosmos3.errors import warn
 
@@ -14,28 +16,47 @@ SCALE = "scale=flags=bilinear+full_chroma_int+accurate_rnd+bitexact"
 UNTAG = "setparams=color_trc=unknown:color_primaries=unknown"  # swscale refuses some curves, though it applies none.
 HDR_CURVES = (16, 18)  # FFmpeg's codes for PQ and HLG.
 WIDE_PRIMARIES = {9: "bt2020", 11: "smpte431", 12: "smpte432"}  # The last two are P3.
+BAND_PIXELS = 2**18
 
 
-def as_viewed(image: Image.Image, name: str = "An image") -> Image.Image:
-    """A copy in 8-bit sRGB that looks as the image does in a viewer."""
-    image = ImageOps.exif_transpose(image)
-    profile = image.info.pop("icc_profile", None)  # Or a second call would convert again.
+def bands(height: int, width: int) -> Iterator[slice]:
+    """Runs of rows. A large picture is converted and widened by one at a time."""
+    rows = max(BAND_PIXELS // width, 1)
+    return (slice(top, min(top + rows, height)) for top in range(0, height, rows))
+
+
+def as_viewed(image: Image.Image, name: str = "An image", in_place: bool = False) -> Image.Image:
+    """A copy in 8-bit sRGB that looks as the image does in a viewer. With `in_place`, `image` may be used up for it."""
+    image.load()
+    if in_place:
+        ImageOps.exif_transpose(image, in_place=True)
+    elif image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    boxes = [(0, rows.start, image.width, rows.stop) for rows in bands(image.height, image.width)]
+    white = transform = None
     if image.mode.startswith(("I", "F")):  # Deep greys, which `convert` would clip.
-        levels = np.nan_to_num(np.asarray(image))
-        white = 65535 if "16" in image.mode or levels.max() > 255 else 255 if levels.max() > 1 else 1
-        image = Image.fromarray((levels / white * 255).round().clip(0, 255).astype(np.uint8))
-    alpha = (image := image.convert("RGBA")).getchannel("A") if image.has_transparency_data else None
+        most = 65535 if "16" in image.mode else max(np.nan_to_num(np.asarray(image.crop(box))).max() for box in boxes)
+        white = 65535 if most > 255 else 255 if most > 1 else 1
     try:
-        if profile and image.mode != "LAB" and (transform := to_srgb(profile)):
-            mode = transform.input_mode
-            image = transform.apply(image if image.mode == mode else image.convert(mode))
+        if (profile := image.info.get("icc_profile")) and image.mode != "LAB":
+            transform = to_srgb(profile)
     except (OSError, KeyError, ImageCms.PyCMSError):
         warn(f"{name}: has a colour profile that cannot be read, so it is taken for sRGB. Save it again as sRGB.")
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    if alpha is not None:  # What lies under transparent pixels is arbitrary; viewers show white.
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    image.info.pop("icc_profile", None)
-    return image
+    # Other formats keep their decoder's buffers for as long as the image lives.
+    viewed = image if in_place and (image.format, image.mode) == ("JPEG", "RGB") else Image.new("RGB", image.size)
+    for box in boxes:
+        viewed.paste(_band_as_viewed(image.crop(box), white, transform), box)
+    viewed.info = {}  # Or a second call would convert again.
+    return viewed
+
+
+def _band_as_viewed(band: Image.Image, white: int | None, transform: ImageCms.ImageCmsTransform | None) -> Image.Image:
+    if white is not None:
+        band = Image.fromarray((np.nan_to_num(np.asarray(band)) / white * 255).round().clip(0, 255).astype(np.uint8))
+    alpha = (band := band.convert("RGBA")).getchannel("A") if band.has_transparency_data else None
+    band = transform.apply(band.convert(transform.input_mode)) if transform else band.convert("RGB")
+    # What lies under transparent pixels is arbitrary; viewers show white.
+    return band if alpha is None else Image.composite(band, Image.new("RGB", band.size, "white"), alpha)
 
 
 @functools.lru_cache(8)
@@ -74,7 +95,15 @@ def _filtered(frame: av.VideoFrame, *filters: str) -> av.VideoFrame:
     """In place of `VideoFrame.reformat`, which in av 14 takes every video for BT.601."""
     graph = av.filter.Graph()
     stored = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
-    source = graph.add("buffer", f"{stored}:colorspace={frame.colorspace}:range={frame.color_range}")
-    graph.link_nodes(source, *(graph.add(*text.split("=", 1)) for text in filters), graph.add("buffersink")).configure()
-    graph.vpush(frame)
-    return graph.vpull()
+    try:
+        source = graph.add("buffer", f"{stored}:colorspace={frame.colorspace}:range={frame.color_range}")
+        graph.link_nodes(source, *(graph.add(*text.split("=", 1)) for text in filters), graph.add("buffersink"))
+        graph.configure()
+        graph.vpush(frame)
+        return graph.vpull()
+    finally:
+        # A graph and its filters refer to each other, and it has no `close`. Left to the garbage collector, dozens
+        # would live on, each with its threads and a frame.
+        for held in gc.get_referents(graph):
+            if isinstance(held, dict | list):
+                held.clear()

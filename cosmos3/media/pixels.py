@@ -1,7 +1,7 @@
 """Fitting frames to the model's canvas. Results are float32 `[frames, 3, height, width]` in [-1, 1]."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from cosmos3.errors import InputError, warn
-from cosmos3.media.colour import as_viewed
+from cosmos3.media.colour import as_viewed, bands
 
 # As in diffusers: arrays are [height, width, 3] and tensors [3, height, width].
 Frame = Image.Image | np.ndarray | Tensor
 # Resizing and sharpening overshoot a range, so a clip has to leave [0, 1] by far before it is taken for another.
 SIGNED_BELOW, LEVELS_ABOVE = -0.25, 8.0
+MAX_OVERHANG = 8  # How many canvases long a scaled frame may be, before it is cropped.
 
 
 def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
@@ -48,7 +49,13 @@ def cover(frames: Sequence[Frame], height: int, width: int) -> Tensor:
     """Scale to cover the canvas, crop the middle, and round to 8 bits."""
     size = frame_size(frames[0])
     scale = max(height / size[0], width / size[1])
-    rows, columns = math.ceil(scale * size[0]), math.ceil(scale * size[1])
+    spare = [
+        max(size[axis] - math.ceil(MAX_OVERHANG * side / scale), 0) // 2 for axis, side in enumerate((height, width))
+    ]
+    kept = [slice(margin, side - margin) for margin, side in zip(spare, size, strict=True)]
+    if any(spare):  # Scaled whole, a thin strip would take gigabytes.
+        frames = [_part(frame, *kept) for frame in frames]
+    rows, columns = (math.ceil(scale * (part.stop - part.start)) for part in kept)
     pixels = _resized(frames, (rows, columns), mode="bilinear", antialias=True)
     top, left = round((rows - height) / 2), round((columns - width) / 2)
     return pixels[..., top : top + height, left : left + width].round().clamp(0, 255) / 127.5 - 1
@@ -72,25 +79,33 @@ def to_bytes(frames: Tensor) -> np.ndarray:
 
 
 def _resized(frames: Sequence[Frame], size: tuple[int, int], **options: Any) -> Tensor:
-    """From 0 to 255. Only one channel of one frame is ever held as floats at its full size."""
+    """From 0 to 255. Only a band of a frame is ever held as floats at its full width."""
     if len({frame_size(frame) for frame in frames}) > 1:
         raise InputError("The frames of the conditioning video differ in size. Resize them to one size.")
-    planes = (plane for frame in _in_unit_range(frames, "The conditioning input") for plane in _planes(frame))
-    return torch.cat([F.interpolate(plane[None, None], size, **options) for plane in planes]).view(-1, 3, *size)
+    (height, width), resized = frame_size(frames[0]), torch.empty(len(frames), 3, *size)
+    for index, frame in enumerate(_in_unit_range(frames, "The conditioning input")):
+        narrow = torch.empty(1, 3, height, size[1])  # Across and then down is also the order within one call.
+        for rows in bands(height, width):
+            band = _widened(_part(frame, rows, slice(0, width)))
+            narrow[:, :, rows] = F.interpolate(band[None], (band.shape[1], size[1]), **options)
+        resized[index] = F.interpolate(narrow, size, **options)[0]
+    return resized
 
 
-def _planes(frame: Frame) -> Iterator[Tensor]:
-    frame = frame.convert("RGB") if isinstance(frame, Image.Image) and frame.mode != "RGB" else frame
-    for channel in range(3):
-        if isinstance(frame, Tensor):
-            plane = frame[channel].cpu()
-        else:
-            array = frame.getchannel(channel) if isinstance(frame, Image.Image) else frame[..., channel]
-            plane = torch.from_numpy(np.array(array))
-        if plane.is_floating_point() or plane.dtype == torch.bool:
-            yield plane.float() * 255
-        else:
-            yield plane.float() / 257 if plane.dtype == torch.uint16 else plane.float()
+def _part(frame: Frame, rows: slice, columns: slice) -> Frame:
+    if isinstance(frame, Image.Image):
+        return frame.crop((columns.start, rows.start, columns.stop, rows.stop))
+    return frame[:, rows, columns] if isinstance(frame, Tensor) else frame[rows, columns]
+
+
+def _widened(frame: Frame) -> Tensor:  # [3, height, width] float32
+    if not isinstance(frame, Tensor):
+        frame = torch.from_numpy(np.array(frame.convert("RGB") if isinstance(frame, Image.Image) else frame))
+        frame = frame.permute(2, 0, 1)
+    wide = frame.cpu().float().contiguous()
+    if frame.is_floating_point() or frame.dtype == torch.bool:
+        return wide * 255
+    return wide / 257 if frame.dtype == torch.uint16 else wide
 
 
 def _in_unit_range(frames: Sequence[Frame], name: str) -> list[Frame]:

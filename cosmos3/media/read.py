@@ -1,10 +1,11 @@
 """Images and videos from files: upright, in 8-bit sRGB, and evenly spaced in time."""
 
 import math
+import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -18,12 +19,15 @@ from cosmos3.media.fetch import local_file
 from cosmos3.request.pictures import UNREADABLE, is_animation, open_picture, picture_kind
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535  # JPEG's. Resizing takes memory by the side, too.
+LARGE_PIXELS = 4096 * 2304
 MAX_VIDEO_FRAMES = 100_000
 UNKNOWN_FPS = 24.0
 MAX_HELD_PIXELS = 2_000_000_000  # In all the frames that `read_video` returns.
 # Playlist formats are left out: they would make the decoder open other files and URLs.
 VIDEO_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi,gif", "protocol_whitelist": "file"}
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency.
+_decoding_large = threading.Lock()  # So that many requests at once take no more than one.
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ def read_image(location: str) -> Image.Image:
         tags = image.info.get("nclx_profile") or {}  # HEIC may name its colours as a video does.
         if tags.get("color_primaries") in WIDE_PRIMARIES and not image.info.get("icc_profile"):
             warn(f"{location}: has wide-gamut or HDR colours, which will look washed out. Export it as sRGB.")
-        return as_viewed(image, location)
+        with _decoding_large if image.width * image.height > LARGE_PIXELS else nullcontext():
+            return as_viewed(image, location, in_place=True)
 
 
 def read_video(location: str, count: int, keep: str = "first", fps: float | None = None) -> list[Image.Image]:
@@ -57,12 +62,14 @@ def read_video(location: str, count: int, keep: str = "first", fps: float | None
     return images
 
 
-def video_frames(location: str, part: slice = slice(None), fps: float | None = None) -> Iterator[Image.Image]:
+def video_frames(
+    location: str, part: slice | Sequence[int] = slice(None), fps: float | None = None
+) -> Iterator[Image.Image]:
     """Decode `part` of a video, one frame at a time. With `fps`, it is `part` of the video resampled to that rate."""
     shown = video_timing(location, fps).shown
     if fps is None and shown != list(range(len(shown))):
         warn(f"{location}: has a variable frame rate, so frames are repeated or dropped to space them evenly.")
-    wanted = Counter(shown[part])
+    wanted = Counter(shown[part] if isinstance(part, slice) else [shown[index] for index in part])
     for index, image in (_picture_frames if _needs_pillow(location) else _stream_frames)(location, wanted):
         yield from [image] * wanted.pop(index)
         if not wanted:
@@ -124,6 +131,8 @@ def _played(image: Image.Image, location: str) -> Iterator[Image.Image]:
         return
     if (count := getattr(image, "n_frames", 1)) > MAX_VIDEO_FRAMES:
         raise _too_long(location)
+    if count * image.width * image.height > MAX_HELD_PIXELS:  # Even timing them decodes them all.
+        raise InputError(f"{location}: its {count} frames are over the limit of {MAX_HELD_PIXELS:,} pixels. Use MP4.")
     for index in range(bool(image.info.get("default_image")), count):  # An animated PNG may begin with a poster.
         image.seek(index)
         image.load()
@@ -150,17 +159,20 @@ def _stream_frames(location: str, wanted: Container[int]) -> Iterator[tuple[int,
         if is_hdr := stored.color_trc in HDR_CURVES:
             warn(f"{location}: is HDR, and its colours will look washed out. Export it as SDR.")
         primaries = 0 if is_hdr else stored.color_primaries
-        stream.thread_type = "AUTO"
+        # Threads that take a frame each hold one each. And a later frame may be larger than the header says.
+        stream.thread_type = "SLICE" if stream.width * stream.height > LARGE_PIXELS // 4 else "AUTO"
+        stored.options = limit = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}  # FFmpeg counts its padding.
         frames = container.decode(stream)
         if stored.name in ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
             decoder = av.CodecContext.create(ALPHA_DECODERS[stored.name], "r")
             assert isinstance(decoder, av.VideoCodecContext)
-            decoder.colorspace, decoder.color_range = stored.colorspace, stored.color_range
+            decoder.colorspace, decoder.color_range, decoder.options = stored.colorspace, stored.color_range, limit
             frames = (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
         for index, frame in enumerate(frames):
             if index in wanted:
                 _check_pixels(location, *(size := (max(round(frame.width * aspect), 1), frame.height)))
-                yield index, _upright(frame_as_viewed(frame, primaries).resize(size), frame)
+                image = frame_as_viewed(frame, primaries)
+                yield index, _upright(image if image.size == size else image.resize(size), frame)
 
 
 def _stream_times(location: str) -> tuple[list[float | None], float]:
@@ -191,7 +203,7 @@ def _opened(location: str) -> Iterator[tuple[av.container.InputContainer, av.Vid
 
 def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:
     if not is_mirrored(frame):
-        return image.rotate(frame.rotation, expand=True)
+        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
     # FFmpeg's angle takes the mirror for a half turn.
     return image.rotate(180 - frame.rotation, expand=True).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
@@ -206,5 +218,6 @@ def _too_long(location: str) -> InputError:
 
 
 def _check_pixels(location: str, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise InputError(f"{location}: is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        limit = f"{MAX_PIXELS:,} pixels" if width * height > MAX_PIXELS else f"{MAX_SIDE:,} pixels a side"
+        raise InputError(f"{location}: is {width}x{height}, over the limit of {limit}. Scale it down.")

@@ -16,6 +16,7 @@ from cosmos3.runtime.vision import Patching
 
 START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 VIDEO_FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768  # How the reasoner's training videos were sampled.
+HELD_PIXELS = 2**26  # In all of a video's sampled frames. Qwen3-VL's processor keeps 25 million.
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ def sample_video(
     count = min(count or max(int(total / timing.fps * fps + 1e-6), MIN_FRAMES), MAX_FRAMES, total)
     wanted = np.linspace(0, total - 1, count).round().astype(int).tolist()
     frames = []
-    for index, frame in enumerate(video_frames(location)):
+    for frame in video_frames(location, wanted):
         if count * frame.width * frame.height > most_pixels:
             raise InputError(f"{location}: {count} frames of it are over the limit of {most_pixels:,} pixels.")
-        if index in wanted:
-            frames.append(frame)
+        if (scale := math.sqrt(HELD_PIXELS / (count * frame.width * frame.height))) < 1:
+            frame = frame.resize((math.ceil(frame.width * scale), math.ceil(frame.height * scale)))
+        frames.append(frame)
     return Picture(frames, [index / timing.fps for index in wanted])
 
 
@@ -52,7 +54,8 @@ def look_at(picture: Picture, patching: Patching, most_tokens: int) -> VisionInp
     time, rows, columns = count // patching.frames, height // unit, width // unit
     if time * rows * columns > most_tokens:
         raise InputError(f"The pictures take more tokens than the cache holds ({most_tokens} left). Send less.")
-    frames = [np.asarray(f.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)) for f in picture.frames]
+    in_rgb = (frame if frame.mode == "RGB" else frame.convert("RGB") for frame in picture.frames)  # It always copies.
+    frames = [np.asarray(frame.resize((width, height), Image.Resampling.BICUBIC)) for frame in in_rgb]
     pixels = np.stack(frames + frames[-1:] * spare)
     if picture.seconds is None:
         text = f"{START}{IMAGE * (rows * columns)}{END}"
