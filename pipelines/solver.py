@@ -13,13 +13,23 @@ from cosmos3.errors import InputError, warn
 from cosmos3.model.upload import upload
 from cosmos3.request.schema import Request
 
+MAX_TABLE = 100_000  # Schedulers build lists as long as their order and their count of timesteps.
+# diffusers checks few of a scheduler's settings, so a bad one fails wherever it is first used.
+UNSUITABLE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError, ImportError)
+
 
 def build_scheduler(config: dict[str, Any]) -> Any:
     name = str(config.get("_class_name"))
     cls = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if not (isinstance(cls, type) and issubclass(cls, diffusers.SchedulerMixin)):
         raise InputError(f"scheduler: _class_name is {name!r}, which diffusers lacks. Use UniPCMultistepScheduler.")
-    return getattr(diffusers, name).from_config(settings_of(config))
+    for key, value in settings_of(config).items():
+        if isinstance(value, int | float) and key.endswith(("order", "steps")) and value > MAX_TABLE:
+            raise InputError(f"scheduler: {key} is {value!r:.80}, but must be at most {MAX_TABLE:,}.")
+    try:
+        return getattr(diffusers, name).from_config(settings_of(config))
+    except UNSUITABLE as error:
+        raise InputError(f"scheduler: {name} does not take these settings ({error!s:.200}). Change them.") from None
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -35,7 +45,7 @@ class Solver:
             )
         except InputError:
             raise
-        except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        except UNSUITABLE as error:
             raise InputError(f"{request.name}: the scheduler cannot run this request ({error}). Change it.") from None
         self._sigmas = getattr(self.scheduler, "sigmas", ())  # These stay on the host.
         stochastic = "generator" in inspect.signature(self.scheduler.step).parameters

@@ -28,6 +28,10 @@ INSTRUCTION = (
 MAX_CHARACTERS, MAX_ITEMS = 400, 4  # Of each text and list, so that a caption always ends.
 
 
+class CaptionCutOff(InputError, GenerationError):
+    """The run could not finish, but for a limit that the user set. So over HTTP it is a 400."""
+
+
 def take_upsampling(fields: dict[str, Any], source: str) -> Sampling | None:
     """Remove the upsampler's fields from `fields`, and return how it samples if it is on."""
     given = {
@@ -67,7 +71,7 @@ def caption_job(job: MediaJob, sampling: Sampling) -> TextJob | None:
 
 def with_caption(job: MediaJob, completion: Completion) -> MediaJob:
     if completion.finish_reason == "length":
-        raise GenerationError(
+        raise CaptionCutOff(
             f"{job.request.name}: the caption was cut off after {len(completion.tokens)} tokens. "
             f"Raise {UPSAMPLER_PREFIX}max_tokens, or the size of the cache."
         )
