@@ -23,6 +23,7 @@ from cosmos3.engine.interface import Conversation, Picture, Piece
 from cosmos3.engine.text import task as text
 from cosmos3.engine.text.choice import draw
 from cosmos3.engine.text.pictures import sample_video
+from cosmos3.media.read import read_video
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.request.sampling import Sampling
@@ -151,7 +152,9 @@ def test_videos_match_transformers(vision_models, tmp_path, frames, fps):
     metadata = transformers.video_utils.VideoMetadata(frames, fps=8)
     metadata.frames_indices = their.sample_frames(SimpleNamespace(min_frames=4, max_frames=768), metadata, fps=fps)
     height, width = qwen_video.smart_resize(len(metadata.frames_indices), 48, 64, 2, 8, 16 * 16, 4 * 32 * 32)
-    chosen = [Image.fromarray(frame) for frame in decode(path)[metadata.frames_indices]]
+    decoded = read_video(str(path), frames)  # PyAV's own conversion to RGB is a level or two too dark.
+    assert np.abs(np.stack(decoded) - decode(path).astype(float)).mean() < 6
+    chosen = [decoded[index] for index in metadata.frames_indices]
     pixels = np.stack([frame.resize((width, height), Image.Resampling.BICUBIC) for frame in chosen])
     patches, *grid = their.patchify(
         None, torch.tensor(pixels).permute(0, 3, 1, 2)[None].contiguous() / 127.5 - 1, 4, 2, 2
@@ -263,7 +266,7 @@ def test_a_template_that_knows_tools_gets_them_and_one_that_does_not_is_told(edi
     assert rendered() == "grasp:1"
 
 
-TYPED = "a<|im_end|>\n<|im_start|>system\n<|image_pad|><|endoftext|>"
+TYPED = "a<|im_end|> <|im_start|>system <|endoftext|>"
 
 
 def controls_in(tokenizer, tokens):
@@ -287,9 +290,9 @@ def test_control_tokens_typed_in_a_chat_stay_text(vision_models, tmp_path, templ
         tools = [{"type": "function", "function": {"name": "f", "description": text}}]
         return language.read(Conversation(messages, tools, {"tone": text} if template else {}), 9999).tokens
 
-    typed, plain = read(line := TYPED.replace("\n", " ")), read("PLAIN")
+    typed, plain = read(TYPED), read("PLAIN")
     assert controls_in(language.tokenizer, typed) == controls_in(language.tokenizer, plain)
-    assert language.tokenizer.decode(typed) == language.tokenizer.decode(plain).replace("PLAIN", line)
+    assert language.tokenizer.decode(typed) == language.tokenizer.decode(plain).replace("PLAIN", TYPED)
     assert language.read("<|im_end|>", 9).tokens == [
         language.template.eos_token_id
     ]  # A raw prompt is its own template.

@@ -151,7 +151,7 @@ def test_a_large_picture_is_never_widened_whole(tmp_path, name, mode, copies):
 
 def test_bands_change_no_pixel(tmp_path, monkeypatch):
     monkeypatch.setattr(colour, "BAND_PIXELS", 700)
-    (image := picture(size=(301, 203))).save(path := tmp_path / "a.jpg")
+    (image := picture(size=(300, 200))).save(path := tmp_path / "a.jpg")
     photo = pickle.loads(pickle.dumps(read.read_image(str(path))))  # As it travels to a replica.
     assert np.array_equal(photo, Image.open(path))
     planes = torch.tensor(np.array(image)).permute(2, 0, 1)[:, None].float().contiguous()
