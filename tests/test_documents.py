@@ -71,6 +71,7 @@ def aliases(leaf, levels):
         ("a.txt", "{}", "must end in one of .json, .jsonl"),
         ("a.json", '{"format_version": 2}', "Upgrade cosmos3"),
         ("a.json", '{"pickle_file": "a.pkl"}', "pickle_file is refused"),
+        ("a.json", '{"scheduler": {"a": "\\ud800"}}', "scheduler is .*not text"),
         ("a.json", '{"name": "../a"}', "inside the output folder"),
         ("a.json", '{"name": "/a"}', "inside the output folder"),
         ("a.json", '{"extra": ' + "[" * 40 + "]" * 40 + "}", "32 levels"),

@@ -198,3 +198,18 @@ def test_no_filter_graph_waits_for_the_garbage_collector(tmp_path):
         assert not any(type(item) is av.filter.Graph for item in gc.get_objects())
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"scheduler": {"_class_name": "UniPCMultistepScheduler", "solver_order": 10**6}}, "solver_order is 1000000"),
+        ({"scheduler": {"_class_name": "UniPCMultistepScheduler", "beta_schedule": 1}}, "does not take these"),
+        ({"prompt_path": "long.txt"}, "long.txt: prompt is"),
+    ],
+)
+def test_a_samples_parts_are_checked_before_they_are_used(cli, checkpoints, tmp_path, fields, message):
+    (tmp_path / "long.txt").write_text("a" * 200_001)
+    (tmp_path / "a.json").write_text(json.dumps(fields))
+    finished = cli("generate", "--model", checkpoints() / "dense", "--dry-run", "-i", "a.json")
+    assert finished.code == 2 and message in finished.err

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import TunedPolicy, write_policy
@@ -15,6 +15,7 @@ from cosmos3.request.types import (
     FrameCount,
     Integer,
     Interval,
+    JsonObject,
     Name,
     Number,
     ResolutionTemplate,
@@ -63,7 +64,7 @@ class Request(BaseModel):
     normalize_cfg: bool = False
     sigma_grid: Annotated[Literal["scheduler", "native"], spelled()]
     flow_shift: Annotated[Number, Field(ge=0.01, le=1000)] | None = None  # None: the scheduler's own.
-    scheduler: dict[str, JsonValue] | None = None  # A diffusers scheduler's config; None: the checkpoint's.
+    scheduler: JsonObject | None = None  # A diffusers scheduler's config; None: the checkpoint's.
 
     use_system_prompt: bool
     prompt_format: Annotated[Literal["diffusers", "framework", "vllm-omni"], spelled()]
@@ -128,7 +129,7 @@ class Request(BaseModel):
 
     video_save_quality: Annotated[Integer, Field(ge=0, le=10)] = 10
     image_save_quality: Annotated[Integer, Field(ge=0, le=100)] = 95
-    extra: dict[str, JsonValue] = {}
+    extra: JsonObject = {}
 
     @property
     def size(self) -> tuple[int, int]:

@@ -1,11 +1,12 @@
 """Field types that take a value as people write it, and refuse what is past the limits."""
 
+import json
 import re
 import string
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 MAX_TEXT = 200_000
 MAX_SIDE = 4096
@@ -24,12 +25,12 @@ def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-def _encodable(text: str) -> str:
+def _encodable(value: Any) -> Any:
     try:
-        text.encode()
+        json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise ValueError("holds bytes that are not text. Write it as UTF-8") from None
-    return text
+    return value
 
 
 def _folder_name(name: str) -> str:
@@ -74,6 +75,7 @@ def template_of(*names: str) -> Callable[[str], str]:
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Text = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_as_text), AfterValidator(_encodable)]
+JsonObject = Annotated[dict[str, JsonValue], AfterValidator(_encodable)]
 Name = Annotated[Text, AfterValidator(_folder_name)]
 Side = Annotated[Integer, Field(gt=0, le=MAX_SIDE)]
 Interval = Annotated[tuple[Number, Number], AfterValidator(_interval)]
