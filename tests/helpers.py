@@ -8,6 +8,13 @@ from safetensors.torch import load_file, save_file
 ROOT = Path(__file__).parents[1]
 SMALL = {"num_frames": 5, "height": 32, "width": 32, "num_inference_steps": 8}
 SMALL_FLAGS = [f"--set={name}={value}" for name, value in SMALL.items()]
+MIXED = [  # A batch. The biases end each of the caption's texts and lists at once.
+    SMALL | {"name": "clip", "prompt": "A cube."},
+    {"name": "answer", "model_mode": "reasoner", "prompt": "Why?", "max_new_tokens": 3},
+    SMALL
+    | {"name": "upsampled", "prompt": "A cube.", "num_frames": 1, "prompt_upsampling": True}
+    | {"prompt_upsampler_logit_bias": {"1": 100, "60": 50}, "prompt_upsampler_presence_penalty": 0},
+]
 
 
 def policy(first=3, last=3, reasoner="a16"):

@@ -16,10 +16,13 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from helpers import SMALL
+from helpers import MIXED, SMALL
 
-from cosmos3.batch import destinations, planning
-from cosmos3.batch import runner as batch
+from cosmos3.api import engine
+from cosmos3.batch import encoding, planning
+from cosmos3.engine.local import LocalEngine
+from cosmos3.engine.text.language import Language
+from cosmos3.errors import GenerationError
 from cosmos3.pipelines import loop
 from cosmos3.runtime.codecs import VideoCodec
 
@@ -85,6 +88,32 @@ def test_media_that_samples_share_is_read_once(generate):
     assert [spy.call_count for spy in spies.values()] == [1, 1]
 
 
+def test_a_mixed_batch_loads_the_model_once_and_its_clips_are_those_made_alone(generate, monkeypatch):
+    """Under a memory limit, too: the cache that text needs takes nothing from a clip's plan."""
+    Path("b.jsonl").write_text("\n".join(map(json.dumps, MIXED)))
+    monkeypatch.setattr(engine, "Model", loads := mock.Mock(wraps=engine.Model))
+    done = generate("--max-memory", "2GB")
+    assert (done.code, made(done), loads.call_count) == (0, ["answer", "clip", "upsampled"], 1), done.err
+    assert loads.call_args.args[1].max_memory == 2 * 10**9
+    assert "skipped 3" in generate("--max-memory", "2GB").err
+    Path("b.jsonl").write_text(json.dumps(MIXED[0]))
+    assert generate("--max-memory", "2GB", "-o", "alone").code == 0 and files("alone/clip") == files("outputs/clip")
+
+
+def test_a_reasoner_sample_is_resumed_as_a_clip_is(generate, monkeypatch):
+    write_batch(2, model_mode="reasoner", max_new_tokens=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Language, "logits", mock.Mock(side_effect=GenerationError("no head")))
+        assert "2 of 2 samples failed" in generate().err
+    summary = json.loads(files()["s1/sample_outputs.json"])
+    assert (summary["status"], summary["message"], summary["args"]["mode"]) == ("error", "no head", "reasoner")
+    assert made(generate()) == ["s0", "s1"]
+    Path("outputs/s0/reasoner_text.txt").unlink()
+    assert made(generate()) == ["s0"]
+    Path("outputs/s1/reasoner_text.txt").write_text("edited")
+    assert "is not the file that its record describes" in generate().err
+
+
 def test_a_name_means_one_folder_and_one_seed_however_it_is_spelled(generate):
     lines = []
     for name in ("caf\u00e9", " cafe\u0301 "):
@@ -99,7 +128,7 @@ def test_a_failed_sample_is_reported_and_retried_and_stops_no_other(generate, mo
     owner, name, spoil, message = {
         "denoising": (loop, "velocities", lambda v: [[v[0][0] * torch.nan]], "after step 0 .* at W8A16"),
         "decoding": (VideoCodec, "decode", lambda v: [next(v), next(v) * torch.nan], "VAE decoded"),
-        "encoding": (destinations, "encode", lambda _: 1 / 0, "division by zero"),
+        "encoding": (engine, "encode", lambda _: 1 / 0, "division by zero"),
     }[stage]
     write_batch(3)
     with monkeypatch.context() as patch:
@@ -169,16 +198,22 @@ def test_a_batch_killed_between_any_two_writes_ends_with_the_same_files(generate
     assert files() == files("unbroken")
 
 
-def test_an_interrupted_clip_is_not_saved_short(generate, monkeypatch):
-    real, count = batch.to_bytes, itertools.count()
+def test_an_interrupted_clip_is_not_saved_short(generate, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    real, count = engine.to_bytes, itertools.count()
+
+    closing, close = threading.Event(), LocalEngine.close
+    monkeypatch.setattr(LocalEngine, "close", lambda self: (closing.set(), close(self)))
 
     def interrupted(chunk):
         if next(count) == 3:
-            raise KeyboardInterrupt
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert closing.wait(PATIENCE)
         return real(chunk)
 
     write_batch(3)
-    monkeypatch.setattr(batch, "to_bytes", interrupted)
+    monkeypatch.setattr(engine, "to_bytes", interrupted)
     done = generate()
     assert (done.code, made(done)) == (130, ["s0"]) and files("outputs/s1") == {}
 
@@ -204,7 +239,7 @@ def test_a_full_disk_loses_no_finished_sample(generate, monkeypatch, room):
 
 
 def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
-    second_began, encode, step = threading.Event(), destinations.encode, loop.step
+    second_began, encode, step = threading.Event(), engine.encode, loop.step
 
     def slow_encode(*args):
         assert second_began.wait(PATIENCE)
@@ -215,15 +250,15 @@ def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
             second_began.set()
         step(model, states)
 
-    monkeypatch.setattr(destinations, "encode", slow_encode)
+    monkeypatch.setattr(engine, "encode", slow_encode)
     monkeypatch.setattr(loop, "step", watched_step)
     write_batch(2)
     assert made(generate()) == ["s0", "s1"]
 
 
 def test_the_decoder_waits_for_a_slow_encoder_and_stops_for_a_failed_one(monkeypatch):
-    monkeypatch.setattr(batch, "MAX_WAITING_BYTES", 300)
-    relay, decoded = batch.Relay(), []
+    monkeypatch.setattr(encoding, "MAX_WAITING_BYTES", 300)
+    relay, decoded = encoding.Relay(), []
     chunks = (decoded.append(index) or np.full(100, index, np.uint8) for index in range(200))
     (decoder := threading.Thread(target=relay.send, args=(chunks,), daemon=True)).start()
     for index, chunk in zip(range(100), relay.receive(), strict=False):

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 from engine_rig import eventually, mp4
-from helpers import SMALL, edit_tensors
+from helpers import MIXED, SMALL, edit_tensors
 from safetensors.torch import load_file
 from test_replicas import WEIGHTS, latents, scramble
 
@@ -90,6 +90,16 @@ def test_a_batch_survives_a_kill_and_gives_the_files_of_one_process(ray, cli, ch
             assert content == expected[path], path
     assert makers == {0: len(samples) - 1, 1: 1}
     assert f"skipped {len(samples)}" in cli(*command, "two").err
+
+
+def test_a_mixed_batch_loads_the_model_once_and_only_on_the_replica(ray, cli, checkpoints, tmp_path, monkeypatch):
+    (tmp_path / "batch.jsonl").write_text("\n".join(map(json.dumps, MIXED)))
+    close, stats = Router.close, []
+    monkeypatch.setattr(Router, "close", lambda router: (stats.append(router.stats()), close(router)))
+    monkeypatch.setattr("cosmos3.api.engine.Model", None)
+    done = cli("generate", "--model", checkpoints() / "fp8", "--no-guardrails", "-i", "batch.jsonl", "--replicas", 1)
+    assert (done.code, len(done.out.split())) == (0, 3), done.err
+    assert [each["requests_finished_total"] for each in stats] == [4]  # One launch made the caption as well.
 
 
 def test_the_sample_trains_replicas_that_share_the_trainers_gpus(ray, capsys):

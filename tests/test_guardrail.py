@@ -83,6 +83,15 @@ def test_blocked_prompts_are_refused_together_before_anything_runs(generate, pac
     assert done.err.splitlines()[1:] == [f"error: b_{i}: the guardrail blocked this prompt. Change it." for i in (1, 3)]
 
 
+def test_reasoner_samples_are_checked_too(generate, package):
+    ask = ("--set=model_mode=reasoner", "--set=max_new_tokens=2", "-o", "a.txt", "--prompt")
+    done = generate(*ask, "forbidden")
+    assert done.code == 2 and "blocked this prompt" in done.err and not list(Path().iterdir())
+    assert generate(*ask, "fine", "--no-guardrails").code == 0 and not was_checked("a.json")
+    assert "without guardrails" in generate(*ask, "fine", "--guardrails").err
+    assert generate(*ask, "fine", "--guardrails", "--overwrite").code == 0 and was_checked("a.json")
+
+
 def test_a_blocked_video_is_not_saved(generate, package):
     package.checker.check_video_safety = lambda frames: None
     done = generate("--prompt", "a", "-o", "a.mp4")

@@ -26,7 +26,7 @@ from cosmos3.engine.local import Capacity, LocalEngine
 from cosmos3.engine.pool import BLOCK_TOKENS
 from cosmos3.errors import GenerationError, InputError, suggest
 from cosmos3.media.pixels import to_bytes
-from cosmos3.media.write import SUFFIXES, check_format, encode
+from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.request.resolve import resolve
@@ -39,7 +39,12 @@ CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, 
 ARRAYS = ("frames", "latents")
 
 
-def start_engine(loader: Loader, seed: int | None = None, weights: Weights | None = None) -> LocalEngine:
+def start_engine(
+    loader: Loader,
+    seed: int | None = None,
+    weights: Weights | None = None,
+    delivery: "type[GuardedDelivery] | None" = None,
+) -> LocalEngine:
     """The cache's memory is set aside first, and requests are planned within the rest."""
     checkpoint, placement, capacity, guardrail = loader.checkpoint, loader.placement, loader.capacity, loader.guardrail
     placement.require_present()
@@ -48,11 +53,13 @@ def start_engine(loader: Loader, seed: int | None = None, weights: Weights | Non
         tokens = min(CACHE_TOKENS, int(CACHE_SHARE * budget / per_token))
     if not BLOCK_TOKENS <= tokens < budget / per_token:
         raise InputError(f"cache_tokens is {tokens}, but must be from {BLOCK_TOKENS} to {budget // per_token} here.")
-    model = Model(checkpoint, replace(placement, max_memory=budget - tokens * per_token), weights)
-    return LocalEngine(model, GuardedDelivery(model, guardrail), replace(capacity, cache_tokens=tokens), seed)
+    if not capacity.exclusive_media:  # Else it gives way to each clip.
+        placement = replace(placement, max_memory=budget - tokens * per_token)
+    model, capacity = Model(checkpoint, placement, weights), replace(capacity, cache_tokens=tokens)
+    return LocalEngine(model, (delivery or GuardedDelivery)(model, guardrail), capacity, seed)
 
 
-@dataclass(frozen=True)
+@dataclass
 class GuardedDelivery:
     model: Model
     guardrail: Guardrail
@@ -78,8 +85,11 @@ class GuardedDelivery:
         if job.output in ARRAYS:
             content = result.latents.cpu().numpy() if job.output == "latents" else np.concatenate(list(chunks()))
             return Media(content, None if result.sound is None else result.sound.float().cpu().numpy(), action, record)
-        encode(clip_of(chunks(), result.sound, record), file := io.BytesIO(), job.output)
-        return Media(file.getvalue(), None, action, record)
+        return Media(self.encode(clip_of(chunks(), result.sound, record), job.output), None, action, record)
+
+    def encode(self, clip: Clip, suffix: str) -> Any:
+        encode(clip, file := io.BytesIO(), suffix)
+        return file.getvalue()
 
 
 class Cosmos3Engine:

@@ -48,7 +48,7 @@ def _kind_by_name(stored: Record, planned: Record, request: Request) -> str | No
 
 
 def _misread(stored: Record, planned: Record, request: Request) -> str | None:
-    return misread(request.model_copy(update={"raw_action_dim": planned["raw_action_dim"]}))
+    return misread(request.model_copy(update={"raw_action_dim": planned.get("raw_action_dim")}))
 
 
 def _distilled_tier(stored: Record, planned: Record, request: Request) -> str | None:

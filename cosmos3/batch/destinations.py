@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import traceback
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -12,20 +13,25 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 
+from cosmos3.api.output import clip_of
 from cosmos3.batch.corrections import corrections_since
 from cosmos3.batch.planning import Plan
+from cosmos3.engine.interface import Completion, Job, Media, MediaJob
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, atomic_group, check_writable
 from cosmos3.media.fetch import digest
-from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
+from cosmos3.media.pixels import to_bytes
+from cosmos3.media.write import SUFFIXES, check_format, encode
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.files import REPORT_KEYS
 from cosmos3.request.schema import Request
 
 OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
 PREDICTS_ACTIONS = ("inverse_dynamics", "policy")
+CONTROL_FRAMES_AT_ONCE = 32
 FileId = tuple[int, int]
 
 
@@ -39,13 +45,19 @@ class Destination:
 
     @classmethod
     def of(cls, output: Path, plan: Plan) -> "Destination":
-        """`output` is one media file, or a folder that gets a subfolder for each sample, as in NVIDIA's framework."""
+        """`output` is one file, or a folder that gets a subfolder for each sample, as in NVIDIA's framework."""
         request, num_frames = plan.request, plan.record["num_frames"]
+        if output.suffix.lower() == ".txt" and plan.is_text:
+            return cls(output, output.with_suffix(".json"))
         if not names_a_file(output):
             folder, suffix = output / request.name, ".jpg" if num_frames == 1 else ".mp4"
-            controls = {hint: folder / f"control_{hint}{suffix}" for hint in request.hints}
             record, summary = folder / "sample_args.json", folder / "sample_outputs.json"
+            if plan.is_text:
+                return cls(folder / "reasoner_text.txt", record, summary)
+            controls = {hint: folder / f"control_{hint}{suffix}" for hint in request.hints}
             return cls(folder / f"vision{suffix}", record, summary, controls=controls)
+        if plan.is_text:
+            raise InputError(f"{output}: the reasoner writes text. Give -o a .txt file or a folder.")
         check_format(output, num_frames, request.enable_sound)
         actions = output.with_suffix(".action.json") if request.mode in PREDICTS_ACTIONS else None
         return cls(output, output.with_suffix(".json"), actions=actions)
@@ -55,7 +67,7 @@ class Destination:
         """In the order of writing. A run killed at any point leaves no output without its record."""
         return list(filter(None, (self.record, self.actions, *self.controls.values(), self.media, self.summary)))
 
-    def job(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Unfinished | None":
+    def unfinished(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Unfinished | None":
         """What is left to do, if anything. Refuses to write where that would lose something."""
         stored = _read_record(self.record)
         faults = corrections_since(stored, plan.record, plan.request) if stored else {}
@@ -76,8 +88,8 @@ class Destination:
             raise InputError(f"{results[0]}: exists, and {difference}. Choose another output, or pass --overwrite.")
         outdated = "its input files changed" if is_stale else "its result has been corrected" if faults else None
         # The same request may already have been saved in another format, beside the same record.
-        siblings = stored["run"]["output_sha256"] if difference is None and not outdated else {}
-        return Unfinished(plan.request, self, None if overwrite else outdated, siblings)
+        siblings = stored["run"].get("output_sha256", {}) if difference is None and not outdated else {}
+        return Unfinished(plan, self, None if overwrite else outdated, siblings)
 
     def _as_made(self, stored: dict[str, Any]) -> "Destination":
         """A correction may have turned a still into a clip, which in a folder has another name."""
@@ -103,7 +115,8 @@ class Destination:
                 return f"was made with another {noun}"
         if now.get("guardrails") and not then.get("guardrails"):
             return "was made without guardrails"
-        if self.media.is_file() and digest(self.media) != then["output_sha256"].get(self.media.suffix.lower()):
+        made = then.get("output_sha256")
+        if made is not None and self.media.is_file() and digest(self.media) != made.get(self.media.suffix.lower()):
             return "is not the file that its record describes"
         return None
 
@@ -115,28 +128,36 @@ class Destination:
 
 @dataclass(frozen=True)
 class Unfinished:
-    request: Request
+    plan: Plan
     destination: Destination
     outdated: str | None  # Why the old result can no longer be made again, and so is set aside.
     siblings: dict[str, str]
 
-    def write(
-        self, clip: Clip | bytes, controls: Mapping[str, Clip], record: dict[str, Any], content: dict[str, Any]
-    ) -> None:
-        """`clip` may be a file that is encoded already."""
+    def write(self, job: Job, output: Media | Completion, facts: dict[str, Any]) -> None:
+        """`facts` go into the record's `run`."""
         to = self.destination
-        clips = {to.media: clip} | {path: controls[hint] for hint, path in to.controls.items()}
+        if isinstance(output, Completion):
+            if output.finish_reason == "length":
+                warn(f"{self.plan.request.name}: the text was cut off at max_new_tokens.")
+            file: Any = output.text.encode()
+            record, content = self.plan.record, dict[str, Any](reasoner_text=output.text)
+        else:
+            file = output.content.result() if isinstance(output.content, Future) else output.content
+            record, content = output.record, {} if output.action is None else {"action": output.action.tolist()}
+            facts = facts | content
         with atomic_group(to.paths) as scratch:
-            for path, frames in clips.items():
-                with scratch[path].open("wb") as file:
-                    file.write(frames) if isinstance(frames, bytes) else encode(frames, file, path.suffix)
+            scratch[to.media].write_bytes(file)
+            for hint, path in to.controls.items():
+                assert isinstance(job, MediaJob)
+                with scratch[path].open("wb") as control:
+                    encode(clip_of(_control_frames(hint, job), None, record), control, path.suffix)
             digests = self.siblings | {to.media.suffix.lower(): digest(scratch[to.media])}
-            record = record | {"run": record["run"] | {"output_sha256": digests} | content}
+            record = record | {"run": record["run"] | facts | {"output_sha256": digests}}
             _dump(record, scratch[to.record])
             if to.actions is not None:
                 _dump(content["action"], scratch[to.actions])
             if to.summary is not None:
-                outputs = [{"content": content, "files": [path.name for path in clips]}]
+                outputs = [{"content": content, "files": [path.name for path in (to.media, *to.controls.values())]}]
                 _dump(_summary(record, "success", None, None, outputs), scratch[to.summary])
             if self.outdated:
                 self._set_aside()
@@ -145,8 +166,9 @@ class Unfinished:
         """Unless it would replace the summary of an earlier result, which a failure leaves whole."""
         if (path := self.destination.summary) is not None and not self.destination.media.exists():
             trace = "".join(traceback.format_exception(error))
+            args = self.plan.record if self.plan.is_text else self.plan.request.to_fields()
             with suppress(OSError), atomic(path) as scratch:  # The disk itself may be what failed.
-                _dump(_summary(self.request.to_fields(), "error", message, trace, []), scratch)
+                _dump(_summary(args, "error", message, trace, []), scratch)
 
     def _set_aside(self) -> None:
         media, record = self.destination.media, self.destination.record
@@ -155,7 +177,7 @@ class Unfinished:
             with atomic(record.with_stem(record.stem + tag)) as scratch:
                 shutil.copyfile(record, scratch)
             kept = media.replace(media.with_stem(media.stem + tag))
-            warn(f"{self.request.name}: {self.outdated}, so it was made again. The old result is {kept}.")
+            warn(f"{self.plan.request.name}: {self.outdated}, so it was made again. The old result is {kept}.")
 
 
 def names_a_file(output: Path) -> bool:
@@ -172,6 +194,14 @@ def file_ids(paths: Iterable[str | Path]) -> set[FileId]:
     return ids
 
 
+def _control_frames(hint: str, job: MediaJob) -> Iterator[np.ndarray]:
+    """A control video as the model saw it."""
+    assert job.inputs.controls is not None
+    for start in range(0, job.request.num_frames, CONTROL_FRAMES_AT_ONCE):
+        indexes = range(job.request.num_frames)[start : start + CONTROL_FRAMES_AT_ONCE]
+        yield to_bytes(job.inputs.controls.pixels(hint, indexes, job.request) / 2 + 0.5)
+
+
 def _read(path: Path, *keys: str) -> Any:
     """The value under `keys` in a JSON file; None if either is missing or damaged."""
     try:
@@ -183,7 +213,8 @@ def _read(path: Path, *keys: str) -> Any:
 def _read_record(path: Path) -> dict[str, Any]:
     """Empty if there is no record of a finished output."""
     match record := _read(path):
-        case {"run": {"output_sha256": dict()}}:
+        # The first release stored no digest of a text.
+        case {"run": {"output_sha256": dict()}} | {"mode": "reasoner", "run": {"input_sha256": dict()}}:
             return record
     return {}
 

@@ -13,6 +13,7 @@ from cosmos3.batch.samples import Resolver
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_file
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
+from cosmos3.engine.interface import TextJob
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
 from cosmos3.pipelines.inputs import read_inputs
@@ -20,6 +21,7 @@ from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.request.files import Sample
+from cosmos3.request.sampling import Sampling
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
 
@@ -32,7 +34,13 @@ MEDIA_IGNORES = {"name", "seed", "prompt", "negative_prompt", "extra", "policy"}
 class Plan:
     request: Request  # Before its media is read.
     record: dict[str, Any]  # The one that it is expected to leave.
-    from_media: frozenset[str]  # The fields that its media decide.
+    from_media: frozenset[str] = frozenset()  # The fields that its media decide.
+    question: TextJob | None = None  # Of a `reasoner` sample, without its picture.
+    upsampling: Sampling | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.question is not None
 
 
 class Planner:

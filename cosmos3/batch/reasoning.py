@@ -1,117 +1,94 @@
-"""The reasoner's part in `cosmos3 generate`: it answers `reasoner` samples, and upsamples the prompts of others."""
+"""Planning the reasoner's part in a batch: it answers `reasoner` samples, and upsamples the prompts of others."""
 
-import sys
-from collections import deque
-from collections.abc import Callable, Collection, Generator, Sequence
-from concurrent.futures import Future
-from contextlib import closing
+import json
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any
 
-from cosmos3.batch.destinations import FileId
-from cosmos3.batch.planning import Plan, Planner
-from cosmos3.batch.samples import Faults, Overrides, Resolver
-from cosmos3.batch.text import SHARED_FIELDS, Question
-from cosmos3.engine.interface import MediaJob, TextJob
-from cosmos3.engine.text.upsample import caption_job, take_upsampling, with_caption
-from cosmos3.errors import GenerationError, InputError, warn
-from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.files import Sample
-from cosmos3.request.reasoning import REASONER, UPSAMPLING, reasoning_of, without_reasoning
-from cosmos3.request.sampling import Sampling
-from cosmos3.request.sources import ConfigSource, stack
+from cosmos3.api.record import RESULTS_VERSION
+from cosmos3.batch.planning import Plan, Planner, input_digests
+from cosmos3.batch.samples import Overrides, Resolver
+from cosmos3.engine.interface import Conversation, Picture, TextJob
+from cosmos3.engine.text.pictures import VIDEO_FPS, sample_video
+from cosmos3.engine.text.upsample import take_upsampling
+from cosmos3.errors import warn
+from cosmos3.media.read import read_image
+from cosmos3.quant.tuned import write_policy
+from cosmos3.request.files import FORMAT_VERSION, Sample
+from cosmos3.request.reasoning import REASONER, TEXT_FIELDS, UPSAMPLING, reasoning_of, without_reasoning
+from cosmos3.request.sampling import DEFAULT_MAX_TOKENS, parse_sampling
+from cosmos3.request.schema import Request
+from cosmos3.request.sources import ConfigSource, media_kind, stack
 
+DEFAULTS = {"max_new_tokens": DEFAULT_MAX_TOKENS, "do_sample": False, "video_fps": VIDEO_FPS}
+SHARED_FIELDS = ("name", "prompt", "seed", "lora_path", "lora_scale", "extra")  # With a `Request`.
 RESOLVED_FIELDS = (*SHARED_FIELDS, "prompt_path", "num_outputs", "policy")
-AT_ONCE = 16  # Jobs in the engine.
+NO_VIDEO = dict.fromkeys(("num_frames", "height", "width", "fps", "num_inference_steps", "guidance_scale"))
 
 
-class Reasoning:
+class ReasoningPlanner:
+    """Takes the reasoner's fields out of each sample, and leaves the rest of one that makes media to `planner`."""
+
     def __init__(self, planner: Planner, overrides: Overrides) -> None:
         self.planner, self.overrides = planner, overrides
         plain = Overrides(without_reasoning(overrides.config), without_reasoning(overrides.flags))
         self.resolver = Resolver(plain, planner.checkpoint.profile)
-        self.questions: list[Question] = []
-        self.records: list[dict[str, Any]] = []  # As planned, for samples of both kinds.
-        self._upsampling: dict[str, Sampling] = {}  # By the sample's name.
 
-    def plan(self, sample: Sample) -> list[Plan]:
-        """The plans of a sample that makes media. One that makes text goes to `questions`."""
-        source, config, planner = sample.config.source, without_reasoning(sample.config), self.planner
+    def sample(self, sample: Sample) -> list[Plan]:
+        source, config = sample.config.source, without_reasoning(sample.config)
         given = stack([self.overrides.config, sample.config, self.overrides.flags], source)
         aside = reasoning_of(given)
         if aside.get(REASONER):
             for name in sorted(config.fields.keys() - {*RESOLVED_FIELDS, "vision_path"} | aside.keys() & {UPSAMPLING}):
                 warn(f"{source}: {name} has no effect when model_mode is reasoner.")
-            shared = ConfigSource(
-                source, {k: v for k, v in config.fields.items() if k in RESOLVED_FIELDS}, config.sources
-            )
-            for like in self.resolver(replace(sample, config=shared)):
-                like = like.model_copy(update={"vision_path": None})
-                self.questions.append(Question.of(given, like, planner.checkpoint, planner.placement, planner.dry_run))
-                self.records.append(self.questions[-1].record)
-            return []
+            shared = replace(config, fields={k: v for k, v in config.fields.items() if k in RESOLVED_FIELDS})
+            return [self._question(given, request) for request in self.resolver(replace(sample, config=shared))]
         sampling = take_upsampling(aside, source)
         for name in aside.keys() & sample.config.fields.keys():
             warn(f"{source}: {name} has no effect unless model_mode is reasoner.")
-        plans = planner.sample(replace(sample, config=config), self.resolver)
-        self.records += [plan.record for plan in plans]
-        if sampling is not None:
-            self._upsampling |= {plan.request.name: sampling for plan in plans}
-            if planner.dry_run:
-                warn(f"{source}: a dry run shows the prompt before {UPSAMPLING}.")
-        return plans
+        plans = self.planner.sample(replace(sample, config=config), self.resolver)
+        if sampling is not None and self.planner.dry_run:
+            warn(f"{source}: a dry run shows the prompt before {UPSAMPLING}.")
+        return [replace(plan, upsampling=sampling) for plan in plans]
 
-    def upsample(self, plans: Sequence[Plan]) -> list[Plan]:
-        """Captions follow from their seed, so a second run finds its outputs finished."""
-        asked = {}
-        for request in (plan.request for plan in plans if plan.request.name in self._upsampling):
-            media = MediaJob(*read_inputs(request, self.planner.checkpoint))
-            if (job := caption_job(media, self._upsampling[request.name])) is not None:
-                asked[request.name] = (request, job)
-        upsampled = {}
-        with closing(self._run([partial(lambda job: job, job) for _, job in asked.values()])) as futures:
-            for future, (request, _) in zip(futures, asked.values(), strict=True):
-                captioned = with_caption(MediaJob(request), *future.result()).request
-                upsampled[request.name] = self.planner.request(captioned, request.name)
-        return [upsampled.get(plan.request.name, plan) for plan in plans]
+    def _question(self, given: ConfigSource, request: Request) -> Plan:
+        """`request` has the fields that all samples share, resolved."""
+        own = DEFAULTS | {name: given.fields[name] for name in TEXT_FIELDS if name in given.fields}
+        if not request.prompt.strip():
+            raise given.error("prompt", "is empty, so there is nothing to answer. Write one.")
+        if not isinstance(own["do_sample"], bool):
+            raise given.error("do_sample", "must be true or false.")
+        if type(own["video_fps"]) not in (int, float) or not 0 < own["video_fps"] <= 1000:
+            raise given.error("video_fps", "must be a positive number.")
+        settings = {name: value for name, value in own.items() if name not in DEFAULTS}
+        settings |= {"max_tokens": own["max_new_tokens"], "seed": request.seed}
+        sampling = parse_sampling(settings, given.source, {"max_tokens": "max_new_tokens"})
+        if not own["do_sample"]:
+            for name in sorted(own.keys() & {"temperature", "top_k", "top_p"}):
+                warn(f"{given.source}: {name} has no effect without do_sample.")
+            sampling = sampling.model_copy(update={"temperature": 0.0})
+        if (path := given.fields.get("vision_path")) is not None and media_kind(path) is None:
+            raise given.error("vision_path", f"is {path}, which is neither an image nor a video, by its suffix.")
+        request, source = request.model_copy(update={"vision_path": path}), self.planner.checkpoint.source
+        reasoner = request.policy and request.policy.reasoner
+        job = TextJob(request.prompt, sampling, 1, reasoner, request.lora_path, request.lora_scale)  # type: ignore[arg-type]
+        record = {
+            **{"format_version": FORMAT_VERSION, "mode": REASONER, "vision_path": path},
+            **{name: getattr(request, name) for name in SHARED_FIELDS} | own | NO_VIDEO,
+            **(write_policy(request.policy) if request.policy else {}),
+            "precision_trace": [],
+            "run": {
+                **{"model": source.name, "revision": source.revision, "commit": source.commit},
+                "dtype": self.planner.placement.dtype_name,
+                "input_sha256": None if self.planner.dry_run else input_digests(request),
+                "results_version": RESULTS_VERSION,
+            },
+        }
+        return Plan(request, json.loads(json.dumps(record)), question=job)
 
-    def keep_pending(self, output: Path, overwrite: bool, inputs: Collection[FileId], faults: Faults) -> None:
-        """Drop the questions whose answers are there."""
-        if self.questions and output.suffix.lower() == ".txt" and len(self.records) > 1:
-            raise InputError(f"{output}: is one file, but there are {len(self.records)} samples. Give -o a folder.")
-        checked = faults.each(self.questions, lambda q: q if q.is_pending(output, overwrite, inputs) else None)
-        self.questions = list(filter(None, checked))
 
-    def answer(self, output: Path) -> int:
-        """Print each file's path as it is finished, and return how many samples failed."""
-        failures = 0
-        with closing(self._run([question.read for question in self.questions])) as futures:
-            for future, question in zip(futures, self.questions, strict=True):
-                try:
-                    print(question.write(output, *future.result()), flush=True)
-                except (InputError, GenerationError, OSError) as error:
-                    failures += 1
-                    print(f"error: {question.record['name']} failed: {error}", file=sys.stderr)
-        return failures
-
-    def _run(self, jobs: Sequence[Callable[[], TextJob]]) -> Generator[Future[Sequence[Any]], None, None]:
-        """A future for each job, in turn. The model is loaded for them, and gone when they are done."""
-        if not jobs:
-            return
-        from cosmos3.api.engine import start_engine
-        from cosmos3.api.loader import Loader
-        from cosmos3.engine.client import Client
-
-        with closing(Client(start_engine(Loader(self.planner.checkpoint, self.planner.placement, False)))) as client:
-            running: deque[Future[Sequence[Any]]] = deque()
-            for make in jobs:
-                try:
-                    running.append(client.start(make()))
-                except InputError as error:
-                    running.append(refused := Future[Sequence[Any]]())
-                    refused.set_exception(error)
-                if len(running) == AT_ONCE:
-                    yield running.popleft()
-            yield from running
+def read_question(plan: Plan) -> TextJob:
+    assert plan.question is not None
+    content: list[Picture | str] = [plan.request.prompt]
+    if (path := plan.request.vision_path) is not None:
+        is_image = media_kind(path) == "image"
+        content.insert(0, Picture([read_image(path)]) if is_image else sample_video(path, plan.record["video_fps"]))
+    return replace(plan.question, prompt=Conversation([{"role": "user", "content": content}]))

@@ -1,165 +1,145 @@
-"""Generating many samples: each is encoded while the next is denoised, and one that fails does not stop the others."""
+"""The one runner: samples of any kind go through the engine that it is handed, and one that fails stops no other."""
 
 import errno
+import itertools
 import os
-import queue
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 from tqdm import tqdm
 
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.api.output import clip_of
-from cosmos3.api.run import run
+from cosmos3.api.loader import Loader
 from cosmos3.batch.destinations import Unfinished
-from cosmos3.batch.planning import input_digests
-from cosmos3.media.pixels import to_bytes
-from cosmos3.media.write import Clip
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.schema import Request
-from cosmos3.runtime.model import Model
+from cosmos3.batch.planning import Plan, Planner, input_digests
+from cosmos3.batch.reasoning import read_question
+from cosmos3.engine.client import Client
+from cosmos3.engine.interface import Engine, MediaJob, Progress
+from cosmos3.engine.text.upsample import caption_job, with_caption
+from cosmos3.pipelines.inputs import read_inputs
 
-MAX_WAITING_BYTES = 256 * 2**20  # Of frames that are decoded but not yet encoded.
-CONTROL_FRAMES_AT_ONCE = 32
-
-
-def generate_all(model: Model, jobs: Sequence[Unfinished], guardrail: Guardrail) -> int:
-    """Print each file's path as it is finished, and return how many samples are still missing."""
-    with ThreadPoolExecutor(1, "encoder") as encoder:
-        batch = _Batch(model, guardrail, encoder)
-        for number, job in enumerate(jobs, 1):
-            if batch.disk_is_full:  # Every further sample would be denoised only to be lost.
-                break
-            label = job.request.name + (f" ({number}/{len(jobs)})" if len(jobs) > 1 else "")
-            batch.generate(job, {"desc": label, "leave": len(jobs) == 1, "disable": None})
-    return batch.report(len(jobs))
+T = TypeVar("T")
+Write = Callable[[], None]
+TEXTS_AT_ONCE = 16  # On each replica, where they share passes. A clip has its replica to itself.
 
 
-class Tally:
-    """Tells the user how each sample ended."""
+class Runner:
+    """`start` is called at most once, when a sample first needs the engine, with the most samples that may follow."""
 
-    finished = 0
-    disk_is_full = False
+    def __init__(self, loader: Loader, start: Callable[[int], Engine], replicas: int) -> None:
+        self.loader, self._start, self.replicas = loader, start, replicas
+        self._client: Client | None = None
+        self._finished, self._disk_is_full = 0, False
 
-    def succeed(self, job: Unfinished) -> None:
-        self.finished += 1
-        _print_paths(job)
+    def close(self) -> None:
+        if self._client is not None:
+            self._client.close()
 
-    def fail(self, job: Unfinished, error: Exception) -> None:
-        self.disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        message = str(error).removeprefix(f"{job.request.name}: ") or type(error).__name__
-        job.write_failure(message, error)
-        _say(f"error: {job.request.name} failed: {message}")
+    def upsample(self, plans: Sequence[Plan], planner: Planner) -> list[Plan]:
+        """Captions follow from their seed, so a second run finds its outputs finished."""
+        asked = (
+            (self._connect(len(plans)).start(job), plan.request)
+            for plan in plans
+            if plan.upsampling is not None
+            if (job := caption_job(MediaJob(*read_inputs(plan.request, self.loader.checkpoint)), plan.upsampling))
+        )
+        upsampled = {
+            request.name: planner.request(with_caption(MediaJob(request), *future.result()).request, request.name)
+            for future, request in _as_ended(asked, TEXTS_AT_ONCE * self.replicas, in_order=True)
+        }
+        return [upsampled.get(plan.request.name, plan) for plan in plans]
 
-    def report(self, total: int) -> int:
-        """Return how many are missing."""
-        missing = total - self.finished
-        if self.disk_is_full:
+    def run(self, samples: Sequence[Unfinished]) -> int:
+        """Print each file's path as it is finished, and return how many samples are still missing.
+
+        Only this process writes files, so a sample that moves to another replica is still written once.
+        """
+        client, total = self._connect(len(samples)), len(samples)
+        texts, clips = ([sample for sample in samples if sample.plan.is_text == kind] for kind in (True, False))
+        with (
+            tqdm(total=total, unit="sample", disable=self.replicas == 1 or None) as self._bar,
+            ThreadPoolExecutor(1, "writer") as writer,
+        ):
+            writing: list[Future[None]] = []
+            for group, at_once in ((texts, TEXTS_AT_ONCE), (clips, 1)):
+                started = (
+                    self._begin(client, sample, f" ({number}/{len(group)})" if len(group) > 1 else "")
+                    for number, sample in enumerate(group, 1)
+                    if not (self._disk_is_full or client.failure)  # It would be computed only to be lost.
+                )
+                for _, write in _as_ended(started, at_once * self.replicas, in_order=group is texts):
+                    wait(writing)  # So that results do not pile up in memory.
+                    writing = [writer.submit(write)]
+        missing = total - self._finished
+        if self._disk_is_full:
             _say(f"error: the disk is full. Free some space and run again to make the {missing} missing sample(s).")
         elif missing and total > 1:
             _say(f"error: {missing} of {total} samples failed. Running again retries only those.")
         return missing
 
+    def _connect(self, most: int) -> Client:
+        self._client = self._client or Client(self._start(most))
+        return self._client
 
-class Relay:
-    """Carries one clip's chunks to the encoder's thread, and makes the decoder wait when it is too far ahead."""
-
-    def __init__(self) -> None:
-        self._chunks: queue.SimpleQueue[np.ndarray | BaseException | None] = queue.SimpleQueue()
-        self._room = threading.Condition()
-        self._waiting_bytes = 0
-        self._is_closed = False
-
-    def send(self, chunks: Iterator[np.ndarray]) -> None:
-        """An error in `chunks` is raised by `receive`. Only an interruption is raised here too."""
+    def _begin(self, client: Client, sample: Unfinished, count: str) -> tuple[Future[Any], Write]:
+        """The future of its outputs, and what to do once that has ended."""
+        plan, suffix = sample.plan, sample.destination.media.suffix.lower()
+        future: Future[Sequence[Any]] = Future()
+        steps, hidden = plan.request.total_steps, plan.is_text or self.replicas > 1
+        bar = tqdm(desc=plan.request.name + count, total=steps, unit="step", leave=not count, disable=hidden or None)
         try:
-            for chunk in chunks:
-                with self._room:
-                    self._waiting_bytes += chunk.nbytes
-                    self._chunks.put(chunk)
-                    self._room.wait_for(lambda: self._is_closed or self._waiting_bytes < MAX_WAITING_BYTES)
-                    if self._is_closed:
-                        break
-            self._chunks.put(None)
-        except BaseException as error:
-            self._chunks.put(error)
-            if not isinstance(error, Exception):
-                raise
-
-    def receive(self) -> Iterator[np.ndarray]:
-        while (chunk := self._chunks.get()) is not None:
-            if isinstance(chunk, BaseException):
-                raise chunk
-            with self._room:
-                self._waiting_bytes -= chunk.nbytes
-                self._room.notify()
-            yield chunk
-
-    def close(self) -> None:
-        """The receiver wants no more."""
-        with self._room:
-            self._is_closed = True
-            self._room.notify()
-
-
-class _Batch(Tally):
-    def __init__(self, model: Model, guardrail: Guardrail, encoder: ThreadPoolExecutor) -> None:
-        self.model, self.guardrail, self.encoder = model, guardrail, encoder
-        self._encoding: Future[None] | None = None
-
-    def generate(self, job: Unfinished, progress: dict[str, Any]) -> None:
-        try:
-            digests = input_digests(job.request)  # Again, as the plan may be hours old.
-            request, inputs = read_inputs(job.request, self.model.checkpoint)
-            result, record = run(self.model, request, inputs, self.guardrail, progress)
-        except Exception as error:
-            self.fail(job, error)
-            return
-        record["run"]["input_sha256"] = digests
-        content = {} if result.action is None else {"action": result.action.tolist()}
-        if self._encoding is not None:
-            self._encoding.result()  # One clip at a time bounds the memory.
-        relay = Relay()
-        clip = clip_of(relay.receive(), result.sound, record)
-        controls = control_clips(request, inputs, record)
-
-        def encode() -> None:
-            try:
-                job.write(clip, controls, record, content)
-            except Exception as error:
-                self.fail(job, error)
+            # The files are hashed again, as the plan may be hours old.
+            facts = {"input_sha256": input_digests(plan.request), "guardrails": self.loader.guardrail.is_on}
+            if plan.is_text:
+                job: Any = read_question(plan)
             else:
-                self.succeed(job)
-            finally:
-                relay.close()
+                job = MediaJob(*read_inputs(plan.request, self.loader.checkpoint), output=suffix)
+            future = client.start(job, partial(_show, bar))
+        except Exception as error:
+            future.set_exception(error)
+        future.add_done_callback(lambda _: bar.close())
 
-        def decode() -> Iterator[np.ndarray]:
-            # Started in here, so that no interruption can leave the encoder waiting for a clip that never ends.
-            self._encoding = self.encoder.submit(encode)
-            yield from map(to_bytes, result.frames)
+        def write() -> None:
+            try:
+                [output] = future.result()
+                sample.write(job, output, facts)
+            except Exception as error:
+                self._disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+                message = str(error).removeprefix(f"{plan.request.name}: ") or type(error).__name__
+                sample.write_failure(message, error)
+                _say(f"error: {plan.request.name} failed: {message}")
+            else:
+                self._finished += 1
+                _print_paths(sample)
+            self._bar.update()
 
-        relay.send(decode())
-
-
-def control_clips(request: Request, inputs: Inputs, record: dict[str, Any]) -> dict[str, Clip]:
-    return {hint: clip_of(_control_frames(hint, request, inputs), None, record) for hint in request.hints}
-
-
-def _control_frames(hint: str, request: Request, inputs: Inputs) -> Iterator[np.ndarray]:
-    """A control video as the model saw it."""
-    assert inputs.controls is not None
-    for start in range(0, request.num_frames, CONTROL_FRAMES_AT_ONCE):
-        indexes = range(request.num_frames)[start : start + CONTROL_FRAMES_AT_ONCE]
-        yield to_bytes(inputs.controls.pixels(hint, indexes, request) / 2 + 0.5)
+        return future, write
 
 
-def _print_paths(job: Unfinished) -> None:
+def _as_ended(
+    started: Iterator[tuple[Future[Any], T]], at_once: int, in_order: bool
+) -> Iterable[tuple[Future[Any], T]]:
+    """Reading `started` starts a job, so it is read only while fewer than `at_once` run."""
+    running: dict[Future[Any], T] = {}
+    while True:
+        running.update(itertools.islice(started, at_once - len(running)))
+        if not running:
+            return
+        future = wait(list(running)[: 1 if in_order else None], return_when=FIRST_COMPLETED).done.pop()
+        yield future, running.pop(future)
+
+
+def _show(bar: tqdm, progress: Progress) -> None:
+    bar.total = progress.total  # Its media may have set its length.
+    bar.set_postfix_str(progress.label, refresh=False)
+    bar.update(progress.step - bar.n)
+
+
+def _print_paths(sample: Unfinished) -> None:
     try:
-        for path in filter(None, (job.destination.media, job.destination.actions)):
+        for path in filter(None, (sample.destination.media, sample.destination.actions)):
             tqdm.write(str(path), sys.stdout)
         sys.stdout.flush()
     except BrokenPipeError:  # The batch matters more than whoever stopped reading about it.

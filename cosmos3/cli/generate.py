@@ -5,16 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cosmos3.cli import options, replicas
-from cosmos3.errors import InputError, warn
+from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
     from cosmos3.batch.destinations import Unfinished
     from cosmos3.batch.planning import Plan
-    from cosmos3.batch.reasoning import Reasoning
+    from cosmos3.batch.runner import Runner
     from cosmos3.batch.samples import Faults, Overrides
     from cosmos3.checkpoint.config import Checkpoint
     from cosmos3.request.files import Sample
@@ -47,58 +50,53 @@ def run(args: argparse.Namespace) -> int:
     if not args.dry_run and not replicas.are_wanted(args):
         options.lead_or_follow(args)
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
-    with Faults() as faults:
-        samples = _samples(args, overrides, faults)
-        if not samples:  # Leaving the block lists their faults, without waiting for a checkpoint.
-            return 2
+    with ExitStack() as stack:
+        with Faults() as faults:
+            samples = _samples(args, overrides, faults)
+            if not samples:  # Leaving the block lists their faults, without waiting for a checkpoint.
+                return 2
 
-        from cosmos3.batch.planning import Planner
-        from cosmos3.batch.reasoning import Reasoning
-        from cosmos3.checkpoint.config import open_checkpoint
-        from cosmos3.checkpoint.source import locate
+            from cosmos3.batch.planning import Planner
+            from cosmos3.batch.reasoning import ReasoningPlanner
+            from cosmos3.checkpoint.config import open_checkpoint
+            from cosmos3.checkpoint.source import locate
 
-        recorded = _recorded_run(samples)
-        placement = options.placement(args, recorded.get("dtype"))
-        checkpoint = open_checkpoint(locate(*_model(args, recorded)))
-        if not args.dry_run and args.ray_address is None:
-            placement.require_present()
-        reasoning = Reasoning(Planner(checkpoint, placement, args.dry_run), overrides)
-        plans = faults.flat(samples, reasoning.plan)
-        plans = plans if args.dry_run or faults.found_any else reasoning.upsample(plans)
-        jobs = [] if args.dry_run else _jobs(args, overrides, samples, plans, reasoning, faults)
+            recorded = _recorded_run(samples)
+            placement = options.placement(args, recorded.get("dtype"))
+            checkpoint = open_checkpoint(locate(*_model(args, recorded)))
+            if not args.dry_run and args.ray_address is None:
+                placement.require_present()
+            planner = Planner(checkpoint, placement, args.dry_run)
+            plans = faults.flat(samples, ReasoningPlanner(planner, overrides).sample)
+            runner = cache(lambda: stack.enter_context(closing(_runner(args, checkpoint, placement))))
+            if not (args.dry_run or faults.found_any) and any(plan.upsampling for plan in plans):
+                plans = runner().upsample(plans, planner)
+            unfinished = [] if args.dry_run else _unfinished(args, overrides, samples, plans, faults)
 
-    if args.dry_run:
-        print("\n".join(json.dumps(record) for record in reasoning.records), flush=True)
-        return 0
-    if skipped := len(reasoning.records) - len(jobs) - len(reasoning.questions):
-        print(f"skipped {skipped} sample(s) whose output already matches", file=sys.stderr)
-    return 1 if _make(args, checkpoint, placement, jobs, reasoning) else 0
+        if args.dry_run:
+            print("\n".join(json.dumps(plan.record) for plan in plans), flush=True)
+            return 0
+        if skipped := len(plans) - len(unfinished):
+            print(f"skipped {skipped} sample(s) whose output already matches", file=sys.stderr)
+        if not unfinished:
+            return 0
+        runner().loader.guardrail.screen([sample.plan.request for sample in unfinished])
+        for sample in unfinished:
+            planner.check_default_negative(sample.plan.request)
+        return 1 if runner().run(unfinished) else 0
 
 
-def _make(
-    args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, jobs: list[Unfinished], reasoning: Reasoning
-) -> int:
-    """Return how many samples failed."""
-    if args.guardrails and reasoning.questions:
-        warn("--guardrails has no effect on reasoner samples: it checks only those that make media.")
-    if not jobs:
-        return reasoning.answer(args.output)
-
+def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> Runner:
+    from cosmos3.api.engine import start_engine
     from cosmos3.api.loader import Loader
-    from cosmos3.batch.runner import generate_all
-    from cosmos3.runtime.model import Model
+    from cosmos3.batch.encoding import BackgroundDelivery
+    from cosmos3.batch.runner import Runner
+    from cosmos3.engine.local import Capacity
 
-    guardrail = Loader(checkpoint, placement, args.guardrails).guardrail
-    guardrail.screen([job.request for job in jobs])
-    for job in jobs:
-        reasoning.planner.check_default_negative(job.request)
-    if replicas.are_wanted(args):
-        from cosmos3.cluster.batch import EXACT, generate_across
-
-        unanswered = reasoning.answer(args.output)
-        router = replicas.start(args, Loader(checkpoint, placement, args.guardrails, EXACT), most=len(jobs))
-        return unanswered + generate_across(router, checkpoint, jobs)
-    return reasoning.answer(args.output) + generate_all(Model(checkpoint, placement), jobs, guardrail)
+    loader = Loader(checkpoint, placement, args.guardrails, Capacity(exclusive_media=True))
+    if replicas.are_wanted(args):  # They get a copy without this process's guardrail, and load their own.
+        return Runner(loader, lambda most: replicas.start(args, replace(loader), most), args.replicas or 1)
+    return Runner(loader, lambda _: start_engine(loader, delivery=BackgroundDelivery), 1)
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
@@ -131,18 +129,14 @@ def _model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | No
     return recorded["model"], args.revision or recorded.get("commit" if from_hub else "revision")
 
 
-def _jobs(
-    args: argparse.Namespace,
-    overrides: Overrides,
-    samples: list[Sample],
-    plans: list[Plan],
-    reasoning: Reasoning,
-    faults: Faults,
+def _unfinished(
+    args: argparse.Namespace, overrides: Overrides, samples: list[Sample], plans: list[Plan], faults: Faults
 ) -> list[Unfinished]:
     from cosmos3.batch.destinations import Destination, file_ids, names_a_file
     from cosmos3.batch.planning import input_files
 
-    if names_a_file(args.output) and len(plans) > 1:
+    is_text_file = args.output.suffix.lower() == ".txt" and any(plan.is_text for plan in plans)
+    if (is_text_file or names_a_file(args.output)) and len(plans) > 1:
         raise InputError(f"{args.output}: is one file, but there are {len(plans)} samples. Give -o a folder.")
     configs = (overrides.config, overrides.flags, *(sample.config for sample in samples))
     inputs = file_ids(
@@ -150,10 +144,9 @@ def _jobs(
         | {path for plan in plans for path in input_files(plan.request).values()}
         | {path for path in (args.config, *(sample.file for sample in samples)) if path}
     )
-    reasoning.keep_pending(args.output, args.overwrite, inputs, faults)
 
-    def job(plan: Plan) -> Unfinished | None:
+    def check(plan: Plan) -> Unfinished | None:
         plan.record["run"]["guardrails"] = args.guardrails  # If asked for, an unchecked output will not do.
-        return Destination.of(args.output, plan).job(plan, args.overwrite, inputs)
+        return Destination.of(args.output, plan).unfinished(plan, args.overwrite, inputs)
 
-    return list(filter(None, faults.each(plans, job)))
+    return list(filter(None, faults.each(plans, check)))

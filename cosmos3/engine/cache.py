@@ -51,17 +51,24 @@ class PagedReasoner:
     def __init__(self, reasoner: Reasoner, tokens: int) -> None:
         self.reasoner, self.pool, config = reasoner, BlockPool(tokens // BLOCK_TOKENS), reasoner.config
         self.capacity = self.pool.count * BLOCK_TOKENS
-        shape = (2, config.num_hidden_layers, self.capacity, config.num_key_value_heads, config.head_dim)
-        self.store = torch.empty(shape, dtype=reasoner.dtype, device=reasoner.device)
+        self._shape = (2, config.num_hidden_layers, self.capacity, config.num_key_value_heads, config.head_dim)
+        self.store = torch.empty(self._shape, dtype=reasoner.dtype, device=reasoner.device)
         self.weight_version = 0  # Raise it when the weights change.
         self.prompt_tokens = self.cached_tokens = 0
         self._adapters: weakref.WeakKeyDictionary[Lora, int] = weakref.WeakKeyDictionary()
         self._serials = itertools.count(1)  # Unlike `id`, never reused.
 
+    def free(self) -> None:
+        """Give the memory back until the next `open`. No context may be open."""
+        self.pool.forget()
+        self.store = self.store.new_empty(0)
+
     def open(
         self, contents: Sequence[int], blocks: int, precision: Precision, lora: Lora | None, reuse: bool = True
     ) -> Context | None:
         """Reserve `blocks`, or return None. The last token is always left to compute, as its output may be wanted."""
+        if not self.store.numel():
+            self.store = self.store.new_empty(self._shape)
         chain = Chain(self._salt(precision, lora))
         if (table := self.pool.open(chain.extend(contents[:-1]) if reuse else (), blocks)) is None:
             return None

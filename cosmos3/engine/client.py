@@ -7,10 +7,10 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from cosmos3.engine.interface import Ended, Engine, EngineStopped, Event, Job
+from cosmos3.engine.interface import Ended, Engine, EngineStopped, Event, Job, Progress
 from cosmos3.errors import warn
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.02  # Closing waits this long, which a short batch would notice.
 
 
 class Client:
@@ -34,12 +34,14 @@ class Client:
             raise
         return id
 
-    def start(self, job: Job) -> Future[Sequence[Any]]:
+    def start(self, job: Job, on_progress: Callable[[Progress], object] = lambda _: None) -> Future[Sequence[Any]]:
         """The job's outputs, or its error. Cancelling the future cancels the job, even while it runs."""
         future: Future[Sequence[Any]] = Future()
 
         def settle(event: Event) -> None:
-            if isinstance(event, Ended):
+            if isinstance(event, Progress):
+                on_progress(event)
+            elif isinstance(event, Ended):
                 for message in event.warnings:
                     with suppress(Warning):  # Under `-W error` it would end the client's thread.
                         warn(message)

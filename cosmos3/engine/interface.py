@@ -99,6 +99,7 @@ class Progress:
     id: str
     step: int
     total: int
+    label: str = ""  # The precision at which the step ran.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class Capacity:
     max_queue: int = 64  # Jobs in the engine, running ones included.
     batch_tokens: int = 4096  # Jobs stop joining a pass when it has this many.
     cache_tokens: int | None = None  # None: see `api.engine`.
+    # Each media job runs alone, in all of the memory, so that neither its plan nor its last bits depend on the others.
+    exclusive_media: bool = False
 
 
 class LocalEngine:
@@ -39,6 +41,8 @@ class LocalEngine:
         self.model, self.delivery, self.capacity = model, delivery, capacity
         self.cache = PagedReasoner(model.reasoner, capacity.cache_tokens)
         self.budget = MemoryBudget(model, Language(model))
+        if capacity.exclusive_media:  # Only text has to fit beside the cache.
+            self.budget.room -= self.cache.store.nbytes
         self._seeds = random.Random(seed)
         self._tasks: dict[str, Task] = {}
         self._arrivals: list[Task] = []
@@ -110,7 +114,7 @@ class LocalEngine:
         if isinstance(job, MediaJob):
             if job.request.seed is None:
                 job = replace(job, request=job.request.model_copy(update=seed))
-            return MediaTask(id, job, self.cache, self.budget, self.delivery, self._emit)
+            return MediaTask(id, job, self.cache, self.budget, self.delivery, self._emit, self.capacity.exclusive_media)
         if job.sampling.seed is None:
             job = replace(job, sampling=job.sampling.model_copy(update=seed))
         return TextTask(id, job, self.cache, self.budget, self._emit)

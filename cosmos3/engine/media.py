@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol, Self
 
 from cosmos3.engine.admission import MemoryBudget
@@ -33,6 +34,7 @@ class MediaTask(Task):
         budget: MemoryBudget,
         delivery: Delivery,
         emit: Callable[[Event], None],
+        is_exclusive: bool = False,
     ) -> None:
         super().__init__(id, job.timeout, emit)
         self.job, self.cache, self.budget, self.delivery = job, cache, budget, delivery
@@ -48,7 +50,9 @@ class MediaTask(Task):
         more = (job.n - 1) * latents + (sharing - 1) * need.denoising(plan.chunk_rows)
         if more and plan.peak_bytes + more > (self.model.placement.budget() or 0):
             raise InputError(f"n is {job.n}, and that many at once can never fit the memory. Ask for fewer.")
-        self.claim = budget.claim_for_plan(plan, more)
+        self.claim, self.is_exclusive = budget.claim_for_plan(plan, more), is_exclusive
+        if is_exclusive:  # Nothing fits beside it.
+            self.claim = replace(self.claim, own=max(budget.room, self.claim.own))
         self.states: list[loop.State] = []
         delivery.screen(job)
 
@@ -80,7 +84,10 @@ class MediaTask(Task):
         return fits
 
     def start(self) -> None:
-        first = loop.prepare(self.model, self.job.request, self.job.inputs, self.cache.read)
+        if self.is_exclusive:
+            self.cache.free()
+        read = None if self.is_exclusive else self.cache.read
+        first = loop.prepare(self.model, self.job.request, self.job.inputs, read)
         seed = first.request.seed or 0
         self.states = [first, *(loop.fork(self.model, first, seed + offset) for offset in range(1, self.job.n))]
 
@@ -93,7 +100,7 @@ class MediaTask(Task):
                 task.error = next((state.error for state in task.states if state.error), None)
                 if (steps := min(len(state.trace) for state in task.states)) > task.steps:
                     task.steps = steps
-                    task.emit(Progress(task.id, steps, task.total))
+                    task.emit(Progress(task.id, steps, task.total, task.states[0].trace[-1]))
 
     def conclude(self) -> list[Media]:
         return [self.delivery.deliver(self.job, state, lambda: self.is_unwanted) for state in self.states]
