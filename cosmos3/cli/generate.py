@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
     if not args.dry_run and not replicas.are_wanted(args):
         options.lead_or_follow(args)
+    warnings.filterwarnings("ignore", "parallel has guidance=")  # Planning says it sooner, and counts the steps.
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
     with ExitStack() as stack:
         with Faults() as faults:
