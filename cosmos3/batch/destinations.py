@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import traceback
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,8 @@ class Destination:
         outdated = "its input files changed" if is_stale else "its result has been corrected" if faults else None
         # The same request may already have been saved in another format, beside the same record.
         siblings = stored["run"].get("output_sha256", {}) if difference is None and not outdated else {}
-        return Unfinished(plan, self, None if overwrite else outdated, siblings)
+        check_again = partial(self.unfinished, plan, overwrite, inputs)
+        return Unfinished(plan, self, None if overwrite else outdated, siblings, check_again)
 
     def _as_made(self, stored: dict[str, Any]) -> "Destination":
         """A correction may have turned a still into a clip, which in a folder has another name."""
@@ -132,6 +133,7 @@ class Unfinished:
     destination: Destination
     outdated: str | None  # Why the old result can no longer be made again, and so is set aside.
     siblings: dict[str, str]
+    check_again: Callable[[], "Unfinished | None"]  # Another command may have written there since.
 
     def write(self, job: Job, output: Media | Completion, facts: dict[str, Any]) -> None:
         """`facts` go into the record's `run`."""

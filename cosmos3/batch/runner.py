@@ -4,8 +4,10 @@ import errno
 import itertools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,10 +20,13 @@ from cosmos3.batch.reasoning import read_question
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Engine, MediaJob, Progress
 from cosmos3.engine.text.upsample import caption_job, with_caption
+from cosmos3.errors import InputError
+from cosmos3.media.atomic import locked
 from cosmos3.pipelines.inputs import read_inputs
 
 T = TypeVar("T")
 Write = Callable[[], None]
+RETRY_SECONDS = 0.5  # Between looks at the samples that another command is making.
 TEXTS_AT_ONCE = 16  # On each replica, where they share passes. A clip has its replica to itself.
 
 
@@ -31,9 +36,12 @@ class Runner:
     def __init__(self, loader: Loader, start: Callable[[int], Engine], replicas: int) -> None:
         self.loader, self._start, self.replicas = loader, start, replicas
         self._client: Client | None = None
-        self._finished, self._disk_is_full = 0, False
+        self._finished, self._made_elsewhere, self._disk_is_full = 0, 0, False
+        self._locks: set[ExitStack] = set()
 
     def close(self) -> None:
+        while self._locks:  # Of samples that were interrupted.
+            self._locks.pop().close()
         if self._client is not None:
             self._client.close()
 
@@ -55,6 +63,7 @@ class Runner:
         """Print each file's path as it is finished, and return how many samples are still missing.
 
         Only this process writes files, so a sample that moves to another replica is still written once.
+        A sample is locked from its start to its last file, so commands that share a folder share the work.
         """
         client, total = self._connect(len(samples)), len(samples)
         texts, clips = ([sample for sample in samples if sample.plan.is_text == kind] for kind in (True, False))
@@ -63,16 +72,17 @@ class Runner:
             ThreadPoolExecutor(1, "writer") as writer,
         ):
             writing: list[Future[None]] = []
-            for group, at_once in ((texts, TEXTS_AT_ONCE), (clips, 1)):
-                started = (
-                    self._begin(client, sample, f" ({number}/{len(group)})" if len(group) > 1 else "")
-                    for number, sample in enumerate(group, 1)
-                    if not (self._disk_is_full or client.failure)  # It would be computed only to be lost.
-                )
-                for _, write in _as_ended(started, at_once * self.replicas, in_order=group is texts):
-                    wait(writing)  # So that results do not pile up in memory.
-                    writing = [writer.submit(write)]
-        missing = total - self._finished
+            for group, at_once, in_order in ((texts, TEXTS_AT_ONCE, True), (clips, 1, False)):
+                while group:
+                    taken: list[Unfinished] = []
+                    for _, write in _as_ended(self._begin_all(client, group, taken), at_once * self.replicas, in_order):
+                        wait(writing)  # So that results do not pile up in memory.
+                        writing = [writer.submit(write)]
+                    if group := taken:
+                        time.sleep(RETRY_SECONDS)
+        if self._made_elsewhere:
+            _say(f"skipped {self._made_elsewhere} sample(s) that another command made meanwhile")
+        missing = total - self._finished - self._made_elsewhere
         if self._disk_is_full:
             _say(f"error: the disk is full. Free some space and run again to make the {missing} missing sample(s).")
         elif missing and total > 1:
@@ -83,7 +93,39 @@ class Runner:
         self._client = self._client or Client(self._start(most))
         return self._client
 
-    def _begin(self, client: Client, sample: Unfinished, count: str) -> tuple[Future[Any], Write]:
+    def _begin_all(
+        self, client: Client, samples: Sequence[Unfinished], taken: list[Unfinished]
+    ) -> Iterator[tuple[Future[Any], Write]]:
+        """Those that another command has locked go to `taken`."""
+        for number, sample in enumerate(samples, 1):
+            if self._disk_is_full or client.failure:  # It would be computed only to be lost.
+                return
+            self._locks.add(lock := ExitStack())
+            try:
+                lock.enter_context(locked(sample.destination.record))
+                if (left := sample.check_again()) is not None:
+                    yield self._begin(client, left, f" ({number}/{len(samples)})" if len(samples) > 1 else "", lock)
+                    continue
+                self._made_elsewhere += 1
+                self._bar.update()
+            except BlockingIOError:
+                taken.append(sample)
+            except (InputError, OSError) as error:
+                self._fail(sample, error)
+                self._bar.update()
+            self._unlock(lock)
+
+    def _unlock(self, lock: ExitStack) -> None:
+        self._locks.discard(lock)
+        lock.close()
+
+    def _fail(self, sample: Unfinished, error: Exception) -> str:
+        self._disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        message = str(error).removeprefix(f"{sample.plan.request.name}: ") or type(error).__name__
+        _say(f"error: {sample.plan.request.name} failed: {message}")
+        return message
+
+    def _begin(self, client: Client, sample: Unfinished, count: str, lock: ExitStack) -> tuple[Future[Any], Write]:
         """The future of its outputs, and what to do once that has ended."""
         plan, suffix = sample.plan, sample.destination.media.suffix.lower()
         future: Future[Sequence[Any]] = Future()
@@ -106,13 +148,12 @@ class Runner:
                 [output] = future.result()
                 sample.write(job, output, facts)
             except Exception as error:
-                self._disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-                message = str(error).removeprefix(f"{plan.request.name}: ") or type(error).__name__
-                sample.write_failure(message, error)
-                _say(f"error: {plan.request.name} failed: {message}")
+                sample.write_failure(self._fail(sample, error), error)
             else:
                 self._finished += 1
                 _print_paths(sample)
+            finally:
+                self._unlock(lock)
             self._bar.update()
 
         return future, write

@@ -1,5 +1,6 @@
 """Writing a file so that it is either whole or absent."""
 
+import fcntl
 import os
 import secrets
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 
 
 def check_writable(path: Path, overwrite: bool, option: str = "--overwrite") -> None:
@@ -49,6 +50,30 @@ def atomic_group(paths: Sequence[Path]) -> Iterator[dict[Path, Path]]:
                 os.fsync(file.fileno())
         for path, scratch in scratches.items():
             scratch.replace(path)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other writers of `path` out, or raise `BlockingIOError`. The lock ends with its process, however it ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = path.with_name(_scratch_name(path, "lock")).with_suffix("")
+    with lock.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError as error:  # Some clusters' file systems have none.
+            warn(f"The output folder cannot be locked ({error.strerror}), so run one command at a time in it.")
+        try:  # Its last holder may have removed it just now, and the next may have made another.
+            is_current = os.path.samestat(os.fstat(file.fileno()), lock.stat())
+        except FileNotFoundError:
+            is_current = False
+        if not is_current:
+            raise BlockingIOError
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
