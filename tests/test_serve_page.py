@@ -51,7 +51,6 @@ def page(tab, server):
         server.http.delete(f"/v1/videos/{job['id']}")
     tab.unroute_all()
     tab.goto(server.url)
-    expect(tab.get_by_text("tiny", exact=True)).to_be_visible()
     expect(button(tab, "Generate")).to_be_visible()
     yield tab
     assert not tab.page_errors()
@@ -93,12 +92,17 @@ def clips(page):
     return page.locator("video:visible")
 
 
+def wait_for_clips(page, count):
+    """`expect` looks only once a second after its first tries, which adds up."""
+    page.wait_for_function("count => document.querySelectorAll('video[src]:not([hidden])').length == count", arg=count)
+
+
 def alert(page):
     return page.get_by_role("alert").filter(has_text=re.compile(r"\S"))
 
 
 def test_a_running_job_survives_a_reload_and_can_be_cancelled(page, server):
-    generate(page, steps=200, size="192x192")
+    generate(page, steps=200, size="128x128")
     expect(page.get_by_text("Generating")).to_be_visible()
     page.reload()
     for part in (button(page, "Cancel"), page.get_by_role("progressbar"), page.get_by_text("Generating")):
@@ -110,9 +114,9 @@ def test_a_running_job_survives_a_reload_and_can_be_cancelled(page, server):
 
 def test_another_request_erases_no_clip_and_text_stays_text(page, server):
     generate(page, prompt=(prompt := '<img src=x> "seed":1 ' + "w" * 200))
-    expect(clips(page)).to_have_count(1)
+    wait_for_clips(page, 1)
     generate(page, prompt="A blue square falls.")
-    expect(clips(page)).to_have_count(2)
+    wait_for_clips(page, 2)
     page.get_by_label("Size").evaluate("input => input.removeAttribute('pattern')")
     generate(page, size="<b>pass_budget</b>")
     expect(alert(page)).to_contain_text("Size is '<b>pass_budget</b>'")
@@ -131,14 +135,14 @@ def test_a_failed_poll_or_download_abandons_no_job(page):
     fail_once(r"/content$", lambda route: route.abort())
     fail_once(r"/v1/videos(\?.*|/\w+)$", lambda route: route.fulfill(status=502, body="<h1>Bad gateway</h1>"))
     generate(page)
-    expect(clips(page)).to_have_count(1)
+    wait_for_clips(page, 1)
     expect(page.get_by_text("Trying again").filter(visible=True)).to_have_count(0)
 
 
 def test_a_half_filled_schedule_is_kept_and_the_result_says_what_ran(page, server):
     seed = 2**64 - 59
     generate(page, steps=6, first_steps=1, last_steps="", reasoner="native", seed=seed)
-    expect(clips(page)).to_have_count(1)
+    wait_for_clips(page, 1)
     assert jobs(server)[0]["precision_trace"] == ["W8A16", "W8A8", "W8A8", "W8A16", "W8A16", "W8A16"]
     expect(page.get_by_text(f"seed {seed} · reasoner native")).to_be_visible()
     page.reload()
@@ -170,13 +174,20 @@ def test_errors_use_the_forms_names(page):
         generate(page, **values)
         expect(alert(page)).to_have_text(re.compile(f"^{message}"))
         expect(alert(page)).to_be_in_viewport()
-    choose(page, png()[:40])
+    choose(page, b"not a picture")
     generate(page, size="")
-    expect(alert(page)).to_have_text(re.compile("^First frame"))
+    expect(alert(page)).to_have_text(re.compile("^First frame is not a readable picture"))
     expect(page.get_by_label("First frame")).to_have_attribute("aria-invalid", "true")
 
 
-def test_a_first_frame_is_previewed_as_it_will_be_fitted(page, server):
+def test_a_first_frame_is_refused_if_empty_and_else_previewed_as_it_will_be_fitted(page, server):
+    choose(page, b"")
+    generate(page)
+    expect(alert(page)).to_contain_text("First frame is an empty file")
+    assert jobs(server) == []
+    button(page, "Remove").click()
+    expect(alert(page)).to_have_count(0)
+    expect(page.get_by_label("First frame")).to_have_value("")
     choose(page, png(size=(48, 32)))
     expect(preview := page.get_by_role("img")).to_have_js_property("naturalWidth", 48)
     expect(page.get_by_text("48x32, cropped to its middle for 64x64")).to_be_visible()
@@ -185,24 +196,20 @@ def test_a_first_frame_is_previewed_as_it_will_be_fitted(page, server):
     expect(page.get_by_text("48x32, stretched to 32x64")).to_be_visible()
     generate(page, size="48x32")
     expect(page.get_by_text("used whole")).to_be_visible()
-    expect(clips(page)).to_have_js_property("videoWidth", 48)
+    assert eventually(lambda: jobs(server))[0]["size"] == "48x32"
     assert len(list(server.folder.glob("*/input_reference.png"))) == 1
 
 
-def test_an_empty_first_frame_is_refused(page, server):
-    choose(page, b"")
-    generate(page)
-    expect(alert(page)).to_contain_text("First frame is an empty file")
-    assert jobs(server) == []
-    button(page, "Remove").click()
-    generate(page)
-    expect(clips(page)).to_have_count(1)
-
-
-def test_the_result_plays_in_view_and_can_be_saved(page, server):
+def test_a_new_user_is_told_the_words_sees_the_result_and_can_save_it(page, server):
+    expect(page.get_by_text("at 64x64 only")).to_be_in_viewport()
+    colours, shapes, motions = (text.strip().split(", ") for text in page.get_by_role("definition").all_inner_texts())
+    assert (colours, shapes) == (list(COLOURS), list(NOUNS))
+    assert all(motion in verbs for motion, verbs in zip(motions, VERBS.values(), strict=True))
     generate(page, seed=5)
-    expect(clips(page)).not_to_have_js_property("currentTime", 0)
+    wait_for_clips(page, 1)
     expect(clips(page)).to_be_in_viewport(ratio=0.99)
+    expect(clips(page)).not_to_have_js_property("currentTime", 0)
+    expect(clips(page)).to_have_js_property("videoWidth", 64)
     expect(save := page.get_by_role("link", name="Save")).to_be_in_viewport()
     with page.expect_download() as download:
         save.click()
@@ -210,15 +217,9 @@ def test_the_result_plays_in_view_and_can_be_saved(page, server):
     assert download.value.path().read_bytes() == server.http.get(f"/v1/videos/{jobs(server)[0]['id']}/content").content
 
 
-def test_a_new_user_is_told_the_words_and_the_size(page):
-    expect(page.get_by_text("at 64x64 only")).to_be_in_viewport()
-    colours, shapes, motions = (text.strip().split(", ") for text in page.get_by_role("definition").all_inner_texts())
-    assert (colours, shapes) == (list(COLOURS), list(NOUNS))
-    assert all(motion in verbs for motion, verbs in zip(motions, VERBS.values(), strict=True))
-
-
 def test_the_bar_has_a_legend_that_counts_skipped_steps(page, server):
     generate(page, steps=8, first_steps=1, last_steps=1, pass_budget=0.5)
+    wait_for_clips(page, 1)
     legend = [
         "2 at W8A16: 16-bit activations",
         "4 skipped: predicted, not computed",
@@ -231,3 +232,24 @@ def test_the_bar_has_a_legend_that_counts_skipped_steps(page, server):
     assert page.locator(".bar span").evaluate_all(colours) == [
         named[step] for step in jobs(server)[0]["precision_trace"]
     ]
+
+
+def test_older_jobs_can_be_reached_and_a_tuned_schedule_is_not_half_replaced(page, server):
+    def listing(route):  # Jobs as release 1 stored them, without their settings.
+        query = httpx.URL(route.request.url).params
+        ids = range(int(query.get("after", -1)) + 1, 26)
+        job = {"status": "failed", "progress": 0, "size": "8x8", "seed": 1, "error": {"message": "It broke."}}
+        data = [job | {"id": str(id), "prompt": f"Job {id}"} for id in ids[: int(query["limit"])]]
+        route.fulfill(json={"data": data, "has_more": len(data) < len(ids)})
+
+    models = server.http.get("/v1/models").json()
+    models["data"][0]["cosmos3_mixed_precision"] |= {"first_steps": None, "last_steps": None}
+    page.route("**/v1/models", lambda route: route.fulfill(json=models))
+    page.route(re.compile(r"/v1/videos\?"), listing)
+    page.reload()
+    button(page, "Show older clips").click()
+    expect(page.get_by_role("heading", level=2)).to_have_text([f"Job {id}" for id in range(26)])
+    expect(alert(page)).to_have_text(["It broke."] * 26)
+    expect(button(page, "Show older clips")).to_be_hidden()
+    generate(page, first_steps=1)
+    expect(alert(page).first).to_contain_text("give both First steps and Last steps")

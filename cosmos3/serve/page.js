@@ -1,6 +1,6 @@
 // The server's job list is the only state, so a reload or a second tab loses nothing.
 const PAGE = 24; // Jobs in one reply.
-const BUSY_POLL_MS = 400, IDLE_POLL_MS = 3000, POLL_TIMEOUT_MS = 10_000;
+const BUSY_POLL_MS = 250, IDLE_POLL_MS = 3000, POLL_TIMEOUT_MS = 10_000, RETRY_MS = 500;
 const PLAIN_FIELDS = ["prompt", "size", "seed", "num_inference_steps", "pass_budget"];
 const STEP_KINDS = { a16: "16-bit activations", native: "quantized activations", skipped: "predicted, not computed" };
 
@@ -42,7 +42,8 @@ function inPlainWords(message) {
   const names = { width: "The width", height: "The height", prompt: "The prompt" };
   for (const field of form.querySelectorAll("[data-name]")) names[field.name] = field.dataset.name;
   return message
-    .replace(/^request: |cosmos3_mixed_precision\./g, "")
+    .replace(/^request: |^cosmos3_mixed_precision\.|(?<=^input_reference):/g, "")
+    .replace(/(?<=^input_reference is not a readable )video.*/, "picture. Save it as PNG or JPEG.") // The server's last guess.
     .replace(/(?<!\w)'.*?'|".*?"|^\w+|\w+_\w+/g, (word) => (Object.hasOwn(names, word) ? names[word] : word));
 }
 
@@ -118,8 +119,8 @@ class Tile {
   update(job) {
     const before = this.job;
     this.job = job;
-    this.load();
     if (job.status === before?.status && job.progress === before.progress) return;
+    this.load();
     const states = { queued: "Waiting", in_progress: `Generating, ${job.progress}%`, completed: "Loading" };
     this.$("[role=status]").textContent = states[job.status] ?? "Failed";
     Object.assign(this.$("progress"), { value: job.progress, hidden: !isRunning(job) });
@@ -143,7 +144,7 @@ class Tile {
     this.$("figure").hidden = false;
   }
 
-  // A <video> cannot send the key, so the clip is fetched. Each poll tries again if that failed.
+  // A <video> cannot send the key, so the clip is fetched.
   async load() {
     if (!this.isInView || this.job.status !== "completed" || this.isLoaded) return;
     this.isLoaded = true;
@@ -155,7 +156,9 @@ class Tile {
       this.$(".pending").hidden = true;
     } catch {
       this.$("[role=status]").textContent = "The clip did not load. Trying again…";
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
       this.isLoaded = false;
+      if (this.element.isConnected) this.load();
     }
   }
 
@@ -284,6 +287,7 @@ $("#older").onclick = () => {
 };
 $("#login").onsubmit = (event) => {
   event.preventDefault();
+  $("#login .problem").textContent = "";
   sessionStorage.setItem("key", (key = $("#login input").value));
   refresh();
 };
