@@ -102,7 +102,7 @@ def alert(page):
 
 
 def test_a_running_job_survives_a_reload_and_can_be_cancelled(page, server):
-    generate(page, steps=200, size="128x128")
+    generate(page, steps=200, size="192x192")
     expect(page.get_by_text("Generating")).to_be_visible()
     page.reload()
     for part in (button(page, "Cancel"), page.get_by_role("progressbar"), page.get_by_text("Generating")):
@@ -146,7 +146,7 @@ def test_a_half_filled_schedule_is_kept_and_the_result_says_what_ran(page, serve
     assert jobs(server)[0]["precision_trace"] == ["W8A16", "W8A8", "W8A8", "W8A16", "W8A16", "W8A16"]
     expect(page.get_by_text(f"seed {seed} · reasoner native")).to_be_visible()
     page.reload()
-    button(page, "Reuse settings").click()
+    button(page, "Reuse").click()
     button(page, "Generate").click()
     again, first = eventually(lambda: len(found := jobs(server)) == 2 and found)
     assert first["cosmos3_mixed_precision"] == {"first_steps": 1, "last_steps": 3, "reasoner": "native"}
@@ -220,11 +220,7 @@ def test_a_new_user_is_told_the_words_sees_the_result_and_can_save_it(page, serv
 def test_the_bar_has_a_legend_that_counts_skipped_steps(page, server):
     generate(page, steps=8, first_steps=1, last_steps=1, pass_budget=0.5)
     wait_for_clips(page, 1)
-    legend = [
-        "2 at W8A16: 16-bit activations",
-        "4 skipped: predicted, not computed",
-        "2 at W8A8: quantized activations",
-    ]
+    legend = ["2 at W8A16: high precision", "4 skipped: predicted", "2 at W8A8: low precision"]
     expect(page.get_by_role("listitem")).to_have_text(legend)
     colours = "spans => spans.map(span => getComputedStyle(span).backgroundColor)"
     named = dict(zip(("W8A16", "cached", "W8A8"), page.locator("li span").evaluate_all(colours), strict=True))

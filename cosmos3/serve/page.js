@@ -2,7 +2,7 @@
 const PAGE = 24; // Jobs in one reply.
 const BUSY_POLL_MS = 250, IDLE_POLL_MS = 3000, POLL_TIMEOUT_MS = 10_000, RETRY_MS = 500;
 const PLAIN_FIELDS = ["prompt", "size", "seed", "num_inference_steps", "pass_budget"];
-const STEP_KINDS = { a16: "16-bit activations", native: "quantized activations", skipped: "predicted, not computed" };
+const STEP_KINDS = { a16: "high precision", native: "low precision", skipped: "predicted" };
 
 const $ = (selector, root = document) => root.querySelector(selector);
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
