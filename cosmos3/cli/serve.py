@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import socket
 import sys
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from cosmos3.serve.settings import Limits, Settings
 
 PACKAGES = ("fastapi", "llguidance", "msgpack", "prometheus_client", "python_multipart", "uvicorn", "websockets")
-GRACE_SECONDS = 10  # For the replies under way when the server is told to stop.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,13 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if missing := [name for name in PACKAGES if find_spec(name) is None]:
         raise InputError(f"Serving needs {missing[0]}. Install the extra: pip install 'cosmos3[serve]'.")
-    import uvicorn
-
     from cosmos3.api.engine import start_engine
     from cosmos3.api.loader import Loader
     from cosmos3.engine.local import Capacity
     from cosmos3.serve.app import create_app
     from cosmos3.serve.guard import is_loopback
+    from cosmos3.serve.server import Server, connections_allowed
     from cosmos3.serve.store import Store
 
     capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
@@ -72,13 +71,12 @@ def run(args: argparse.Namespace) -> int:
         store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
         on_ray = replicas.are_wanted(args) or loader.placement.layout.ranks > 1
         engine = replicas.start(args, loader, replaces_dead=True) if on_ray else start_engine(loader)
+        limits = replace(settings.limits, connections=connections_allowed(settings.limits.connections))
+        settings = replace(settings, limits=limits)
         app = create_app(engine, loader.checkpoint, store, settings)
         host = f"[{address}]" if ":" in address else address
         print(f"serving {settings.name} at http://{host}:{port}", file=sys.stderr, flush=True)
-        config = uvicorn.Config(
-            app, log_level="warning", ws_max_size=settings.limits.body_bytes, timeout_graceful_shutdown=GRACE_SECONDS
-        )
-        server = uvicorn.Server(config)
+        server = Server(app, listener, limits)
 
         async def exit_without_engine() -> None:
             if (failure := app.state.client.failure) is not None:
@@ -86,8 +84,9 @@ def run(args: argparse.Namespace) -> int:
                 server.should_exit = True
 
         failures: list[GenerationError] = []
-        config.callback_notify, config.timeout_notify = exit_without_engine, 0  # Called every second.
-        server.run([listener])
+        server.config.callback_notify, server.config.timeout_notify = exit_without_engine, 0  # Called every second.
+        gc.freeze()  # A full collection would stop every thread to walk all that torch and diffusers have imported.
+        server.run_on_listener()
     if failures:
         raise GenerationError(f"{failures[0]} Start the server again, and its jobs will go on.")
     return 0
@@ -110,6 +109,7 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
         name=args.served_model_name or args.model or checkpoint.source.name,
         keep_seconds=args.keep_hours * 3600,
         timeout=args.timeout,
+        max_queue=args.max_queue * (args.replicas or 1),
         max_tokens=args.max_tokens,
         api_key=key,
         lora_folder=args.lora_dir,

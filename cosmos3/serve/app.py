@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -17,9 +18,11 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Engine
 from cosmos3.errors import GenerationError, InputError, suggest
+from cosmos3.serve.admission import Admission
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.guard import Guard
 from cosmos3.serve.images import image_routes
+from cosmos3.serve.intake import Intake
 from cosmos3.serve.jobs import Jobs
 from cosmos3.serve.metrics import Timed, registry_for
 from cosmos3.serve.page import about_model, page_response
@@ -36,7 +39,7 @@ EXPECTED = (ApiError, InputError, GenerationError, HTTPException, RequestValidat
 def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: Settings) -> FastAPI:
     """When the application stops, it closes `engine` and `store`."""
     service = Service(Client(engine), checkpoint, settings)
-    jobs, registry = Jobs(service, store), registry_for(engine)
+    jobs, intake, registry = Jobs(service, store), Intake(settings.limits), registry_for(engine)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -51,12 +54,13 @@ def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: S
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.client = service.client
     app.include_router(_about(service, registry))
-    app.include_router(video_routes(service, jobs))
-    app.include_router(image_routes(service, store))
-    app.include_router(text_routes(service))
+    app.include_router(video_routes(service, jobs, intake))
+    app.include_router(image_routes(service, store, intake))
+    app.include_router(text_routes(service, intake))
     app.include_router(robot_routes(service))
     for kind in (*EXPECTED, Exception):
-        app.add_exception_handler(kind, _respond)
+        app.add_exception_handler(kind, partial(_respond, service))
+    app.add_middleware(Admission, settings=settings, jobs=lambda: len(jobs._live))
     app.add_middleware(Guard, settings=settings)
     app.add_middleware(Timed, registry=registry)
     return app
@@ -98,7 +102,7 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
     return router
 
 
-async def _respond(_: Request, error: Exception) -> Response:
+async def _respond(service: Service, _: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
     elif isinstance(error, RequestValidationError):
@@ -106,4 +110,4 @@ async def _respond(_: Request, error: Exception) -> Response:
         error = ApiError(400, f"{param}: {error.errors()[0]['msg']}.", param)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(499, "The client went away.")
-    return ApiError.of(error).response()
+    return service.public(error).response()

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from cosmos3.serve.errors import ApiError
 
 Deferred = Annotated[Literal[False] | None, Field(exclude=True)]
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million wrong items would make a million errors.
 
 
 class Strict(BaseModel):
@@ -47,9 +49,9 @@ class Message(BaseModel):
     """Clients send our replies back whole, so other keys are let through."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
+    content: Items[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] | str | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
@@ -118,8 +120,8 @@ class TextBody(Strict):
 
 
 class ChatBody(TextBody):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    tools: list[Tool] = []
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    tools: Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -132,7 +134,7 @@ class ChatBody(TextBody):
 
 
 class CompletionBody(TextBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
 
 
 Body = TypeVar("Body", bound=TextBody)

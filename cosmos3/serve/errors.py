@@ -1,5 +1,7 @@
 """Errors in OpenAI's shape, which name the field at fault."""
 
+import errno
+import os
 import re
 from typing import Any
 
@@ -37,6 +39,10 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
+        if os.strerror(errno.EMFILE) in str(error):  # By its text, as readers of files report it as the file's fault.
+            return cls(503, "The server has too many open files. Try again later.")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return cls(507, f"The server cannot write to its disk ({error.strerror}). Try again later.")
         if isinstance(error, ApiError):
             return error
         message = str(error).removeprefix(f"{SOURCE}: ")
@@ -60,7 +66,9 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         # OpenAI's client repeats a 5xx unless told not to, and here that would repeat minutes of work.
-        headers = {"Retry-After": str(RETRY_SECONDS)} if self.status == 429 else {"X-Should-Retry": "false"}
+        headers = {"Retry-After": str(RETRY_SECONDS)} if self.status in (429, 503) else {"X-Should-Retry": "false"}
+        if self.status == 408:
+            headers["Connection"] = "close"
         if self.status == 401:
             headers["WWW-Authenticate"] = 'Basic realm="cosmos3"'  # So that a browser asks for the key.
         return JSONResponse(self.body, self.status, headers)

@@ -1,6 +1,5 @@
 """From vLLM-Omni's and OpenAI's field names to ours. The result is plain JSON, so a job can be stored and run again."""
 
-import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -17,7 +16,7 @@ from cosmos3.request.sources import PATH_FIELDS
 from cosmos3.serve import neutral
 from cosmos3.serve.errors import bad
 from cosmos3.serve.media import Uploads
-from cosmos3.serve.service import MAX_DEPTH, check_depth, parse_object
+from cosmos3.serve.service import MAX_DEPTH, check_nested, load_json, parse_object
 
 WITHOUT_EFFECT = {
     "max_sequence_length": "prompts are never cut",
@@ -54,7 +53,7 @@ def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise bad(path[0], f"is nested more than {MAX_DEPTH} deep.")
         if len(path) > 1 and isinstance(value, str):
             with suppress(ValueError, RecursionError):
-                value = json.loads(value)
+                value = load_json(value)
         elif key in JSON_FIELDS and isinstance(value, str):
             value = parse_object(value, key)
         elif key in SWITCHES and value in ("true", "false", "True", "False"):
@@ -69,7 +68,7 @@ def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             target[leaf].append(value)
         elif target.setdefault(leaf, value) is not value:
             raise bad(key, "is given twice. Keep one.")
-    check_depth(fields, "body")
+    check_nested(fields, "body")
     return fields
 
 

@@ -1,4 +1,4 @@
-"""What every request passes before it reaches a route: the key, the host, the origin and the body's size."""
+"""What every request passes before it reaches a route: the key, the host and the origin."""
 
 import base64
 import hmac
@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.page import refusal_response
@@ -18,23 +18,14 @@ LOCAL_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECA
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self.app, self.key, self.limit = app, settings.api_key, settings.limits.body_bytes
+        self.app, self.key = app, settings.api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
             return await self.app(scope, receive, send)
         if refusal := self._refusal(Headers(scope=scope), (scope.get("server") or ("",))[0]):
             return await refusal_response(refusal, scope["path"], Headers(scope=scope))(scope, receive, send)
-        size = 0
-
-        async def counted() -> Message:  # A chunked body declares no length.
-            nonlocal size
-            message = await receive()
-            if (size := size + len(message.get("body", b""))) > self.limit:
-                raise self._too_large()
-            return message
-
-        await self.app(scope, counted, send)
+        await self.app(scope, receive, send)
 
     def _refusal(self, headers: Headers, address: str) -> ApiError | None:
         if self.key and not hmac.compare_digest(_key_in(headers.get("authorization", "")), self.key.encode()):
@@ -45,10 +36,7 @@ class Guard:
         # Such a page can also point its own name at loopback, and so become the same origin.
         if not self.key and is_loopback(address) and not LOCAL_HOST.fullmatch(headers.get("host", "localhost")):
             return ApiError(403, "The Host header is not localhost or an address. To serve a name, set --api-key.")
-        return self._too_large() if int(headers.get("content-length", 0)) > self.limit else None
-
-    def _too_large(self) -> ApiError:
-        return ApiError(413, f"The body is over the limit of {self.limit:,} bytes.")
+        return None
 
 
 def is_loopback(address: str) -> bool:

@@ -6,6 +6,8 @@ import io
 import re
 import time
 import zipfile
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,10 @@ from PIL import Image
 from cosmos3.engine.interface import Media
 from cosmos3.serve.errors import bad
 from cosmos3.serve.fields import from_form
+from cosmos3.serve.intake import Intake
 from cosmos3.serve.media import Uploads
-from cosmos3.serve.rendering import receive
-from cosmos3.serve.service import Service, read_json, warnings_header
+from cosmos3.serve.rendering import Rendering, receive
+from cosmos3.serve.service import Service, warnings_header
 from cosmos3.serve.store import Store
 
 IMAGE_KEYS = ("image", "image[]", "url", "url[]")
@@ -30,43 +33,53 @@ CHOICES: dict[str, tuple[Any, ...]] = {  # The first is the default.
 }
 
 
-def image_routes(service: Service, store: Store) -> APIRouter:
+def image_routes(service: Service, store: Store, intake: Intake) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/images/generations")
     async def generate(request: Request) -> Response:
-        return await answer(request, await read_json(request))
+        return await answer(request, intake.json(request))
 
     @router.post("/v1/images/edits")
     async def edit(request: Request) -> Response:
-        async with request.form(max_files=8, max_part_size=service.settings.limits.body_bytes) as form:
-            images = [value for key, value in form.multi_items() if key in IMAGE_KEYS]
+        return await answer(request, edit_fields(request))
+
+    @asynccontextmanager
+    async def edit_fields(request: Request) -> AsyncIterator[dict[str, Any]]:
+        async with intake.form(request) as items:
+            images = [value for key, value in items if key in IMAGE_KEYS]
             if len(images) != 1:
                 raise bad("image", f"is given {len(images)} times, but the model edits one image.")
-            sent = from_form(item for item in form.multi_items() if item[0] not in IMAGE_KEYS)
+            sent = await asyncio.to_thread(from_form, [item for item in items if item[0] not in IMAGE_KEYS])
             sent["n"] = int(n) if re.fullmatch(r"[0-9]{1,9}", n := str(sent.get("n", 1))) else n
-            return await answer(request, sent | {"input_reference": images[0], "mode": "image2image"})
+            sent |= {"input_reference": images[0], "mode": "image2image"}
+            yield sent
+            sent.clear()
 
-    async def answer(request: Request, sent: dict[str, Any]) -> Response:
+    async def read(sent: dict[str, Any], uploads: Uploads) -> tuple[dict[str, Any], Rendering]:
         chosen = {name: sent.pop(name, values[0]) for name, values in CHOICES.items()}
         for name, value in chosen.items():
             if value not in CHOICES[name]:
                 raise bad(name, f"is {value!r:.80}, but must be {' or '.join(map(repr, CHOICES[name]))}.")
-        n, kind = service.check_n(sent.pop("n", 1)), chosen["output_format"]
+        n = service.check_n(sent.pop("n", 1))
         sent |= {"num_frames": 1, "image_save_quality": sent.pop("output_compression", sent.get("image_save_quality"))}
+        _, rendering = await receive(service, sent, uploads, [], n=n, output="frames", timeout=service.settings.timeout)
+        if rendering.job.request.num_frames != 1:
+            raise bad("extra_params", "ask for a video. Use /v1/videos.")
+        return chosen, rendering
+
+    async def answer(request: Request, body: AbstractAsyncContextManager[dict[str, Any]]) -> Response:
         with store.new_folder() as folder:
-            uploads, timeout = Uploads(service.settings, folder), service.settings.timeout
-            _, rendering = await receive(service, sent, uploads, [], n=n, output="frames", timeout=timeout)
-            rendering.http = request
-            if rendering.job.request.num_frames != 1:
-                raise bad("extra_params", "ask for a video. Use /v1/videos.")
+            async with body as sent:
+                chosen, rendering = await read(sent, Uploads(service.settings, folder))
+            rendering.http, kind = request, chosen["output_format"]
             await rendering.place()
             outputs = await rendering.finish()
         files = await asyncio.to_thread(lambda: [_encode(media, kind) for media in outputs])
         record = outputs[0].record
         if chosen["response_format"] == "file":
             headers = {"X-Precision-Trace": ",".join(record["precision_trace"])} | warnings_header(rendering.warnings)
-            if n == 1:
+            if len(files) == 1:
                 return Response(files[0], headers=headers, media_type=f"image/{kind}")
             return Response(_zipped(files, kind), headers=headers, media_type="application/zip")
         data = [

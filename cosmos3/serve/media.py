@@ -1,6 +1,6 @@
 """The only way by which a request's media reaches the server: sent with it, or from where the operator allowed."""
 
-import base64
+import binascii
 import io
 import re
 import tempfile
@@ -62,10 +62,10 @@ class Uploads:
         if not isinstance(source, str):
             raise bad(param, "must be an upload or a URL.")
         if source.startswith("data:"):
-            header, _, data = source.partition(",")
-            if not header.endswith(";base64"):
+            start = source.find(",") + 1
+            if not source.endswith(";base64,", 0, start):
                 raise bad(param, "must be a data URL in base64.")
-            return io.BytesIO(base64.b64decode(data))
+            return io.BytesIO(binascii.a2b_base64(source[start:]))
         if self.settings.uploads_only:
             raise bad(param, "is a path or a URL, which are not read here. Send the file itself, as a data URL.")
         if is_url(source):

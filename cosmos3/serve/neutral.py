@@ -35,7 +35,7 @@ def _each(names: str, *neutral: Any) -> dict[str, tuple[Any, ...]]:
 
 
 def _is_among(value: Any, neutral: tuple[Any, ...]) -> bool:
-    if isinstance(value, str):  # A form holds only text.
+    if isinstance(value, str) and len(value) < 100:  # A form holds only text.
         with suppress(ValueError, RecursionError):
             value = json.loads(value.lower())
     return value is None or value in neutral

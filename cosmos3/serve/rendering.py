@@ -46,7 +46,7 @@ class Rendering:
     async def place(self, job: Job | None = None, patiently: bool = False) -> None:
         """Raises what the engine refuses. Work that was accepted before waits `patiently` for room in the queue."""
         while True:
-            self.run = Run(self.service.client, self.http)
+            self.run = Run(self.service, self.http)
             try:
                 return await self.run.place([job or self.caption or self.job])
             except Overloaded:

@@ -17,6 +17,7 @@ from cosmos3.request.sources import parse_source, stack
 from cosmos3.serve.errors import SOURCE, ApiError
 from cosmos3.serve.rendering import check_limits
 from cosmos3.serve.service import Run, Service
+from cosmos3.serve.settings import Limits
 
 
 class Dialect(NamedTuple):
@@ -40,12 +41,12 @@ def robot_routes(service: Service) -> APIRouter:
         return MediaJob(request, inputs, output="latents", timeout=settings.timeout)
 
     async def respond(message: bytes | None, dialect: Dialect) -> Any:
-        observation = unpack(message)
+        observation = await asyncio.to_thread(unpack, message, settings.limits.values)
         if (endpoint := str(observation.get("endpoint", "infer"))) == "reset":  # No state is kept between calls.
             return {"status": "reset successful"}
         if endpoint != "infer":
             raise InputError(f"endpoint is {endpoint!r:.80}, but must be 'infer' or 'reset'.")
-        job, run = await asyncio.to_thread(job_for, observation, next(seeds)), Run(service.client)
+        job, run = await asyncio.to_thread(job_for, observation, next(seeds)), Run(service)
         await run.place([job])
         [media] = await run.finish()
         return dialect.answer(droid.actions(job.request, torch.from_numpy(media.action)))
@@ -59,7 +60,7 @@ def robot_routes(service: Service) -> APIRouter:
                 try:
                     reply = await respond(message.get("bytes"), dialect)
                 except (ApiError, InputError, GenerationError) as error:
-                    reply = dialect.complaint(ApiError.of(error).message)
+                    reply = dialect.complaint(service.public(error).message)
                 await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
 
     for path in DIALECTS:
@@ -74,8 +75,17 @@ def pack(value: Any) -> bytes:
     return msgpack.packb(value, default=as_map)
 
 
-def unpack(message: bytes | None) -> dict[str, Any]:
+def unpack(message: bytes | None, most: int = Limits.values) -> dict[str, Any]:
+    count = 0
+
+    def counted(values: Any) -> Any:
+        nonlocal count
+        if (count := count + 10 + len(values)) > most:  # As in a body, a tenth may be lists and maps.
+            raise ValueError(f"it has more than {most:,} values")
+        return values
+
     def as_array(value: dict[Any, Any]) -> Any:
+        counted(value)
         if b"__npgeneric__" in value:
             return value[b"data"]
         if b"__ndarray__" not in value:
@@ -85,7 +95,9 @@ def unpack(message: bytes | None) -> dict[str, Any]:
         return np.frombuffer(value[b"data"], dtype).reshape(value[b"shape"]).copy()
 
     try:
-        if not isinstance(observation := msgpack.unpackb(message, object_hook=as_array), dict):
+        lengths = {"max_array_len": most // 10, "max_map_len": most // 10}  # Hooks see a list only once it is whole.
+        observation = msgpack.unpackb(message, object_hook=as_array, list_hook=counted, **lengths)
+        if not isinstance(observation, dict):
             raise ValueError("it is not a map")
     except (ValueError, TypeError, KeyError, SyntaxError, OverflowError, msgpack.UnpackException) as error:
         raise InputError(f"The message is not an observation in binary msgpack ({error!s:.200}).") from None

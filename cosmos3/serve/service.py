@@ -1,7 +1,10 @@
-"""What the routes share: the engine as asyncio sees it, the models on offer, and a request's body."""
+"""What the routes share: the engine as asyncio sees it, the models on offer, and a request's JSON."""
 
 import asyncio
 import json
+import logging
+import math
+import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -64,12 +67,23 @@ class Service:
             raise bad("n", f"is {n!r:.80}, but must be from 1 to {self.settings.limits.n}.")
         return n
 
+    def public(self, error: BaseException) -> ApiError:
+        """The error as a client may see it. The server's folders, and trouble with its weights, are for the log."""
+        failure, root = ApiError.of(error), re.escape(str(self.checkpoint.source.root))
+        if re.match(rf"{root}/[^:]*\.safetensors:", failure.message):
+            logging.getLogger("cosmos3").error("%s", failure.message)
+            return ApiError(500, "The server could not read the model's weights. Its log says why.")
+        message = re.sub(rf"{root}(?=[/:])", lambda _: self.settings.name, failure.message)
+        if self.settings.lora_folder is not None:
+            message = message.replace(f"{self.settings.lora_folder.absolute()}/", "")
+        return ApiError(failure.status, message, failure.param)
+
 
 class Run:
     """Jobs in the engine. If `request` is given, they are cancelled when its client goes away."""
 
-    def __init__(self, client: Client, request: Request | None = None) -> None:
-        self.client, self.request = client, request
+    def __init__(self, service: Service, request: Request | None = None) -> None:
+        self.service, self.client, self.request = service, service.client, request
         self.ids: list[str] = []
         self.ended: dict[str, Ended] = {}
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -106,7 +120,7 @@ class Run:
                 if isinstance(event, Ended):
                     self.ended[event.id] = event
                     if event.error is not None:
-                        raise ApiError.of_ending(event)
+                        raise self.service.public(ApiError.of_ending(event))
                 yield event
         finally:
             self.cancel()
@@ -131,34 +145,58 @@ class Run:
         self.cancel()
 
 
-def parse_object(text: str | bytes, param: str) -> dict[str, Any]:
+def check_count(texts: Sequence[str], most: int) -> None:
+    """Before parsing, which nothing can interrupt. Strings count too, escaped or not, as some hold JSON themselves."""
+    structure = sum(text.count(sign) for text in texts for sign in ("[", "{", ":", "\\u005", "\\u007"))
+    if structure > most // 10 or sum(text.count(sign) for text in texts for sign in (",", "\\u002")) > most:
+        limit = f"{most:,} values, or {most // 10:,} lists, objects and keys"
+        raise ApiError(413, f"The body has more than {limit}. Send less, or raise --limit values.")
+
+
+def load_json(text: str) -> Any:
+    """Python reads numbers that JSON cannot carry back, and takes quadratic time over long ones."""
+
+    def finite(number: str) -> float:
+        if not math.isfinite(value := float(number)):
+            raise ValueError(f"{number:.20} is out of range")
+        return value
+
+    def whole(number: str) -> int:
+        finite(number)
+        return int(number)
+
+    return json.loads(text, parse_int=whole, parse_float=finite, parse_constant=finite)
+
+
+def parse_object(text: str, param: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON can carry back.
+        value = load_json(text)
     except (ValueError, RecursionError) as error:
         raise bad(param, f"is not valid JSON ({error}).") from None
     if not isinstance(value, dict):
         raise bad(param, "must be a JSON object.")
-    check_depth(value, param)
+    check_nested(value, param)
     return value
 
 
-def check_depth(value: Any, param: str) -> None:
+def check_nested(value: Any, param: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [child for own in children for child in own if isinstance(child, dict | list)]):
+        children = [child for item in level for child in ((*item, *item.values()) if isinstance(item, dict) else item)]
+        try:
+            for child in children:
+                if isinstance(child, str) and not child.isascii():
+                    child.encode()
+        except UnicodeEncodeError as error:
+            raise bad(param, f"is not valid JSON ({error}).") from None
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
             return
     raise bad(param, f"is nested more than {MAX_DEPTH} deep.")
 
 
-def body_fields(text: str | bytes) -> dict[str, Any]:
+def body_fields(text: str) -> dict[str, Any]:
     """A null leaves its field unset."""
     return {key: value for key, value in parse_object(text, "body").items() if value is not None}
-
-
-async def read_json(request: Request) -> dict[str, Any]:
-    return body_fields(await request.body())
 
 
 def warnings_header(warnings: Sequence[str]) -> dict[str, str]:

@@ -17,27 +17,47 @@ from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, parse_body
 from cosmos3.serve.calls import call_schema, forced_tools
 from cosmos3.serve.conversation import read_conversation
 from cosmos3.serve.errors import SOURCE, ApiError, bad
+from cosmos3.serve.intake import Intake
 from cosmos3.serve.replies import ChatReply, Reply
-from cosmos3.serve.service import Run, Service, read_json, warnings_header
+from cosmos3.serve.service import Run, Service, warnings_header
 
 
-def text_routes(service: Service) -> APIRouter:
+def text_routes(service: Service, intake: Intake) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await _respond(await start_chat(service, await read_json(request), request))
+        async with intake.json(request) as sent:
+            reply = await start_chat(service, sent, request)
+        return await _respond(reply)
 
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await _respond(await start_completion(service, await read_json(request), request))
+        async with intake.json(request) as sent:
+            reply = await start_completion(service, sent, request)
+        return await _respond(reply)
 
     return router
 
 
 async def start_chat(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
     with collect_warnings(warnings := list[str]()):
-        body, rest = parse_body(ChatBody, neutral.CHAT.remove(sent))
+        body, sampling = await asyncio.to_thread(_check_chat, service, sent)
+        conversation = await asyncio.to_thread(read_conversation, body, service.settings, warnings)
+    body.messages = []  # The reply keeps the body, and has no use for its data URLs.
+    run = await _place(service, body, [conversation], sampling, http)
+    return ChatReply(body, run, body.model or service.settings.name, body.logprobs, warnings)
+
+
+async def start_completion(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
+    with collect_warnings(warnings := list[str]()):
+        body, sampling, prompts = await asyncio.to_thread(_check_completion, service, sent)
+    run = await _place(service, body, prompts, sampling, http)
+    return Reply(body, run, body.model or service.settings.name, sampling.logprobs is not None, warnings)
+
+
+def _check_chat(service: Service, sent: dict[str, Any]) -> tuple[ChatBody, Sampling]:
+    body, rest = parse_body(ChatBody, neutral.CHAT.remove(sent))
     if body.top_logprobs and not body.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true.")
     forced = forced_tools(body)
@@ -48,22 +68,17 @@ async def start_chat(service: Service, sent: dict[str, Any], http: Request | Non
         raise bad("echo", "cannot be used with tools.")
     if forced:
         sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
-    with collect_warnings(warnings):
-        conversation = await asyncio.to_thread(read_conversation, body, service.settings, warnings)
-    run = await _place(service, body, [conversation], sampling, http)
-    return ChatReply(body, run, body.model or service.settings.name, body.logprobs, warnings)
+    return body, sampling
 
 
-async def start_completion(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
-    with collect_warnings(warnings := list[str]()):
-        body, rest = parse_body(CompletionBody, neutral.COMPLETION.remove(sent))
+def _check_completion(service: Service, sent: dict[str, Any]) -> tuple[CompletionBody, Sampling, Sequence[Any]]:
+    body, rest = parse_body(CompletionBody, neutral.COMPLETION.remove(sent))
     sampling = _sampling(service, body, rest)
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
     if len(prompts) * body.n > service.settings.limits.n:
         raise bad("prompt", f"and n ask for more than {service.settings.limits.n} choices. Send fewer.")
-    run = await _place(service, body, prompts, sampling, http)
-    return Reply(body, run, body.model or service.settings.name, sampling.logprobs is not None, warnings)
+    return body, sampling, prompts
 
 
 async def _respond(reply: Reply) -> Response:
@@ -78,7 +93,7 @@ async def _place(
     options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
     jobs = [TextJob(prompt, sampling, body.n, timeout=service.settings.timeout, **options) for prompt in prompts]
     try:
-        await (run := Run(service.client, http)).place(jobs)
+        await (run := Run(service, http)).place(jobs)
     except InputError as error:
         if not str(error).startswith("json_schema"):
             raise

@@ -1,5 +1,6 @@
 """vLLM-Omni's video routes, which extend OpenAI's."""
 
+import asyncio
 import json
 import time
 from pathlib import Path
@@ -10,24 +11,26 @@ from fastapi.responses import FileResponse, JSONResponse
 
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.fields import from_form
+from cosmos3.serve.intake import Intake
 from cosmos3.serve.jobs import Jobs
 from cosmos3.serve.media import Uploads
 from cosmos3.serve.rendering import Rendering, receive
-from cosmos3.serve.service import Service, read_json, warnings_header
+from cosmos3.serve.service import Service, warnings_header
 from cosmos3.serve.store import Job
 
 POLL_AFTER_MS = "250"
 
 
-def video_routes(service: Service, jobs: Jobs) -> APIRouter:
+def video_routes(service: Service, jobs: Jobs, intake: Intake) -> APIRouter:
     router, store = APIRouter(prefix="/v1/videos"), jobs.store
 
     async def read(request: Request, folder: Path, **options: Any) -> tuple[dict[str, Any], Rendering]:
         uploads = Uploads(service.settings, folder)
         if request.headers.get("content-type", "").startswith("application/json"):
-            return await receive(service, await read_json(request), uploads, [], **options)
-        async with request.form(max_files=8, max_part_size=service.settings.limits.body_bytes) as form:
-            return await receive(service, from_form(form.multi_items()), uploads, [], **options)
+            async with intake.json(request) as sent:
+                return await receive(service, sent, uploads, [], **options)
+        async with intake.form(request) as items:
+            return await receive(service, await asyncio.to_thread(from_form, items), uploads, [], **options)
 
     def find(id: str, param: str = "video_id") -> Job:
         if (job := store.get(id)) is None:

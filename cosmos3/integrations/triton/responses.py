@@ -9,7 +9,7 @@ from cosmos3.engine.interface import Piece, TextJob
 from cosmos3.integrations.hosting import render
 from cosmos3.request.sampling import parse_sampling
 from cosmos3.serve.errors import SOURCE, bad
-from cosmos3.serve.service import Run, Service, parse_object
+from cosmos3.serve.service import Run, Service, check_count, parse_object
 
 Values = dict[str, Any]
 MEDIA_INFO = ("mode", "seed", "width", "height", "num_frames", "fps", "precision_trace")
@@ -21,6 +21,7 @@ async def answer(service: Service, inputs: Mapping[str, Any], send: Callable[[Va
     """Return the last response. Those before it, if the request streams, go to `send`."""
     if "text_input" not in inputs:
         raise bad("text_input", "is required.")
+    check_count([value for value in inputs.values() if isinstance(value, str)], service.settings.limits.values)
     if "generation_parameters" not in inputs:
         return await _text(service, inputs, send)
     if "sampling_parameters" in inputs:
@@ -39,7 +40,7 @@ async def answer(service: Service, inputs: Mapping[str, Any], send: Callable[[Va
 
 
 async def _text(service: Service, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:
-    streams, run = inputs.get("stream", False), Run(service.client)
+    streams, run = inputs.get("stream", False), Run(service)
     await run.place([_text_job(service, inputs)])
     async for event in run.events():
         if streams and isinstance(event, Piece) and event.text:

@@ -1,0 +1,285 @@
+"""One client must not stall or fill the server: `cosmos3 serve` itself, with small limits and few files."""
+
+import base64
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+from urllib.error import HTTPError
+from urllib.parse import parse_qsl, urlencode
+from urllib.request import urlopen
+
+import httpx
+import msgpack
+import psutil
+import pytest
+from engine_rig import eventually, png, serving
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+from cosmos3.api.engine import start_engine
+from cosmos3.api.loader import Loader
+from cosmos3.engine.local import Capacity
+from cosmos3.runtime.placement import Placement
+from cosmos3.serve import rendering
+from cosmos3.serve.app import create_app
+from cosmos3.serve.intake import url_fields
+from cosmos3.serve.server import Server
+from cosmos3.serve.settings import Limits, Settings
+from cosmos3.serve.store import Store
+
+SMALL = {"prompt": "a cat", "size": "32x32", "num_frames": 5, "num_inference_steps": 2, "seed": 0}
+ENDLESS = SMALL | {"size": "256x256", "num_frames": 101, "num_inference_steps": 200}
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
+ROUTES = ("videos", "videos/sync", "images/generations", "images/edits", "chat/completions", "completions")
+FILES, QUEUE, MIB = 200, 4, 2**20
+PATIENCE = 20  # Seconds. It only keeps a failure from hanging.
+
+
+@pytest.fixture(scope="module")
+def process(checkpoints, tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("limits"), checkpoints() / "fp8"
+    command = ["sh", "-c", f'ulimit -n {FILES} && exec "$@"', "sh", sys.executable, "-m", "cosmos3", "serve"]
+    command += ["--model", model, "--port", "0", "--jobs-dir", folder, "--no-guardrails", "--max-queue", str(QUEUE)]
+    command += ["--served-model-name", "tiny"]
+    with (log := folder / "log").open("w") as file, subprocess.Popen(command, stderr=file) as child:
+        try:
+            [url] = eventually(lambda: re.findall(r"http://\S+\n", log.read_text()) or child.poll())
+            with httpx.Client(base_url=url.strip(), timeout=PATIENCE, headers={"Connection": "close"}) as client:
+                yield SimpleNamespace(url=url.strip(), http=client, log=log, child=psutil.Process(child.pid))
+        finally:
+            child.kill()
+
+
+@pytest.fixture(scope="module")
+def strict(checkpoints, tmp_path_factory):
+    limits = Limits(idle_seconds=1, body_bytes=4 * MIB, upload_bytes=9 * MIB, connections=8)
+    loader = Loader.open(checkpoints() / "fp8", None, Placement.choose("cpu"), False, Capacity(cache_tokens=1024))
+    folder, listening = tmp_path_factory.mktemp("strict"), socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+    app = create_app(start_engine(loader), loader.checkpoint, Store(folder), Settings("tiny", limits=limits))
+    (thread := threading.Thread(target=(server := Server(app, listening, limits)).run_on_listener)).start()
+    with httpx.Client(base_url=url, timeout=PATIENCE, headers={"Connection": "close"}) as client:
+        yield SimpleNamespace(url=url, http=client, folder=folder)
+    server.should_exit = True
+    thread.join()
+
+
+@pytest.fixture
+def dial():
+    with ExitStack() as stack:
+
+        def dial(server, sent=b""):
+            address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+            (connection := stack.enter_context(socket.create_connection(address, PATIENCE))).sendall(sent)
+            return connection
+
+        yield dial
+
+
+def head(route, length, *more):
+    lines = [f"POST /v1/{route} HTTP/1.1", "Host: localhost", "Content-Type: application/json", *more]
+    return "\r\n".join([*lines, f"Content-Length: {length}", "", ""]).encode()
+
+
+def invited(dial, server, length):
+    """A connection whose headers the server has accepted, and whose body it waits for."""
+    connection = dial(server, head("videos/sync", length, "Expect: 100-continue"))
+    assert connection.recv(99).startswith(b"HTTP/1.1 100")
+    return connection
+
+
+def reply(connection):
+    (response := http.client.HTTPResponse(connection)).begin()
+    return response.status, response.read()
+
+
+def padded(fields, size):
+    return json.dumps(fields).encode().ljust(size)
+
+
+def test_a_full_queue_refuses_before_the_body_is_sent(process, dial):
+    jobs = [process.http.post("/v1/videos", json=ENDLESS).json()["id"] for _ in range(QUEUE)]
+    try:
+        assert {reply(dial(process, head(route, 30 * MIB)))[0] for route in ROUTES} == {429}
+        with pytest.raises(HTTPError, match="429"):
+            urlopen(f"{process.url}/v1/videos", bytes(30 * MIB), PATIENCE)
+    finally:
+        for id in jobs:
+            process.http.delete(f"/v1/videos/{id}")
+        eventually(lambda: process.http.post("/v1/chat/completions", json=CHAT).status_code == 200)
+
+
+def test_uploads_hold_places_but_leave_half_to_small_requests(process, dial):
+    uploads = [invited(dial, process, MIB) for _ in range(QUEUE)]
+    assert reply(dial(process, head("videos", MIB)))[0] == 429
+    assert process.http.post("/v1/chat/completions", json=CHAT).status_code == 200
+    for connection in uploads:
+        connection.sendall(padded(SMALL, MIB))
+    assert [reply(connection)[0] for connection in uploads] == [200] * QUEUE
+
+
+def test_bodies_wait_on_the_disk(process, dial):
+    size, before = 40 * MIB, process.child.memory_info().rss
+    uploads = [invited(dial, process, size) for _ in range(QUEUE)]
+    for connection in uploads:
+        connection.sendall(json.dumps(ENDLESS | {"user": "a" * (size - 999)}).encode().ljust(size - 1))
+    assert process.child.memory_info().rss - before < size
+    for connection in uploads:
+        connection.close()
+    eventually(lambda: process.http.post("/v1/videos/sync", data=SMALL | {"user": "a" * MIB}).status_code == 200)
+
+
+def test_large_bodies_take_turns_in_memory(strict, monkeypatch):
+    inside, seen, translate = [], [], rendering.translate
+
+    def slowly(sent, uploads):
+        inside.append(sent)
+        time.sleep(0.2)
+        seen.append(len(inside))
+        inside.pop()
+        return translate(sent, uploads)
+
+    def post(_):
+        return strict.http.post("/v1/videos/sync", json=SMALL | {"user": "a" * (5 * MIB // 2)}).status_code
+
+    monkeypatch.setattr(rendering, "translate", slowly)
+    with ThreadPoolExecutor(3) as clients:
+        assert (list(clients.map(post, range(3))), seen) == ([200] * 3, [1] * 3)
+
+
+def test_the_bytes_in_flight_are_bounded(strict, dial):
+    uploads = [invited(dial, strict, 4 * MIB) for _ in range(3)]
+    for connection in uploads:
+        connection.sendall(b" " * (4 * MIB - 1))
+    time.sleep(0.2)
+    for connection in uploads:
+        connection.sendall(b" ")
+    assert sorted(reply(connection)[0] for connection in uploads) == [400, 400, 429]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"json": CHAT | {"metadata": [[]] * 100_001}},
+        {"json": CHAT | {"metadata": [0] * 1_000_001}},
+        {"json": CHAT | {"metadata": dict.fromkeys(range(100_001))}},
+        {"json": CHAT | {"metadata": json.dumps([[]] * 100_001)}},  # As a tool call's arguments are sent.
+        {"content": b'{"metadata": "%s"}' % (b"\\u005b\\u005d\\u002c" * 100_001)},
+        {"data": SMALL | {f"metadata[{key}]": json.dumps([[]] * 60_000) for key in "ab"}},
+        {"files": {f"metadata[{key}]": (None, json.dumps([[]] * 60_000)) for key in "ab"}},
+    ],
+)
+def test_too_many_values_are_refused_unparsed(process, body):
+    response = process.http.post(
+        "/v1/videos/sync" if body.keys() & {"data", "files"} else "/v1/chat/completions", **body
+    )
+    assert response.status_code == 413 and "--limit values" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("value", ["9" * 400, "1e999", "NaN", '"\\ud800"', '{"\\ud800": 0}'])
+def test_what_json_cannot_carry_back_is_refused(process, value):
+    response = process.http.post("/v1/completions", content='{"prompt": "a", "max_tokens": 1, "user": [%s]}' % value)  # noqa: UP031
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.text(), st.text()), max_size=4), st.sampled_from(["", "é %" * 9000]))
+def test_a_form_is_read_as_urllib_reads_it(items, long):
+    text = urlencode([*items, ("long", long)]) + "&&bare&odd=%zz=%"
+    assert url_fields(text.encode()) == parse_qsl(text, keep_blank_values=True)
+
+
+def test_a_robots_message_has_a_bounded_number_of_values(process):
+    with connect(process.url.replace("http", "ws")) as robot:
+        robot.recv()
+        robot.send(msgpack.packb({"endpoint": "reset", "a": [[[]] * 50_000] * 30}))
+        assert "values" in str(robot.recv())
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET / HT", head("videos", 99)], ids=["nothing", "half a line", "no body"])
+def test_more_idle_connections_than_files_stop_nobody(process, dial, sent):
+    for _ in range(FILES + 20):
+        dial(process, sent)
+    assert process.http.get("/health").status_code == 200
+    assert process.http.post("/v1/videos/sync", data=SMALL, files={"input_reference": png()}).status_code == 200
+    assert process.log.stat().st_size < 5000
+
+
+def test_bad_requests_cannot_fill_the_log(process, dial):
+    for _ in range(50):
+        assert reply(dial(process, b"\0\r\n\r\n"))[0] == 400
+    assert 0 < process.log.read_text().count("Invalid HTTP request") <= 10
+
+
+def test_a_client_that_falls_silent_or_trickles_is_dropped(strict, dial):
+    silent, header, body = dial(strict), dial(strict, b"GET /"), dial(strict, head("videos", 999))
+    with suppress(ConnectionError):
+        for _ in range(15):  # Never silent for as long as the limit.
+            time.sleep(0.1)
+            body.sendall(b" ")
+            header.sendall(b"a")
+        pytest.fail("The header may trickle.")
+    assert reply(body)[0] == 408 and silent.recv(1) == b""
+
+
+def test_a_slow_upload_and_a_long_wait_are_not_idle(strict, dial):
+    waiting = dial(strict, head("videos/sync", 999) + padded(ENDLESS, 999))
+    upload, content = dial(strict, head("videos/sync", 5 * 2**15)), padded(SMALL, 5 * 2**15)
+    for start in range(0, len(content), 2**15):
+        time.sleep(0.3)
+        upload.sendall(content[start : start + 2**15])
+    waiting.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        waiting.recv(1)
+    waiting.close()
+    assert reply(upload)[0] == 200
+
+
+def test_a_reply_that_nobody_reads_is_dropped(strict, dial):
+    id = strict.http.post("/v1/videos", json=SMALL).json()["id"]
+    eventually(lambda: strict.http.get(f"/v1/videos/{id}").json()["completed_at"])
+    (strict.folder / id / "video.mp4").write_bytes(bytes(32 * MIB))
+    connection = dial(strict, f"GET /v1/videos/{id}/content HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+    time.sleep(2.5)
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        reply(connection)
+
+
+def test_robots_leave_half_of_the_connections_to_others(strict):
+    with ExitStack() as stack:
+        robots = [stack.enter_context(connect(strict.url.replace("http", "ws"))) for _ in range(4)]
+        with pytest.raises(InvalidStatus, match="429"):
+            connect(strict.url.replace("http", "ws"))
+        time.sleep(1.2)  # A robot may rest for longer than the limit.
+        robots[0].send(msgpack.packb({"endpoint": "reset"}))
+        assert b"reset successful" in [robots[0].recv() for _ in range(2)][1]
+
+
+def test_the_servers_own_trouble_is_not_the_clients_fault_and_shows_no_path(checkpoints, tmp_path, monkeypatch, caplog):
+    def no_files(*_, **__):
+        raise FileNotFoundError("No such file or directory")  # What safetensors says for any file that it cannot open.
+
+    def too_many(path, *_, **__):
+        raise OSError(24, "Too many open files", str(path))
+
+    with serving(model := checkpoints() / "fp8", tmp_path) as server:
+        monkeypatch.setattr("cosmos3.checkpoint.shards.safe_open", no_files)
+        for route, body in (("videos/sync", SMALL), ("chat/completions", CHAT)):
+            error = server.http.post(f"/v1/{route}", json=body).json()["error"]
+            assert error["code"] == 500 and not re.search("/|damaged", error["message"]), error
+        assert str(model) in caplog.text
+        monkeypatch.setattr("PIL.Image.open", too_many)
+        picture = {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(png()).decode()}"}}
+        response = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": [picture]}]})
+        error = response.json()["error"]
+        assert error["code"] == 503 and "open files" in error["message"] and "/" not in error["message"]
