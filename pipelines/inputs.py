@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import read_adapters
 from cosmos3.errors import InputError, warn
-from cosmos3.media.pixels import Frame, frame_size
+from cosmos3.media.pixels import Frame, cover, frame_size, stretch, to_bytes
 from cosmos3.media.read import MAX_HELD_PIXELS, read_image, read_video
 from cosmos3.media.sound import read_sound
 from cosmos3.model.streams import FRAMES_PER_LATENT
@@ -60,11 +62,13 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
         request, inputs = _read_episode(request, inputs)
     elif (path := request.vision_path) is not None:
         if media_kind(path) == "image":
-            inputs = replace(inputs, frames=[read_image(path)])
+            inputs = replace(inputs, frames=[_shrunk(request, read_image(path))])
         else:
             keep = request.condition_video_keep if request.mode == "video2video" else "first"
             fps = request.fps if request.resample_video and request.played_paths else None
-            inputs = replace(inputs, frames=list(read_video(path, frames_needed(request), keep, fps)))
+            inputs = replace(
+                inputs, frames=list(read_video(path, frames_needed(request), keep, fps, partial(_shrunk, request)))
+            )
     if request.sound_path is not None:
         assert checkpoint.sound is not None
         rate, channels = checkpoint.sound.sampling_rate, checkpoint.sound.dec_out_channels
@@ -83,6 +87,18 @@ def frames_needed(request: Request) -> int:
     if request.mode == "inverse_dynamics":
         return request.chunk_frames
     return FRAMES_PER_LATENT * max(request.condition_frame_indexes_vision, default=0) + 1
+
+
+def _shrunk(request: Request, frame: Image.Image) -> Image.Image:
+    """A large frame as its mode will fit it, so that a waiting job holds little. Fitting it again changes nothing."""
+    if (
+        not request.mode.endswith("2video")
+        or request.height is None
+        or math.prod(frame.size) < 4 * math.prod(request.size)
+    ):
+        return frame
+    fit = stretch if request.mode == "video2video" and request.video_fit == "stretch" else cover
+    return Image.fromarray(to_bytes((fit([frame], *request.size) + 1) / 2)[0])
 
 
 def _read_episode(request: Request, inputs: Inputs) -> tuple[Request, Inputs]:

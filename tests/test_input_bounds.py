@@ -25,7 +25,7 @@ from cosmos3.batch.samples import load_samples
 from cosmos3.engine.text import pictures
 from cosmos3.errors import InputError
 from cosmos3.media import colour, read
-from cosmos3.media.pixels import cover
+from cosmos3.media.pixels import cover, stretch
 from cosmos3.request import documents
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak of memory from /proc.")
@@ -187,6 +187,15 @@ def test_a_chats_video_is_shrunk_as_it_is_read(tmp_path, monkeypatch):
     assert [frame.size for frame in shrunk.frames] == [(48, 32)] * 4 and shrunk.seconds == whole.seconds
     for small, large in zip(shrunk.frames, whole.frames, strict=True):
         assert np.abs(np.array(small, float) - np.array(large.reduce(2))).mean() < 3
+
+
+@pytest.mark.parametrize(("video_fit", "fit"), [("crop", cover), ("stretch", stretch)])
+def test_a_waiting_job_holds_its_frames_at_the_canvas_size(checkpoints, tmp_path, video_fit, fit):
+    (path := tmp_path / "a.mp4").write_bytes(mp4(5, (150, 90)))
+    rig = Rig(load_model(checkpoints() / "dense"))
+    held = rig.tasks[rig.media(vision_path=str(path), video_fit=video_fit, num_frames=9)].job.inputs.frames
+    assert {frame.size for frame in held} == {(32, 32)}
+    assert torch.equal(fit(held, 32, 32), fit(read.read_video(str(path), len(held)), 32, 32))
 
 
 def test_no_filter_graph_waits_for_the_garbage_collector(tmp_path):

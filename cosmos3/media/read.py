@@ -4,7 +4,7 @@ import math
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
@@ -47,11 +47,17 @@ def read_image(location: str) -> Image.Image:
             return as_viewed(image, location, in_place=True)
 
 
-def read_video(location: str, count: int, keep: str = "first", fps: float | None = None) -> list[Image.Image]:
-    """The first or last `count` frames. If there are fewer, the caller makes up the rest by repeating the last."""
+def read_video(
+    location: str,
+    count: int,
+    keep: str = "first",
+    fps: float | None = None,
+    fit: Callable[[Image.Image], Image.Image] = lambda image: image,
+) -> list[Image.Image]:
+    """The first or last `count` frames, each through `fit`. If there are fewer, the caller repeats the last."""
     images = []
     for image in video_frames(location, slice(count) if keep == "first" else slice(-count, None), fps):
-        images.append(image)
+        images.append(fit(image))
         if len(images) * image.width * image.height > MAX_HELD_PIXELS:
             raise InputError(
                 f"{location}: {len(images)} frames of {image.width}x{image.height} are over the limit of "
