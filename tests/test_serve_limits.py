@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -26,8 +27,10 @@ from hypothesis import strategies as st
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from cosmos3 import InputError
 from cosmos3.api.engine import start_engine
 from cosmos3.api.loader import Loader
+from cosmos3.checkpoint.shards import WEIGHTS_FILE, open_safetensors
 from cosmos3.engine.local import Capacity
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve import rendering
@@ -263,6 +266,14 @@ def test_robots_leave_half_of_the_connections_to_others(strict):
         time.sleep(1.2)  # A robot may rest for longer than the limit.
         robots[0].send(msgpack.packb({"endpoint": "reset"}))
         assert b"reset successful" in [robots[0].recv() for _ in range(2)][1]
+
+
+def test_an_exhausted_file_limit_is_not_called_damage(checkpoints):
+    path, limit = checkpoints() / "fp8" / "transformer" / WEIGHTS_FILE, resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(InputError, match="Too many open files"), ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limit)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limit[1]))
+        stack.enter_context(open_safetensors(path))
 
 
 def test_the_servers_own_trouble_is_not_the_clients_fault_and_shows_no_path(checkpoints, tmp_path, monkeypatch, caplog):

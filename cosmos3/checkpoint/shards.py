@@ -84,6 +84,10 @@ def open_safetensors(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise InputError(f"{path}: is missing. Download the checkpoint again; only safetensors weights are read.")
     try:
+        path.open("rb").close()  # safetensors calls any file that it cannot open missing, whatever the reason.
+    except OSError as error:
+        raise InputError(f"{path}: cannot be opened ({error.strerror}). Check its mode and `ulimit -n`.") from None
+    try:
         with safe_open(path, "pt") as file:
             yield file
     except (SafetensorError, OSError) as error:

@@ -60,7 +60,7 @@ def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: S
     app.include_router(robot_routes(service))
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, partial(_respond, service))
-    app.add_middleware(Admission, settings=settings, jobs=lambda: len(jobs._live))
+    app.add_middleware(Admission, settings=settings, jobs=jobs.unfinished)
     app.add_middleware(Guard, settings=settings)
     app.add_middleware(Timed, registry=registry)
     return app

@@ -41,6 +41,9 @@ class Jobs:
         self._last_attempts: list[asyncio.Task[None]] = []
         self._counted: set[str] = set()  # Jobs whose `crashes` hold one in advance.
 
+    def unfinished(self) -> int:
+        return len(self._live)
+
     async def create(self, fields: dict[str, Any], rendering: Rendering, folder: Path) -> dict[str, Any]:
         if not all(task.done() for task in self._last_attempts):
             raise Overloaded("The server is running a job alone, as it may have caused a crash. Try again later.")

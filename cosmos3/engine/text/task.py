@@ -1,6 +1,7 @@
 """A text job as it runs: the prompt in chunks, once, and then one token of each choice in every step."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -35,6 +36,7 @@ class TextTask(Task):
         if isinstance(given, Conversation) and sampling.json_schema is not None:
             given = without_thinking(given)
         self.prompt = self.language.read(given, cache.capacity)
+        self.job = replace(job, prompt="")  # Its pictures are at their full size.
         self.length = len(self.prompt.tokens)
         self.limit = self._limit()
         if max(sampling.logit_bias, default=0) >= model.config.vocab_size:
