@@ -276,6 +276,22 @@ def test_an_exhausted_file_limit_is_not_called_damage(checkpoints):
         stack.enter_context(open_safetensors(path))
 
 
+def test_a_job_outlives_a_full_temporary_folder(process):
+    """No file may grow, so the disk is full for the encoder and for uploads too."""
+    id = process.http.post("/v1/videos", json=SMALL | {"num_inference_steps": 100}).json()["id"]
+    limit = process.child.rlimit(psutil.RLIMIT_FSIZE)
+    process.child.rlimit(psutil.RLIMIT_FSIZE, (0, limit[1]))
+    try:
+        eventually(lambda: "requests_failed_total 1.0" in process.http.get("/metrics").text)
+        for files in (None, {"input_reference": png()}):
+            error = process.http.post("/v1/videos/sync", data=SMALL, files=files).json()["error"]
+            assert error["code"] == 507 and "/" not in error["message"]
+    finally:
+        process.child.rlimit(psutil.RLIMIT_FSIZE, limit)
+    job = eventually(lambda: (view := process.http.get(f"/v1/videos/{id}").json())["completed_at"] and view)
+    assert job["status"] == "completed"
+
+
 def test_the_servers_own_trouble_is_not_the_clients_fault_and_shows_no_path(checkpoints, tmp_path, monkeypatch, caplog):
     def no_files(*_, **__):
         raise FileNotFoundError("No such file or directory")  # What safetensors says for any file that it cannot open.

@@ -16,6 +16,8 @@ from cosmos3.request.sources import FIELDS
 SOURCE = "request"  # What the layers below call it, at the start of their messages.
 RETRY_SECONDS = 2
 TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+SHORTAGES = {errno.EMFILE: (503, "The server has too many open files.")}
+SHORTAGES |= dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (507, "The server's disk is full."))
 # Fields that have another name over HTTP.
 HTTP_NAMES = {
     "vision_path": "input_reference",
@@ -39,10 +41,9 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
-        if os.strerror(errno.EMFILE) in str(error):  # By its text, as readers of files report it as the file's fault.
-            return cls(503, "The server has too many open files. Try again later.")
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return cls(507, f"The server cannot write to its disk ({error.strerror}). Try again later.")
+        for code, (status, message) in SHORTAGES.items():  # By its text, as other errors wrap it and blame the file.
+            if os.strerror(code) in str(error) and getattr(error, "status", None) != status:
+                return cls(status, f"{message} Try again later.")
         if isinstance(error, ApiError):
             return error
         message = str(error).removeprefix(f"{SOURCE}: ")

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,12 +22,13 @@ from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sources import ConfigSource, media_kind, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
-from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
+from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, ApiError, bad
 from cosmos3.serve.fields import translate
 from cosmos3.serve.media import Uploads
 from cosmos3.serve.service import Run, Service
 from cosmos3.serve.settings import Limits
 
+ROOM_SECONDS, ROOM_BYTES = 600, 2**24
 LENGTH_AND_SIZE = ("num_frames", "height", "width")
 # The defaults that have changed since their version 1, which stored jobs may have: for all modes, and for actions.
 FIRST_DEFAULTS = {"prompt_format": "framework", "negative_metadata_mode": "none"}
@@ -63,15 +66,36 @@ class Rendering:
                 self.job = replace(self.job, timeout=self.job.timeout - (time.monotonic() - started))
             await self.place(self.job, patiently=True)
         with self.uploads.hidden(self.warnings):
-            outputs = await self.run.finish(on_progress)
+            outputs = await self._outputs(on_progress)
             self.warnings += [warning for ended in self.run.ended.values() for warning in ended.warnings]
         if self.wants_guardrails and not outputs[0].record["run"]["guardrails"]:
             self.warnings.append("guardrails has no effect: this server runs without them.")
         return outputs
 
+    async def _outputs(self, on_progress: Callable[[Progress], None] | None) -> list[Media]:
+        """An MP4 is encoded in the temporary folder. If that was full, a job runs once more when there is room."""
+        assert self.run is not None
+        try:
+            return await self.run.finish(on_progress)
+        except ApiError as error:
+            if error.status != 507 or self.job.timeout is not None or not await _room_returns():
+                raise
+        await self.place(self.job, patiently=True)
+        return await self.run.finish(on_progress)
+
     def cancel(self) -> None:
         if self.run is not None:
             self.run.cancel()
+
+
+async def _room_returns() -> bool:
+    for _ in range(ROOM_SECONDS):
+        with suppress(OSError), tempfile.TemporaryFile() as file:
+            file.write(bytes(ROOM_BYTES))
+            file.flush()
+            return True
+        await asyncio.sleep(1)
+    return False
 
 
 async def receive(
