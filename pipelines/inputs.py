@@ -62,7 +62,7 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
         request, inputs = _read_episode(request, inputs)
     elif (path := request.vision_path) is not None:
         if media_kind(path) == "image":
-            inputs = replace(inputs, frames=[_shrunk(request, read_image(path))])
+            inputs = replace(inputs, frames=[read_image(path, partial(_shrunk, request))])
         else:
             keep = request.condition_video_keep if request.mode == "video2video" else "first"
             fps = request.fps if request.resample_video and request.played_paths else None

@@ -36,7 +36,7 @@ class Timing:
     shown: list[int]  # At each tick of that rate, the index of the stored frame that a player would show.
 
 
-def read_image(location: str) -> Image.Image:
+def read_image(location: str, fit: Callable[[Image.Image], Image.Image] = lambda image: image) -> Image.Image:
     with _picture(location) as image:
         if is_animation(image) or (image.format == "TIFF" and getattr(image, "is_animated", False)):
             warn(f"{location}: holds several frames, but is read as an image, so only the first is used.")
@@ -44,7 +44,7 @@ def read_image(location: str) -> Image.Image:
         if tags.get("color_primaries") in WIDE_PRIMARIES and not image.info.get("icc_profile"):
             warn(f"{location}: has wide-gamut or HDR colours, which will look washed out. Export it as sRGB.")
         with _decoding_large if image.width * image.height > LARGE_PIXELS else nullcontext():
-            return as_viewed(image, location, in_place=True)
+            return fit(as_viewed(image, location, in_place=True))  # Under the lock, so only one is held at full size.
 
 
 def read_video(
