@@ -83,7 +83,8 @@ def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: to
 
 def _describe_ranks(workers: WorkerGroup, source: Source) -> list[dict[str, str]]:
     gpu = torch.cuda.get_device_name(workers.device) if workers.device.type == "cuda" else "cpu"
-    return workers.hosts.collect({"device": gpu, f"checkpoint in {source.root}": source.commit})
+    commit = replace(source).commit  # Of this rank's own files: `source` came with rank 0's.
+    return workers.hosts.collect({"device": gpu, f"checkpoint in {source.root}": commit})
 
 
 def _require_alike(ranks: Sequence[dict[str, str]]) -> None:
