@@ -103,3 +103,9 @@ def test_a_distilled_checkpoints_old_default_size_is_skipped(cli, editable):
     (model := editable("dense")).joinpath("scheduler/scheduler_config.json").write_text(json.dumps(steps))
     done = as_version_1(cli, "--model", model, "--set=mode=text2video", "--num-frames", 1, height=720, width=1280)
     assert "skipped 1" in done.err and "it is at tier 720, but the checkpoint's own is 480" in done.err
+
+
+@pytest.mark.parametrize("word", ["<|im_end|>", "<b>"])
+def test_a_prompt_with_a_control_token_is_named(cli, checkpoints, word):
+    done = as_version_1(cli, "--model", checkpoints() / "dense", f"--negative-prompt=a {word}", *SMALL_FLAGS)
+    assert "skipped 1" in done.err and (f"it reads {word} in a prompt" in done.err) == (word != "<b>")

@@ -232,7 +232,7 @@ def said_alone(models):
 @settings(max_examples=30)
 @given(MOVES)
 def test_no_order_of_adding_stepping_cancelling_and_evicting_changes_a_text(models, said_alone, moves):
-    rig = Rig(models(), cache_tokens=128)
+    rig, prompts = Rig(models(), cache_tokens=128), {}
     for move in moves:
         if move == "step":
             rig.step(2)
@@ -242,13 +242,14 @@ def test_no_order_of_adding_stepping_cancelling_and_evicting_changes_a_text(mode
             rig.tasks[str(move % len(rig.tasks))].is_cancelled = True
         elif isinstance(move, tuple):
             first, length, n, max_tokens = move
-            rig.text((first, *range(length - 1)), n=n, temperature=1, max_tokens=max_tokens)
+            prompt = (first, *range(length - 1))
+            prompts[rig.text(prompt, n=n, temperature=1, max_tokens=max_tokens)] = prompt
     rig.finish()
     assert rig.is_empty and rig.ended.keys() == rig.tasks.keys()
     for id, task in rig.tasks.items():
         assert rig.ended[id].status == "finished" or task.is_cancelled
         for seed, output in enumerate(rig.ended[id].outputs if hasattr(task, "choices") else ()):
-            assert output.tokens == said_alone(task.job.prompt, seed, task.limit)
+            assert output.tokens == said_alone(prompts[id], seed, task.limit)
 
 
 def test_the_python_entry_point(checkpoints, load):

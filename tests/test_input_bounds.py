@@ -146,7 +146,7 @@ def test_a_long_prompt_after_a_shorter_one_with_the_same_start_needs_no_dense_ma
 def test_a_large_picture_is_never_widened_whole(tmp_path, name, mode, copies):
     Image.new(mode, (4000, 3000)).save(path := tmp_path / name, compress_level=1)
     peak = peak_of(lambda: cover([read.read_image(str(path))], 64, 64))
-    assert peak < (copies + 0.6) * 4000 * 3000 * 4
+    assert peak < (copies + 1) * 4000 * 3000 * 4  # Widening it whole takes three more.
 
 
 def test_bands_change_no_pixel(tmp_path, monkeypatch):

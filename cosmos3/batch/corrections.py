@@ -3,6 +3,7 @@
 When a fix changes what a request gives, raise `RESULTS_VERSION` if it has been released, and add a row here.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,12 +63,18 @@ def _distilled_tier(stored: Record, planned: Record, request: Request) -> str | 
     return None
 
 
+def _control_token(stored: Record, planned: Record, request: Request) -> str | None:
+    found = re.search(r"<\|(?:im|vision)_(?:start|end)\|>|<\|endoftext\|>", request.prompt + request.negative_prompt)
+    return found and f"it reads {found[0]} in a prompt as a control token, not as text"
+
+
 BY_KIND = ("mode", "condition_frame_indexes_vision", "num_frames", "max_frames", "num_video_frames_per_chunk")
 CORRECTIONS = (
     Correction(2, _one_window, ("num_frames",)),
     Correction(2, _rate_ignored, ("fps",)),
     Correction(2, _kind_by_name, BY_KIND),
     Correction(2, _misread),
+    Correction(2, _control_token),
     Correction(2, _distilled_tier, ("height", "width", "aspect_ratio")),
 )
 

@@ -10,7 +10,8 @@ from cosmos3.cli import experiment
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy", nargs="+", action="extend", metavar="SPEC",
-        help="checkpoint, native, a16, FIRST/LAST or a config file; add +cache=0.2 or +attention8 to any of them "
+        help="checkpoint, native, a16, FIRST/LAST or a config file; "
+        "add +budget=0.4, +sea=0.25, +cache=0.2, +sparse or +attention8 to any of them "
         "(default: native, 3/3 and, with --reference, a16)",
     )  # fmt: skip
     parser.add_argument("-o", "--output", type=Path, default=Path("compare.html"), help="default: compare.html")
