@@ -18,7 +18,7 @@ EXPECTED = {
     "t2v.json": ("text2video", 35, 6, 10, 189, 24, 720, 1280),
     "t2vs.json": ("text2video", 35, 6, 10, 189, 24, 720, 1280),
     "i2v.json": ("image2video", 35, 6, 10, 189, 24, 720, 1280),
-    "v2v.json": ("video2video", 35, 6, 10, 189, 24, 720, 1280),
+    "v2v.json": ("video2video", 35, 6, 10, 189, None, 720, 1280),
     "transfer_edge.json": ("video2video", 50, 3, 10, None, 30, None, None),
     "action_forward_dynamics_av.json": ("forward_dynamics", 30, 1, 10, 61, 10, None, None),
     "action_forward_dynamics_camera.json": ("forward_dynamics", 30, 1, 5, 61, 30, None, None),

@@ -42,7 +42,7 @@ def server(tmp_path_factory, model):
 
     def command(port):
         where = [f"--model-repository={folder / 'models'}", f"--backend-directory={TRITON / 'backends'}"]
-        entry_points = [
+        listeners = [
             "--http-address=127.0.0.1",
             f"--http-port={port}",
             "--allow-grpc=false",
@@ -51,7 +51,7 @@ def server(tmp_path_factory, model):
         return [
             TRITON / "bin/tritonserver",
             *where,
-            *entry_points,
+            *listeners,
             "--disable-auto-complete-config",
         ]  # It would import twice.
 
