@@ -18,6 +18,9 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps openpi-client  # It would hold numpy below 2.
+# tests/sglang_oracle.py only reads Python files from it, so one platform's wheel serves all.
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_34_x86_64 --python-version 3.11 \
+		--dest $(VENV)/oracles sglang==1.0.1
 	touch $@
 
 demo: $(VENV)/.installed
