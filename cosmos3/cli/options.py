@@ -53,7 +53,7 @@ def add_parallel(parser: argparse.ArgumentParser) -> None:
 def add_inputs(parser: argparse.ArgumentParser, required: bool = False) -> None:
     parser.add_argument(
         "-i", "--input", nargs="+", action="extend", default=[], required=required, metavar="FILE",
-        help="sample files: JSON, JSON Lines or YAML; globs expand",
+        help="sample files: JSON, JSON Lines, YAML, TOML, CSV, TSV or Parquet; globs expand",
     )  # fmt: skip
 
 

@@ -22,14 +22,13 @@ from cosmos3.request.documents import (
     read_text,
 )
 from cosmos3.request.reasoning import split_reasoning
-from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source, stack
+from cosmos3.request.sources import FLAG_NAMES, PATH_FIELDS, ConfigSource, parse_source, stack
+from cosmos3.request.tables import TABLE_SUFFIXES, table_rows
 
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
-SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml")
-# The flags' names. Not for `parse_source`, as over HTTP they would name the server's files.
-FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "vision_path")
-FLAG_NAMES["steps"] = "num_inference_steps"
+SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", *TABLE_SUFFIXES)
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
 
 
@@ -54,20 +53,16 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
     """A function for each sample of a file, so that one bad line does not hide the next."""
     if path.suffix.lower() not in SAMPLE_SUFFIXES:
         fix = f"Name the files in it, as in '{path}/*.json'" if path.is_dir() else "Rename it"
+        fix = "Save the sheet as CSV UTF-8" if path.suffix.lower() in WORKBOOK_SUFFIXES else fix
         raise InputError(f"{path}: a sample file's name must end in one of {', '.join(SAMPLE_SUFFIXES)}. {fix}.")
-    if path.suffix.lower() != ".jsonl":
+    if path.suffix.lower() not in (".jsonl", *TABLE_SUFFIXES):
         return [lambda: _sample(read_document(path), str(path), path.stem, path)]
-    if (text := read_text(path)).count("\n") > MAX_VALUES:
-        raise InputError(f"{path}: has more than {MAX_VALUES:,} lines. Split it.")
-    lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines or lines[0][1].strip() in ("[", "{"):
-        problem = "is one JSON value over many lines" if lines else "holds no sample"
-        raise InputError(f"{path}: {problem}. Write one JSON object on each line.")
 
-    def read(source: str, line: str, index: int) -> Sample:
-        return _sample(parse_json(line, source), source, f"{path.stem}_{index}", path)
+    def read(source: str, document: Callable[[], Any], index: int) -> Sample:
+        return _sample(document(), source, f"{path.stem}_{index}", path)
 
-    return [partial(read, source, line, index) for index, (source, line) in enumerate(lines)]
+    rows = table_rows(path) if path.suffix.lower() in TABLE_SUFFIXES else _json_lines(path)
+    return [partial(read, source, document, index) for index, (source, document) in enumerate(rows)]
 
 
 def read_config(path: Path) -> ConfigSource:
@@ -114,6 +109,16 @@ def without_version(fields: dict[str, Any], source: str) -> dict[str, Any]:
             f"{source}: format_version is {version!r}, but this release reads {FORMAT_VERSION}. Upgrade cosmos3."
         )
     return {key: value for key, value in fields.items() if key != "format_version"}
+
+
+def _json_lines(path: Path) -> list[tuple[str, Callable[[], Any]]]:
+    if (text := read_text(path)).count("\n") > MAX_VALUES:
+        raise InputError(f"{path}: has more than {MAX_VALUES:,} lines. Split it.")
+    lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines or lines[0][1].strip() in ("[", "{"):
+        problem = "is one JSON value over many lines" if lines else "holds no sample"
+        raise InputError(f"{path}: {problem}. Write one JSON object on each line.")
+    return [(source, partial(parse_json, line, source)) for source, line in lines]
 
 
 def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample:

@@ -18,17 +18,17 @@ TEXT_FIELDS = (
 def split_reasoning(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields for `parse_source`, and those that `tools.reasoning` checks."""
     modes = [key for key in ("mode", "model_mode") if str(given.get(key)).strip().lower() == REASONER]
-    aside = {key: value for key, value in given.items() if key != REASONER and _is_reasoning(key)}
+    aside = {key: value for key, value in given.items() if key != REASONER and is_reasoning(key)}
     rest = {key: value for key, value in given.items() if key not in (*modes, *aside)}
     return rest, {key: value for key, value in aside.items() if value is not None} | ({REASONER: True} if modes else {})
 
 
 def reasoning_of(config: ConfigSource) -> dict[str, Any]:
-    return {name: value for name, value in config.fields.items() if _is_reasoning(name)}
+    return {name: value for name, value in config.fields.items() if is_reasoning(name)}
 
 
 def without_reasoning(config: ConfigSource) -> ConfigSource:
-    return replace(config, fields={name: value for name, value in config.fields.items() if not _is_reasoning(name)})
+    return replace(config, fields={name: value for name, value in config.fields.items() if not is_reasoning(name)})
 
 
 def refuse_reasoning(config: ConfigSource) -> ConfigSource:
@@ -40,5 +40,5 @@ def refuse_reasoning(config: ConfigSource) -> ConfigSource:
     return without_reasoning(config)
 
 
-def _is_reasoning(name: object) -> bool:
+def is_reasoning(name: object) -> bool:
     return name in (REASONER, UPSAMPLING, *TEXT_FIELDS) or str(name).startswith(UPSAMPLER_PREFIX)

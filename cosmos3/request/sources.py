@@ -26,6 +26,9 @@ FRAMEWORK_NAMES = {
     "guidance": "guidance_scale",
     "shift": "flow_shift",
 }
+# The flags' names. Not for `parse_source`, as over HTTP they would name the server's files.
+FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "vision_path")
+FLAG_NAMES["steps"] = "num_inference_steps"
 PATH_FIELDS = (*MEDIA_FIELDS, "prompt_path", "negative_prompt_file", "defaults_file")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".apng")
@@ -120,6 +123,12 @@ def stack(configs: Iterable[ConfigSource], source: str) -> ConfigSource:
             fields[name] = fields[name].model_copy(update=value.model_dump(exclude_unset=True)) if is_amended else value
         sources |= config.sources
     return ConfigSource(source, fields, sources)
+
+
+def json_types(name: str) -> frozenset[str]:
+    """What a field takes, in JSON Schema's words."""
+    schema = _adapter(name).json_schema()
+    return frozenset(option.get("type", "object") for option in schema.get("anyOf", [schema]))
 
 
 def _located(location: str, folder: Path) -> str:

@@ -1,0 +1,119 @@
+"""From a cell's text to a value. A field's own type says how to read it, so a prompt such as `1,5` stays text."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from cosmos3.errors import InputError
+from cosmos3.request.documents import parse_yaml
+from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, json_types
+from cosmos3.request.tables.columns import LABEL, Table, column_name
+
+MISSING = ("na", "n/a", "nan", "null", "none", "<na>", "\\n", "-", "\u2013", "\u2014")  # Typed, or by R, pandas or SQL.
+FORMULA_ERROR = re.compile(r"#(N/A|NV|(REF|VALUE|NUM|NULL|SPILL|DIV/0|WERT|BEZUG|ERROR)!|NAME\?|#+)")
+TRUTH = dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"), True)
+TRUTH |= dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False)
+NUMBER = re.compile(
+    r"(?P<sign>[-+\u2212]?)"
+    r"(?P<whole>[1-9]\d{0,2}(?P<group>[.,'\u2019\s])\d{3}(?:(?P=group)\d{3}){0,7}|\d{0,40})"
+    r"(?:(?!(?P=group))(?P<mark>[.,])(?P<decimals>\d{1,40}))?(?P<exponent>[eE][-+]?\d{1,2})?\s?(?P<percent>%?)"
+)
+EITHER = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?P<sign>[.,])\d{3}")  # 1,234: decimals, or thousands.
+SAFE_INTEGER = 2**53
+
+
+@dataclass(frozen=True)
+class Numbers:
+    decimal_mark: str | None  # As far as the table shows it.
+
+    @classmethod
+    def of(cls, table: Table) -> "Numbers":
+        names = map(column_name, table.header)
+        numeric = [i for i, name in enumerate(names) if name.startswith(LABEL) or "number" in _types(name)]
+        cells = {cell for row in table.rows for i in numeric if isinstance(cell := row.cells[i], str)}
+        marks = {match["mark"] for cell in cells if (match := NUMBER.fullmatch(cell)) and match["mark"]}
+        if not marks and table.separator != ";":
+            return cls("." if table.separator in (",", None) or not any("," in cell for cell in cells) else None)
+        return cls(marks.pop() if len(marks) == 1 else None)
+
+    def read(self, text: str, kind: str | None = None) -> int | float | None:
+        """None if it is no number. `kind` is "integer" or "number", if the field says."""
+        if not (match := NUMBER.fullmatch(text)) or not (match["whole"] or match["decimals"]):
+            return None
+        whole, decimals = re.sub(r"\D", "", match["whole"]), match["decimals"] or ""
+        if (either := EITHER.fullmatch(text)) and self._is_decimal(either["sign"], text, kind):
+            whole, decimals = whole[:-3], whole[-3:]
+        if kind == "integer" and decimals and match["exponent"]:
+            raise ValueError("a spreadsheet has rounded it. Format the column as text, and enter it again.")
+        number = Decimal(f"{'-' * (match['sign'] not in '+')}{whole or 0}.{decimals}{match['exponent'] or ''}")
+        number = number / 100 if match["percent"] else number
+        is_whole = number == int(number) and (kind == "integer" or not (decimals or match["exponent"]))
+        return int(number) if is_whole else float(number)
+
+    def _is_decimal(self, sign: str, text: str, kind: str | None) -> bool:
+        if kind == "number":  # No such field goes past a thousand.
+            return True
+        if self.decimal_mark is not None:
+            return sign == self.decimal_mark
+        if kind == "integer" and not text.endswith("000"):
+            return False
+        plain = f"{text.replace(sign, '')}, or {text.replace(sign, '.')}0"
+        raise ValueError(f"{sign!r} could mark thousands or decimals. Write {plain}.")
+
+
+def field_value(name: str, numbers: Numbers, cell: Any) -> Any:
+    """None leaves the field unset. What this cannot read is left for the schema to refuse."""
+    if isinstance(cell, float) and cell.is_integer():  # pandas stores a column of whole numbers with gaps so.
+        cell = int(cell) if abs(cell) < SAFE_INTEGER else f"{cell:e}"
+    if not isinstance(cell, str):
+        return cell
+    if FORMULA_ERROR.fullmatch(cell):
+        raise ValueError("that is a formula's error. Mend the cell, or empty it.")
+    types = _types(name)
+    if cell.lower() in MISSING and name not in ("name", "negative_metadata_mode"):
+        return None
+    if "string" in types:
+        return re.sub(r"[.,]0+\Z", "", cell) if name in ("resolution", "image_size") else cell
+    if cell.lower() in TRUTH:
+        return TRUTH[cell.lower()]
+    if types & {"array", "object"} or cell.startswith(("[", "{")):
+        try:
+            return parse_yaml(cell, "it")
+        except InputError as error:
+            raise ValueError(str(error).removeprefix("it: ")) from None
+    number = numbers.read(cell.removeprefix("'"), "integer" if "integer" in types else "number")
+    return cell if number is None else number
+
+
+def label_reader(table: Table, index: int, numbers: Numbers) -> Callable[[Any], Any]:
+    """A column of labels has one type: true or false, or numbers, if every cell is; else text, exactly as written."""
+    if table.separator is None:
+        return lambda cell: cell
+    cells = {row.cells[index] for row in table.rows if not row.fault} - {""}
+    cells = {cell for cell in cells if cell.lower() not in MISSING} or cells
+    if all(cell.lower() in TRUTH for cell in cells):
+        return lambda cell: TRUTH.get(cell.lower())
+    if _are_quantities(cells):
+        return numbers.read
+    return lambda cell: cell
+
+
+def _are_quantities(cells: set[str]) -> bool:
+    """Codes only look like numbers: 007, +4930123, 12E3, versions 1.9 and 1.10, and ids that a float would round."""
+    matches = [match for cell in cells if (match := NUMBER.fullmatch(cell)) and (match["whole"] or match["decimals"])]
+    if len(matches) < len(cells) or any(re.match(r"0\d|\+|\d+[eE]\d|\d{16}|.*%", cell) for cell in cells):
+        return False
+    decimals = {match["decimals"] for match in matches if match["decimals"]}
+    return len(set(map(len, decimals))) < 2 or not any(len(digits) > 1 and digits[-1] == "0" for digits in decimals)
+
+
+@functools.cache
+def _types(name: str) -> frozenset[str]:
+    """Empty for the parts of a field, and for the reasoner's fields: their cells are read by their looks."""
+    if name.endswith("_path"):
+        return frozenset({"string"})
+    name = (FRAMEWORK_NAMES | FLAG_NAMES).get(name, name)
+    return json_types(name) if name in FIELDS else frozenset()
