@@ -9,7 +9,6 @@ from torch import Tensor
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import local_file
 from cosmos3.request.documents import as_mapping, parse_json, read_text
-from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.schema import Request
 
 STATISTICS = {
@@ -52,8 +51,7 @@ def read_actions(request: Request, in_memory: Tensor | None, widest: int) -> Ten
 
 
 def checked_rows(rows: Any, request: Request, source: str, count: int | None, widest: int) -> Tensor:
-    assert request.domain_name is not None
-    embodiment = EMBODIMENTS[request.domain_name]
+    embodiment = request.embodiment
     in_joints = embodiment.joint_width is not None and request.raw_action_dim == embodiment.joint_width
     layout = "the joint positions, then the gripper" if in_joints else embodiment.layout
     fix = f"Write {f'{count} ' if count else ''}rows, each of {layout}."
@@ -110,8 +108,7 @@ def _are_numbers(values: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _sign_of_raw_values(actions: Tensor, request: Request) -> str | None:
-    assert request.domain_name is not None
-    embodiment = EMBODIMENTS[request.domain_name]
+    embodiment = request.embodiment
     if embodiment.scaling == "raw":
         return None
     if (largest := float(actions.abs().max())) > LARGEST_NORMALISED:

@@ -249,7 +249,7 @@ def test_actions_that_json_cannot_hold_fail_their_job_alone(server):
         ({"colour": "red"}, "colour"),
         ({"extra_params": "{"}, "extra_params"),
         ({"extra": policy(first=-1)}, "cosmos3_mixed_precision"),
-        ({"extra": {"action_mode": "policy", "domain_id": 99}}, "domain_id"),
+        ({"extra": {"action_mode": "policy", "domain_id": 99}, "upload": ("a.png", png())}, "domain_id"),
         ({"extra": {"action_mode": "policy", "domain_name": "av"}}, "input_reference"),
         ({"extra": {"scheduler": {"_class_name": "DDIMScheduler"}}}, "scheduler"),
         ({"upload": ("a.png", b"\x89PNG and no more")}, "input_reference"),

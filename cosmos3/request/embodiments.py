@@ -1,6 +1,7 @@
 """The robots and vehicles whose actions the model knows."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 
 class Embodiment(NamedTuple):
@@ -9,6 +10,9 @@ class Embodiment(NamedTuple):
     layout: str
     scaling: Literal["quantile", "raw"] | None = None  # What the model was trained on, where NVIDIA says.
     joint_width: int | None = None  # Of the rows that its joint-space policies use.
+
+    def takes(self, width: int | None) -> bool:
+        return None in (width, self.width) or width in (self.width, self.joint_width)
 
 
 _POSE = "a pose (translation 3, rotation 6)"
@@ -43,3 +47,20 @@ EMBODIMENTS = {
     )
     for name in names.split()
 }
+
+
+def embodiment_of(name: str, domain_id: int | None) -> Embodiment:
+    """A name that is not in the table is the user's own robot."""
+    if name in EMBODIMENTS:
+        return EMBODIMENTS[name]
+    assert domain_id is not None
+    return Embodiment(domain_id, None, "raw_action_dim values")
+
+
+def named_domain(fields: Mapping[str, Any]) -> str | None:
+    """`domain_name`, or for a `domain_id` alone, the first embodiment that has it and fits `raw_action_dim`."""
+    if "domain_name" in fields or "domain_id" not in fields:
+        return fields.get("domain_name")
+    domain, width = fields["domain_id"], fields.get("raw_action_dim")
+    fitting = (name for name, known in EMBODIMENTS.items() if known.domain == domain and known.takes(width))
+    return next(fitting, f"domain_{domain}")

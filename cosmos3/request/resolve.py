@@ -6,6 +6,7 @@ from cosmos3.errors import warn
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY
 from cosmos3.quant.tuned import TUNED_KEY, TunedPolicy
 from cosmos3.request.defaults import SHIFT_BY_TIER, SUPER_SHIFT, EntryPoint, defaults_for
+from cosmos3.request.embodiments import named_domain
 from cosmos3.request.files import read_config, read_prompt
 from cosmos3.request.hints import HINTS
 from cosmos3.request.reasoning import refuse_reasoning
@@ -92,7 +93,7 @@ def _defaults(
     table.setdefault("use_system_prompt", model.use_system_prompt)
     configs = [ConfigSource("the defaults", table), model.defaults]
     trained_on = model.action_defaults.fields.get("domain_name")
-    if family == "action" and given.fields.get("domain_name", trained_on) == trained_on:
+    if family == "action" and named_domain(given.fields) in (None, trained_on):
         configs.append(model.action_defaults)
     if "defaults_file" in given.fields:  # In the framework it replaces the mode's defaults, these two included.
         tier = stack([*configs, given], given.source).fields.get("resolution", "480" if model.is_edge else "720")

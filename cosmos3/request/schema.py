@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import TunedPolicy, write_policy
+from cosmos3.request.embodiments import Embodiment, embodiment_of
 from cosmos3.request.hints import HINTS, BlurHint, EdgeHint, Hint
 from cosmos3.request.types import (
     MAX_FRAMES,
@@ -86,6 +87,7 @@ class Request(BaseModel):
     sound_path: Text | None = None
 
     domain_name: Annotated[Text, spelled()] | None = None
+    domain_id: Annotated[Integer, Field(ge=0)] | None = None  # Needed only for a robot of the user's own.
     action_path: Text | None = None
     actions: Rows | None = None
     action_state: Rows | None = None  # Given rows before the chunk; the last is the robot's state at the first frame.
@@ -135,6 +137,11 @@ class Request(BaseModel):
     def size(self) -> tuple[int, int]:
         assert self.height is not None and self.width is not None, "The size is known once the media is read."
         return self.height, self.width
+
+    @property
+    def embodiment(self) -> Embodiment:
+        assert self.domain_name is not None, "Only action modes have one."
+        return embodiment_of(self.domain_name, self.domain_id)
 
     @property
     def hints(self) -> dict[str, Hint]:

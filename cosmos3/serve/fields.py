@@ -9,7 +9,6 @@ from typing import Any
 from cosmos3.errors import warn
 from cosmos3.quant.tuned import POLICY_KEYS
 from cosmos3.request.deploy import RENAMED
-from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.hints import HINTS
 from cosmos3.request.reasoning import UPSAMPLING
 from cosmos3.request.sources import PATH_FIELDS
@@ -91,7 +90,7 @@ def translate(sent: Mapping[str, Any], uploads: Uploads) -> dict[str, Any]:
     _take_reference(fields, uploads)
     _take_controls(fields, uploads)
     _take_size(fields)
-    _take_domain(fields)
+    _take_image_size(fields)
     fields.setdefault("seed", uploads.settings.defaults.fields.get("seed", secrets.randbits(31)))
     return fields
 
@@ -136,11 +135,7 @@ def _take_size(fields: dict[str, Any]) -> None:
         fields["width"], fields["height"] = int(match[1]), int(match[2])
 
 
-def _take_domain(fields: dict[str, Any]) -> None:
-    if "domain_name" in fields or "domain_id" in fields:
-        if "resolution" in fields:  # For actions, vLLM-Omni takes it as another name of `image_size`.
-            fields.setdefault("image_size", fields.pop("resolution"))
-        if (number := fields.pop("domain_id", None)) is not None:
-            names = [name for name, embodiment in EMBODIMENTS.items() if str(embodiment.domain) == str(number)]
-            if not names or fields.setdefault("domain_name", names[0]) not in names:
-                raise bad("domain_id", f"is {number!r:.80}, which is no known domain, or not that of domain_name.")
+def _take_image_size(fields: dict[str, Any]) -> None:
+    """For actions, vLLM-Omni takes `resolution` as another name of `image_size`."""
+    if fields.keys() & {"domain_name", "domain_id"} and "resolution" in fields:
+        fields.setdefault("image_size", fields.pop("resolution"))

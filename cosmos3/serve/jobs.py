@@ -18,7 +18,7 @@ import numpy as np
 from cosmos3.engine.interface import EngineStopped, Media, Overloaded, Progress
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import atomic
-from cosmos3.request.embodiments import EMBODIMENTS
+from cosmos3.request.embodiments import embodiment_of
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.media import Uploads
 from cosmos3.serve.page import settings_of
@@ -239,6 +239,6 @@ def _result_view(media: Media, warnings: list[str]) -> dict[str, Any]:
             "dtype": str(media.action.dtype),
             "raw_action_dim": record["raw_action_dim"],
             "action_mode": record["mode"],
-            "domain_id": EMBODIMENTS[record["domain_name"]].domain,
+            "domain_id": embodiment_of(record["domain_name"], record["domain_id"]).domain,
         }
     return view

@@ -12,7 +12,6 @@ from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes.task import Frames, Task, given_clip
 from cosmos3.pipelines.prompts import action_texts
-from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
 
@@ -70,7 +69,7 @@ def _chunk(model: Model, request: Request, inputs: Inputs, frames: Sequence[Fram
 
 def _actions(model: Model, request: Request, inputs: Inputs) -> Stream:
     """The state's rows, if any, lie before the chunk: the last of them at the first frame."""
-    assert request.domain_name and request.action_chunk_size and request.raw_action_dim and model.config.action_dim
+    assert request.action_chunk_size and request.raw_action_dim and model.config.action_dim
     state = torch.tensor(request.action_state or ()).view(-1, request.raw_action_dim)
     known = state
     if request.mode == "forward_dynamics":
@@ -80,5 +79,5 @@ def _actions(model: Model, request: Request, inputs: Inputs) -> Stream:
         known = inputs.action_scale.normalise(known)
     latents = torch.zeros(len(state) + request.action_chunk_size, model.config.action_dim, device=model.device)
     latents[: len(known), : request.raw_action_dim] = known
-    clean, domain = tuple(range(len(known))), EMBODIMENTS[request.domain_name].domain
+    clean, domain = tuple(range(len(known))), request.embodiment.domain
     return Stream("action", latents, request.fps, clean, domain, request.raw_action_dim, first_step=1 - len(state))

@@ -22,7 +22,7 @@ from cosmos3.errors import InputError, collect_warnings
 from cosmos3.integrations.hosting import render, start_service, while_wanted
 from cosmos3.integrations.vllm_omni import ARCHITECTURE
 from cosmos3.integrations.vllm_omni.fields import sent_fields, wants_image
-from cosmos3.request.embodiments import EMBODIMENTS
+from cosmos3.request.embodiments import embodiment_of
 from cosmos3.request.sources import parse_source
 from cosmos3.request.types import MAX_FRAMES, MAX_SIDE, MAX_STEPS
 from cosmos3.runtime.placement import Placement
@@ -118,6 +118,6 @@ def _envelope(outputs: Sequence[Media], as_images: bool) -> dict[str, Any]:
         metadata["audio"] = {"sample_rate": record["run"]["sound_sampling_rate"]}
     if outputs[0].action is not None:
         payload["actions"] = actions = np.array([media.action for media in outputs])
-        domain = EMBODIMENTS[record["domain_name"]].domain
+        domain = embodiment_of(record["domain_name"], record["domain_id"]).domain
         metadata["actions"] = {"raw_action_dim": actions.shape[-1], "action_mode": record["mode"], "domain_id": domain}
     return {"payload": payload, "metadata": metadata}

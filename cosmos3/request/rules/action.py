@@ -2,7 +2,7 @@
 
 from cosmos3.errors import suggest, warn
 from cosmos3.request.documents import json_object
-from cosmos3.request.embodiments import EMBODIMENTS
+from cosmos3.request.embodiments import EMBODIMENTS, embodiment_of, named_domain
 from cosmos3.request.rules.pending import PendingRequest
 from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, round_up_frames
 from cosmos3.request.schema import Request
@@ -11,7 +11,7 @@ from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
 ACTION_FIELDS = (
     *("domain_name", "action_path", "actions", "action_state", "action_stats_path", "action_normalization"),
     *("action_chunk_size", "raw_action_dim", "image_size", "view_point", "view_description", "action_caption"),
-    "action_canvas",
+    *("action_canvas", "domain_id"),
 )
 TEMPLATES = ("duration_template", "resolution_template", "inverse_duration_template", "inverse_resolution_template")
 
@@ -95,16 +95,24 @@ def _resolve_canvas(pending: PendingRequest) -> None:
 
 
 def _resolve_embodiment(pending: PendingRequest) -> None:
-    model, name = pending.model, pending.fields.get("domain_name")
-    if name not in EMBODIMENTS:
-        choices = suggest(name, EMBODIMENTS)
-        raise pending.error("domain_name", f"is {name!r}, but {pending.mode} needs a known one. {choices}")
-    embodiment = EMBODIMENTS[name]
-    width = pending.fields.setdefault("raw_action_dim", embodiment.width)
-    if embodiment.width is not None and width not in (embodiment.width, embodiment.joint_width):
+    model, fields = pending.model, pending.fields
+    if (asked := named_domain(pending.given.fields)) in EMBODIMENTS:
+        pending.drop_defaults(["domain_id"])
+    name = fields["domain_name"] = asked or named_domain(fields)
+    if name is None or (name not in EMBODIMENTS and "domain_id" not in fields):
+        fix = f"{suggest(name, EMBODIMENTS)} For a robot of your own, set domain_id and raw_action_dim."
+        raise pending.error("domain_name", f"is {name!r}, but {pending.mode} needs a known one. {fix}")
+    embodiment = embodiment_of(name, fields.get("domain_id"))
+    if (domain := fields.get("domain_id", embodiment.domain)) != embodiment.domain:
+        fix = "Remove it, or give your robot a domain_name of its own."
+        raise pending.error("domain_id", f"is {domain}, but that of {name!r} is {embodiment.domain}. {fix}")
+    if "domain_id" in fields and 0 < model.action_domains <= domain:
+        raise pending.error("domain_id", f"is {domain}, but {model.name} has 0 to {model.action_domains - 1}. Use one.")
+    width = fields.setdefault("raw_action_dim", embodiment.width)
+    if not embodiment.takes(width):
         layout = f"{embodiment.width} values: {embodiment.layout}"
         raise pending.error("raw_action_dim", f"is {width}, but a row of {name!r} is {layout}. Remove it.")
-    if embodiment.domain >= model.action_domains or (width or 0) > model.action_dim:
+    if domain >= model.action_domains or (width or 0) > model.action_dim:
         head = f"action head of {width} columns" if width else "action head"
         raise pending.error("domain_name", f"is {name!r}, for which {model.name} has no {head}. Change either.")
     if width is None and pending.mode != "forward_dynamics":
