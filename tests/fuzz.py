@@ -7,6 +7,7 @@ python tests/fuzz.py --seed 1 --case 5731  # One finding again.
 import argparse
 import base64
 import copy
+import csv
 import faulthandler
 import io
 import itertools
@@ -124,12 +125,22 @@ def as_json(value):
     return json.dumps(value, default=repr, skipkeys=True)
 
 
+def as_table(value, separator):
+    columns = {}
+    for key, item in value.items():
+        columns |= {f"{key}.{part}": inner for part, inner in item.items()} if isinstance(item, dict) else {key: item}
+    cells = [item if isinstance(item, str) else as_json(item) for item in columns.values()]
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows([columns, cells])
+    return text.getvalue().encode(errors="replace").decode()
+
+
 WRITERS = {
     ".json": as_json,
     ".jsonl": lambda value: as_json(value) + "\n\n{}",
     ".yaml": partial(yaml.safe_dump, sort_keys=False),
     ".toml": lambda value: "\n".join(as_toml({key: item})[1:-1] for key, item in value.items()),
 }
+TABLE_WRITERS = {".csv": partial(as_table, separator=","), ".tsv": partial(as_table, separator=";")}
 
 
 class Fuzzer:
@@ -220,7 +231,7 @@ class Fuzzer:
         return data
 
     def written(self, name, value, suffixes=tuple(WRITERS)):
-        text = WRITERS[suffix := self.pick(suffixes)](value)
+        text = (WRITERS | TABLE_WRITERS)[suffix := self.pick(suffixes)](value)
         data = self.damaged(text.encode(self.pick(["utf-8"] * 9 + ["utf-8-sig", "utf-16", "utf-32"])), 0.25)
         (path := self.folder / "case" / f"{name}{suffix}").write_bytes(data)
         self.sent.append((path.name, data))
@@ -239,7 +250,8 @@ class Fuzzer:
         return sample
 
     def files(self):
-        args = ["--input", self.written("sample", self.changed(self.sample(), self.media_keys))]
+        sample = self.changed(self.sample(), self.media_keys)
+        args = ["--input", self.written("sample", sample, (*WRITERS, *TABLE_WRITERS))]
         if self.random.random() < 0.3:
             args += ["--config", self.written("config", self.changed(self.pick(self.configs), self.media_keys))]
         if self.random.random() < 0.1:
