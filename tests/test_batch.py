@@ -20,6 +20,7 @@ from helpers import MIXED, SMALL
 
 from cosmos3.api import engine
 from cosmos3.batch import encoding, planning
+from cosmos3.batch.index import CARD, INDEX
 from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.text.language import Language
 from cosmos3.errors import GenerationError
@@ -41,7 +42,9 @@ def write_batch(count, **fields):
 
 
 def files(folder="outputs"):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """Those of the samples."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in (INDEX, CARD))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def made(done):
@@ -62,7 +65,7 @@ def test_all_faults_of_all_files_are_listed_at_once(generate):
     Path("b.jsonl").write_text("\n".join([*map(json.dumps, lines), "{", *['{"seed": -1}'] * 60]))
     Path("c.yaml").write_text("a: [")
     done = generate("c.yaml", "absent.json")
-    assert (done.code, done.out, done.err.count("error: ")) == (2, "", 69)
+    assert (done.code, done.out, done.err.count("error: ")) == (2, "", 70)
     for fault in (
         "line 2: unknown field 'sede'",
         "line 2: fps is 'fast'",
@@ -74,6 +77,7 @@ def test_all_faults_of_all_files_are_listed_at_once(generate):
         "line 67: seed",
         "c.yaml: is not valid YAML",
         "absent.json: cannot be read",
+        "Pass --keep-going to go on with the 1 valid",
     ):
         assert fault in done.err
     assert list(files()) == ["taken/vision.mp4"]
@@ -182,7 +186,13 @@ def test_a_batch_that_moved_with_its_media_is_still_finished(generate, monkeypat
 def test_a_batch_killed_between_any_two_writes_ends_with_the_same_files(generate):
     def killed_at(fatal):
         real, count = Path.replace, itertools.count()
-        Path.replace = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(count) == fatal else real(*args)
+
+        def replace(scratch, path):
+            if path.name not in (INDEX, CARD) and next(count) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(scratch, path)
+
+        Path.replace = replace
         torch.set_num_threads(1)  # A forked process has lost the pool.
         generate()
 

@@ -36,7 +36,7 @@ def generate(cli, tmp_path):
 
 
 def files():
-    return {path: path.read_bytes() for path in Path("made").rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in Path("made").glob("*/*")}
 
 
 def warned(done):
@@ -46,7 +46,7 @@ def warned(done):
 
 def test_it_is_skipped_and_only_wrong_results_are_named(generate):
     before, done = files(), generate()
-    assert (done.code, done.out, files()) == (0, "", before) and f"skipped {COUNT} " in done.err
+    assert (done.code, done.out, files()) == (0, "", before) and f"skipped {COUNT}," in done.err
     assert warned(done) == WRONG
 
 

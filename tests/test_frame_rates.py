@@ -49,7 +49,7 @@ def pipe(checkpoints, load):
 @pytest.mark.parametrize("fps", [10, 36])
 def test_the_rate_is_kept_where_none_is_set(generate, video, use, fps):
     done = generate([USES[use](video(fps))], "-o", "out.mp4")
-    assert (done.code, done.err, json.loads(Path("out.json").read_text())["fps"]) == (0, "", fps)
+    assert (done.code, json.loads(Path("out.json").read_text())["fps"]) == (0, fps) and "warning" not in done.err
     with av.open("out.mp4") as container:
         assert container.duration / av.time_base == pytest.approx(9 / fps, abs=0.01)
 

@@ -158,7 +158,8 @@ def test_a_transfer_saves_its_control_and_its_record_reproduces_it(generate):
     assert read("outputs/a/sample_outputs.json")["outputs"][0]["files"] == ["vision.mp4", "control_depth.mp4"]
     assert np.abs(play("outputs/a/control_depth.mp4", 32, 32)[0] - control.astype(int)).mean() < 8
     done = generate("-i", "outputs/a/sample_args.json", "-o", "again.mp4", "--no-guardrails")
-    assert done.err == "" and Path("again.mp4").read_bytes() == Path("outputs/a/vision.mp4").read_bytes()
+    assert done.err.startswith("made 1,")
+    assert Path("again.mp4").read_bytes() == Path("outputs/a/vision.mp4").read_bytes()
     save_video("depth.mp4", control[:5])
     assert "made again" in generate(*sample).err and len(decode("outputs/a/vision.mp4")) == 5
 
@@ -189,7 +190,7 @@ def test_a_record_alone_reproduces_its_output(generate, cli, tmp_path, monkeypat
     assert generate("-i", sample, "--config", config, *QUICK, "--dtype", "bfloat16", "-o", "a.mp4").code == 0
     monkeypatch.chdir("in")
     done = cli("generate", "-i", "../a.json", "-o", "b.mp4", "--no-guardrails")
-    assert (done.code, done.err) == (0, "")
+    assert done.code == 0 and done.err.startswith("made 1,")
     assert Path("b.mp4").read_bytes() == Path("../a.mp4").read_bytes() and read("b.json") == read("../a.json")
     oracle.frames(1, 40, 40, phase=1)[0].save("first.png")
     assert "other input files" in cli("generate", "-i", "../a.json", "--dry-run").err

@@ -80,7 +80,8 @@ def test_blocked_prompts_are_refused_together_before_anything_runs(generate, pac
     Path("b.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
     done = generate("-i", "b.jsonl")
     assert done.code == 2 and not Path("outputs").exists()
-    assert done.err.splitlines()[1:] == [f"error: b_{i}: the guardrail blocked this prompt. Change it." for i in (1, 3)]
+    refusals = [f"error: b_{i}: the guardrail blocked this prompt. Change it." for i in (1, 3)]
+    assert done.err.splitlines()[1:-1] == refusals
 
 
 def test_reasoner_samples_are_checked_too(generate, package):

@@ -58,7 +58,7 @@ def test_a_file_is_labelled_as_planned_and_its_record_repeats_it(generate):
     write_sample(49, guidance_scale=2)
     (plan,) = generate("-i", "in.json", "--dry-run").lines
     done, again = generate("-i", "in.json", "-o", "one.mp4"), generate("-i", "one.json", "-o", "two.mp4")
-    assert (done.code, done.err, again.code, again.err) == (0, "", 0, "")
+    assert all(run.code == 0 and run.err.startswith("made 1,") for run in (done, again))
     for record in (plan, json.loads(Path("one.json").read_text())):
         assert (record["num_frames"], len(record["precision_trace"]), record["run"]["passes"]) == (49, 6, 12)
     assert np.shape(json.loads(Path("one.action.json").read_text())) == (48, 2) and len(decode("one.mp4")) == 49

@@ -35,7 +35,7 @@ def plan(cli, checkpoints):
 def test_a_deploy_file_gives_its_policy_and_defaults(plan):
     Path("deploy.yaml").write_text(DEPLOY)
     done = plan("--prompt", "a", "--negative-prompt", "b", "--config", "deploy.yaml", *SMALL_FLAGS)
-    assert (done.code, done.err) == (0, "")
+    assert done.code == 0 and "warning" not in done.err
     [record] = done.lines
     assert (
         record["cosmos3_mixed_precision"].items() >= {"first_steps": 1, "last_steps": 2, "reasoner": "native"}.items()
@@ -116,7 +116,8 @@ def test_a_missing_default_negative_prompt_is_named_once(plan, cli, checkpoints,
     ((root := editable()) / "assets").mkdir(exist_ok=True)
     (root / "assets" / "negative_prompt.json").write_text('{"style": "blurred"}')
     for model in (root, "tiny-world"):
-        assert cli("generate", "--model", model, "--dry-run", "-i", "a.jsonl").err == ""
+        done = cli("generate", "--model", model, "--dry-run", "-i", "a.jsonl", "-o", "elsewhere")
+        assert done.err.startswith("dry run:")
 
 
 @pytest.mark.parametrize(

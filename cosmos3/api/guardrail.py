@@ -57,12 +57,18 @@ class Guardrail:
 
     def screen(self, requests: Sequence[Request]) -> None:
         """Refuse all the blocked prompts of a batch at once. Those that pass are not checked again."""
-        self._check(requests)
-        self._cleared = {request.prompt for request in requests}
+        if refusals := self.refusals(requests):
+            raise InputError("\n".join(refusals.values()))
+
+    def refusals(self, requests: Sequence[Request]) -> dict[str, str]:
+        """As `screen`, but it returns the message for each blocked request, by name."""
+        refusals = self._refusals(requests)
+        self._cleared = {request.prompt for request in requests if request.name not in refusals}
+        return refusals
 
     def check_prompt(self, request: Request) -> None:
-        if request.prompt not in self._cleared:
-            self._check([request])
+        if request.prompt not in self._cleared and (refusals := self._refusals([request])):
+            raise InputError(refusals[request.name])
 
     def check_frames(self, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
         """The checker may blur faces. No frame is let out until all have passed."""
@@ -78,14 +84,14 @@ class Guardrail:
                 frames[part] = checked
         yield from (torch.from_numpy(frame[None]).permute(0, 3, 1, 2) / 255 for frame in frames)
 
-    def _check(self, requests: Sequence[Request]) -> None:
+    def _refusals(self, requests: Sequence[Request]) -> dict[str, str]:
         # NVIDIA's blocklist refuses an empty prompt, which modes that start from media may well have.
         if not self.is_on or not (prompts := dict.fromkeys(r.prompt for r in requests if r.prompt.strip())):
-            return
+            return {}
         with self._on_device():
             blocked = {prompt for prompt in prompts if not self._ask(self.checker.check_text_safety, prompt)}
-        if names := [request.name for request in requests if request.prompt in blocked]:
-            raise InputError("\n".join(f"{name}: the guardrail blocked this prompt. Change it." for name in names))
+        names = [request.name for request in requests if request.prompt in blocked]
+        return {name: f"{name}: the guardrail blocked this prompt. Change it." for name in names}
 
     def _ask(self, check: Callable[[Any], Any], subject: Any) -> Any:
         """A check that fails has passed nothing."""

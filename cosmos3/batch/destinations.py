@@ -19,6 +19,8 @@ from pydantic_core import to_jsonable_python
 from cosmos3.api.output import clip_of
 from cosmos3.batch.corrections import corrections_since
 from cosmos3.batch.planning import Plan
+from cosmos3.batch.replacements import Replacements
+from cosmos3.batch.results import RECORD, SUMMARY
 from cosmos3.engine.interface import Completion, Job, Media, MediaJob
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, atomic_group, check_writable
@@ -32,6 +34,7 @@ from cosmos3.request.schema import Request
 OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
 PREDICTS_ACTIONS = ("inverse_dynamics", "policy")
 CONTROL_FRAMES_AT_ONCE = 32
+REJECTED = "it was rejected"
 FileId = tuple[int, int]
 
 
@@ -51,7 +54,7 @@ class Destination:
             return cls(output, output.with_suffix(".json"))
         if not names_a_file(output):
             folder, suffix = output / request.name, ".jpg" if num_frames == 1 else ".mp4"
-            record, summary = folder / "sample_args.json", folder / "sample_outputs.json"
+            record, summary = folder / RECORD, folder / SUMMARY
             if plan.is_text:
                 return cls(folder / "reasoner_text.txt", record, summary)
             controls = {hint: folder / f"control_{hint}{suffix}" for hint in request.hints}
@@ -67,9 +70,16 @@ class Destination:
         """In the order of writing. A run killed at any point leaves no output without its record."""
         return list(filter(None, (self.record, self.actions, *self.controls.values(), self.media, self.summary)))
 
-    def unfinished(self, plan: Plan, overwrite: bool, inputs: Collection[FileId]) -> "Unfinished | None":
+    def unfinished(
+        self, asked: Plan, overwrite: bool, inputs: Collection[FileId], replacements: Replacements | None
+    ) -> "Unfinished | None":
         """What is left to do, if anything. Refuses to write where that would lose something."""
-        stored = _read_record(self.record)
+        stored = read_record(self.record)
+        plan = replacements.current(asked, stored) if replacements else asked
+        todo = Unfinished(plan, self, partial(self.unfinished, asked, overwrite, inputs, replacements))
+        if replacements and replacements.is_rejected(plan.request.name, stored):  # Whatever request made it.
+            self._check_writable(inputs)
+            return replace(todo, outdated=REJECTED)
         faults = corrections_since(stored, plan.record, plan.request) if stored else {}
         made = self._as_made(stored) if faults else self
         difference = made._difference(stored, plan, {name for fields in faults.values() for name in fields})
@@ -78,26 +88,33 @@ class Destination:
             if faults:
                 wrong = "; ".join(faults)
                 warn(f"{made.media}: was made before a correction: {wrong}. Pass --overwrite to make it again.")
-            return None
-        for path in (self.media, *self.paths):
-            if not file_ids([path]).isdisjoint(inputs):
-                raise InputError(f"{path}: is an input, and would be overwritten. Choose another output with -o.")
-            check_writable(path, overwrite=True)
+            # As text, since Python takes 1 for true.
+            if len({json.dumps(_field(record, "extra"), sort_keys=True) for record in (stored, plan.record)}) == 1:
+                return None
+            self._check_writable(inputs)
+            return replace(todo, only_labels=True)
+        self._check_writable(inputs)
         results = [path for path in (self.media, *self.paths) if path.exists() and _read(path, "status") != "error"]
         if results and difference is not None and not overwrite:
             raise InputError(f"{results[0]}: exists, and {difference}. Choose another output, or pass --overwrite.")
         outdated = "its input files changed" if is_stale else "its result has been corrected" if faults else None
         # The same request may already have been saved in another format, beside the same record.
         siblings = stored["run"].get("output_sha256", {}) if difference is None and not outdated else {}
-        check_again = partial(self.unfinished, plan, overwrite, inputs)
-        return Unfinished(plan, self, None if overwrite else outdated, siblings, check_again)
+        return replace(todo, outdated=None if overwrite else outdated, siblings=siblings)
+
+    def _check_writable(self, inputs: Collection[FileId]) -> None:
+        for path in dict.fromkeys((self.media, *self.paths)):
+            if not file_ids([path]).isdisjoint(inputs):
+                raise InputError(f"{path}: is an input, and would be overwritten. Choose another output with -o.")
+            check_writable(path, overwrite=True)
 
     def _as_made(self, stored: dict[str, Any]) -> "Destination":
-        """A correction may have turned a still into a clip, which in a folder has another name."""
-        if self.summary is None or stored.get("num_frames") != 1:
+        """A correction or an edit may have turned a still into a clip, which in a folder has another name."""
+        if self.summary is None or (num_frames := stored.get("num_frames")) is None:
             return self
-        controls = {hint: path.with_suffix(".jpg") for hint, path in self.controls.items()}
-        return replace(self, media=self.media.with_suffix(".jpg"), controls=controls)
+        suffix = ".jpg" if num_frames == 1 else ".mp4"
+        controls = {hint: path.with_suffix(suffix) for hint, path in self.controls.items()}
+        return replace(self, media=self.media.with_name(f"vision{suffix}"), controls=controls)
 
     def _difference(self, stored: dict[str, Any], plan: Plan, corrected: Collection[str]) -> str | None:
         """Why the files here are not this request's. New bytes in its input files do not make another request."""
@@ -105,7 +122,7 @@ class Destination:
             return "no run record says what made it"
         planned, then, now = plan.record, stored["run"], plan.record["run"]
         moved = then.get("input_sha256") == now["input_sha256"]  # Paths may differ, if they lead to the same bytes.
-        free = (*REPORT_KEYS, *corrected, *(() if moved else plan.from_media))
+        free = (*REPORT_KEYS, "extra", *corrected, *(() if moved else plan.from_media))
         for key in dict.fromkeys([*planned, *stored]):
             old, new = {key: _field(stored, key)}, {key: planned.get(key)}
             if key not in free and old != new and not (moved and _without_paths(old) == _without_paths(new)):
@@ -131,9 +148,22 @@ class Destination:
 class Unfinished:
     plan: Plan
     destination: Destination
-    outdated: str | None  # Why the old result can no longer be made again, and so is set aside.
-    siblings: dict[str, str]
     check_again: Callable[[], "Unfinished | None"]  # Another command may have written there since.
+    outdated: str | None = None  # Why the old result is set aside.
+    siblings: dict[str, str] = field(default_factory=dict)
+    only_labels: bool = False
+
+    @property
+    def replaces_rejected(self) -> bool:
+        return self.outdated == REJECTED
+
+    def relabel(self) -> None:
+        """The record goes last, so a run that is killed before then does this again."""
+        to, record = self.destination, read_record(self.destination.record) | {"extra": self.plan.record["extra"]}
+        with atomic_group(list(filter(None, (to.summary, to.record)))) as scratch:
+            if to.summary is not None:
+                _dump(read_mapping(to.summary) | {"args": record}, scratch[to.summary])
+            _dump(record, scratch[to.record])
 
     def write(self, job: Job, output: Media | Completion, facts: dict[str, Any]) -> None:
         """`facts` go into the record's `run`."""
@@ -147,6 +177,8 @@ class Unfinished:
             file = output.content.result() if isinstance(output.content, Future) else output.content
             record, content = output.record, {} if output.action is None else {"action": output.action.tolist()}
             facts = facts | content
+            if (original := self.plan.record["run"].get("original_seed")) is not None:
+                facts["original_seed"] = original
         with atomic_group(to.paths) as scratch:
             scratch[to.media].write_bytes(file)
             for hint, path in to.controls.items():
@@ -173,13 +205,18 @@ class Unfinished:
                 _dump(_summary(args, "error", message, trace, []), scratch)
 
     def _set_aside(self) -> None:
-        media, record = self.destination.media, self.destination.record
-        if media.is_file():
-            tag = f".old-{digest(record)[:8]}"
-            with atomic(record.with_stem(record.stem + tag)) as scratch:
-                shutil.copyfile(record, scratch)
-            kept = media.replace(media.with_stem(media.stem + tag))
-            warn(f"{self.plan.request.name}: {self.outdated}, so it was made again. The old result is {kept}.")
+        """The clip goes last, so a run that is killed before then does all of this again."""
+        to = self.destination
+        old = to._as_made(read_record(to.record))
+        if old.media.is_file():
+            tag = f".old-{digest(old.record)[:8]}"
+            for path in filter(Path.is_file, old.paths):
+                if path != old.media:
+                    with atomic(path.with_stem(path.stem + tag)) as scratch:
+                        shutil.copyfile(path, scratch)
+            kept = old.media.replace(old.media.with_stem(old.media.stem + tag))
+            if not self.replaces_rejected:
+                warn(f"{self.plan.request.name}: {self.outdated}, so it was made again. The old result is {kept}.")
 
 
 def names_a_file(output: Path) -> bool:
@@ -212,7 +249,7 @@ def _read(path: Path, *keys: str) -> Any:
         return None
 
 
-def _read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
     """Empty if there is no record of a finished output."""
     match record := _read(path):
         # The first release stored no digest of a text.

@@ -37,6 +37,7 @@ class Plan:
     from_media: frozenset[str] = frozenset()  # The fields that its media decide.
     question: TextJob | None = None  # Of a `reasoner` sample, without its picture.
     upsampling: Sampling | None = None
+    is_complete: bool = True  # A dry run leaves out what needs the reasoner, or a file that is not here.
 
     @property
     def is_text(self) -> bool:
@@ -54,9 +55,7 @@ class Planner:
 
     def sample(self, sample: Sample, resolve: Resolver) -> list[Plan]:
         config = sample.config
-        unread = self._absent(
-            config.source, {name: config.fields[name] for name in TEXT_FILES if name in config.fields}
-        )
+        unread = self.absent(config.source, {name: config.fields[name] for name in TEXT_FILES if name in config.fields})
         fields = {name: value for name, value in config.fields.items() if name not in unread}
         unknown = {TEXT_FILES[name]: None for name in unread if TEXT_FILES[name] not in fields}
         plans = []
@@ -69,7 +68,7 @@ class Planner:
             if self.dry_run:
                 self.check_default_negative(request)
             _compare_with_record(sample, plan)
-            plans.append(replace(plan, record=plan.record | unknown))
+            plans.append(replace(plan, record=plan.record | unknown, is_complete=plan.is_complete and not unread))
         return plans
 
     def request(self, request: Request, source: str) -> Plan:
@@ -82,7 +81,7 @@ class Planner:
             raise InputError(f"{source}: {field}{text}") from None
 
     def _plan(self, request: Request, source: str) -> Plan:
-        absent = self._absent(source, request.media_paths)
+        absent = self.absent(source, request.media_paths)
         from_media = {} if absent else self._read_media(request)
         filled = request.model_copy(update=from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
@@ -93,7 +92,7 @@ class Planner:
         facts = {"passes": None if filled.sea_cache or filled.step_cache else sum(passes), "input_sha256": digests}
         record = make_record(self.checkpoint, self.placement, precision, memory, precision.trace(passes), **facts)
         unknown = dict.fromkeys(request.media_decides if absent else ())
-        return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]))
+        return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]), is_complete=not absent)
 
     def check_default_negative(self, request: Request) -> None:
         """The framework guides videos away from one. A checkpoint that stores its own defaults does not follow it."""
@@ -105,7 +104,7 @@ class Planner:
                 "prompt. Download that file, or set negative_prompt (it may be empty)."
             )
 
-    def _absent(self, source: str, paths: dict[str, str]) -> list[str]:
+    def absent(self, source: str, paths: dict[str, str]) -> list[str]:
         """A dry run fetches nothing, and makes do without the files that are not here."""
         absent = [name for name, path in paths.items() if self.dry_run and not os.path.exists(path)]  # noqa: PTH110
         for name in absent:

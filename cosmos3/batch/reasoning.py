@@ -47,6 +47,7 @@ class ReasoningPlanner:
         plans = self.planner.sample(replace(sample, config=config), self.resolver)
         if sampling is not None and self.planner.dry_run:
             warn(f"{source}: a dry run shows the prompt before {UPSAMPLING}.")
+            return [replace(plan, is_complete=False) for plan in plans]
         return [replace(plan, upsampling=sampling) for plan in plans]
 
     def _question(self, given: ConfigSource, request: Request) -> Plan:
@@ -68,6 +69,7 @@ class ReasoningPlanner:
         if (path := given.fields.get("vision_path")) is not None and media_kind(path) is None:
             raise given.error("vision_path", f"is {path}, which is neither an image nor a video, by its suffix.")
         request, source = request.model_copy(update={"vision_path": path}), self.planner.checkpoint.source
+        absent = self.planner.absent(given.source, request.media_paths)
         reasoner = request.policy and request.policy.reasoner
         job = TextJob(request.prompt, sampling, 1, reasoner, request.lora_path, request.lora_scale)  # type: ignore[arg-type]
         record = {
@@ -78,11 +80,11 @@ class ReasoningPlanner:
             "run": {
                 **{"model": source.name, "revision": source.revision, "commit": source.commit},
                 "dtype": self.planner.placement.dtype_name,
-                "input_sha256": None if self.planner.dry_run else input_digests(request),
+                "input_sha256": None if absent else input_digests(request),
                 "results_version": RESULTS_VERSION,
             },
         }
-        return Plan(request, json.loads(json.dumps(record)), question=job)
+        return Plan(request, json.loads(json.dumps(record)), question=job, is_complete=not absent)
 
 
 def read_question(plan: Plan) -> TextJob:

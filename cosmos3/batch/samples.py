@@ -26,10 +26,12 @@ class Overrides:
 
 
 class Faults:
-    """Collects `InputError`s, and at the end of its `with` block raises one that lists them all."""
+    """Collects `InputError`s, and at the end of its `with` block raises one that lists all that were not taken."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_going: bool = False) -> None:
+        self.keep_going = keep_going
         self._lines: dict[str, None] = {}  # In order, without repeats.
+        self.count = 0  # Of the items that failed.
 
     def __enter__(self) -> Self:
         return self
@@ -39,8 +41,8 @@ class Faults:
             raise InputError("\n".join(self._lines | dict.fromkeys(str(error or "").splitlines()))) from None
 
     @property
-    def found_any(self) -> bool:
-        return bool(self._lines)
+    def stop_the_run(self) -> bool:
+        return bool(self._lines) and not self.keep_going
 
     def each(self, items: Iterable[T], check: Callable[[T], R]) -> list[R]:
         """The results of the items that pass `check`."""
@@ -49,8 +51,17 @@ class Faults:
             try:
                 results.append(check(item))
             except InputError as error:
-                self._lines |= dict.fromkeys(str(error).splitlines())
+                self.add(str(error))
         return results
+
+    def add(self, message: str) -> None:
+        self._lines |= dict.fromkeys(message.splitlines())
+        self.count += 1
+
+    def take(self) -> list[str]:
+        """For a caller that reports them itself, and goes on."""
+        lines, self._lines = list(self._lines), {}
+        return lines
 
     def flat(self, items: Iterable[T], check: Callable[[T], Iterable[R]]) -> list[R]:
         return [result for results in self.each(items, check) for result in results]

@@ -16,10 +16,9 @@ from cosmos3.cli import options, replicas
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
-    from cosmos3.batch.destinations import Unfinished
-    from cosmos3.batch.planning import Plan
     from cosmos3.batch.runner import Runner
     from cosmos3.batch.samples import Faults, Overrides
+    from cosmos3.batch.tally import Tally
     from cosmos3.checkpoint.config import Checkpoint
     from cosmos3.request.files import Sample
     from cosmos3.runtime.placement import Placement
@@ -37,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an .mp4, .gif, .png or .jpg file, or a folder (default: outputs)",
     )  # fmt: skip
     parser.add_argument("--overwrite", action="store_true", help="replace outputs that another request made")
+    parser.add_argument("--keep-going", action="store_true", help="make the valid samples, and list the others")
     parser.add_argument("--dry-run", action="store_true", help="print each sample's plan as JSON; needs no weights")
     parser.add_argument("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
     options.add_placement(parser)
@@ -47,17 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.batch.samples import Faults
+    from cosmos3.batch.tally import Tally
 
+    tally = Tally()
     if not args.dry_run and not replicas.are_wanted(args):
         options.lead_or_follow(args)
     warnings.filterwarnings("ignore", "parallel has guidance=")  # Planning says it sooner, and counts the steps.
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
     with ExitStack() as stack:
-        with Faults() as faults:
+        with Faults(args.keep_going) as faults:  # Leaving the block raises those that were not taken.
             samples = _samples(args, overrides, faults)
-            if not samples:  # Leaving the block lists their faults, without waiting for a checkpoint.
+            if not samples:  # So they do not wait for a checkpoint.
                 return 2
 
+            from cosmos3.batch.output import Output
             from cosmos3.batch.planning import Planner
             from cosmos3.batch.reasoning import ReasoningPlanner
             from cosmos3.checkpoint.config import open_checkpoint
@@ -65,30 +68,50 @@ def run(args: argparse.Namespace) -> int:
 
             recorded = _recorded_run(samples)
             placement = options.placement(args, recorded.get("dtype"))
-            checkpoint = open_checkpoint(locate(*_model(args, recorded)))
+            checkpoint = open_checkpoint(locate(*recorded_model(args, recorded)))
             if not args.dry_run and args.ray_address is None:
                 placement.require_present()
             planner = Planner(checkpoint, placement, args.dry_run)
             plans = faults.flat(samples, ReasoningPlanner(planner, overrides).sample)
-            runner = cache(lambda: stack.enter_context(closing(_runner(args, checkpoint, placement))))
-            if not (args.dry_run or faults.found_any) and any(plan.upsampling for plan in plans):
-                plans = runner().upsample(plans, planner)
-            unfinished = [] if args.dry_run else _unfinished(args, overrides, samples, plans, faults)
+            runner = cache(lambda: stack.enter_context(closing(_runner(args, checkpoint, placement, tally))))
+            if not (args.dry_run or faults.stop_the_run) and any(plan.upsampling for plan in plans):
+                plans = runner().upsample(plans, planner, faults)
+            output = Output(args.output, plans, _sources(args, overrides, samples), args.overwrite, args.guardrails)
+            if args.dry_run:
+                _pass_over(faults, len(plans))
+            else:
+                output.check()
+                found = faults.each(plans, output.unfinished)
+                unfinished, tally.skipped = list(filter(None, found)), found.count(None)
+                if not faults.stop_the_run and not all(sample.only_labels for sample in unfinished):
+                    unfinished = runner().screen(unfinished, faults)
+                _pass_over(faults, len(unfinished) + tally.skipped)
 
         if args.dry_run:
-            print("\n".join(json.dumps(plan.record) for plan in plans), flush=True)
-            return 0
-        if skipped := len(plans) - len(unfinished):
-            print(f"skipped {skipped} sample(s) whose output already matches", file=sys.stderr)
-        if not unfinished:
-            return 0
-        runner().loader.guardrail.screen([sample.plan.request for sample in unfinished])
+            records, line = output.preview(faults.count)
+            print("\n".join(map(json.dumps, records)), flush=True)
+            print(line, file=sys.stderr)
+            return 1 if faults.count else 0
+        tally.failed = faults.count
         for sample in unfinished:
             planner.check_default_negative(sample.plan.request)
-        return 1 if runner().run(unfinished) else 0
+        with output.kept_indexed():
+            if unfinished:
+                runner().run(unfinished, output.index)
+    print(tally, file=sys.stderr)
+    return 1 if tally.failed else 0
 
 
-def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> Runner:
+def _pass_over(faults: Faults, valid: int) -> None:
+    """With --keep-going, list the bad samples and leave them behind."""
+    if valid and faults.keep_going:
+        for line in faults.take():
+            print(f"error: {line}", file=sys.stderr)
+    elif valid and faults.count:
+        faults.add(f"Nothing was made. Pass --keep-going to go on with the {valid} valid sample(s).")
+
+
+def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, tally: Tally) -> Runner:
     from cosmos3.api.engine import start_engine
     from cosmos3.api.loader import Loader
     from cosmos3.batch.encoding import BackgroundDelivery
@@ -97,8 +120,8 @@ def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placeme
 
     loader = Loader(checkpoint, placement, args.guardrails, Capacity(exclusive_media=True))
     if replicas.are_wanted(args):  # They get a copy without this process's guardrail, and load their own.
-        return Runner(loader, lambda most: replicas.start(args, replace(loader), most), args.replicas or 1)
-    return Runner(loader, lambda _: start_engine(loader, delivery=BackgroundDelivery), 1)
+        return Runner(loader, lambda most: replicas.start(args, replace(loader), most), args.replicas or 1, tally)
+    return Runner(loader, lambda _: start_engine(loader, delivery=BackgroundDelivery), 1, tally)
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
@@ -123,7 +146,7 @@ def _recorded_run(samples: list[Sample]) -> dict[str, Any]:
     return runs[0] if runs else {}
 
 
-def _model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | None, str | None]:
+def recorded_model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | None, str | None]:
     if args.model is not None or not recorded:
         return args.model, args.revision
     # A branch on the Hub moves, so it is the commit that is fetched again.
@@ -131,24 +154,7 @@ def _model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | No
     return recorded["model"], args.revision or recorded.get("commit" if from_hub else "revision")
 
 
-def _unfinished(
-    args: argparse.Namespace, overrides: Overrides, samples: list[Sample], plans: list[Plan], faults: Faults
-) -> list[Unfinished]:
-    from cosmos3.batch.destinations import Destination, file_ids, names_a_file
-    from cosmos3.batch.planning import input_files
-
-    is_text_file = args.output.suffix.lower() == ".txt" and any(plan.is_text for plan in plans)
-    if (is_text_file or names_a_file(args.output)) and len(plans) > 1:
-        raise InputError(f"{args.output}: is one file, but there are {len(plans)} samples. Give -o a folder.")
+def _sources(args: argparse.Namespace, overrides: Overrides, samples: list[Sample]) -> set[str | Path]:
     configs = (overrides.config, overrides.flags, *(sample.config for sample in samples))
-    inputs = file_ids(
-        {path for config in configs for path in config.paths}
-        | {path for plan in plans for path in input_files(plan.request).values()}
-        | {path for path in (args.config, *(sample.file for sample in samples)) if path}
-    )
-
-    def check(plan: Plan) -> Unfinished | None:
-        plan.record["run"]["guardrails"] = args.guardrails  # If asked for, an unchecked output will not do.
-        return Destination.of(args.output, plan).unfinished(plan, args.overwrite, inputs)
-
-    return list(filter(None, faults.each(plans, check)))
+    files = (args.config, *(sample.file for sample in samples))
+    return {*(path for config in configs for path in config.paths), *filter(None, files)}

@@ -53,27 +53,31 @@ def atomic_group(paths: Sequence[Path]) -> Iterator[dict[Path, Path]]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
     """Keep other writers of `path` out, or raise `BlockingIOError`. The lock ends with its process, however it ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = path.with_name(_scratch_name(path, "lock")).with_suffix("")
-    with lock.open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError as error:  # Some clusters' file systems have none.
-            warn(f"The output folder cannot be locked ({error.strerror}), so run one command at a time in it.")
-        try:  # Its last holder may have removed it just now, and the next may have made another.
-            is_current = os.path.samestat(os.fstat(file.fileno()), lock.stat())
-        except FileNotFoundError:
-            is_current = False
-        if not is_current:
-            raise BlockingIOError
-        try:
-            yield
-        finally:
-            lock.unlink(missing_ok=True)
+    while True:
+        with lock.open("ab") as file:
+            if _take(file.fileno(), lock, wait):
+                try:
+                    yield
+                finally:
+                    lock.unlink(missing_ok=True)
+                return
+
+
+def _take(file: int, lock: Path, wait: bool) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError as error:  # Some clusters' file systems have none.
+        warn(f"The output folder cannot be locked ({error.strerror}), so run one command at a time in it.")
+    try:  # Its last holder may have removed it just now, and the next may have made another.
+        return os.path.samestat(os.fstat(file), lock.stat())
+    except FileNotFoundError:
+        return False
 
 
 def write_text(path: Path, text: str) -> None:

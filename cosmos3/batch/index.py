@@ -1,0 +1,122 @@
+"""An output folder as a Hugging Face dataset. The index only repeats the records, so it can always be rebuilt."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cosmos3.batch.decisions import Decisions
+from cosmos3.batch.results import Result, Results
+from cosmos3.errors import warn
+from cosmos3.media.atomic import atomic_group, locked
+
+INDEX, CARD = "metadata.jsonl", ".huggingface.yaml"
+INDEX_VERSION = 1
+# A file that starts otherwise is the user's, or a later release's.
+OPENINGS = {
+    INDEX: f'{{"index_version": {INDEX_VERSION},',
+    CARD: f"# Written by cosmos3, with version {INDEX_VERSION} of {INDEX}.\n",
+}
+COLUMNS = ("name", "prompt", "seed", "kind", "sha256")
+RESERVED = {"index_version", "file_name", "video", "image", *COLUMNS}
+MIN_SECONDS, MAX_SHARE = 30, 0.02  # Between updates during a run, and of the run's time.
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.results, self.decisions = folder, Results(folder), Decisions(folder)
+        self._due = 0.0
+
+    def update_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.update()
+
+    def update(self) -> None:
+        """A failure is only a warning: the samples are safe, and the next command tries again."""
+        start = time.monotonic()
+        try:
+            if self.folder.is_dir():
+                with locked(self.folder / INDEX, wait=True):  # So that the last to write has seen the most.
+                    self._rebuild()
+        except OSError as error:
+            warn(f"{self.folder / INDEX}: cannot be brought up to date ({error.strerror}).")
+        self._due = start + max(MIN_SECONDS, (time.monotonic() - start) / MAX_SHARE)
+
+    def kept(self) -> list[Result]:
+        """The finished samples that are not rejected."""
+        return [
+            result for result in self.results.all() if not self.decisions.of(result.name, result.sha256).is_rejected
+        ]
+
+    def _rebuild(self) -> None:
+        kept = self.kept()
+        old = {name: path.read_bytes() for name in OPENINGS if (path := self.folder / name).exists()}
+        if foreign := [name for name, data in old.items() if data and not data.startswith(OPENINGS[name].encode())]:
+            warn(f"{self.folder / foreign[0]}: is not from this release, so no index is written. Rename it to get one.")
+        elif kept or old:
+            changed = {self.folder / name: data for name, data in self._files(kept).items() if data != old.get(name)}
+            with atomic_group(list(changed)) as scratch:
+                for path, data in changed.items():
+                    scratch[path].write_bytes(data)
+
+    def _files(self, results: Sequence[Result]) -> dict[str, bytes]:
+        own = {column: _dtype([getattr(result, column) for result in results]) for column in COLUMNS}
+        types = _label_types(results)
+        rows = (
+            {"index_version": INDEX_VERSION, "file_name": result.path.relative_to(self.folder).as_posix()}
+            | {column: _as(dtype, getattr(result, column)) for column, dtype in own.items()}
+            | {_column(label): _as(dtype, result.labels.get(label)) for label, dtype in types.items()}
+            for result in results
+        )
+        index = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(errors="backslashreplace")
+        columns = own | {_column(label): dtype for label, dtype in types.items()}
+        return {INDEX: index, CARD: _card(index, {result.kind for result in results}, columns).encode()}
+
+
+def _card(index: bytes, kinds: set[str], columns: dict[str, str]) -> str:
+    """Left to guess, `datasets` takes the records for the data, and a sample named `test_1` for a split."""
+    # It knows a cached copy by these settings alone, so they must change with the rows.
+    config: dict[str, Any] = {"config_name": "default", "description": hashlib.sha256(index).hexdigest()}
+    config["data_files"] = [{"split": "train", "path": (paths := [INDEX])}]
+    for kind, name in (("video", "vision.mp4"), ("image", "vision.jpg")):
+        if kind in kinds:
+            paths.append(f"**/{name}")
+            config["features"] = [{"name": name, "dtype": dtype} for name, dtype in ({kind: kind} | columns).items()]
+            if kinds != {kind}:  # It has one decoder for all the rows.
+                config["filters"] = [["kind", "==", kind]]
+            break
+    return OPENINGS[CARD] + yaml.safe_dump({"configs": [config]}, sort_keys=False)
+
+
+def _label_types(results: Sequence[Result]) -> dict[str, str]:
+    values: dict[str, list[Any]] = {}
+    for result in results:
+        for label, value in result.labels.items():
+            values.setdefault(label, []).append(value)
+    return {label: _dtype([value for value in column if value is not None]) for label, column in values.items()}
+
+
+def _dtype(values: list[Any]) -> str:
+    """Arrow wants one type in a column. Text holds whatever nothing narrower holds exactly."""
+    types = set(map(type, values))
+    if types == {bool}:
+        return "bool"
+    if types == {int} and all(-(2**63) <= value < 2**63 for value in values):
+        return "int64"
+    is_exact = (math.isfinite(value) if type(value) is float else abs(value) <= 2**53 for value in values)
+    return "float64" if types and types <= {int, float} and all(is_exact) else "string"
+
+
+def _as(dtype: str, value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False) if dtype == "string" else float(value) if dtype == "float64" else value
+
+
+def _column(label: str) -> str:
+    return f"extra.{label}" if label in RESERVED or label.startswith("extra.") else label
