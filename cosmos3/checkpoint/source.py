@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from: a folder, the built-in model, or the Hugging Face Hub."""
+"""Where a checkpoint's files come from: a folder, a built-in model, or the Hugging Face Hub."""
 
 import functools
 import hashlib
@@ -14,6 +14,10 @@ from cosmos3.errors import InputError, warn
 
 BUILT_IN = "tiny-world"
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "tiny_world"
+BUILT_IN_REVISIONS = {
+    BUILT_IN: {"main": BUILT_IN_FOLDER / "dense", "fp8": BUILT_IN_FOLDER / "fp8"},
+    "tiny-sim": {"main": BUILT_IN_FOLDER.with_name("tiny_sim")},
+}
 DEFAULTS_FILE = "cosmos3_defaults.json"
 NEGATIVE_PROMPT_FILE = "assets/negative_prompt.json"
 CONFIG_FILES = (
@@ -33,7 +37,7 @@ FINGERPRINT_SAMPLES = 256
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # As it would be given again: a Hub name, the built-in model's, or an absolute path.
+    name: str  # As it would be given again: a Hub name, a built-in model's, or an absolute path.
     revision: str | None
     root: Path
     hub_options: dict[str, Any] | None = field(default=None, repr=False)  # None for a folder. May hold a token.
@@ -63,21 +67,23 @@ class Source:
 
 
 def locate(model: str | os.PathLike[str] | None, revision: str | None = None, **hub_options: Any) -> Source:
-    """Find a checkpoint, downloading no more than its configs. None is the built-in model in FP8."""
+    """Find a checkpoint, downloading no more than its configs. None is tiny-world in FP8."""
     if model is None:
         model, revision = BUILT_IN, revision or "fp8"
     name = os.fspath(model)
-    if name == BUILT_IN and not (Path(name) / "model_index.json").exists():
-        if revision not in (None, "main", "fp8"):
-            raise InputError(f"{BUILT_IN} has no revision {revision!r}. Use 'fp8', or none for the dense model.")
-        return Source(name, revision, BUILT_IN_FOLDER / ("fp8" if revision == "fp8" else "dense"))
+    if (revisions := BUILT_IN_REVISIONS.get(name)) and not (Path(name) / "model_index.json").exists():
+        if revision not in (None, *revisions):
+            fix = "Use 'fp8', or none for the dense model" if "fp8" in revisions else "Give none"
+            raise InputError(f"{name} has no revision {revision!r}. {fix}.")
+        return Source(name, revision, revisions[revision or "main"])
     folder = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111  (pathlib's raises for an unknown user)
     if folder.is_dir():
         if revision is not None:
             warn(f"revision {revision!r} has no effect, as {name} is a folder.")
         return Source(str(folder), None, folder)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise InputError(f"{name}: no such folder. Give a checkpoint's folder, a Hub name or {BUILT_IN!r}.")
+        built_in = " or ".join(map(repr, BUILT_IN_REVISIONS))
+        raise InputError(f"{name}: no such folder. Give a checkpoint's folder, a Hub name, {built_in}.")
     return Source(name, revision, _download(name, revision, CONFIG_FILES, hub_options), hub_options)
 
 
