@@ -1,10 +1,12 @@
 """Inference for NVIDIA's Cosmos3 world models. The names in `__all__` are public; the rest is internal."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cosmos3.api.engine import Cosmos3Engine
+    from cosmos3.api.environment import Cosmos3Env, Cosmos3VectorEnv
     from cosmos3.api.output import Cosmos3Output
     from cosmos3.api.pipeline import Cosmos3Pipeline
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
@@ -13,10 +15,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cosmos3Engine",
+    "Cosmos3Env",
     "Cosmos3MixedPrecisionConfig",
     "Cosmos3Output",
     "Cosmos3Pipeline",
     "Cosmos3Replicas",
+    "Cosmos3VectorEnv",
     "Cosmos3Warning",
     "GenerationError",
     "InputError",
@@ -25,10 +29,12 @@ __all__ = [
 # Imported on first use, so that `--help` is instant and `quant` and `model` work without diffusers.
 _HOMES = {
     "Cosmos3Engine": "cosmos3.api.engine",
+    "Cosmos3Env": "cosmos3.api.environment",
     "Cosmos3MixedPrecisionConfig": "cosmos3.quant.policy",
     "Cosmos3Output": "cosmos3.api.output",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",
     "Cosmos3Replicas": "cosmos3.serve.replicas",
+    "Cosmos3VectorEnv": "cosmos3.api.environment",
     "Cosmos3Warning": "cosmos3.errors",
     "GenerationError": "cosmos3.errors",
     "InputError": "cosmos3.errors",
@@ -38,4 +44,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cosmos3' has no attribute {name!r}")
+    if _HOMES[name] == "cosmos3.api.environment" and find_spec("gymnasium") is None:
+        return _WithoutGymnasium  # Raising here would break `from cosmos3 import *`.
     return getattr(import_module(_HOMES[name]), name)
+
+
+class _WithoutGymnasium:
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        from cosmos3.errors import InputError
+
+        raise InputError("The environment needs Gymnasium. Install the extra: pip install 'cosmos3[gym]'.")

@@ -42,12 +42,16 @@ def read_actions(request: Request, in_memory: Tensor | None, widest: int) -> Ten
     elif (rows := request.actions if in_memory is None else in_memory.tolist()) is None:
         raise InputError(f"{request.name}: forward_dynamics needs actions. Set action_path or actions.")
     actions = checked_rows(rows, request, source, request.action_chunk_size, widest)
-    if request.action_stats_path is None and (sign := _sign_of_raw_values(actions, request)):
+    warn_if_raw(actions, request, source)
+    return actions
+
+
+def warn_if_raw(actions: Tensor, request: Request, source: str) -> None:
+    if request.action_stats_path is None and len(actions) and (sign := _sign_of_raw_values(actions, request)):
         warn(
             f"{source}: the values look raw ({sign}), but the model takes normalised ones for "
             f"{request.domain_name!r}. Set action_stats_path to convert them."
         )
-    return actions
 
 
 def checked_rows(rows: Any, request: Request, source: str, count: int | None, widest: int) -> Tensor:

@@ -29,3 +29,10 @@ def fit_canvas(request: Request, observation: tuple[int, int], pixels_per_latent
     scale = min(size[0] / height, size[1] / width, 1.0)
     content = max(int(scale * height + 0.5), 1), max(int(scale * width + 0.5), 1)
     return Canvas(source, size, content, whole_latents(*content))
+
+
+def keeping_size(request: Request, pixels_per_latent: int) -> Request:
+    """For a chunk that starts from an output. Cut to whole latents, that may lie nearest to a canvas too small."""
+    if fit_canvas(request, request.size, pixels_per_latent).output == request.size:
+        return request
+    return request.model_copy(update={"action_canvas": "size", "image_size": None})

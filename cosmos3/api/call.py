@@ -182,6 +182,10 @@ def samples(
     return checked
 
 
+def rollout_source(prompt: str | None, seed: int | None, fields: Mapping[str, Any]) -> ConfigSource:
+    return parse_source({**fields, "prompt": prompt, "seed": random_seed() if seed is None else seed}, SOURCE)
+
+
 def random_seed() -> int:
     """Drawn from torch's global generator, so that `torch.manual_seed` repeats a run."""
     return int(torch.randint(2**31, ()))

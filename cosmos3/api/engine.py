@@ -16,12 +16,23 @@ from cosmos3.api import call
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.loader import Loader
 from cosmos3.api.output import clip_of
-from cosmos3.api.run import conclude
+from cosmos3.api.run import conclude, conclude_steps, screen_move
+from cosmos3.api.session import Session
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.engine.cache import bytes_per_token
 from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Completion, Conversation, Engine, Media, MediaJob, Picture, TextJob
+from cosmos3.engine.interface import (
+    Completion,
+    Conversation,
+    Engine,
+    Media,
+    MediaJob,
+    Picture,
+    StepJob,
+    Stepped,
+    TextJob,
+)
 from cosmos3.engine.local import Capacity, LocalEngine
 from cosmos3.engine.pool import BLOCK_TOKENS
 from cosmos3.errors import GenerationError, InputError, suggest
@@ -29,9 +40,10 @@ from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.stepping import Continuation, Move
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sampling import parse_sampling
-from cosmos3.request.sources import parse_source
+from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
@@ -87,9 +99,32 @@ class GuardedDelivery:
             return Media(content, None if result.sound is None else result.sound.float().cpu().numpy(), action, record)
         return Media(self.encode(clip_of(chunks(), result.sound, record), job.output), None, action, record)
 
+    def screen_move(self, move: Move) -> None:
+        screen_move(move, self.guardrail)
+
+    def deliver_steps(self, continuations: Sequence[Continuation]) -> list[Stepped]:
+        return conclude_steps(self.model, continuations, self.guardrail)
+
     def encode(self, clip: Clip, suffix: str) -> Any:
         encode(clip, file := io.BytesIO(), suffix)
         return file.getvalue()
+
+
+class EngineSession(Session):
+    """Its steps block, and wait for room in the queue. Those of sessions on other threads share their passes."""
+
+    def __init__(
+        self, client: Client, checkpoint: Checkpoint, given: ConfigSource, image: Any, timeout: float | None = None
+    ) -> None:
+        super().__init__(checkpoint, given, image)
+        self._client, self._timeout = client, timeout
+        if image is not None:
+            self._current()
+
+    @classmethod
+    def _run(cls, sessions: Sequence[Self], moves: Sequence[Move]) -> list[Sequence[Stepped]]:
+        jobs = [StepJob(move, session._timeout) for session, move in zip(sessions, moves, strict=True)]
+        return sessions[0]._client.run(jobs, lambda: [session._require_open() for session in sessions])
 
 
 class Cosmos3Engine:
@@ -147,6 +182,19 @@ class Cosmos3Engine:
                 turn["content"] = [Picture([part]) if isinstance(part, Image.Image) else part for part in parts]
         job = TextJob(Conversation(turns), parse_sampling(sampling, call.SOURCE), n, timeout=timeout)
         return self._client.start(job)
+
+    def rollout(
+        self,
+        prompt: str | None = None,
+        *,
+        image: Any = None,
+        seed: int | None = None,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> Session:
+        """Step a world, as with the pipeline's `rollout`. `timeout` bounds each step, waiting included."""
+        given = call.rollout_source(prompt, seed, fields)
+        return EngineSession(self._client, self._checkpoint, given, image, timeout)
 
     def stats(self) -> dict[str, int]:
         return self._client.engine.stats()

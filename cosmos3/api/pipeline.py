@@ -194,13 +194,13 @@ class Cosmos3Pipeline(DiffusersSurface):
             outputs.append(output if return_dict else (pictures, result.sound, actions)[: 3 if action else 2])
         return Cosmos3Outputs(outputs) if isinstance(prompt, list | tuple) else outputs[0]
 
-    def rollout(self, prompt: str | None = None, *, seed: int | None = None, **fields: Any) -> Rollout:
-        """Run one prompt chunk after chunk: a robot's closed loop, or a long clip. It takes any request field."""
+    def rollout(
+        self, prompt: str | None = None, *, image: Any = None, seed: int | None = None, **fields: Any
+    ) -> Rollout:
+        """Run one prompt chunk after chunk: a simulator, a robot's closed loop, or a long clip. It takes any field."""
         _policy_source(fields.get("additional_config"), call.SOURCE)
-        given = parse_source(
-            fields | {"prompt": prompt, "seed": call.random_seed() if seed is None else seed}, call.SOURCE
-        )
-        return Rollout(self._model, self._guardrail, self._under_standing(given))
+        given = self._under_standing(call.rollout_source(prompt, seed, fields))
+        return Rollout(self._model, self._guardrail, given, image)
 
     def _under_standing(self, given: ConfigSource) -> ConfigSource:
         """`given` on top of what was set on the pipeline: its policy, and a scheduler if one was assigned."""

@@ -1,11 +1,12 @@
 """One prompt, run chunk after chunk."""
 
+import copy
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -13,51 +14,79 @@ from PIL import Image
 from cosmos3.api import call
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.output import clip_of
-from cosmos3.api.run import run
+from cosmos3.api.run import run, run_moves
+from cosmos3.api.session import Session
+from cosmos3.engine.interface import Stepped
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic, check_writable
 from cosmos3.media.pixels import Frame, to_bytes
 from cosmos3.media.write import check_format, encode
+from cosmos3.model.interrupt import interrupt_when
 from cosmos3.model.lora import Lora
-from cosmos3.model.reasoner import PromptKV
+from cosmos3.model.reasoner import PromptKV, Reasoner
 from cosmos3.pipelines import droid
+from cosmos3.pipelines.canvas import keeping_size
 from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
 from cosmos3.pipelines.loop import Result
+from cosmos3.pipelines.stepping import Move
 from cosmos3.quant.precision import Precision
-from cosmos3.request.hints import HINTS
 from cosmos3.request.resolve import resolve
 from cosmos3.request.rules.scene import CLEAN_FRAMES
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.runtime.model import Model
 
-SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", *HINTS)
+
+class LatestPrompts:
+    """A `PromptReader` for one rollout, whose precision and adapter are the same for every chunk."""
+
+    def __init__(self, reasoner: Reasoner) -> None:
+        self._reasoner = reasoner
+        self._read: tuple[Sequence[Sequence[int]], list[PromptKV]] = ((), [])
+
+    def __call__(self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
+        if prompts != (read := self._read)[0]:
+            self._read = read = prompts, self._reasoner.read(prompts, precision, lora)
+        return read[1]
 
 
-class Rollout:
+class Rollout(Session):
     """Make one with `Cosmos3Pipeline.rollout`. Chunk i takes seed + i, and the reasoner reads the prompt only once."""
 
-    def __init__(self, model: Model, guardrail: Guardrail, given: ConfigSource) -> None:
-        if refused := [name for name in SET_BY_THE_ROLLOUT if given.fields.get(name)]:
-            raise given.error(refused[0], "does not apply to a rollout. Remove it, or call the pipeline itself.")
-        self._model, self._guardrail, self._given = model, guardrail, given
-        self._count = 0
-        self._read: tuple[Sequence[Sequence[int]], list[PromptKV]] = ((), [])
+    def __init__(self, model: Model, guardrail: Guardrail, given: ConfigSource, image: Any = None) -> None:
+        super().__init__(model.checkpoint, given, image)
+        self._model, self._guardrail = model, guardrail
+        self._count = 0  # Chunks of `act` and `frames`.
+        self._read_prompts = LatestPrompts(model.reasoner)
         self._undecoded: Iterator[Any] = iter(())
         self._predicted: list[Image.Image] = []
-        self.record: dict[str, Any] = {}  # Of the latest chunk.
+
+    def reset(self, image: Any = None, *, prompt: str | None = None, seed: int | None = None) -> np.ndarray:
+        frame = super().reset(image, prompt=prompt, seed=seed)
+        self._count, self._undecoded, self._predicted = 0, iter(()), []
+        return frame
+
+    def fork(self) -> Self:
+        forked = super().fork()
+        forked._read_prompts = copy.copy(self._read_prompts)
+        forked._undecoded, forked._predicted = iter(()), []
+        return forked
+
+    def close(self) -> None:
+        super().close()
+        self._read_prompts, self._undecoded = LatestPrompts(self._model.reasoner), iter(())
 
     def act(self, observation: Any, state: Any = None) -> np.ndarray:
         """The next `[chunk, width]` actions, for an image and perhaps the robot's state, or for a DROID observation."""
         if not isinstance(observation, Mapping):
             rows = None if state is None else np.atleast_2d(state)
-            result = self._run(*self._resolve({"mode": "policy", "action_state": rows}, observation, None))
+            result = self._run_chunk(*self._resolve({"mode": "policy", "action_state": rows}, observation, None))
             assert result.action is not None
             return result.action.numpy()
         if state is not None:
             raise InputError(f"{call.SOURCE}: state is given, but a DROID observation holds its own. Remove it.")
         request, inputs = droid.observe(observation, self._model.checkpoint, self._next({}))
-        result = self._run(request, inputs)
+        result = self._run_chunk(request, inputs)
         assert result.action is not None
         return droid.actions(request, result.action)
 
@@ -68,15 +97,19 @@ class Rollout:
 
     def frames(self, chunks: int | Iterable[Any], image: Any = None) -> Iterator[Image.Image]:
         """A long clip, made as it is read. `chunks` is their number, or the actions of each, for forward dynamics."""
+        image = self._image if image is None else image
         tail: deque[Frame] = deque(maxlen=self._tail_length(chunks))
         for actions in [None] * chunks if isinstance(chunks, int) else chunks:
             fields = {} if actions is None else {"mode": "forward_dynamics", "actions": actions}
             if tail:
                 request, inputs = self._resolve(fields | {"fps": self.record["fps"]}, None, list(tail))
+                if actions is not None:
+                    request = request.model_copy(update={name: self.record[name] for name in ("height", "width")})
+                    request = keeping_size(request, self._checkpoint.profile.pixels_per_latent)
             else:
                 request, inputs = self._resolve(fields, image, None, without=CLEAN_FRAMES)
             repeated = len(tail)
-            made = (frame for part in self._run(request, inputs).frames for frame in to_bytes(part))
+            made = (frame for part in self._run_chunk(request, inputs).frames for frame in to_bytes(part))
             for index, frame in enumerate(made):
                 if index >= repeated:
                     tail.append(frame)
@@ -116,7 +149,19 @@ class Rollout:
         request = resolve(given, "python", self._model.checkpoint.profile, kind)
         return read_inputs(request, self._model.checkpoint, Inputs(frames=frames))
 
-    def _run(self, request: Request, inputs: Inputs) -> Result:
+    @classmethod
+    def _run(cls, sessions: Sequence[Self], moves: Sequence[Move]) -> list[Sequence[Stepped]]:
+        def check() -> bool:
+            for session in sessions:
+                session._require_open()
+            return False
+
+        with interrupt_when(check):
+            readers = [session._read_prompts for session in sessions]
+            return run_moves(sessions[0]._model, moves, sessions[0]._guardrail, readers)
+
+    def _run_chunk(self, request: Request, inputs: Inputs) -> Result:
+        self._require_open()
         if request.prompt != self.record.get("prompt"):
             self._guardrail.screen([request])
         options = {"disable": True}
@@ -124,11 +169,3 @@ class Rollout:
         self._count += 1
         self._undecoded, self._predicted = result.frames, []
         return result
-
-    def _read_prompts(
-        self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None
-    ) -> list[PromptKV]:
-        """The precision and the adapter are the same for every chunk."""
-        if prompts != self._read[0]:
-            self._read = prompts, self._model.reasoner.read(prompts, precision, lora)
-        return self._read[1]

@@ -1,14 +1,17 @@
-"""Driving one request through the loop."""
+"""Driving a request, or the steps of rollouts, through the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.record import make_record
-from cosmos3.pipelines import loop
+from cosmos3.engine.interface import Stepped
+from cosmos3.media.pixels import to_bytes
+from cosmos3.pipelines import loop, stepping
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
@@ -39,8 +42,37 @@ def run(
 
 def conclude(model: Model, state: loop.State, guardrail: Guardrail) -> tuple[loop.Result, dict[str, Any]]:
     result = loop.finish(model, state)
-    facts: dict[str, Any] = {"passes": state.passes, **state.attention.facts(), "guardrails": guardrail.is_on}
+    facts = {}
     if result.sound is not None and model.sound is not None:
         facts["sound_sampling_rate"] = model.sound.config.sampling_rate
-    record = make_record(model.checkpoint, model.placement, state.precision, state.memory, state.trace, **facts)
-    return replace(result, frames=guardrail.check_frames(result.frames)), record
+    return replace(result, frames=guardrail.check_frames(result.frames)), _record(model, state, guardrail, **facts)
+
+
+def run_moves(
+    model: Model, moves: Sequence[stepping.Move], guardrail: Guardrail, readers: Sequence[loop.PromptReader]
+) -> list[Sequence[Stepped]]:
+    """All plans of all moves share their passes."""
+    for move in moves:
+        screen_move(move, guardrail)
+    begun = [stepping.begin(model, move, read) for move, read in zip(moves, readers, strict=True)]
+    while running := [each for continuations in begun for each in continuations if not each.done]:
+        stepping.step(model, running)
+    return [conclude_steps(model, continuations, guardrail) for continuations in begun]
+
+
+def screen_move(move: stepping.Move, guardrail: Guardrail) -> None:
+    if move.request.prompt != move.past.prompt:
+        guardrail.check_prompt(move.request)
+
+
+def conclude_steps(model: Model, continuations: Sequence[stepping.Continuation], guardrail: Guardrail) -> list[Stepped]:
+    outcomes = []
+    for each in continuations:
+        frames = np.concatenate([to_bytes(part) for part in guardrail.check_frames(each.finish())])
+        outcomes.append(Stepped(frames, each.past, _record(model, each.state, guardrail)))
+    return outcomes
+
+
+def _record(model: Model, state: loop.State, guardrail: Guardrail, **more: Any) -> dict[str, Any]:
+    facts = {"passes": state.passes, **state.attention.facts(), "guardrails": guardrail.is_on, **more}
+    return make_record(model.checkpoint, model.placement, state.precision, state.memory, state.trace, **facts)

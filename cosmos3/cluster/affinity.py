@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from cosmos3.engine.interface import Conversation, Job, MediaJob, Picture
+from cosmos3.engine.interface import Conversation, Job, MediaJob, Picture, StepJob
 from cosmos3.engine.pool import Chain
 
 PREFIX_LENGTH = 8192  # In bytes or token ids. Prompts that agree this far count as the same.
@@ -13,7 +13,7 @@ REMEMBERED_BLOCKS = 16_384  # Of 16 bytes each: about twice the text that the de
 
 def prefix_of(job: Job) -> list[bytes]:
     """A hash for each block of the prompt, covering all before it."""
-    if isinstance(job, MediaJob):
+    if isinstance(job, MediaJob | StepJob):
         prompt: Conversation | str | Sequence[int] = job.request.prompt
         adapter = job.request.lora_path
     else:

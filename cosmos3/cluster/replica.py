@@ -5,8 +5,9 @@ import queue
 import random
 import threading
 import time
+import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,8 @@ from torch import Tensor
 from cosmos3.api.engine import start_engine
 from cosmos3.api.loader import Loader
 from cosmos3.cluster.channel import Channel, Header, Rendezvous
-from cosmos3.engine.interface import Ended, Event, Job, Media, Progress
+from cosmos3.cluster.histories import GONE, history_of, with_histories, with_history
+from cosmos3.engine.interface import Ended, Event, Job, Media, Progress, Stepped
 from cosmos3.engine.local import LocalEngine
 from cosmos3.errors import GenerationError
 from cosmos3.parallel.workers import WorkerGroup
@@ -43,6 +45,7 @@ class Replica:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._earlier: Counter[str] = Counter()  # The totals of engines that have stopped.
         self._staged: dict[str, Tensor] = {}
+        self._histories: dict[str, Any] = {}  # Of rollouts, which know them by name.
         self._channel: Channel | None = None
         self._engine: LocalEngine | None = None
         self._ending: str | None = None
@@ -60,7 +63,16 @@ class Replica:
             )
         if self._is_asleep:
             raise GenerationError("The replicas are asleep. Call wake_up.")
+        if (name := history_of(job)) is not None:
+            if name not in self._histories:
+                raise GenerationError(GONE.format("slept, or took new weights"))
+            job = with_history(job, self._histories[name])
         self._start().submit(id, job)
+
+    def forget(self, names: Iterable[str]) -> None:
+        """No rollout refers to these histories any more."""
+        for name in names:
+            self._histories.pop(name, None)
 
     def cancel(self, id: str) -> None:
         if (engine := self._engine) is not None:
@@ -153,13 +165,14 @@ class Replica:
             return self._engine
 
     def _stop(self) -> None:
-        """The model, the codecs and the K/V cache all go with the engine."""
+        """The model, the codecs, the K/V cache and rollouts' histories all go with the engine."""
         with self._lock:
             if (engine := self._engine) is None:
                 return
             self._engine = None
             engine.close()
             self._forwarder.join()
+            self._histories.clear()
             self._earlier.update({name: n * name.endswith("_total") for name, n in engine.stats().items()})
         del engine
         gc.collect()  # The other ranks let go of their parts once this one has.
@@ -168,20 +181,29 @@ class Replica:
     def _forward(self, engine: LocalEngine) -> None:
         try:
             while True:
-                for event in engine.poll(POLL_SECONDS):
-                    if isinstance(event, Ended) and event.status == "failed":
-                        self._require_ranks()  # If a dead rank is why, the job is to move and not to fail.
-                    self._events.put(self._signed(event) if isinstance(event, Ended) else event)
+                self._pass_on(engine.poll(POLL_SECONDS))
         except GenerationError as error:
             if engine is self._engine:
                 self._ending = str(error)
 
+    def _pass_on(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, Ended):
+                if event.status == "failed":
+                    self._require_ranks()  # If a dead rank is why, the job is to move and not to fail.
+                event = with_histories(self._signed(event), self._keep)
+            self._events.put(event)
+
+    def _keep(self, history: Any) -> str:
+        self._histories[name := uuid.uuid4().hex] = history
+        return name
+
     def _signed(self, ended: Ended) -> Ended:
         facts = {"replica": self.index} | ({"weight_version": self.version} if self.version else {})
-        outputs = [
-            replace(out, record=out.record | {"run": out.record["run"] | facts}) if isinstance(out, Media) else out
-            for out in ended.outputs
-        ]
+        outputs = list(ended.outputs)
+        for index, out in enumerate(outputs):
+            if isinstance(out, Media | Stepped):
+                outputs[index] = replace(out, record=out.record | {"run": out.record["run"] | facts})
         return replace(ended, outputs=outputs)
 
 

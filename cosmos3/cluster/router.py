@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from cosmos3.cluster.affinity import Prefixes, prefix_of
+from cosmos3.cluster.histories import GONE, with_histories, with_history
 from cosmos3.cluster.replica import Lost, Replica
-from cosmos3.cluster.routing import MAX_LOSSES, Member, RoutedJob
+from cosmos3.cluster.routing import MAX_LOSSES, Held, Member, RoutedJob
 from cosmos3.engine.interface import Ended, EngineStopped, Event, Job, Overloaded, Piece, Status
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError
@@ -165,9 +166,11 @@ class Router:
     def _place(self, routed: RoutedJob) -> None:
         """Hand it to a replica, or leave it to `_tend`. The lock is free meanwhile, as checking a job takes time."""
         full: set[Member] = set()
+        job = routed.job if routed.held is None else with_history(routed.job, routed.held.name)
         while member := self._assign(routed, full):
             try:
-                member.replica.submit(routed.id, replace(routed.job, timeout=routed.time_left))
+                self._forget_unused(member)  # Their memory may be what this job needs.
+                member.replica.submit(routed.id, replace(job, timeout=routed.time_left))
             except Lost as error:
                 self.retire(member, error)
                 return
@@ -191,6 +194,8 @@ class Router:
             return member
 
     def _open_to(self, routed: RoutedJob) -> list[Member]:
+        if routed.held is not None:
+            return [routed.held.member] if routed.held.member.is_alive else []
         if routed.runs_alone:
             return [member for member in self.alive if not member.load]
         taken = {other.member for other in self._routed.values() if other.runs_alone}
@@ -229,10 +234,17 @@ class Router:
     def _listen(self, member: Member) -> None:
         try:
             while member.is_alive:
+                self._forget_unused(member)
                 for event in member.replica.poll(POLL_SECONDS):
                     self._pass_on(member, event)
         except Exception as error:
             self.retire(member, error)
+
+    def _forget_unused(self, member: Member) -> None:
+        with self._changed:
+            names = [member.unused.popleft() for _ in range(len(member.unused))]
+        if names:
+            member.replica.forget(names)
 
     def _pass_on(self, member: Member, event: Event) -> None:
         with self._changed:
@@ -241,6 +253,7 @@ class Router:
             routed.has_spoken |= isinstance(event, Piece)
             if isinstance(event, Ended):
                 self._unassign(self._routed.pop(event.id))
+                event = with_histories(event, lambda name: Held(member, name))
             self._events.put(event)
 
     def _tend(self) -> None:
@@ -249,14 +262,16 @@ class Router:
             with self._changed:
                 self._changed.wait(POLL_SECONDS)
                 waiting = [t for t in self._routed.values() if t.member is None and not t.is_placing]
-            for routed in waiting:
-                if (ending := self._ending(routed)) is not None:
-                    self._end(routed, *ending)
-                    continue
-                try:
-                    self._place(routed)
-                except Exception as error:
-                    self._end(routed, "failed", reportable(error))
+            while waiting:  # No variable is left with a job, and so with a rollout's history.
+                self._place_or_end(waiting.pop(0))
+
+    def _place_or_end(self, routed: RoutedJob) -> None:
+        if (ending := self._ending(routed)) is not None:
+            return self._end(routed, *ending)
+        try:
+            self._place(routed)
+        except Exception as error:
+            self._end(routed, "failed", reportable(error))
 
     def _ending(self, routed: RoutedJob) -> tuple[Status, Exception] | None:
         if routed.is_cancelled or self._is_closed:
@@ -265,6 +280,8 @@ class Router:
             return "timed_out", GenerationError("The request timed out.")
         if not self._can_run:
             return "failed", EngineStopped(self._why_stopped)
+        if routed.held is not None and not routed.held.member.is_alive:
+            return "failed", GenerationError(GONE.format("has stopped"))
         if routed.has_spoken or routed.losses >= MAX_LOSSES:
             return "failed", GenerationError("The replica that ran this request has stopped. Send it again.")
         return None

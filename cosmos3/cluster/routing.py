@@ -1,9 +1,12 @@
 """What the router keeps about each replica and each job."""
 
 import time
+import weakref
+from collections import deque
 from dataclasses import dataclass, field
 
 from cosmos3.cluster.affinity import Prefixes
+from cosmos3.cluster.histories import history_of
 from cosmos3.cluster.replica import Replica
 from cosmos3.engine.interface import Job
 
@@ -20,6 +23,15 @@ class Member:
     load: int = 0  # Samples, of all its jobs.
     last_turn: int = -1
     is_alive: bool = True
+    unused: deque[str] = field(default_factory=deque)  # Histories that it is yet to be told to forget.
+
+
+class Held:
+    """Stands in for a history in a replica, which forgets it once this is dropped."""
+
+    def __init__(self, member: Member, name: str) -> None:
+        self.member, self.name = member, name
+        weakref.finalize(self, member.unused.append, name)  # It may run inside any lock, so it must take none.
 
 
 @dataclass(eq=False)
@@ -33,6 +45,11 @@ class RoutedJob:
     is_cancelled: bool = False
     has_spoken: bool = False  # Some of its text has gone out, which another replica would repeat.
     losses: int = 0
+
+    @property
+    def held(self) -> Held | None:
+        """With a history, it can run only where that lies."""
+        return history_of(self.job)
 
     @property
     def weight(self) -> int:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from cosmos3.errors import GenerationError
 from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.stepping import Move, Past
 from cosmos3.request.sampling import Sampling
 from cosmos3.request.schema import Request
 
@@ -65,7 +66,23 @@ class TextJob:
     timeout: float | None = None
 
 
-Job = MediaJob | TextJob
+@dataclass(frozen=True)
+class StepJob:
+    """A step of a rollout. The engine knows no sessions: a history is held for as long as a `Past` refers to it."""
+
+    move: Move
+    timeout: float | None = None
+
+    @property
+    def request(self) -> Request:
+        return self.move.request
+
+    @property
+    def n(self) -> int:
+        return len(self.move.plans)
+
+
+Job = MediaJob | TextJob | StepJob
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,15 @@ class Media:
     content: bytes | np.ndarray  # The file, uint8 frames [time, height, width, 3], or the latents.
     sound: np.ndarray | None  # [channels, samples], unless it is in the file.
     action: np.ndarray | None  # [chunk, width]
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """Where one plan led."""
+
+    frames: np.ndarray  # uint8 [time, height, width, 3]
+    past: Past
     record: dict[str, Any]
 
 
@@ -119,7 +145,7 @@ class Ended:
 
     id: str
     status: Status
-    outputs: Sequence[Any] = ()  # `n` of `Media` or of `Completion`, if it finished.
+    outputs: Sequence[Any] = ()  # `n` of `Media`, `Completion` or `Stepped`, if it finished.
     error: Exception | None = None  # Otherwise an `InputError` or a `GenerationError`.
     warnings: Sequence[str] = ()
 

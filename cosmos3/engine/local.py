@@ -12,9 +12,10 @@ import torch
 
 from cosmos3.engine.admission import MemoryBudget
 from cosmos3.engine.cache import PagedReasoner
-from cosmos3.engine.interface import Ended, Event, Job, MediaJob, Overloaded, Status
+from cosmos3.engine.interface import Ended, Event, Job, MediaJob, Overloaded, Status, StepJob
 from cosmos3.engine.media import Delivery, MediaTask
 from cosmos3.engine.scheduler import Scheduler, Task
+from cosmos3.engine.steps import StepTask
 from cosmos3.engine.text.language import Language
 from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import GenerationError, InputError, collect_warnings
@@ -110,6 +111,8 @@ class LocalEngine:
     def _task(self, id: str, job: Job) -> Task:
         if job.n < 1:
             raise InputError(f"n is {job.n}, but must be at least 1.")
+        if isinstance(job, StepJob):
+            return StepTask(id, job, self.cache, self.budget, self.delivery, self._emit)
         seed = {"seed": self._seeds.getrandbits(31)}
         if isinstance(job, MediaJob):
             if job.request.seed is None:

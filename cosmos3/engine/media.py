@@ -7,12 +7,13 @@ from typing import Protocol, Self
 
 from cosmos3.engine.admission import MemoryBudget
 from cosmos3.engine.cache import PagedReasoner
-from cosmos3.engine.interface import Event, Media, MediaJob, Progress
+from cosmos3.engine.interface import Event, Media, MediaJob, Progress, StepJob, Stepped
 from cosmos3.engine.scheduler import PASS_TOKENS, Task
 from cosmos3.errors import InputError
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.footprint import SOLVER_COPIES, Footprint
 from cosmos3.pipelines.memory import plan_memory
+from cosmos3.pipelines.stepping import Continuation, Move
 
 RIDER_SIZE = 4  # A request this many times the leader's size would slow it too much to share its passes.
 
@@ -24,8 +25,60 @@ class Delivery(Protocol):
 
     def deliver(self, job: MediaJob, state: loop.State, is_unwanted: Callable[[], bool]) -> Media: ...
 
+    def screen_move(self, move: Move) -> None: ...
 
-class MediaTask(Task):
+    def deliver_steps(self, continuations: Sequence[Continuation]) -> list[Stepped]: ...
+
+
+class DenoisingTask(Task):
+    """`job.n` samples of one request, which take `total` steps."""
+
+    def __init__(
+        self, id: str, job: MediaJob | StepJob, total: int, budget: MemoryBudget, emit: Callable[[Event], None]
+    ) -> None:
+        super().__init__(id, job.timeout, emit)
+        self.total, self.budget = total, budget
+        self.model, request = budget.model, job.request
+        plan = plan_memory(self.model.checkpoint, self.model.placement, request)
+        need = Footprint(self.model.checkpoint, self.model.placement, request, 0)
+        self._tokens = job.n * need.tokens * (1 if request.guidance_scale == 1 else 2)
+        # Samples are decoded in turn, and no more of them share a pass than fill one chunk.
+        sharing = min(job.n, max(plan.chunk_rows // need.tokens, 1))
+        latents = SOLVER_COPIES * 4 * self.model.config.latent_channel * math.prod(need.latent_grid)
+        more = (job.n - 1) * latents + (sharing - 1) * need.denoising(plan.chunk_rows)
+        if more and plan.peak_bytes + more > (self.model.placement.budget() or 0):
+            asked = f"n is {job.n}" if isinstance(job, MediaJob) else f"There are {job.n} plans"
+            raise InputError(f"{asked}, and that many at once can never fit the memory. Ask for fewer.")
+        self.claim = budget.claim_for_plan(plan, more)
+
+    @property
+    def tokens(self) -> int:
+        return self._tokens
+
+    @property
+    def remaining(self) -> int:
+        return (self.total - self.steps) * (self.tokens + PASS_TOKENS)
+
+    def may_ride_with(self, leader: Task) -> bool:
+        return type(leader) is type(self) and not self._dwarfs(leader)
+
+    def yields_to(self, concluding: Task) -> bool:
+        return self._dwarfs(concluding)
+
+    def reserve(self) -> bool:
+        if fits := self.budget.fits(self.claim):
+            self.budget.take(self.claim)
+        return fits
+
+    def release(self) -> None:
+        self.budget.release(self.claim)
+
+    def _dwarfs(self, other: Task) -> bool:
+        assert isinstance(other, DenoisingTask)
+        return self.tokens * self.total > RIDER_SIZE * other.tokens * other.total
+
+
+class MediaTask(DenoisingTask):
     def __init__(
         self,
         id: str,
@@ -36,52 +89,18 @@ class MediaTask(Task):
         emit: Callable[[Event], None],
         is_exclusive: bool = False,
     ) -> None:
-        super().__init__(id, job.timeout, emit)
-        self.job, self.cache, self.budget, self.delivery = job, cache, budget, delivery
-        self.model, request = budget.model, job.request
-        if (request.seed or 0) + job.n > 2**64:
-            raise InputError(f"seed is {request.seed}, which takes the last of {job.n} seeds past 2**64. Lower it.")
-        plan = plan_memory(self.model.checkpoint, self.model.placement, request)
-        need = Footprint(self.model.checkpoint, self.model.placement, request, 0)
-        self._tokens = job.n * need.tokens * (1 if request.guidance_scale == 1 else 2)
-        # Samples are decoded in turn, and no more of them share a pass than fill one chunk.
-        sharing = min(job.n, max(plan.chunk_rows // need.tokens, 1))
-        latents = SOLVER_COPIES * 4 * self.model.config.latent_channel * math.prod(need.latent_grid)
-        more = (job.n - 1) * latents + (sharing - 1) * need.denoising(plan.chunk_rows)
-        if more and plan.peak_bytes + more > (self.model.placement.budget() or 0):
-            raise InputError(f"n is {job.n}, and that many at once can never fit the memory. Ask for fewer.")
-        self.claim, self.is_exclusive = budget.claim_for_plan(plan, more), is_exclusive
+        if ((seed := job.request.seed) or 0) + job.n > 2**64:
+            raise InputError(f"seed is {seed}, which takes the last of {job.n} seeds past 2**64. Lower it.")
+        super().__init__(id, job, job.request.total_steps, budget, emit)
+        self.job, self.cache, self.delivery, self.is_exclusive = job, cache, delivery, is_exclusive
         if is_exclusive:  # Nothing fits beside it.
             self.claim = replace(self.claim, own=max(budget.room, self.claim.own))
         self.states: list[loop.State] = []
         delivery.screen(job)
 
     @property
-    def total(self) -> int:
-        return self.job.request.total_steps
-
-    @property
-    def tokens(self) -> int:
-        return self._tokens
-
-    @property
-    def remaining(self) -> int:
-        return (self.total - self.steps) * (self.tokens + PASS_TOKENS)
-
-    @property
     def is_done(self) -> bool:
         return bool(self.states) and all(state.done for state in self.states)
-
-    def may_ride_with(self, leader: Task) -> bool:
-        return isinstance(leader, MediaTask) and self.tokens * self.total <= RIDER_SIZE * leader.tokens * leader.total
-
-    def yields_to(self, concluding: Task) -> bool:
-        return not self.may_ride_with(concluding)
-
-    def reserve(self) -> bool:
-        if fits := self.budget.fits(self.claim):
-            self.budget.take(self.claim)
-        return fits
 
     def start(self) -> None:
         if self.is_exclusive:
@@ -107,4 +126,4 @@ class MediaTask(Task):
 
     def release(self) -> None:
         self.states = []
-        self.budget.release(self.claim)
+        super().release()

@@ -1,0 +1,243 @@
+"""Stepping, forks and plans: on a pipeline, an engine and replicas, with either kind of checkpoint."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from engine_rig import eventually, picture
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_replicas import gate  # noqa: F401
+
+from cosmos3 import Cosmos3Engine, Cosmos3Pipeline, GenerationError, InputError
+from cosmos3.engine.interface import Overloaded
+from cosmos3.pipelines import loop
+
+ORDINARY = dict(domain_name="pusht", action_chunk_size=4, image_size=256, num_inference_steps=2)
+IMAGE = picture(size=(32, 32))
+ACTIONS = np.random.default_rng(0).uniform(-1, 1, (64, 2)).astype(np.float32)
+
+
+@pytest.fixture(scope="module", params=["ordinary"])
+def world(request, checkpoints, load):
+    """Dense, as shared passes may flip a rounding in native steps. `frames` are those of three chunks."""
+    path, fields = checkpoints() / "dense", ORDINARY
+
+    def start(owner=None, prompt="Push.", **more):
+        return (owner or load(path)).rollout(prompt, **{"image": IMAGE, "seed": 3} | fields | more)
+
+    chunk = start().chunk_shape[0]
+    rows = ACTIONS[: 3 * chunk]
+    return SimpleNamespace(path=path, fields=fields, start=start, chunk=chunk, rows=rows, frames=start().step(rows))
+
+
+@pytest.fixture(scope="module")
+def engine(world):
+    with Cosmos3Engine.from_pretrained(world.path, enable_safety_checker=False, max_queue=2) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["pipeline", "engine"])
+def owner(request, world, load):
+    return load(world.path) if request.param == "pipeline" else request.getfixturevalue("engine")
+
+
+def assert_close(frames, expected):
+    """A shared pass sums in another order."""
+    assert frames.shape == expected.shape
+    assert np.abs(frames.astype(int) - expected).max() <= 1
+
+
+def test_steps_on_an_ordinary_checkpoint_are_calls_that_start_from_the_last_frame(checkpoints, load):
+    pipe, frame, expected = load(checkpoints() / "fp8"), IMAGE, []
+    for index, rows in enumerate(ACTIONS[:8].reshape(2, 4, 2)):
+        video = pipe("Push.", mode="forward_dynamics", image=frame, actions=rows, seed=3 + index, **ORDINARY).video
+        expected, frame = [*expected, *video[1:]], video[-1]
+    rollout = pipe.rollout("Push.", image=IMAGE, seed=3, **ORDINARY)
+    assert np.array_equal(rollout.frame, IMAGE)
+    assert np.array_equal(rollout.step(ACTIONS[:8]), expected)
+    assert np.array_equal(rollout.frame, frame) and rollout.record["seed"] == 4
+
+
+def test_frames_keep_their_size_when_the_output_lies_nearer_another_canvas(checkpoints, load):
+    rollout = load(checkpoints() / "dense").rollout("Push.", image=picture(size=(793, 898)), **ORDINARY)
+    assert rollout.step(ACTIONS[:8]).shape == (8, 288, 256, 3)
+    assert {frame.size for frame in rollout.frames(ACTIONS[:8].reshape(2, 4, 2))} == {(256, 288)}
+
+
+@settings(max_examples=8)
+@given(cuts=st.lists(st.floats(0, 1), max_size=5))
+def test_rows_may_come_in_any_portions(world, cuts):
+    rollout, given, made = world.start(), 0, []
+    for part in np.split(world.rows, sorted(int(cut * len(world.rows)) for cut in cuts)):
+        made += list(rollout.step(part))
+        given += len(part)
+        assert len(made) == given // world.chunk * world.chunk
+    assert np.array_equal(made, world.frames)
+
+
+def test_a_row_may_be_a_list_an_array_or_a_tensor(world):
+    rollout, forms = world.start(), (np.ndarray.tolist, list, torch.from_numpy, lambda row: [row])
+    made = [rollout.step(forms[index % 4](row)) for index, row in enumerate(world.rows[: world.chunk])]
+    assert np.array_equal(np.concatenate(made), world.frames[: world.chunk])
+
+
+def test_a_fork_goes_on_alike_and_leaves_its_parent_untouched(world, owner):
+    parent, cut = world.start(owner), world.chunk + 1
+    assert np.array_equal(parent.step(world.rows[:cut]), world.frames[: world.chunk])
+    with parent.fork() as other:
+        assert not np.array_equal(other.step(-world.rows[cut:]), world.frames[world.chunk :])
+    same = parent.fork()
+    assert np.array_equal(parent.step(world.rows[cut:]), world.frames[world.chunk :])
+    parent.close()
+    assert np.array_equal(same.step(world.rows[cut:]), world.frames[world.chunk :])
+
+
+def test_reset_starts_again_and_takes_a_new_start(world, owner):
+    image = np.array(IMAGE)
+    rollout = world.start(owner, image=image)
+    image[:] = 0
+    rollout.step(world.rows[: world.chunk + 1], prompt="Pull.")
+    assert np.array_equal(rollout.reset(), IMAGE)
+    assert np.array_equal(rollout.step(world.rows), world.frames)
+    new = dict(image=picture(1, (32, 32)), prompt="Pull.", seed=9)
+    rollout.reset(**new)
+    assert np.array_equal(rollout.step(world.rows), world.start(**new).step(world.rows))
+
+
+def test_plans_share_their_passes_and_give_the_frames_of_forks(world, owner, monkeypatch):
+    rollout, cut = world.start(owner), world.chunk + 1
+    rollout.step(world.rows[:cut])
+    plans = np.stack([world.rows[cut:] * scale for scale in (1, -1, 0)])
+    expected = np.stack([rollout.fork().step(plan) for plan in plans])
+    sizes, velocities = [], loop.velocities
+    monkeypatch.setattr(loop, "velocities", lambda *args: sizes.append(len(args[1])) or velocities(*args))
+    assert_close(rollout.predict(plans), expected)
+    assert set(sizes) == {3}
+    assert_close(rollout.predict(plans, only_last=True), expected[:, -1])
+    assert np.array_equal(rollout.step(world.rows[cut:]), world.frames[world.chunk :])
+
+
+def test_a_new_prompt_holds_from_the_next_chunk_on(world, owner):
+    rollout, chunk = world.start(owner), world.chunk
+    rollout.step(world.rows[:chunk])
+    at_once = rollout.fork().step(world.rows[chunk:], prompt="Pull it back.")
+    assert not len(rollout.step([], prompt="Pull it back."))
+    assert np.array_equal(rollout.step(world.rows[chunk:]), at_once)
+    assert not np.array_equal(at_once, world.frames[chunk:]) and rollout.record["prompt"] == "Pull it back."
+
+
+BAD = [
+    (lambda r: r.step([[0, 0], [0, 0, 0]]), "actions: row 1 has 3 values, but must have 2"),
+    (lambda r: r.step([0.0] * 8), "row 0 has 8 values"),
+    (lambda r: r.step([[0, 0]] * 20 + [[0, np.nan]], prompt="Pull."), "row 20 holds something other than finite"),
+    (lambda r: r.step(torch.tensor([np.inf, 0])), "finite numbers"),
+    (lambda r: r.step(np.zeros((2, 2, 2))), "finite numbers"),
+    (lambda r: r.step("left"), "not an array of rows"),
+    (lambda r: r.step(None), "not an array of rows"),
+    (lambda r: r.step(np.zeros((5001, 2))), "the limit is 5000"),
+    (lambda r: r.step([0, 0], prompt=["Pull."]), "prompt is"),
+    (lambda r: r.predict([]), "1 to 1024"),
+    (lambda r: r.predict(np.zeros((2, 1, 2))), "plans end 2 rows into a chunk"),
+    (lambda r: r.predict([[[0, 0]], [[0, 0]] * 2]), "one length"),
+    (lambda r: r.predict(np.zeros((2, 3, 5))), r"plans\[0\]: row 0 has 5 values"),
+    (lambda r: r.reset("missing.png", seed=1), "missing.png"),
+    (lambda r: r.reset(seed=-1), "seed is -1"),
+]
+
+
+def test_bad_input_names_its_cause_and_changes_nothing(world, owner):
+    rollout, cut = world.start(owner), world.chunk + 1
+    rollout.step(world.rows[:cut])
+    for use, message in BAD:
+        with pytest.raises(InputError, match=message):
+            use(rollout)
+    assert np.array_equal(rollout.step(world.rows[cut:]), world.frames[world.chunk :])
+    rollout.close()
+    for use in (lambda: rollout.step([0, 0]), lambda: rollout.predict([world.rows]), rollout.reset, rollout.fork):
+        with pytest.raises(InputError, match="rollout is closed"):
+            use()
+
+
+def test_a_step_needs_an_image(world, owner):
+    with pytest.raises(InputError, match="image is missing"):
+        world.start(owner, image=None).step([0, 0])
+
+
+def test_a_step_that_fails_half_way_changes_nothing(world, owner, monkeypatch):
+    rollout = world.start(owner)
+    rollout.step(world.rows[: world.chunk])
+    left, velocities = [rollout.record["num_inference_steps"] + 1], loop.velocities
+
+    def failing(*args):
+        left[0] -= 1
+        return [[v * (np.nan if left[0] < 0 else 1) for v in own] for own in velocities(*args)]
+
+    with monkeypatch.context() as patch, pytest.raises(GenerationError, match="not finite"):
+        patch.setattr(loop, "velocities", failing)
+        rollout.step(-world.rows)
+    assert np.array_equal(rollout.step(world.rows[world.chunk :]), world.frames[world.chunk :])
+
+
+def test_the_guardrail_sees_each_new_prompt_and_every_frame(world):
+    prompts, blocks = [], []
+    checker = SimpleNamespace(
+        check_text_safety=lambda text: prompts.append(text) or text != "Bad.",
+        check_video_safety=lambda frames: None if blocks else 255 - frames,
+    )
+    rollout, chunk = world.start(Cosmos3Pipeline.from_pretrained(world.path, safety_checker=checker)), world.chunk
+    made = [rollout.step(world.rows[:chunk])]
+    with pytest.raises(InputError, match="blocked this prompt"):
+        rollout.step(world.rows[:chunk], prompt="Bad.")
+    blocks.append(True)
+    with pytest.raises(GenerationError, match="blocked the generated video"):
+        rollout.predict([world.rows], only_last=True)
+    with pytest.raises(GenerationError, match="blocked the generated video"):
+        rollout.step(world.rows)
+    blocks.clear()
+    made.append(rollout.step(world.rows[chunk:]))
+    assert np.array_equal(255 - np.concatenate(made), world.frames) and prompts == ["Push.", "Bad."]
+
+
+def test_a_long_episode_holds_no_more_as_it_grows(world, owner):
+    def alive():
+        gc.collect()
+        return sum(type(item) in (torch.Tensor, loop.State) for item in gc.get_objects())
+
+    rollout, held = world.start(owner), []
+    for count in (3, 5):
+        for _ in range(count):
+            rollout.step(world.rows[: world.chunk])
+        held.append((alive(), len(rollout.record["precision_trace"])))
+    assert held[1][0] <= held[0][0] and held[1][1] == held[0][1]
+
+
+def test_steps_wait_for_room_where_other_calls_are_refused(world, engine, gate):  # noqa: F811
+    rollouts = [world.start(engine) for _ in range(5)]
+    before = engine.stats()
+    with ThreadPoolExecutor(len(rollouts)) as pool:
+        steps = [pool.submit(rollout.step, world.rows) for rollout in rollouts]
+        eventually(lambda: sum(engine.stats()[f"requests_{name}"] for name in ("waiting", "running")) == 2)
+        with pytest.raises(Overloaded):
+            engine.chat("What moves?")
+        with pytest.raises(GenerationError, match="waited for room"):
+            world.start(engine, timeout=0.05).step(world.rows)
+        gate.open.set()
+        for step in steps:
+            assert_close(step.result(), world.frames)
+    done = {name: count - before[name] for name, count in engine.stats().items()}
+    assert done["request_steps_total"] > done["steps_total"]
+
+
+def test_closing_stops_a_step_on_another_thread(world, owner, gate):  # noqa: F811
+    rollout = world.start(owner)
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(rollout.step, world.rows)
+        assert gate.reached.wait(120)
+        rollout.close()
+        gate.open.set()
+        with pytest.raises(InputError, match="rollout is closed"):
+            step.result()
