@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 # A machine that already has torch for its GPU needs no venv for `gpu-check`.
 GPU_PYTHON ?= $(shell for p in $(BIN)/python $(PYTHON); do $$p -c 'import torch' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install demo test test-quick lint gpu-check test-vllm-omni test-triton
+.PHONY: install demo test test-quick lint gpu-check test-vllm-omni test-triton test-lerobot
 
 install: $(VENV)/.installed
 
@@ -69,8 +69,20 @@ build/triton/.installed: pyproject.toml
 		cd $(@D)/lib/python$$version/site-packages/pytriton/tritonserver && cp python_backend_stubs/$$version/* backends/python
 	touch $@
 
+# The newest lerobot that runs on Python 3.11, and the newest torchvision that still has its video reader.
+build/lerobot/.installed: tests/hosts/lerobot.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(HOST_PIP) '$(TORCH)'
+	$(HOST_PIP) --editable '.[lerobot]' pytest hypothesis --requirement $<
+	$(HOST_PIP) --no-deps lerobot==0.4.4 torchvision==0.25.0
+	truncate --size 0 $(@D)/lib/*/site-packages/torchvision/_meta_registrations.py
+	touch $@
+
 test-vllm-omni: build/vllm-omni/.installed
 	build/vllm-omni/bin/pytest --quiet tests/hosts/check_vllm_omni.py tests/hosts/check_vllm_omni_loading.py
 
 test-triton: build/triton/.installed
 	build/triton/bin/pytest --quiet tests/hosts/check_triton.py
+
+test-lerobot: build/lerobot/.installed
+	build/lerobot/bin/pytest --quiet -rP tests/hosts/check_lerobot.py

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import local_file
+from cosmos3.media.lerobot import ACTION, open_episode
 from cosmos3.request.documents import as_mapping, parse_json, read_text
+from cosmos3.request.episodes import is_episode
 from cosmos3.request.schema import Request
 
 STATISTICS = {
@@ -38,7 +40,7 @@ def read_actions(request: Request, in_memory: Tensor | None, widest: int) -> Ten
     """The `[chunk, width]` actions that forward dynamics follows, in the units they were given in."""
     source = request.action_path or f"{request.name}: actions"
     if request.action_path is not None:
-        rows = parse_json(read_text(local_file(request.action_path)), source)
+        rows = stored_actions(request.action_path)
     elif (rows := request.actions if in_memory is None else in_memory.tolist()) is None:
         raise InputError(f"{request.name}: forward_dynamics needs actions. Set action_path or actions.")
     actions = checked_rows(rows, request, source, request.action_chunk_size, widest)
@@ -52,6 +54,13 @@ def warn_if_raw(actions: Tensor, request: Request, source: str) -> None:
             f"{source}: the values look raw ({sign}), but the model takes normalised ones for "
             f"{request.domain_name!r}. Set action_stats_path to convert them."
         )
+
+
+def stored_actions(location: str) -> Any:
+    """Unchecked, from a JSON file or an episode."""
+    if is_episode(location):
+        return open_episode(location).numbers(ACTION).tolist()
+    return parse_json(read_text(local_file(location)), location)
 
 
 def checked_rows(rows: Any, request: Request, source: str, count: int | None, widest: int) -> Tensor:
@@ -87,11 +96,12 @@ def _compare_with_statistics(raw: Tensor, request: Request, source: str) -> None
 
 
 def read_scale(request: Request) -> ActionScale:
-    """From a statistics file of NVIDIA's framework: a list per statistic, at the top or in a named block."""
+    """A list per statistic: at the top, in a block of NVIDIA's framework, or under `action` as in LeRobot."""
     path, method, width = request.action_stats_path, request.action_normalization, request.raw_action_dim
     assert path and method and width
     stored = as_mapping(parse_json(read_text(local_file(path)), path), path)
-    stored = as_mapping(stored.get("global_raw" if method == "quantile_rot" else "global", stored), path)
+    block = "global_raw" if method == "quantile_rot" else "global"
+    stored = as_mapping(stored.get(block, stored.get(ACTION, stored)), path)
     lengths = (width, 2 * width) if request.domain_name == "umi" else (width,)  # Its file describes two arms.
     for name in STATISTICS[method]:
         if not (isinstance(values := stored.get(name), list) and len(values) in lengths and _are_numbers(values)):

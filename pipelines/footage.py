@@ -29,7 +29,7 @@ class Footage:
             return cls(source, min(len(source), limit), len(source), frame_size(source[0]))
         timing = video_timing(source, fps)
         length = min(len(timing.shown), limit)
-        (last,) = video_frames(source, slice(length - 1, length), fps)  # Shows that all before it can be decoded.
+        _, last = video_frames(source, [0, length - 1], fps)  # Shows that all between them can be decoded.
         return cls(source, length, len(timing.shown), frame_size(last), fps)
 
     def frames(self, part: slice) -> Iterator[Frame]:

@@ -1,6 +1,7 @@
 """What a sample will be, worked out without weights."""
 
 import functools
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,10 +17,13 @@ from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.engine.interface import TextJob
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
+from cosmos3.media.lerobot import ACTION, open_episode
+from cosmos3.media.read import episode_digest
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
+from cosmos3.request.episodes import episode_path, is_episode
 from cosmos3.request.files import Sample
 from cosmos3.request.sampling import Sampling
 from cosmos3.request.schema import Request
@@ -106,7 +110,7 @@ class Planner:
 
     def absent(self, source: str, paths: dict[str, str]) -> list[str]:
         """A dry run fetches nothing, and makes do without the files that are not here."""
-        absent = [name for name, path in paths.items() if self.dry_run and not os.path.exists(path)]  # noqa: PTH110
+        absent = [name for name, path in paths.items() if self.dry_run and not _is_here(path)]
         for name in absent:
             warn(f"{source}: {name} {paths[name]} is not a local file, so what depends on it is null.")
         return absent
@@ -123,12 +127,27 @@ def plan_record(checkpoint: Checkpoint, placement: Placement, request: Request, 
 
 
 def input_files(request: Request) -> dict[str, Path]:
-    paths = request.media_paths.items()
-    return {name: lora_file(path) if name == "lora_path" else local_file(path) for name, path in paths}
+    return {name: _input_file(name, path) for name, path in request.media_paths.items() if not is_episode(path)}
 
 
 def input_digests(request: Request, digest: Callable[[Path], str] = digest) -> dict[str, str]:
-    return {name: digest(file) for name, file in input_files(request).items()}
+    return {name: input_digest(name, path, digest) for name, path in request.media_paths.items()}
+
+
+def input_digest(name: str, path: str, digest: Callable[[Path], str] = digest) -> str:
+    if not is_episode(path):
+        return digest(_input_file(name, path))
+    if name == "action_path":
+        return hashlib.sha256(open_episode(path).numbers(ACTION).tobytes()).hexdigest()
+    return episode_digest(path)
+
+
+def _input_file(name: str, path: str) -> Path:
+    return lora_file(path) if name == "lora_path" else local_file(path)
+
+
+def _is_here(path: str) -> bool:
+    return os.path.exists(episode_path(path).root if is_episode(path) else path)  # noqa: PTH110
 
 
 def _check_guidance_ranks(ranks: int, passes: list[int]) -> None:

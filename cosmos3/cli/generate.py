@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosmos3.cli import options, replicas
+from cosmos3.cli import lerobot, options, replicas
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_placement(parser)
     options.add_parallel(parser)
     replicas.add_replicas(parser)
+    lerobot.add_episode_flags(parser)
     options.add_overrides(parser)
 
 
@@ -60,12 +61,14 @@ def run(args: argparse.Namespace) -> int:
             if not samples:  # So they do not wait for a checkpoint.
                 return 2
 
+            from cosmos3.batch.lerobot.samples import refuse_output_inside
             from cosmos3.batch.output import Output
             from cosmos3.batch.planning import Planner
             from cosmos3.batch.reasoning import ReasoningPlanner
             from cosmos3.checkpoint.config import open_checkpoint
             from cosmos3.checkpoint.source import locate
 
+            refuse_output_inside(args.output, sources := _sources(args, overrides, samples))
             recorded = _recorded_run(samples)
             placement = options.placement(args, recorded.get("dtype"))
             checkpoint = open_checkpoint(locate(*recorded_model(args, recorded)))
@@ -76,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
             runner = cache(lambda: stack.enter_context(closing(_runner(args, checkpoint, placement, tally))))
             if not (args.dry_run or faults.stop_the_run) and any(plan.upsampling for plan in plans):
                 plans = runner().upsample(plans, planner, faults)
-            output = Output(args.output, plans, _sources(args, overrides, samples), args.overwrite, args.guardrails)
+            output = Output(args.output, plans, sources, args.overwrite, args.guardrails)
             if args.dry_run:
                 _pass_over(faults, len(plans))
             else:
@@ -125,13 +128,20 @@ def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placeme
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
+    from cosmos3.batch.lerobot.samples import episode_readers
     from cosmos3.batch.samples import load_samples
+    from cosmos3.media.lerobot import is_dataset
     from cosmos3.media.write import STILL_SUFFIXES
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import parse_source
 
+    datasets = list(dict.fromkeys(filter(is_dataset, map(Path, args.input))))
+    if not datasets and (args.episodes or args.camera):
+        raise InputError("--episodes and --camera choose from a LeRobot dataset. Give its folder with -i.")
     if args.input:
-        return load_samples(args.input, faults)
+        episodes = faults.flat(datasets, lambda root: episode_readers(root, overrides, args.camera, args.episodes))
+        files = [pattern for pattern in args.input if Path(pattern) not in datasets]
+        return faults.each(episodes, lambda read: read()) + load_samples(files, faults)
     if not (overrides.config.fields | overrides.flags.fields).keys() & {"prompt", "prompt_path"}:
         raise InputError("There is nothing to generate. Give --prompt TEXT, or sample files with -i.")
     still = args.output.suffix.lower() in STILL_SUFFIXES

@@ -85,10 +85,10 @@ def frame_as_viewed(frame: av.VideoFrame, primaries: int) -> Image.Image:
     return as_viewed(image) if image.mode == "RGBA" else image
 
 
-def as_yuv(pixels: np.ndarray, layout: str) -> av.VideoFrame:
-    """uint8 `[height, width, 3]` to BT.709 in limited range, with chroma between the pixels."""
+def as_yuv(pixels: np.ndarray, layout: str, matrix: str = "bt709") -> av.VideoFrame:
+    """uint8 `[height, width, 3]` to YUV in limited range, with chroma between the pixels."""
     frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-    return _filtered(frame, f"{SCALE}:out_color_matrix=bt709:out_range=tv:out_chroma_loc=center", f"format={layout}")
+    return _filtered(frame, f"{SCALE}:out_color_matrix={matrix}:out_range=tv:out_chroma_loc=center", f"format={layout}")
 
 
 def _filtered(frame: av.VideoFrame, *filters: str) -> av.VideoFrame:

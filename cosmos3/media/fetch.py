@@ -31,6 +31,14 @@ def local_file(location: str) -> Path:
     return Path(location)
 
 
+def version_of(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file does, for the key of a cache. None if there is no such file."""
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,22 +1,29 @@
 """Images and videos from files: upright, in 8-bit sRGB, and evenly spaced in time."""
 
+import functools
+import hashlib
+import io
 import math
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, islice
+from pathlib import Path
 
 import av
 import numpy as np
+from av.container import InputContainer
 from PIL import Image
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.colour import HDR_CURVES, WIDE_PRIMARIES, as_viewed, frame_as_viewed
-from cosmos3.media.fetch import local_file
-from cosmos3.request.pictures import UNREADABLE, is_animation, open_picture, picture_kind
+from cosmos3.media.fetch import local_file, version_of
+from cosmos3.media.lerobot import AGAIN, open_episode
+from cosmos3.request.episodes import is_episode
+from cosmos3.request.pictures import FORMATS, UNREADABLE, is_animation, open_picture, picture_kind
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # JPEG's. Resizing takes memory by the side, too.
@@ -27,6 +34,7 @@ MAX_HELD_PIXELS = 2_000_000_000  # In all the frames that `read_video` returns.
 # Playlist formats are left out: they would make the decoder open other files and URLs.
 VIDEO_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi,gif", "protocol_whitelist": "file"}
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency.
+MAX_REORDERED = 16  # How many frames a codec may store out of their order.
 _decoding_large = threading.Lock()  # So that many requests at once take no more than one.
 
 
@@ -34,6 +42,24 @@ _decoding_large = threading.Lock()  # So that many requests at once take no more
 class Timing:
     fps: float  # The file's average, unless another was asked for.
     shown: list[int]  # At each tick of that rate, the index of the stored frame that a player would show.
+
+
+@dataclass(frozen=True)
+class _Index:
+    """A video's packets. Times are in `unit` seconds."""
+
+    stamps: list[int | None]  # When each frame is shown, in the order of storing.
+    unit: float
+    declared_fps: float
+    keyframes: list[tuple[int, int]]  # When each is shown, and when decoded. Empty if seeking cannot be trusted.
+
+    @functools.cached_property
+    def numbers(self) -> dict[int | None, int]:
+        return {stamp: number for number, stamp in enumerate(sorted(s for s in self.stamps if s is not None))}
+
+    def start_for(self, number: int) -> int:
+        """The last keyframe from which that frame can be decoded."""
+        return max(bisect_right(self.keyframes, list(self.numbers)[number], key=lambda frame: frame[0]) - 1, 0)
 
 
 def read_image(location: str, fit: Callable[[Image.Image], Image.Image] = lambda image: image) -> Image.Image:
@@ -76,7 +102,7 @@ def video_frames(
     if fps is None and shown != list(range(len(shown))):
         warn(f"{location}: has a variable frame rate, so frames are repeated or dropped to space them evenly.")
     wanted = Counter(shown[part] if isinstance(part, slice) else [shown[index] for index in part])
-    for index, image in (_picture_frames if _needs_pillow(location) else _stream_frames)(location, wanted):
+    for index, image in _stored_frames(location, wanted):
         yield from [image] * wanted.pop(index)
         if not wanted:
             return
@@ -86,7 +112,7 @@ def video_frames(
 
 def video_timing(location: str, fps: float | None = None) -> Timing:
     """Found from the timestamps alone, without decoding. At another `fps` the video lasts as long as at its own."""
-    stamps, declared = (_picture_times if _needs_pillow(location) else _stream_times)(location)
+    stamps, declared = _stored_times(location)
     if not stamps:
         raise InputError(f"{location}: holds no video frames. Give a video file.")
     times = sorted(stamp for stamp in stamps if stamp is not None)
@@ -106,6 +132,51 @@ def video_timing(location: str, fps: float | None = None) -> Timing:
     slack = min(stride, 1) / 2
     shown = [bisect_right(times, times[0] + (tick * stride + slack) * gap) - 1 for tick in range(count)]
     return Timing(fps or own, shown)
+
+
+def episode_digest(location: str) -> str:
+    """Of the episode's own frames, as the rest of its file belongs to others."""
+    hashed = hashlib.sha256()
+    if (episode := open_episode(location)).has_video:
+        with _opened(location) as (container, stream):
+            for packet, is_shown in _packets(location, container, stream):
+                hashed.update(bytes(packet) if is_shown else b"")
+    else:
+        hashed.update(b"".join(episode.pictures()))
+    return hashed.hexdigest()
+
+
+def _stored_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+    if is_episode(location):
+        return (_stream_frames if open_episode(location).has_video else _row_frames)(location, wanted)
+    return (_picture_frames if _needs_pillow(location) else _stream_frames)(location, wanted)
+
+
+def _stored_times(location: str) -> tuple[Sequence[float | None], float]:
+    """When each frame is shown, and the rate that the file declares."""
+    if is_episode(location):
+        if (episode := open_episode(location)).length > MAX_VIDEO_FRAMES:
+            raise _too_long(location)
+        return [index / episode.dataset.info.fps for index in range(episode.length)], episode.dataset.info.fps
+    if _needs_pillow(location):
+        return _picture_times(location)
+    index = _index(location, version_of(_video_file(location)))
+    return [None if stamp is None else stamp * index.unit for stamp in index.stamps], index.declared_fps
+
+
+def _row_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+    """Of an episode that stores a picture file in each row."""
+    pictures = open_episode(location).pictures()
+    for index in sorted(wanted):
+        try:
+            with Image.open(io.BytesIO(pictures[index]), formats=FORMATS) as image:
+                _check_pixels(location, *image.size)
+                frame = as_viewed(image, location)
+        except InputError:
+            raise
+        except UNREADABLE:
+            raise InputError(f"{location}: frame {index} is not a readable image. {AGAIN}") from None
+        yield index, frame
 
 
 def _needs_pillow(location: str) -> bool:
@@ -159,7 +230,7 @@ def _picture_times(location: str) -> tuple[list[float | None], float]:
     return [start / 1000 for start in (0, *ends[:-1])], 1000 * len(ends) / ends[-1] if ends[-1] else UNKNOWN_FPS
 
 
-def _stream_frames(location: str, wanted: Container[int]) -> Iterator[tuple[int, Image.Image]]:
+def _stream_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
     with _opened(location) as (container, stream):
         stored, aspect = stream.codec_context, float(stream.sample_aspect_ratio or 1)
         if is_hdr := stored.color_trc in HDR_CURVES:
@@ -167,44 +238,98 @@ def _stream_frames(location: str, wanted: Container[int]) -> Iterator[tuple[int,
         primaries = 0 if is_hdr else stored.color_primaries
         # Threads that take a frame each hold one each. And a later frame may be larger than the header says.
         stream.thread_type = "SLICE" if stream.width * stream.height > LARGE_PIXELS // 4 else "AUTO"
-        stored.options = limit = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}  # FFmpeg counts its padding.
-        frames = container.decode(stream)
-        if stored.name in ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
-            decoder = av.CodecContext.create(ALPHA_DECODERS[stored.name], "r")
-            assert isinstance(decoder, av.VideoCodecContext)
-            decoder.colorspace, decoder.color_range, decoder.options = stored.colorspace, stored.color_range, limit
-            frames = (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
-        for index, frame in enumerate(frames):
+        stored.options = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}  # FFmpeg counts its padding.
+        for index, frame in _numbered(location, container, stream, min(wanted, default=0)):
             if index in wanted:
                 _check_pixels(location, *(size := (max(round(frame.width * aspect), 1), frame.height)))
                 image = frame_as_viewed(frame, primaries)
                 yield index, _upright(image if image.size == size else image.resize(size), frame)
 
 
-def _stream_times(location: str) -> tuple[list[float | None], float]:
-    stamps: list[float | None] = []
+def _numbered(
+    location: str, container: InputContainer, stream: av.VideoStream, first: int
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Frames with their indexes, from the keyframe before frame `first` where the file lets us seek."""
+    index, limits = _index(location, version_of(_video_file(location))), dict(stream.codec_context.options)
+    if not (keyframe := index.start_for(first) if index.keyframes else 0) and not is_episode(location):
+        yield from enumerate(_decoded(container, stream, limits))
+        return
+    for start in (keyframe, 0):  # Under intra refresh, pictures begin only some way past a keyframe.
+        container.seek(index.keyframes[start][1], stream=stream)
+        frames = _decoded(container, stream, limits)
+        head = list(islice(frames, 1))
+        if head and head[0].pts is not None and head[0].pts <= list(index.numbers)[first]:
+            break
+    for frame in chain(head, frames):
+        if frame.pts in index.numbers:
+            yield index.numbers[frame.pts], frame
+
+
+def _decoded(container: InputContainer, stream: av.VideoStream, limits: dict[str, str]) -> Iterator[av.VideoFrame]:
+    stored = stream.codec_context
+    if stored.name not in ALPHA_DECODERS or "alpha_mode" not in map(str.lower, stream.metadata):
+        return container.decode(stream)
+    decoder = av.CodecContext.create(ALPHA_DECODERS[stored.name], "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    decoder.colorspace, decoder.color_range, decoder.options = stored.colorspace, stored.color_range, limits
+    return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
+
+
+@functools.lru_cache(16)  # A long video is read again for each of its windows.
+def _index(location: str, _version: object) -> _Index:
+    stamps: list[int | None] = []
+    keyframes: list[tuple[int, int]] = []
     with _opened(location) as (container, stream):
-        unit = float(stream.time_base or 0)
-        for packet in container.demux(stream):
-            if packet.size and not packet.is_discard:  # A trimmed video keeps frames that are never shown.
-                stamps.append(None if packet.pts is None else packet.pts * unit)
+        for packet, is_shown in _packets(location, container, stream):
+            if packet.is_keyframe and packet.pts is not None:
+                keyframes.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
+            if is_shown:
+                stamps.append(packet.pts)
             if len(stamps) > MAX_VIDEO_FRAMES:
                 raise _too_long(location)
-        return stamps, float(stream.average_rate or stream.guessed_rate or UNKNOWN_FPS)
+        # AVI stores no times of showing, and a GIF's frames build on each other.
+        can_seek = container.format.name not in ("avi", "gif") and len({*stamps} - {None}) == len(stamps)
+        declared = float(stream.average_rate or stream.guessed_rate or UNKNOWN_FPS)
+        index = _Index(stamps, float(stream.time_base or 0), declared, sorted(keyframes) if can_seek else [])
+    if is_episode(location) and (len(stamps) != (length := open_episode(location).length) or not index.keyframes):
+        file = _video_file(location)
+        raise InputError(f"{location}: has {length} rows, but {file} has {len(stamps)} frame(s) for it. {AGAIN}")
+    return index
+
+
+def _packets(location: str, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[av.Packet, bool]]:
+    """Each, and whether it is shown. A trimmed video keeps some that are not, and so do an episode's neighbours."""
+    begin, end, margin = -math.inf, math.inf, 0.0
+    if is_episode(location):
+        episode = open_episode(location)
+        tick = 1 / episode.dataset.info.fps / (unit := float(stream.time_base or 1))
+        begin = episode.video()[1] / unit - tick / 2
+        end, margin = begin + episode.length * tick, MAX_REORDERED * tick
+        container.seek(max(int(begin - margin), 0), stream=stream)
+    for packet in container.demux(stream):
+        if (stamp := packet.pts or 0) > end + margin:
+            return
+        if packet.size:
+            yield packet, not packet.is_discard and begin <= stamp < end
+
+
+def _video_file(location: str) -> Path:
+    return open_episode(location).video()[0] if is_episode(location) else local_file(location)
 
 
 @contextmanager
-def _opened(location: str) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
-    path = local_file(location)
+def _opened(location: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    path = _video_file(location)
+    name, fix = (path, AGAIN) if is_episode(location) else (location, "Save it as H.264 MP4.")
     try:
         with av.open(f"file:{path}", options=VIDEO_OPTIONS, metadata_errors="ignore") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
-                raise InputError(f"{location}: holds no video that can be decoded. Save it as H.264 MP4.")
+                raise InputError(f"{name}: holds no video that can be decoded. {fix}")
             stream = container.streams.video[0]
             _check_pixels(location, stream.width, stream.height)
             yield container, stream
     except av.FFmpegError as error:
-        raise InputError(f"{location}: is not a readable video ({error.strerror}). Save it as H.264 MP4.") from None
+        raise InputError(f"{name}: is not a readable video ({error.strerror}). {fix}") from None
 
 
 def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:

@@ -1,5 +1,6 @@
 """Encoding frames as they arrive: H.264 MP4, GIF, PNG or JPEG."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ from cosmos3.media.colour import as_yuv
 STILL_SUFFIXES = (".png", ".jpg", ".jpeg")
 SUFFIXES = (".mp4", ".gif", *STILL_SUFFIXES)
 BT709 = 1  # FFmpeg's code for it, as a matrix, as primaries and as a transfer curve.
+BT601 = 6  # As a matrix.
 AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
@@ -68,6 +70,29 @@ def encode(clip: Clip, file: IO[bytes], suffix: str) -> None:
             Image.fromarray(next(frames)).save(file, "PNG")
         case _:
             Image.fromarray(next(frames)).save(file, "JPEG", quality=clip.image_quality)
+
+
+def encode_for_training(frames: Iterable[np.ndarray], rate: Fraction, path: Path) -> None:
+    """As LeRobot does: AV1 with a keyframe every other frame, so that any one is quick to read."""
+    os.environ.setdefault("SVT_LOG", "1")  # Or the encoder prints twenty lines about itself.
+    with av.open(str(path), "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
+        video = container.add_stream("libsvtav1", rate, {"g": "2", "crf": "18", "preset": "10"})
+        video.pix_fmt, context = "yuv420p", video.codec_context
+        context.colorspace, context.color_range = BT601, ColorRange.MPEG  # Some loaders take every video for that.
+        for index, pixels in enumerate(frames):
+            if index == 0:
+                video.height, video.width = pixels.shape[:2]
+                try:
+                    container.start_encoding()
+                except av.FFmpegError:
+                    size = f"{video.width}x{video.height}"
+                    raise InputError(
+                        f"AV1 cannot hold {size} at {float(rate):g} fps. Use even sides from 64."
+                    ) from None
+            frame = as_yuv(pixels, "yuv420p", "bt601")
+            frame.pts, frame.time_base = index, 1 / rate
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
 
 
 def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.quant.policy import check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
+from cosmos3.request.episodes import is_episode
 from cosmos3.request.hints import HINTS, Hint
 from cosmos3.request.pictures import picture_kind
 from cosmos3.request.schema import MEDIA_FIELDS, Request, Shorthand
@@ -75,11 +76,15 @@ def is_url(location: str) -> bool:
 
 def media_kind(location: str) -> str | None:
     """A picture file that is here is told by its content, and all else by its name."""
+    if is_episode(location):
+        return "video"
     named = kind_by_name(location)
     return (named and os.path.isfile(location) and picture_kind(location)) or named  # noqa: PTH113
 
 
 def kind_by_name(location: str) -> str | None:
+    if is_episode(location):  # Where a mode takes no video, it stands for its first frame.
+        return "image"
     suffix = PurePosixPath(urlsplit(location).path if is_url(location) else location).suffix.lower()
     return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
 

@@ -1,0 +1,1 @@
+"""LeRobot datasets in and out of a batch: episodes become samples, and finished samples become episodes."""
