@@ -38,11 +38,7 @@ class ActionScale:
 
 def read_actions(request: Request, in_memory: Tensor | None, widest: int) -> Tensor:
     """The `[chunk, width]` actions that forward dynamics follows, in the units they were given in."""
-    source = request.action_path or f"{request.name}: actions"
-    if request.action_path is not None:
-        rows = stored_actions(request.action_path)
-    elif (rows := request.actions if in_memory is None else in_memory.tolist()) is None:
-        raise InputError(f"{request.name}: forward_dynamics needs actions. Set action_path or actions.")
+    source, rows = stored_rows(request, in_memory)
     actions = checked_rows(rows, request, source, request.action_chunk_size, widest)
     warn_if_raw(actions, request, source)
     return actions
@@ -63,6 +59,15 @@ def stored_actions(location: str) -> Any:
     return parse_json(read_text(local_file(location)), location)
 
 
+def stored_rows(request: Request, in_memory: Tensor | None) -> tuple[str, Any]:
+    """How errors name the request's actions, and what it holds there, unchecked."""
+    if (path := request.action_path) is not None:
+        return path, stored_actions(path)
+    if (rows := request.actions if in_memory is None else in_memory.tolist()) is None:
+        raise InputError(f"{request.name}: forward_dynamics needs actions. Set action_path or actions.")
+    return f"{request.name}: actions", rows
+
+
 def checked_rows(rows: Any, request: Request, source: str, count: int | None, widest: int) -> Tensor:
     embodiment = request.embodiment
     in_joints = embodiment.joint_width is not None and request.raw_action_dim == embodiment.joint_width
@@ -76,7 +81,7 @@ def checked_rows(rows: Any, request: Request, source: str, count: int | None, wi
     for index, row in enumerate(rows):
         if len(row) != width:
             raise InputError(f"{source}: row {index} has {len(row)} values, but must have {width}. {fix}")
-        if not _are_numbers(row):
+        if not are_numbers(row):
             raise InputError(f"{source}: row {index} holds something other than finite numbers. {fix}")
     actions = torch.tensor(rows, dtype=torch.float32).view(-1, width)
     if request.action_stats_path is not None:
@@ -104,7 +109,7 @@ def read_scale(request: Request) -> ActionScale:
     stored = as_mapping(stored.get(block, stored.get(ACTION, stored)), path)
     lengths = (width, 2 * width) if request.domain_name == "umi" else (width,)  # Its file describes two arms.
     for name in STATISTICS[method]:
-        if not (isinstance(values := stored.get(name), list) and len(values) in lengths and _are_numbers(values)):
+        if not (isinstance(values := stored.get(name), list) and len(values) in lengths and are_numbers(values)):
             raise InputError(
                 f"{path}: {method} needs {name!r}, a list of {width} numbers. Give the statistics of "
                 f"{request.domain_name!r}, or change action_normalization."
@@ -116,7 +121,7 @@ def read_scale(request: Request) -> ActionScale:
     return ActionScale(centre, spread * (spread > NO_SPREAD))
 
 
-def _are_numbers(values: list[Any] | tuple[Any, ...]) -> bool:
+def are_numbers(values: list[Any] | tuple[Any, ...]) -> bool:
     """That float32 can hold."""
     return all(type(value) in (int, float) and abs(value) < 1e38 for value in values)
 

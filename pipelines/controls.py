@@ -17,15 +17,17 @@ from cosmos3.request.schema import Request
 from cosmos3.request.sizes import SIZES, nearest_aspect_ratio
 from cosmos3.request.types import FRAME_STRIDE, MAX_FRAMES
 
+MAX_DISTORTION = 0.03  # Of a control's shape, when Sim-Transfer was trained.
+
 
 @dataclass(frozen=True)
 class Controls:
     input: Footage | None
     given: dict[str, Footage]  # By hint. The others are computed from the input.
 
-    def pixels(self, name: str, indexes: Sequence[int], request: Request) -> Tensor:
+    def pixels(self, name: str, indexes: Sequence[int], request: Request, mode: str | None = None) -> Tensor:
         if name in self.given:
-            return self.given[name].pixels(indexes, request)
+            return self.given[name].pixels(indexes, request, mode)
         assert self.input is not None
         frames = to_bytes(self.input.pixels(indexes, request) / 2 + 0.5)
         computed = np.stack([_compute(request.hints[name], frame) for frame in frames])
@@ -51,6 +53,8 @@ def read_controls(
             warn(f"{request.name}: {name} has {footage.length} frames of {first.length}, so it runs back and forth.")
     request = request.model_copy(update=_decided(request, first))
     _check_overlap(request)
+    if request.latent_chunk_size is not None:
+        _compare_shapes(request, first.size)
     return request, controls
 
 
@@ -58,7 +62,8 @@ def _decided(request: Request, first: Footage) -> dict[str, Any]:
     whole = first.length + (1 - first.length) % FRAME_STRIDE
     chunk = 1 if first.length == 1 else request.num_video_frames_per_chunk or whole
     fields: dict[str, Any] = {"num_frames": first.length, "max_frames": first.length}
-    fields["num_video_frames_per_chunk"] = chunk
+    if request.latent_chunk_size is None:
+        fields["num_video_frames_per_chunk"] = chunk
     if request.image_size is not None:
         fields["aspect_ratio"] = ratio = nearest_aspect_ratio(*first.size)
         fields["height"], fields["width"] = SIZES[request.image_size][ratio]
@@ -83,6 +88,15 @@ def _check_overlap(request: Request) -> None:
                 f"{request.name}: {name} is {count}, which leaves nothing to make in a chunk of "
                 f"{request.chunk_frames} frames. Lower it, or raise num_video_frames_per_chunk."
             )
+
+
+def _compare_shapes(request: Request, source: tuple[int, int]) -> None:
+    ratios = source[0] * request.size[1], source[1] * request.size[0]
+    if request.video_fit == "stretch" and (distortion := max(ratios) / min(ratios) - 1) > MAX_DISTORTION:
+        warn(
+            f"{request.name}: the control is stretched by {distortion:.0%} to {request.width}x{request.height}, more "
+            f"than the {MAX_DISTORTION:.0%} of training. Set video_fit to crop, or height and width."
+        )
 
 
 def _compute(hint: Hint, frame: np.ndarray) -> np.ndarray:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from cosmos3.media.pixels import Frame, cover, frame_size, stretch
+from cosmos3.media.pixels import Frame, cover, frame_size, interpolate, stretch
 from cosmos3.media.read import read_image, video_frames, video_timing
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import media_kind
@@ -36,11 +37,16 @@ class Footage:
         part = slice(*part.indices(self.length))
         return video_frames(self.source, part, self.fps) if isinstance(self.source, str) else iter(self.source[part])
 
-    def pixels(self, indexes: Sequence[int], request: Request) -> Tensor:
-        """These frames at the request's size, in [-1, 1]. Past its end, the footage runs back and forth."""
+    def pixels(self, indexes: Sequence[int], request: Request, mode: str | None = None) -> Tensor:
+        """These frames at the request's size, in [-1, 1]. Past its end, the footage runs back and forth.
+
+        `mode` is the interpolation with which they are stretched, if not diffusers'.
+        """
         played = mirrored(range(self.length), max(indexes) + 1)
         indexes = [played[index] for index in indexes]
-        part, fit = slice(min(indexes), max(indexes) + 1), stretch if request.video_fit == "stretch" else cover
+        part, fit = slice(min(indexes), max(indexes) + 1), cover
+        if request.video_fit == "stretch":
+            fit = stretch if mode is None else partial(interpolate, mode=mode)
         if isinstance(self.source, str):
             pixels = torch.cat([fit([frame], *request.size) for frame in self.frames(part)])
         else:

@@ -14,6 +14,7 @@ from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
+from cosmos3.request.causal import MAX_REMEMBERED_FRAMES
 from cosmos3.request.schema import Request
 from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.placement import Placement
@@ -56,7 +57,38 @@ class Footprint:
         vision = time * math.ceil(height / config.latent_patch_size) * math.ceil(width / config.latent_patch_size)
         sound = request.enable_sound * request.num_frames / request.fps * config.sound_latent_fps
         actions = (request.action_chunk_size or 0) + len(request.action_state or ())
+        if request.latent_chunk_size is not None and not request.hints:
+            actions = request.chunk_frames
         return vision * (1 + request.num_controls) + math.ceil(sound) + actions
+
+    @property
+    def frame_history(self) -> int:
+        """The keys and values of one latent frame, with its actions or its control."""
+        size = self.request.latent_chunk_size
+        return 0 if size is None else self._token_history * self.tokens // size
+
+    @property
+    def history(self) -> int:
+        """All that a causal run holds between chunks, once its window is full."""
+        if self.request.latent_chunk_size is None:
+            return 0
+        decoder = self._vae_elements(True, *self.latent_grid[1:])[0] * self.placement.codec_dtype.itemsize
+        return self._frames_held * self.frame_history + decoder
+
+    @property
+    def _frames_held(self) -> int:
+        """A request for one frame opens an episode of any length. The state that it goes on from holds a chunk more."""
+        request = self.request
+        if request.window_frames is None:
+            most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT
+        else:
+            most = request.window_frames - 1 + 2 * (request.latent_chunk_size or 0)
+        return most if request.num_frames == 1 else min(most, request.latent_frames)
+
+    @property
+    def _token_history(self) -> int:
+        config, size = self.checkpoint.model, self.placement.dtype.itemsize
+        return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * size
 
     def blocks(self, tower: Tower) -> list[int]:
         """Those of one rank. Stages differ, so each block counts as the largest in its position."""
@@ -74,7 +106,7 @@ class Footprint:
 
     @functools.cached_property
     def always(self) -> int:
-        """The process, the heads, the codecs, the prompts' keys and values, the latents, and CUDA graphs."""
+        """The process, the heads, the codecs, the prompts' keys and values, the latents, CUDA graphs and history."""
         config, size = self.checkpoint.model, self.placement.dtype.itemsize
         heads = 2 * config.patch_dim + 2 * (config.action_dim or 0) * config.num_embodiment_domains
         heads = config.hidden_size * (size * heads + 4 * config.hidden_size)
@@ -82,13 +114,12 @@ class Footprint:
         encoder = self._vae_parameters(False) if self.encoding() or not self.on_cpu else 0
         codecs = 2 * (encoder + self._vae_parameters(True))
         codecs += self.request.enable_sound * SOUND_PARAMETERS * self.placement.codec_dtype.itemsize
-        keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        finished = 2 * (self.request.num_chunks - 1) if self.on_cpu else 0  # On the host, and again when joined.
+        finished = 2 * max(self.request.num_chunks - 1, 0) if self.on_cpu else 0  # On the host, and again when joined.
         latents = (SOLVER_COPIES + finished) * 4 * config.latent_channel * math.prod(self.latent_grid)
-        prompts = keys_and_values * self.prompt_tokens * size
+        prompts = self._token_history * self.prompt_tokens
         has_graphs = not (self.on_cpu or self.placement.compile or self.placement.layout.ranks > 1)
         graphs = has_graphs * Buffers.nbytes(config, size)  # An earlier, shorter request may have left them.
-        return OVERHEAD[self.placement.device.type] + heads + codecs + prompts + latents + graphs
+        return OVERHEAD[self.placement.device.type] + heads + codecs + prompts + latents + graphs + self.history
 
     def encoding(self) -> int:
         conditioned = self.request.hints or not self.request.mode.startswith("text")
@@ -102,7 +133,8 @@ class Footprint:
         layout = self.placement.layout
         branches = 1 if layout.pipeline > 1 else math.ceil(branches / layout.guidance)
         branches = max(min(branches, chunk_rows // self.tokens), 1)
-        return self._tower_activations("generator", branches * self.tokens, chunk_rows)
+        gathered = self._frames_held * self.frame_history // self.checkpoint.model.num_hidden_layers  # For one block.
+        return self._tower_activations("generator", branches * self.tokens, chunk_rows) + gathered
 
     def decoding(self, tile: int | None) -> int:
         _, height, width = self.latent_grid
@@ -142,9 +174,13 @@ class Footprint:
         return stages + 4 * 28 * max(widths) ** 2
 
     def _vae_activations(self, decoder: bool, height: int, width: int) -> int:
-        """Two frames of history for each causal convolution, plus the busiest stage's working set."""
+        return sum(self._vae_elements(decoder, height, width)) * self.placement.codec_dtype.itemsize
+
+    def _vae_elements(self, decoder: bool, height: int, width: int) -> tuple[int, int]:
+        """Two frames of history for each causal convolution, and the busiest stage's working set."""
         vae, stages = self.checkpoint.vae, list(pairwise(self._vae_widths(decoder)))
-        convolutions, moving = 2 * (vae.num_res_blocks + decoder), self.request.num_frames > 1
+        convolutions = 2 * (vae.num_res_blocks + decoder)
+        moving = self.request.num_frames > 1 or self.request.latent_chunk_size is not None
         doubles_time = (False, *vae.temperal_downsample[::-1])
         each, besides = VAE_WORKING_COPIES["cpu" if self.on_cpu else "decoder" if decoder else "encoder"]
         frames, history, working = 1, 0, 0
@@ -154,4 +190,4 @@ class Footprint:
             history += (1 + moving) * area * (before + (convolutions - 1) * after)
             working = max(working, (each * frames + besides) * area * max(before, after))
         rearranged = 2 * 27 * max(self._vae_widths(decoder)) ** 2  # Copies of one weight.
-        return (history + working + rearranged) * self.placement.codec_dtype.itemsize
+        return history, working + rearranged

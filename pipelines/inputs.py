@@ -18,10 +18,12 @@ from cosmos3.media.sound import read_sound
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.actions import ActionScale, checked_rows, read_actions, read_scale
 from cosmos3.pipelines.canvas import fit_canvas
+from cosmos3.pipelines.causal_actions import manifest_scale, read_causal_actions
 from cosmos3.pipelines.controls import Controls, read_controls
 from cosmos3.pipelines.footage import Footage
 from cosmos3.pipelines.rates import settle_rate
 from cosmos3.pipelines.skipping import planned_passes
+from cosmos3.request.rules.causal import check_history
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sizes import edit_size
 from cosmos3.request.sources import media_kind
@@ -41,6 +43,10 @@ class Inputs:
     action_scale: ActionScale | None = None
     controls: Controls | None = None
     episode: Footage | None = None  # The video that inverse dynamics labels. `frames` holds its first window.
+    # Only on causal checkpoints.
+    domains: tuple[int, ...] = ()  # Of each row of `actions`, in place of the request's.
+    first_frame: int = 0  # The latent frame at which the request takes up an episode.
+    control_latents: Tensor | None = None  # The whole control video, once the first chunk has encoded it.
 
 
 def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None = None) -> tuple[Request, Inputs]:
@@ -57,7 +63,8 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
     request = settle_rate(request, checkpoint.profile)
     if request.hints:
         request, controls = read_controls(request, inputs.frames, inputs.control_videos)
-        return request, replace(inputs, controls=controls)
+        inputs = replace(inputs, controls=controls)
+        return _read_causal(request, checkpoint, inputs) if checkpoint.profile.causal else (request, inputs)
     if request.mode == "inverse_dynamics":
         request, inputs = _read_episode(request, inputs)
     elif (path := request.vision_path) is not None:
@@ -74,6 +81,8 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
         rate, channels = checkpoint.sound.sampling_rate, checkpoint.sound.dec_out_channels
         count = max(int(request.num_frames / request.fps * rate), 1)
         inputs = replace(inputs, sound=torch.from_numpy(read_sound(request.sound_path, rate, channels, count)))
+    if checkpoint.profile.causal:
+        return _read_causal(request, checkpoint, inputs)
     if request.mode in ACTION_MODES:
         return _read_action_inputs(request, checkpoint, inputs)
     if request.height is None:
@@ -94,6 +103,7 @@ def _shrunk(request: Request, frame: Image.Image) -> Image.Image:
     if (
         not request.mode.endswith("2video")
         or request.height is None
+        or request.latent_chunk_size is not None
         or math.prod(frame.size) < 4 * math.prod(request.size)
     ):
         return frame
@@ -121,12 +131,7 @@ def _read_episode(request: Request, inputs: Inputs) -> tuple[Request, Inputs]:
 
 
 def _read_action_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
-    assert inputs.frames is not None
-    profile = checkpoint.profile
-    size = fit_canvas(request, frame_size(inputs.frames[0]), profile.pixels_per_latent).output
-    if request.height is not None and request.size != size:
-        warn(f"{request.name}: height and width have no effect in {request.mode}: the input gives {size[1]}x{size[0]}.")
-    request = _sized(request, size)
+    profile, request = checkpoint.profile, _sized_by_canvas(request, checkpoint, inputs)
     if request.mode == "forward_dynamics":
         actions = read_actions(request, inputs.actions, profile.action_dim)
         request = request.model_copy(update={"raw_action_dim": actions.shape[1]})
@@ -134,6 +139,32 @@ def _read_action_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs
     if request.action_state is not None:
         checked_rows(request.action_state, request, f"{request.name}: action_state", None, profile.action_dim)
     return request, replace(inputs, action_scale=read_scale(request) if request.action_stats_path else None)
+
+
+def _read_causal(request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
+    model, causal = checkpoint.profile.name, checkpoint.profile.causal
+    assert causal is not None
+    if inputs.start:
+        raise InputError(f"{request.name}: latents cannot be given, as {model} draws each chunk's own. Give a seed.")
+    if inputs.frames is not None and not request.hints:
+        request = _sized_by_canvas(request, checkpoint, inputs)
+    if request.mode == "forward_dynamics":
+        inputs = replace(inputs, action_scale=manifest_scale(request, causal))
+        # No action leads to frame 0, so a request for that alone needs none.
+        if request.num_frames > 1 or request.max_frames or request.actions or request.action_path:
+            actions, domains = read_causal_actions(request, causal, inputs.actions)
+            request = request.model_copy(update={"num_frames": len(actions) + 1, "max_frames": None})
+            inputs = replace(inputs, actions=actions, domains=domains)
+    check_history(request, model)
+    return request, inputs
+
+
+def _sized_by_canvas(request: Request, checkpoint: Checkpoint, inputs: Inputs) -> Request:
+    assert inputs.frames is not None
+    size = fit_canvas(request, frame_size(inputs.frames[0]), checkpoint.profile.pixels_per_latent).output
+    if request.height is not None and request.size != size:
+        warn(f"{request.name}: height and width have no effect in {request.mode}: the input gives {size[1]}x{size[0]}.")
+    return _sized(request, size)
 
 
 def _sized(request: Request, size: tuple[int, int]) -> Request:

@@ -43,12 +43,16 @@ def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) 
     if kind == "cuda":
         choices = [(rows, resident[-1]) for rows in chunk_sizes[:2]] + choices[1:]
     rows = next((rows for rows, weights in choices if fits(rows, weights)), chunk_sizes[-1])
-    tile = next((tile for tile in TILES if need.decoding(tile) <= room), min(TILES, key=need.decoding))
+    tiles = TILES[:1] if checkpoint.profile.causal else TILES
+    tile = next((tile for tile in tiles if need.decoding(tile) <= room), min(tiles, key=need.decoding))
     stages = (
         max(need.encoding(), need.reading() + need.streaming("reasoner")),
         need.denoising(rows) + (0 if fits(rows, resident[-1]) else streaming),
         need.decoding(tile),
     )
+    if checkpoint.profile.causal:  # The stages take turns, and a block that left would take its CUDA graphs with it.
+        must_stream = max(stages) + resident[-1] > room
+        stages = (most := max(*stages, need.denoising(rows) + must_stream * streaming)), most, most
     if max(stages) > room:
         assert budget is not None
         least = (need.always + max(stages)) / HEADROOM[kind]

@@ -1,11 +1,12 @@
 """The exact text that the model reads. Its sentences are those it was trained on, so they cannot be reworded."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 from cosmos3.request.documents import json_object
 from cosmos3.request.schema import Request
-from cosmos3.request.sizes import PORTRAIT_CANVAS, nearest_aspect_ratio
+from cosmos3.request.sizes import PORTRAIT_CANVAS, SIZES, nearest_aspect_ratio
 
 SYSTEM = "You are a helpful assistant who will generate {medium}s from a give prompt."
 EDIT_SYSTEM = "You are a helpful assistant who will edit images based on the user's instructions."
@@ -49,9 +50,10 @@ def scene_texts(request: Request) -> Texts:
 
 
 def transfer_texts(request: Request) -> Texts:
-    """They describe one chunk, and serve for all."""
+    """They describe one chunk, and serve for all. A causal model's describe the whole clip."""
+    num_frames = request.chunk_frames if request.latent_chunk_size is None else request.num_frames
     fps = max(round(request.fps), 1)
-    texts = scene_texts(request.model_copy(update={"num_frames": request.chunk_frames, "fps": fps}))
+    texts = scene_texts(request.model_copy(update={"num_frames": num_frames, "fps": fps}))
     if not request.emphasize_control_in_prompt:
         return texts
     return texts._replace(positive=texts.positive.rstrip() + EMPHASIS.format(hints=", ".join(request.hints)))
@@ -67,6 +69,22 @@ def action_texts(request: Request, canvas: tuple[int, int]) -> Texts:
     write = _json_caption if request.action_caption == "json" else _text_caption
     is_bare = request.prompt_format != "diffusers" and not request.prompt.strip()
     return Texts("" if is_bare else write(request, framing, canvas), request.negative_prompt, _system_prompt(request))
+
+
+def causal_texts(request: Request, canvas: tuple[int, int]) -> Texts:
+    """Older causal checkpoints were trained on a caption, which does not say how long the clip is."""
+    if request.action_caption == "text":
+        return Texts(request.prompt, "", None)
+    if not (task := request.prompt.strip()):
+        return Texts("", "", None)
+    if (caption := json_object(task)) is None:
+        actions = [{"description": task if task[-1] in ".!?" else f"{task}."}]
+        caption = {"cinematography": {"framing": FRAMING[request.view_point or "ego_view"]}, "actions": actions}
+    (height, width), unit = canvas, math.gcd(*canvas)
+    is_trained = any(canvas in sizes.values() for sizes in SIZES.values())
+    caption.setdefault("resolution", {"H": height, "W": width})
+    caption.setdefault("aspect_ratio", _aspect_ratio(canvas) if is_trained else f"{width // unit},{height // unit}")
+    return Texts(json.dumps(caption), "", None)
 
 
 def _text_caption(request: Request, framing: str, canvas: tuple[int, int]) -> str:

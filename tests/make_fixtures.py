@@ -8,6 +8,9 @@ OUT/nvfp4               Both towers in ModelOpt NVFP4, with the 3/3 step policy.
 OUT/nvfp4-mixed         NVIDIA's NVFP4 recipe: NVFP4 generator, but FP8 in its last block
                         and in the reasoner, whose policy is "native".
 OUT/<name>-dequantized  <name> with each quantized weight expanded to float32.
+OUT/bimanual            dense as a causal checkpoint that takes unified actions; bimanual-fp8 is fp8 likewise.
+OUT/bimanual-raw        The same, with an older export's raw actions and caption.
+OUT/sim-transfer        dense as a causal checkpoint that follows a control video.
 
 --clip multiplies every calibrated input scale. At 0.1 the native steps saturate, which moves
 the result far more than rounding noise does, so that a whole run reveals its schedule.
@@ -311,6 +314,63 @@ def write_transformer(root: Path, config: Json, state: State, shards: int) -> No
         write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
 
 
+def conditionings(config: Json) -> dict[str, Json]:
+    """By variant. Only what changes the maths: real manifests also hold hashes and provenance."""
+    actions = {"mode": "action", "action_tokens_per_frame": 4, "model_action_dim": config["action_dim"]}
+    width, domains = config["action_dim"] - 5, {"agibotworld": 15, "camera_pose": 2, "hand_pose": 3}
+    unified = actions | {
+        "schema_version": 5,
+        "default_embodiment": "agibotworld",
+        "embodiments": {name: {"domain_id": domain, "input_action_dim": width} for name, domain in domains.items()},
+        "training_config_excerpt": {"loader": {"format_prompt_as_json": False}},
+    }
+    transform = {"type": "affine", "forward_clamp": False, "offset": [0.5, -1.0], "scale": [2.0, 0.25]}
+    pusht = {"domain_id": 4, "raw_action_dim": 2, "normalizer": {"transform": transform}}
+    return {
+        "bimanual": unified,
+        "bimanual-fp8": unified,
+        "bimanual-raw": actions | {"schema_version": 3, "default_embodiment": "pusht", "embodiments": {"pusht": pusht}},
+        "sim-transfer": {
+            "mode": "control_video",
+            "hints": ["edge", "blur", "depth", "seg"],
+            "transfer_control_attention_mode": "causal_control_with_rgb_history",
+            "share_vision_temporal_positions": True,
+            "system_prompt_id": "cosmos3_transfer_v1",
+        },
+    }
+
+
+def make_causal(root: Path, conditioning: Json, window: int = 5, sinks: int = 2) -> None:
+    """Mark an ordinary checkpoint as NVIDIA's exporter marks a causal one."""
+
+    def amend(name: str, **fields: Any) -> None:
+        write_json(root / name, json.loads((root / name).read_text()) | fields)
+
+    config, takes_actions = json.loads((root / "transformer/config.json").read_text()), conditioning["mode"] == "action"
+    sampler = {"sample_type": "sde", "t_list": [1.0, 15 / 16, 5 / 6, 5 / 8], "num_train_timesteps": 1000}
+    same = ("base_fps", "latent_patch_size", "enable_fps_modulation", "unified_3d_mrope_reset_spatial_ids")
+    manifest = {name: config[name] for name in same} | {
+        "schema_version": 1,
+        "attention_mode": "three_way",
+        "video_temporal_causal": True,
+        "chunk_size": 2 if takes_actions else 1,
+        "window_frames": window,
+        "sink_frames": sinks,
+        "temporal_modality_margin": config["unified_3d_mrope_temporal_modality_margin"],
+        "temporal_compression_factor": 4,
+        "vae_spatial_compression_factor": 16,
+        "fixed_step_sampler_config": sampler,
+        "conditioning": conditioning,
+    }
+    marks = {"joint_attn_implementation": "three_way", "video_temporal_causal": True}
+    amend("transformer/config.json", cosmos3_nano_sim_bimanual=manifest, **marks)
+    amend("model_index.json", _class_name=f"Cosmos3NanoSim{'Bimanual' if takes_actions else 'Transfer'}Pipeline")
+    trained = {"kv_cache_inference_size": window, "attention_sink_size": sinks}
+    write_json(root / "config.json", {"model": {"config": trained}})
+    scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "stochastic_sampling": True}
+    write_json(root / "scheduler/scheduler_config.json", scheduler | {"fixed_step_sampler_config": sampler})
+
+
 def make_fixtures(out: Path, seed: int = 0, shape_name: str = "a", clip: float = 1.0) -> None:
     shape, rng, dense = SHAPES[shape_name], torch.Generator().manual_seed(seed), out / "dense"
     pipe = build_pipeline(shape, rng)
@@ -345,6 +405,9 @@ def make_fixtures(out: Path, seed: int = 0, shape_name: str = "a", clip: float =
         write_transformer(root, config | {"quantization_config": quant}, packed, shape.shards)
         twin = shutil.copytree(dense, out / f"{variant}-dequantized", dirs_exist_ok=True)
         write_transformer(twin, config, expanded, shape.shards)
+    for variant, conditioning in conditionings(config).items():
+        base = out / "fp8" if variant.endswith("fp8") else dense
+        make_causal(shutil.copytree(base, out / variant, dirs_exist_ok=True), conditioning)
 
 
 def main() -> None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from cosmos3.checkpoint.manifest import MANIFEST, read_manifest
 from cosmos3.checkpoint.names import TOWERS, Place, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
 from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, Source
 from cosmos3.checkpoint.supported import check_supported
-from cosmos3.checkpoint.validation import validated
+from cosmos3.checkpoint.validation import RESTORE, validated
 from cosmos3.errors import InputError
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
@@ -26,7 +27,6 @@ from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
 POLICY_MANIFEST = {"domain_name": "domain_name", "action_chunk_size": "action_chunk_size", "fps": "conditioning_fps"}
-RESTORE = "Restore the file from the published checkpoint."
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,9 @@ def open_checkpoint(source: Source) -> Checkpoint:
     _check_layout(source)
     index = read_mapping(root / "model_index.json")  # Its class names are often old ones, and are not needed.
     transformer = read_mapping(file := root / "transformer" / "config.json")
-    check_supported(transformer, file)
-    check_supported(index, root / "model_index.json")
+    is_causal = bool(transformer.get(MANIFEST))
+    check_supported(index, root / "model_index.json", is_causal)
+    check_supported(transformer, file, is_causal)
     model = _model_config(transformer, file)
     quantization = read_quantization(transformer.get("quantization_config"), str(file))
     vae = validated(VaeConfig, read_mapping(file := root / "vae" / "config.json"), file, RESTORE)
@@ -88,22 +89,24 @@ def open_checkpoint(source: Source) -> Checkpoint:
     scheduler = read_mapping(root / "scheduler" / "scheduler_config.json")
     file = root / "sound_tokenizer" / "config.json"
     sound = validated(SoundConfig, read_mapping(file), file, RESTORE) if file.exists() else None
+    sigmas = _fixed_sigmas(scheduler, root)
     profile = ModelProfile(
         name=source.name,
         defaults=_read_defaults(root / DEFAULTS_FILE),
         action_defaults=_read_action_defaults(root / "checkpoint.json"),
-        fixed_sigmas=_fixed_sigmas(scheduler, root),
+        fixed_sigmas=sigmas,
         pixels_per_latent=vae.scale_factor_spatial,
         is_edge=model.hidden_act == "relu2",
         is_super=model.hidden_size > ModelConfig.hidden_size,
         use_system_prompt=bool(index.get("default_use_system_prompt", True)),
         negative_prompt=read_prompt(negative_prompt) if negative_prompt.exists() else "",
-        has_sound=model.sound_gen and sound is not None,
+        has_sound=model.sound_gen and sound is not None and not is_causal,
         encodes_sound=sound is not None and sound.encoder_enabled,
         action_dim=model.action_dim or 0,
         action_domains=model.num_embodiment_domains if model.action_gen else 0,
         policy=quantization.policy,
         pinnable=frozenset(group_name(i, group) for i in range(model.num_hidden_layers) for group in LINEAR_GROUPS),
+        causal=read_manifest(source, transformer, model, vae.scale_factor_spatial, sigmas) if is_causal else None,
     )
     native_schedule = bool(index.get("use_native_flow_schedule"))
     return Checkpoint(source, model, quantization, vae, scheduler, native_schedule, profile, sound)

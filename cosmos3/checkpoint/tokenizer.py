@@ -8,14 +8,15 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from cosmos3.checkpoint.source import Source
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 
 START_OF_GENERATION = "<|vision_start|>"
 BREAK = "\ufdd0"  # Unicode keeps it for a program's own use.
 
 
 class Tokenizer:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, max_tokens: int | None = None) -> None:
+        self.max_tokens = max_tokens
         source.fetch([f"text_tokenizer/*.{suffix}" for suffix in ("json", "jinja", "txt")])
         folder = source.root / "text_tokenizer"
         try:
@@ -56,4 +57,6 @@ class Tokenizer:
                 add_vision_id=False,
                 return_dict=True,
             )
-        return (*encoding["input_ids"], *self._ending)
+        if len(tokens := encoding["input_ids"][: self.max_tokens]) < (count := len(encoding["input_ids"])):
+            warn(f"The prompt has {count:,} tokens, and is cut to the {len(tokens):,} that this model was trained on.")
+        return (*tokens, *self._ending)

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from cosmos3.errors import InputError
 
 T = TypeVar("T")
+RESTORE = "Restore the file from the published checkpoint."
 
 
 def validated(schema: type[T], value: Any, file: object, fix: str, *parents: str) -> T:

@@ -69,6 +69,11 @@ def stretch(frames: Sequence[Frame], height: int, width: int) -> Tensor:
     return _resized(resized, (height, width)) / 127.5 - 1
 
 
+def interpolate(frames: Sequence[Frame], height: int, width: int, mode: str) -> Tensor:
+    """Resize without keeping the shape, by one of torch's modes."""
+    return _resized(frames, (height, width), mode=mode, antialias=mode != "nearest").clamp(0, 255) / 127.5 - 1
+
+
 def repeat_last(pixels: Tensor, count: int) -> Tensor:
     return pixels[torch.arange(count).clamp(max=len(pixels) - 1)]
 

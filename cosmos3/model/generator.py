@@ -12,6 +12,7 @@ from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
+from cosmos3.model.history import BlockHistory, History, PastFrame
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
@@ -36,6 +37,12 @@ class Branch:
     prompt: PromptKV
     timestep: float
     control_weights: tuple[float, ...] = ()  # Of all streams but the last. Without them, every stream sees every other.
+    history: History | None = None  # The earlier frames that it attends to, on a causal model.
+    written: PastFrame | None = None  # Where a clean pass stores its keys and values.
+
+    def positions(self, config: ModelConfig) -> list[Tensor]:
+        start = self.prompt.length if self.history is None else self.history.prompt_length
+        return [stream.positions(start, config) for stream in self.streams]
 
     def token_counts(self, config: ModelConfig) -> list[int]:
         return [math.prod(stream.grid(config)) for stream in self.streams]
@@ -55,7 +62,11 @@ class Branch:
     def contexts(self, config: ModelConfig) -> list[Context]:
         """One for each block of the tower."""
         own = sum(self.token_counts(config)), self.control_weights, self.exact_tokens(config)
-        return [Context(keys, values, *own) for keys, values in zip(self.prompt.keys, self.prompt.values, strict=True)]
+        prompts = list(zip(self.prompt.keys, self.prompt.values, strict=True))
+        if self.history is None:
+            return [Context(*prompt, *own) for prompt in prompts]
+        past = len(prompts), self.history.frames, self.streams[0].is_null * self.streams[0].length, self.written
+        return [Context(*prompt, *own, BlockHistory(block, *past)) for block, prompt in enumerate(prompts)]
 
 
 @dataclass
@@ -94,7 +105,7 @@ class Generator:
         heads = self.heads if lora is None or lora.heads is None else lora.heads
         streams = [(branch, stream) for branch in branches for stream in branch.streams]
         x = torch.cat([heads.embed(stream, branch.timestep) for branch, stream in streams])
-        positions = torch.cat([stream.positions(branch.prompt.length, self.config) for branch, stream in streams])
+        positions = torch.cat([own for branch in branches for own in branch.positions(self.config)])
         rope = rope_at(positions, self.config)
         x = self.run_blocks(x, rope, [branch.contexts(self.config) for branch in branches], plan, chunk_rows, lora)
         outputs = iter(x.split([tokens for branch in branches for tokens in branch.token_counts(self.config)]))

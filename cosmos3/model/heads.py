@@ -22,7 +22,9 @@ class DomainLinear(nn.Module):
         self.fc = nn.Embedding(domains, in_features * out_features)
         self.bias = nn.Embedding(domains, out_features)
 
-    def forward(self, x: Tensor, domain: int) -> Tensor:
+    def forward(self, x: Tensor, domain: int | tuple[int, ...]) -> Tensor:
+        if isinstance(domain, tuple):
+            return torch.stack([self(row, own) for row, own in zip(x, domain, strict=True)])
         return x @ self.fc.weight[domain].view(x.shape[-1], -1) + self.bias.weight[domain]
 
 
@@ -59,11 +61,15 @@ class Heads(nn.Module):
                 x = self.audio_proj_in(tokens) + self.audio_modality_embed
             case "action":
                 x = self.action_proj_in(tokens, stream.domain) + self.action_modality_embed
+        if stream.is_given:
+            return x.flatten(0, 1)
         time = self._embed_time(timestep, x.device).to(x.dtype)
         return (x + stream.noisy_steps()[:, None, None] * time).flatten(0, 1)
 
     def velocity(self, stream: Stream, x: Tensor) -> Tensor:
         """Float32, shaped like the stream's latents, and zero where they are clean."""
+        if stream.is_given:
+            return torch.zeros_like(stream.latents)
         return self._project_out(stream, ops.rms_norm(x, self.norm_moe_gen.weight, self.config.rms_norm_eps))
 
     def bypass(self, stream: Stream, timestep: float) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -26,10 +26,11 @@ class Stream:
     latents: Tensor  # float32. Vision [1, channels, time, height, width]; sound [channels, time]; action [time, dim]
     rate: float  # Per second: video frames, sound latents or actions.
     clean: tuple[int, ...] = ()  # Time steps that are given, not denoised.
-    domain: int = 0  # Actions only: the embodiment's row in the action heads,
+    domain: int | tuple[int, ...] = 0  # Actions only: the embodiment's row in the action heads, or each step's,
     width: int | None = None  # and how many columns it uses.
     first_step: int = 0  # Where the stream starts on its clock: action i leads to frame i + 1.
     clips_before: int = 0  # Vision only: how many clips like it come first on the clock.
+    is_null: bool = False  # Actions only: the rows stand for no action, so attention takes no values from them.
 
     @property
     def length(self) -> int:
@@ -56,6 +57,13 @@ class Stream:
         height, width = self.latents.shape[-2:]
         return self.length, -(-height // config.latent_patch_size), -(-width // config.latent_patch_size)
 
+    def steps(self, start: int, stop: int) -> Stream:
+        """These time steps, as given ones."""
+        latents = self.latents.narrow(TIME_AXIS[self.kind], start, stop - start)
+        domain = self.domain if isinstance(self.domain, int) else self.domain[start:stop]
+        clean = tuple(range(stop - start))
+        return replace(self, latents=latents, clean=clean, domain=domain, first_step=self.first_step + start)
+
     def to_tokens(self, config: ModelConfig) -> Tensor:  # [time, tokens per time step, features]
         if self.kind != "vision":
             return (self.latents.T if self.kind == "sound" else self.latents)[:, None]
@@ -76,7 +84,7 @@ class Stream:
 
     def positions(self, prompt_length: int, config: ModelConfig) -> Tensor:  # [tokens, 3] float32, not to be changed
         """Streams share one clock, which starts a fixed margin after the prompt."""
-        clock = self.kind, self.rate, self.first_step, self.clips_before
+        clock = self.kind, self.rate, self.first_step, self.clips_before, self.is_null
         return _positions(self.grid(config), *clock, prompt_length, config, self.latents.device)
 
 
@@ -93,13 +101,16 @@ def _positions(
     rate: float,
     first_step: int,
     clips_before: int,
+    is_null: bool,
     prompt_length: int,
     config: ModelConfig,
     device: torch.device,
 ) -> Tensor:
     time, rows, columns = (torch.arange(size, dtype=torch.float32, device="cpu") for size in grid)
     time = time + first_step
-    if config.enable_fps_modulation and len(time) > 1:
+    if is_null:  # The first frame's rows all take the time of that frame.
+        time[:FRAMES_PER_LATENT] = first_step + FRAMES_PER_LATENT - 1
+    if config.enable_fps_modulation and (len(time) > 1 or config.video_temporal_causal):
         steps_per_second = rate / (FRAMES_PER_LATENT if kind == "vision" else 1)
         time = time / steps_per_second * (config.base_fps / (1 if kind == "sound" else FRAMES_PER_LATENT))
 

@@ -7,7 +7,7 @@ EntryPoint = Literal["python", "files", "http"]
 ENTRY_POINTS: tuple[EntryPoint, ...] = ("python", "files", "http")
 
 # A later row beats an earlier one. None leaves the field to the schema or the checkpoint.
-# "fixed" is a distilled checkpoint, whose steps are fixed.
+# "fixed" is a distilled checkpoint, whose steps are fixed. "causal" ones follow SGLang behind every entry point.
 # fmt: off
 TABLE: tuple[tuple[str, str, Any, Any, Any], ...] = (
     # applies to    field                                 diffusers    framework    vLLM-Omni
@@ -71,6 +71,15 @@ TABLE: tuple[tuple[str, str, Any, Any, Any], ...] = (
     ("wsm alone",   "control_guidance",                   1.0,         3.0,         3.0),
     ("wsm alone",   "fps",                                None,        10.0,        10.0),
     ("wsm alone",   "num_video_frames_per_chunk",         None,        101,         101),
+    ("causal",      "resolution",                         "480",       "480",       "480"),
+    ("causal",      "aspect_ratio",                       "16,9",      "16,9",      "16,9"),
+    ("causal",      "num_frames",                         81,          81,          81),
+    ("causal",      "view_point",                         "ego_view",  "ego_view",  "ego_view"),
+    ("causal",      "video_fit",                          "stretch",   "stretch",   "stretch"),
+    ("causal",      "prompt_format",                      "vllm-omni", "vllm-omni", "vllm-omni"),
+    ("causal",      "add_duration_template",              True,        True,        True),
+    ("causal",      "add_resolution_template",            True,        True,        True),
+    ("causal",      "emphasize_control_in_prompt",        False,       False,       False),
 )
 # fmt: on
 

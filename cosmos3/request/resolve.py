@@ -11,6 +11,7 @@ from cosmos3.request.files import read_config, read_prompt
 from cosmos3.request.hints import HINTS
 from cosmos3.request.reasoning import refuse_reasoning
 from cosmos3.request.rules.action import ACTION_FIELDS, resolve_action
+from cosmos3.request.rules.causal import CAUSAL_FIELDS, choose_causal_mode, resolve_causal
 from cosmos3.request.rules.pending import ModelProfile, PendingRequest
 from cosmos3.request.rules.scene import resolve_scene, resolve_sound
 from cosmos3.request.rules.transfer import refuse_transfer_fields, resolve_transfer
@@ -37,17 +38,22 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     said = stack([*own_defaults, given], given.source)
     hints = [name for name in HINTS if name in said.fields]
     kind = _input_kind(said) or in_memory
-    mode = _choose_mode(said, kind, hints)
+    mode = choose_causal_mode(said, model, kind, hints) if model.causal else _choose_mode(said, kind, hints)
     family = "action" if mode in ACTION_MODES else "image" if mode.endswith("2image") else "video"
+    family = "causal" if model.causal else family
     config = refuse_reasoning(stack([*_defaults(said, entry_point, model, family, mode, hints), said], given.source))
     config.fields["mode"] = mode
     pending = PendingRequest(config, given, entry_point, model)
     _read_prompts(pending)
-    if hints:
+    if family != "causal":
+        pending.drop(CAUSAL_FIELDS, f"on {model.name}, which is not causal")
+    if family == "causal":
+        resolve_causal(pending, has_input=kind is not None)
+    elif hints:
         pending.drop([name for name in ACTION_FIELDS if name != "image_size"], "in transfer")
-        resolve_transfer(pending, has_input=kind is not None)
+        resolve_transfer(pending, kind is not None, shape_from_control=kind is None and entry_point != "python")
     elif family == "action":
-        refuse_transfer_fields(pending)
+        refuse_transfer_fields(pending, but="max_frames" if mode == "inverse_dynamics" else None)
         resolve_action(pending)
     else:
         refuse_transfer_fields(pending)

@@ -10,6 +10,7 @@ from cosmos3.quant.tuned import TunedPolicy, write_policy
 from cosmos3.request.embodiments import Embodiment, embodiment_of
 from cosmos3.request.hints import HINTS, BlurHint, EdgeHint, Hint
 from cosmos3.request.types import (
+    FRAME_STRIDE,
     MAX_FRAMES,
     MAX_STEPS,
     DurationTemplate,
@@ -34,7 +35,7 @@ Mode = Literal[
 ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "policy")
 Tier = Annotated[Literal["256", "480", "704", "720", "768"], spelled(**{f"{n}p": str(n) for n in (256, 480, 720)})]
 ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
-Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax"]
+Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax", "none"]
 SKIP_FIELDS = ("pass_budget", "sea_cache", "step_cache")
 # Beside the policy, what trades exactness for speed. Each is off by default.
 SPEEDUP_FIELDS = (*SKIP_FIELDS, "attention_8bit", "attention_backend", "sparse_attention", "dense_attention_layers")
@@ -118,6 +119,11 @@ class Request(BaseModel):
     show_control_condition: bool | None = None
     show_input: bool | None = None
 
+    # Only on causal checkpoints, in latent frames.
+    latent_chunk_size: Annotated[Integer, Field(gt=0)] | None = None
+    window_frames: Annotated[Integer, Field(gt=1, le=MAX_FRAMES)] | None = None  # None: every frame is remembered.
+    sink_frames: Annotated[Integer, Field(ge=0)] | None = None
+
     policy: InstanceOf[Cosmos3MixedPrecisionConfig] | InstanceOf[TunedPolicy] | None = None  # None: dense weights.
     lora_path: Text | None = None
     lora_scale: Number = 1.0
@@ -172,8 +178,14 @@ class Request(BaseModel):
         return tuple(names)
 
     @property
+    def latent_frames(self) -> int:
+        return 1 + math.ceil((self.num_frames - 1) / FRAME_STRIDE)
+
+    @property
     def chunk_frames(self) -> int:
         """How many frames are denoised together."""
+        if self.latent_chunk_size is not None:
+            return FRAME_STRIDE * self.latent_chunk_size
         if self.action_chunk_size is not None:
             return self.action_chunk_size + 1
         return self.num_video_frames_per_chunk or self.num_frames
@@ -184,6 +196,9 @@ class Request(BaseModel):
 
     @property
     def num_chunks(self) -> int:
+        if self.latent_chunk_size is not None:  # Frame 0 is one of its own, unless it is given.
+            later = math.ceil((self.latent_frames - 1) / self.latent_chunk_size)
+            return later + (not self.condition_frame_indexes_vision)
         beyond = self.num_frames - self.chunk_frames
         return 1 + math.ceil(beyond / self.chunk_stride) if beyond > 0 else 1
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from cosmos3.checkpoint.source import Source
 from cosmos3.errors import InputError
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
-from cosmos3.runtime.vae import CausalPass
+from cosmos3.runtime.vae import CausalPass, VaeHistory, joined, parted
 
 TILE_OVERLAP = 4  # In latents.
+BATCH_AREA = 1024  # Of the latents that are decoded together. A larger batch gains nothing, and costs memory.
 LARGE_WEIGHT = 2**18  # In elements. Smaller ones are not worth widening at every use.
 
 
@@ -78,13 +79,15 @@ class VideoCodec:
 
     def encode(self, pixels: Tensor) -> Tensor:
         """`[4k + 1, 3, height, width]` in [-1, 1] to normalised float32 latents `[1, channels, k + 1, h, w]`."""
+        return torch.cat(list(self.encode_pieces([pixels[:1], pixels[1:]] if len(pixels) > 1 else [pixels])), 2)
+
+    def encode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        """One latent frame at a time. The first piece is one frame, and each other a multiple of four."""
         encoder = CausalPass(self.vae.encoder, self.vae.quant_conv)
-        encoded = []
-        for chunk in (pixels[:1], *(pixels[1:].split(FRAMES_PER_LATENT) if len(pixels) > 1 else ())):
+        for chunk in (chunk for piece in pieces for chunk in piece.split(FRAMES_PER_LATENT)):
             x = patchify(chunk.transpose(0, 1)[None].to(self.vae.device, self.vae.dtype).contiguous(), self.patch)
-            encoded.append(encoder(x))
-        posterior_mean = torch.cat(encoded, 2).chunk(2, 1)[0].contiguous()
-        return (posterior_mean.float() - self.mean) / self.std
+            posterior_mean = encoder(x).chunk(2, 1)[0].contiguous()
+            yield (posterior_mean.float() - self.mean) / self.std
 
     def decode(self, latents: Tensor, tile: int | None = None) -> Iterator[Tensor]:
         """Yield float32 `[frames, 3, height, width]` in [0, 1]. `tile` bounds the latents' side decoded at once."""
@@ -92,9 +95,29 @@ class VideoCodec:
             yield from (chunk.float() for chunk in self._decode_tiles(latents, tile).split(FRAMES_PER_LATENT))
             return
         decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder)
-        for latent in latents.split(1, 2):
-            x = decoder((latent * self.std + self.mean).to(self.vae.dtype))
-            yield unpatchify(x, self.patch)[0].transpose(0, 1).float().clamp(-1, 1) / 2 + 0.5
+        yield from (self._decoded(decoder, latent)[0] for latent in latents.split(1, 2))
+
+    def decode_on(
+        self, latents: Sequence[Tensor], histories: Sequence[VaeHistory | None]
+    ) -> list[tuple[Tensor, VaeHistory]]:
+        """The next frames of several clips, and the history after them. Small ones that are alike run as a batch."""
+        alike: dict[Hashable, list[int]] = {}
+        for index, (own, history) in enumerate(zip(latents, histories, strict=True)):
+            alike.setdefault((own.shape, sum(map(len, (history or {}).values()))), []).append(index)
+        results = {}
+        for group in alike.values():
+            size = max(BATCH_AREA // math.prod(latents[group[0]].shape[-2:]), 1)
+            for batch in (group[start : start + size] for start in range(0, len(group), size)):
+                history = joined([histories[index] or {} for index in batch])
+                decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder, history=history)
+                together = torch.cat([latents[index].to(self.vae.device) for index in batch])
+                frames = torch.cat([self._decoded(decoder, latent) for latent in together.split(1, 2)], 1)
+                results |= {index: (frames[clip], parted(decoder.history, clip)) for clip, index in enumerate(batch)}
+        return [results[index] for index in range(len(latents))]
+
+    def _decoded(self, decoder: CausalPass, latent: Tensor) -> Tensor:  # [clips, frames, 3, height, width]
+        x = decoder((latent * self.std + self.mean).to(self.vae.dtype))
+        return unpatchify(x, self.patch).transpose(1, 2).float().clamp(-1, 1) / 2 + 0.5
 
     def _decode_tiles(self, latents: Tensor, tile: int) -> Tensor:
         """Blend overlapping tiles on the host. The decoder sees far, so this is close to the whole, not equal."""

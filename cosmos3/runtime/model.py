@@ -19,6 +19,7 @@ from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.request.causal import MAX_PROMPT_TOKENS
 from cosmos3.runtime.blocks import Blocks, load_block
 from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component
 from cosmos3.runtime.distributed import spread_generator
@@ -39,7 +40,7 @@ class Model:
         source, device, dtype = checkpoint.source, placement.device, placement.dtype
         check_layout(placement.layout, self.config)
         self.weights = weights or Weights(checkpoint)
-        self.tokenizer = Tokenizer(source)
+        self.tokenizer = Tokenizer(source, MAX_PROMPT_TOKENS if checkpoint.profile.causal else None)
         vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
         self.video = VideoCodec(vae.to(device))
         self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None

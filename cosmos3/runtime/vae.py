@@ -4,7 +4,7 @@ A chunk is a list of frames, channels last, and every convolution is a 2D one of
 causal convolution is two references, and no frame is ever joined to another or padded.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,19 +15,20 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from cosmos3.model.interrupt import check_interrupt
 
-Frames = list[Tensor]  # Each [height, width, channels].
+Frames = list[Tensor]  # Each [clips, height, width, channels].
+VaeHistory = Mapping[nn.Module, Frames]  # What each causal convolution has last seen. It is never changed.
 NORM_EPS = 1e-30  # diffusers adds none, and only keeps a vector of zeros from dividing by zero.
 
 
 class CausalPass:
-    """One clip's way through the encoder or the decoder, a chunk at a time. The first chunk is one frame."""
+    """The way of one clip, or of several alike, through the encoder or the decoder. The first chunk is one frame."""
 
-    def __init__(self, *layers: nn.Module) -> None:
+    def __init__(self, *layers: nn.Module, history: VaeHistory | None = None) -> None:
         self.layers = layers
-        self.history: dict[nn.Module, Frames] = {}
-        self.first = True
+        self.history = dict(history or {})
+        self.first = not history
 
-    def __call__(self, chunk: Tensor) -> Tensor:  # Both [1, channels, frames, height, width].
+    def __call__(self, chunk: Tensor) -> Tensor:  # Both [clips, channels, frames, height, width].
         frames = self._run(self.layers, _as_frames(chunk))
         self.first = False
         return _as_clip(frames)
@@ -89,7 +90,7 @@ class CausalPass:
         return _convolve_doubled(x, layer.resample[1].weight, layer.resample[1].bias)
 
     def _downsample(self, layer: Any, x: Frames) -> Frames:
-        x = [layer.resample(frame[None].permute(0, 3, 1, 2))[0].permute(1, 2, 0) for frame in x]
+        x = [layer.resample(frame.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) for frame in x]
         if layer.mode == "downsample2d":
             return x
         window, self.history[layer] = [*self.history.get(layer, ()), *x], x[-1:]
@@ -97,6 +98,18 @@ class CausalPass:
             return x
         taps = _taps(layer.time_conv, 3)
         return [_direct(window[start : start + 3], taps, layer.time_conv.bias) for start in range(0, len(x), 2)]
+
+
+def joined(histories: Sequence[VaeHistory]) -> VaeHistory:
+    """Those of several clips as one batch's."""
+    if len(histories) == 1:
+        return histories[0]
+    windows = {layer: zip(*(own[layer] for own in histories), strict=True) for layer in histories[0]}
+    return {layer: [torch.cat(frames) for frames in window] for layer, window in windows.items()}
+
+
+def parted(history: VaeHistory, clip: int) -> VaeHistory:
+    return {layer: [frame[clip : clip + 1] for frame in window] for layer, window in history.items()}
 
 
 def _taps(layer: Any, count: int) -> list[Tensor]:
@@ -141,11 +154,11 @@ def _convolve_doubled(x: Frames, weight: Tensor, bias: Tensor) -> Frames:
     kernel = kernel.view(2, 2, 2, 2, *weight.shape[:2]).permute(0, 2, 4, 1, 3, 5).flatten(0, 2).permute(0, 3, 1, 2)
     bias = bias.repeat(4)
     squares = (_conv2d(frame, kernel, bias).unflatten(-1, (2, 2, -1)) for frame in x)
-    return [square.transpose(1, 2).flatten(2, 3).flatten(0, 1)[1:-1, 1:-1].contiguous() for square in squares]
+    return [square.transpose(2, 3).flatten(3, 4).flatten(1, 2)[:, 1:-1, 1:-1].contiguous() for square in squares]
 
 
 def _conv2d(frame: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.conv2d(frame[None].permute(0, 3, 1, 2), kernel, bias, padding=kernel.shape[-1] // 2)[0].permute(1, 2, 0)
+    return F.conv2d(frame.permute(0, 3, 1, 2), kernel, bias, padding=kernel.shape[-1] // 2).permute(0, 2, 3, 1)
 
 
 def _channels_last(kernel: Tensor, dtype: torch.dtype) -> Tensor:
@@ -157,8 +170,8 @@ def _add(x: Frames, shortcut: Frames) -> Frames:
 
 
 def _as_frames(clip: Tensor) -> Frames:
-    return list(clip[0].permute(1, 2, 3, 0).contiguous())
+    return list(clip.permute(2, 0, 3, 4, 1).contiguous())
 
 
 def _as_clip(frames: Frames) -> Tensor:
-    return torch.stack(frames).permute(3, 0, 1, 2)[None]
+    return torch.stack(frames).permute(1, 4, 0, 2, 3)

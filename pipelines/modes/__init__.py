@@ -1,7 +1,10 @@
 """A mode says what the model reads, which latents are given, and how chunks begin and join. The loop names none."""
 
+from dataclasses import replace
+
+from cosmos3.pipelines.fixed_steps import begin_fixed_steps
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.modes import action, edit, scene, transfer
+from cosmos3.pipelines.modes import action, causal, edit, scene, transfer
 from cosmos3.pipelines.modes.task import Mode, Task
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
@@ -18,10 +21,17 @@ MODES = {
     "inverse_dynamics": Mode(action.from_observation, action.next_window, action.join_frames, action.join_actions),
     "transfer": Mode(transfer.first_chunk, transfer.next_chunk, transfer.join_frames),
 }
+_CAUSAL = Mode(causal.under_actions, causal.under_actions, sampler=begin_fixed_steps, is_causal=True)
+CAUSAL_MODES = dict.fromkeys(("text2video", "image2video", "forward_dynamics"), _CAUSAL) | {
+    "transfer": replace(
+        _CAUSAL, first_chunk=causal.under_control, next_chunk=causal.under_control, join_frames=causal.join_transfer
+    )
+}
 
 
 def mode_of(request: Request) -> Mode:
-    return MODES["transfer" if request.hints else request.mode]
+    modes = MODES if request.latent_chunk_size is None else CAUSAL_MODES
+    return modes["transfer" if request.hints else request.mode]
 
 
 def task_of(model: Model, request: Request, inputs: Inputs) -> Task:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cosmos3.media.pixels import Frame, frame_size, repeat_last, stretch
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines.canvas import fit_canvas
+from cosmos3.pipelines.canvas import fit_canvas, padded
 from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes.task import Frames, Task, given_clip
 from cosmos3.pipelines.prompts import action_texts
@@ -61,9 +61,7 @@ def _chunk(model: Model, request: Request, inputs: Inputs, frames: Sequence[Fram
         pixels = F.interpolate(pixels, canvas.content, mode="bicubic", antialias=True)
         if request.video_fit == "crop":  # The framework resizes in 8 bits.
             pixels = ((pixels + 1) * 127.5).round().clamp(0, 255) / 127.5 - 1
-    below, right = (side - used for side, used in zip(canvas.size, canvas.content, strict=True))
-    can_reflect = below < canvas.content[0] and right < canvas.content[1]
-    vision = given_clip(model, request, F.pad(pixels, (0, right, 0, below), "reflect" if can_reflect else "replicate"))
+    vision = given_clip(model, request, padded(pixels, canvas))
     return Task(action_texts(request, canvas.size), [vision, _actions(model, request, inputs)])
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.prompts import Texts
+from cosmos3.pipelines.samplers import Sampler, begin_solvers
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
 
@@ -20,6 +21,8 @@ class Task:
     texts: Texts
     streams: list[Stream]  # Vision first. Their latents hold what is given; the loop adds the noise.
     controls: list[Stream] = field(default_factory=list)  # Clips that are only read.
+    remembered: list[Stream] = field(default_factory=list)  # A clip that goes into the history before the chunk runs.
+    inputs: Inputs | None = None  # For the next chunk, if the mode hands something on to itself.
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,13 @@ class Mode:
     """One whose requests have a single chunk needs only `first_chunk`."""
 
     first_chunk: Callable[[Model, Request, Inputs], Task]
-    # Also takes the chunk's index, and the frames of the chunk before. The first chunk's texts serve for all.
+    # Also takes the chunk's index, and the frames of the chunk before. New texts are read anew.
     next_chunk: Callable[[Model, Request, Inputs, int, Frames], Task] | None = None
     join_frames: Callable[[Request, Inputs, Iterable[Frames]], Frames] = lambda _, __, clips: next(iter(clips))
     join_actions: Callable[[Request, Sequence[Tensor]], Tensor] = lambda _, rows: rows[0]
+    sampler: Sampler = begin_solvers
+    # Each chunk attends to those before it, and all are decoded as one clip. Chunk 0 may be wholly given.
+    is_causal: bool = False
 
 
 def vision_stream(model: Model, request: Request, known: Tensor | None = None, clean: tuple[int, ...] = ()) -> Stream:

@@ -11,6 +11,7 @@ from cosmos3.model.attention.controls import attend_by_control, spans_of_pair
 from cosmos3.model.attention.int8 import attention_8bit
 from cosmos3.model.attention.plan import BlockAttention
 from cosmos3.model.attention.sparse import sparse_attention_
+from cosmos3.model.history import BlockHistory
 
 
 class Context(NamedTuple):
@@ -21,11 +22,13 @@ class Context(NamedTuple):
     tokens: int  # The branch's own.
     control_weights: tuple[float, ...]
     exact: tuple[range, ...]  # Own tokens that sparse attention may not approximate.
+    history: BlockHistory | None = None
 
 
 def attend_branch(method: BlockAttention, context: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """It may overwrite `q`."""
-    keys, values = torch.cat((context.keys, k)), torch.cat((context.values, v))
+    later_keys, later_values = ([k], [v]) if context.history is None else context.history.with_own(k, v)
+    keys, values = torch.cat((context.keys, *later_keys)), torch.cat((context.values, *later_values))
     attend = attention_8bit if method.in_8_bits else dense_attention(method.backend)
     if method.is_sparse:
         exact = spans_of_pair(context.exact, len(q), len(context.control_weights))

@@ -32,7 +32,7 @@ def resolve_action(pending: PendingRequest) -> None:
     pending.drop_defaults(["height", "width"])  # A run record holds them, so they are compared once the input is read.
     if ("height" in fields) != ("width" in fields):
         pending.drop(["height", "width"], f"in {mode}: the input and image_size set the size")
-    _resolve_canvas(pending)
+    resolve_canvas(pending)
     if fields["prompt_format"] != "vllm-omni" and json_object(fields.get("prompt", "")) is not None:
         source, fix = pending.config.sources["prompt"], "To use it as the caption, set prompt_format to vllm-omni."
         warn(f"{source}: prompt is JSON already, and is wrapped in a caption again. {fix}")
@@ -40,7 +40,9 @@ def resolve_action(pending: PendingRequest) -> None:
         pending.drop(["action_path", "actions"], f"in {mode}, which predicts the actions")
     elif "actions" in fields and "action_path" in fields:
         raise pending.error("actions", "and action_path are both set. Keep one.")
-    if "action_stats_path" in fields:
+    if fields.get("action_normalization") == "none":
+        pending.drop(["action_stats_path"], "with action_normalization none")
+    elif "action_stats_path" in fields:
         fields.setdefault("action_normalization", "quantile")
     elif "action_normalization" in fields:
         raise pending.error("action_normalization", "needs the statistics. Set action_stats_path, or remove it.")
@@ -82,7 +84,7 @@ def _chunk_from_frames(pending: PendingRequest) -> bool:
     return True
 
 
-def _resolve_canvas(pending: PendingRequest) -> None:
+def resolve_canvas(pending: PendingRequest) -> None:
     fields, unit = pending.fields, pending.model.pixels_per_latent
     if "height" not in fields:
         pending.drop(["action_canvas"], "without height and width")

@@ -6,6 +6,7 @@ from typing import Any
 
 from cosmos3.errors import InputError, warn
 from cosmos3.quant.tuned import Policy
+from cosmos3.request.causal import CausalProfile
 from cosmos3.request.defaults import EntryPoint
 from cosmos3.request.sources import FIELDS, ConfigSource
 
@@ -31,6 +32,7 @@ class ModelProfile:
     action_domains: int = 0
     policy: Policy | None = None  # None: the weights are dense.
     pinnable: frozenset[str] = frozenset()
+    causal: CausalProfile | None = None
 
 
 @dataclass(frozen=True)

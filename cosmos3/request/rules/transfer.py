@@ -15,15 +15,15 @@ TRANSFER_FIELDS = (
 PROVISIONAL_FRAMES = 93
 
 
-def resolve_transfer(pending: PendingRequest, has_input: bool) -> None:
-    """`has_input`: there is an input video beside the controls."""
+def resolve_transfer(pending: PendingRequest, has_input: bool, shape_from_control: bool) -> None:
+    """`has_input`: there is an input video beside the controls. A size that is set beats `shape_from_control`."""
     fields = pending.fields
     hints: dict[str, Hint] = {name: fields[name] for name in HINTS if name in fields}
     for name, hint in hints.items():
         if hint.control_path is not None and media_kind(hint.control_path) is None:
             raise pending.error(name, f"has the control_path {hint.control_path}, which must name a video or an image.")
     _check_weights(pending, hints)
-    _resolve_shape(pending, has_input)
+    _resolve_shape(pending, shape_from_control)
     _resolve_length(pending, next(iter(hints.values())).control_path or fields.get("vision_path"))
     pending.drop([CLEAN_FRAMES, "condition_video_keep"], "in transfer. Set num_first_chunk_conditional_frames")
     if not has_input:
@@ -33,9 +33,9 @@ def resolve_transfer(pending: PendingRequest, has_input: bool) -> None:
     leave_rate_to(pending, [fields.get("vision_path"), *(hint.control_path for hint in hints.values())])
 
 
-def refuse_transfer_fields(pending: PendingRequest) -> None:
+def refuse_transfer_fields(pending: PendingRequest, but: str | None = None) -> None:
     for name in TRANSFER_FIELDS:
-        if (pending.mode, name) == ("inverse_dynamics", "max_frames"):
+        if name == but:
             continue
         value = pending.fields.pop(name, None)
         if name in pending.given.fields and (name, value) != ("control_guidance", 1):  # Every run record holds that.
@@ -52,9 +52,9 @@ def _check_weights(pending: PendingRequest, hints: dict[str, Hint]) -> None:
         pending.fields["control_attention"] = "weighted"
 
 
-def _resolve_shape(pending: PendingRequest, has_input: bool) -> None:
+def _resolve_shape(pending: PendingRequest, from_control: bool) -> None:
     fields = pending.fields
-    if has_input or pending.entry_point == "python" or fields.keys() & {"height", "width"}:
+    if not from_control or fields.keys() & {"height", "width"}:
         pending.drop(["image_size"], "in a transfer whose size is set")
         resolve_size(pending)
     else:

@@ -1,0 +1,168 @@
+"""The block of `transformer/config.json` that describes a causal checkpoint. Its hashes and provenance are not read."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
+
+from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.validation import RESTORE, validated
+from cosmos3.errors import InputError
+from cosmos3.model.config import ModelConfig
+from cosmos3.request.causal import CausalEmbodiment, CausalProfile
+from cosmos3.request.documents import read_mapping
+
+MANIFEST = "cosmos3_nano_sim_bimanual"  # Sim-Transfer's has the same name.
+TRAINING_CONFIG = "config.json"
+MAX_CHUNK = 64
+
+
+class _Sampler(BaseModel):
+    sample_type: Literal["sde"]
+    t_list: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)]
+    num_train_timesteps: Literal[1000]
+
+
+class _Kind(BaseModel):
+    mode: Literal["action", "control_video"]
+    schema_version: Literal[3, 5] | None = None
+
+
+class _Manifest(BaseModel):
+    schema_version: Literal[1]
+    attention_mode: Literal["three_way"]
+    video_temporal_causal: Literal[True]
+    enable_fps_modulation: Literal[True]
+    unified_3d_mrope_reset_spatial_ids: Literal[True]
+    temporal_compression_factor: Literal[4]
+    chunk_size: Annotated[int, Field(gt=0, le=MAX_CHUNK)]
+    window_frames: PositiveInt | None
+    sink_frames: NonNegativeInt
+    fixed_step_sampler_config: _Sampler
+    temporal_modality_margin: int
+    base_fps: float
+    latent_patch_size: int
+    vae_spatial_compression_factor: int
+    conditioning: _Kind
+
+
+class _Controls(BaseModel):
+    hints: Annotated[tuple[Literal["edge", "blur", "depth", "seg"], ...], Field(min_length=1)]
+    transfer_control_attention_mode: Literal["causal_control_with_rgb_history"]
+    share_vision_temporal_positions: Literal[True]
+    system_prompt_id: Literal["cosmos3_transfer_v1"]
+
+
+class _Transform(BaseModel):
+    type: Literal["affine"]
+    forward_clamp: Literal[False]
+    offset: tuple[FiniteFloat, ...]
+    scale: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
+
+
+class _Normalizer(BaseModel):
+    transform: _Transform
+
+
+class _RawRows(BaseModel):
+    domain_id: NonNegativeInt
+    raw_action_dim: PositiveInt
+    normalizer: _Normalizer
+
+
+class _UnifiedRows(BaseModel):
+    domain_id: NonNegativeInt
+    input_action_dim: PositiveInt
+
+
+class _Actions(BaseModel):
+    schema_version: Literal[3, 5]
+    action_tokens_per_frame: Literal[4]
+    model_action_dim: int
+    default_embodiment: str
+    embodiments: dict[str, Any]
+
+
+def read_manifest(
+    source: Source, transformer: dict[str, Any], model: ModelConfig, pixels_per_latent: int, sigmas: tuple[float, ...]
+) -> CausalProfile:
+    """`sigmas` are the scheduler's."""
+    file, stored = source.root / "transformer" / "config.json", transformer[MANIFEST]
+    manifest = validated(_Manifest, stored, file, RESTORE, MANIFEST)
+    elsewhere = {
+        "video_temporal_causal": model.video_temporal_causal,
+        "enable_fps_modulation": model.enable_fps_modulation,
+        "unified_3d_mrope_reset_spatial_ids": model.unified_3d_mrope_reset_spatial_ids,
+        "temporal_modality_margin": model.unified_3d_mrope_temporal_modality_margin,
+        "base_fps": model.base_fps,
+        "latent_patch_size": model.latent_patch_size,
+        "vae_spatial_compression_factor": pixels_per_latent,
+    }
+    for name, value in elsewhere.items():
+        if getattr(manifest, name) != value:
+            raise _fault(file, name, f"is {getattr(manifest, name)}, but the model's is {value}")
+    own = manifest.fixed_step_sampler_config.t_list
+    if len(own) != len(sigmas) or not all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(own, sigmas, strict=True)):
+        raise _fault(file, "fixed_step_sampler_config.t_list", f"is {own!r:.80}, but the scheduler's is {list(sigmas)}")
+    sizes = manifest.chunk_size, *_window(source, manifest, file)
+    if manifest.conditioning.mode == "action":
+        return CausalProfile(*sizes, **_actions(stored["conditioning"], model, file))
+    if sizes[1] is not None and manifest.chunk_size != 1:
+        raise _fault(file, "chunk_size", f"is {manifest.chunk_size}, but controls slide through a window only at 1")
+    controls = validated(_Controls, stored["conditioning"], file, RESTORE, MANIFEST, "conditioning")
+    return CausalProfile(*sizes, hints=controls.hints)
+
+
+def _window(source: Source, manifest: _Manifest, file: object) -> tuple[int | None, int]:
+    """The exporter fills in a window even for a model that was trained without one. The training config tells."""
+    source.fetch([TRAINING_CONFIG])
+    path = source.root / TRAINING_CONFIG
+    trained = _within(read_mapping(path) if path.exists() else {}, "model", "config")
+    if (window := trained.get("kv_cache_inference_size")) is None:
+        return None, 0
+    own, sinks = (manifest.window_frames, manifest.sink_frames), trained.get("attention_sink_size") or 0
+    if own != (window, sinks):
+        raise _fault(file, "window_frames", f"and sink_frames are {own}, but {path} has {(window, sinks)!r:.80}")
+    if window - sinks < 2:
+        raise _fault(file, "window_frames", f"is {window}, which leaves no recent frame beside {sinks} sinks")
+    return own
+
+
+def _actions(stored: dict[str, Any], model: ModelConfig, file: object) -> dict[str, Any]:
+    actions = validated(_Actions, stored, file, RESTORE, MANIFEST, "conditioning")
+    if not model.action_gen or actions.model_action_dim != model.action_dim:
+        raise _fault(file, "conditioning.model_action_dim", f"is {actions.model_action_dim}, unlike the action head's")
+    if actions.default_embodiment not in actions.embodiments:
+        raise _fault(file, "conditioning.default_embodiment", "is not among the embodiments")
+    embodiments = {}
+    for name, entry in actions.embodiments.items():
+        place = f"conditioning.embodiments.{name}"
+        if actions.schema_version == 5:
+            unified = validated(_UnifiedRows, entry, file, RESTORE, MANIFEST, place)
+            own = CausalEmbodiment(unified.domain_id, unified.input_action_dim)
+        else:
+            raw = validated(_RawRows, entry, file, RESTORE, MANIFEST, place)
+            transform = raw.normalizer.transform
+            own = CausalEmbodiment(raw.domain_id, raw.raw_action_dim, transform.offset, transform.scale)
+            if not own.width == len(own.offset) == len(own.scale):
+                raise _fault(file, place, f"needs an offset and a scale for each of its {own.width} columns")
+        if own.domain >= model.num_embodiment_domains or own.width > actions.model_action_dim:
+            raise _fault(file, place, "has a domain_id or a width that the action head lacks")
+        embodiments[name.lower()] = own
+    loader = _within(stored, "training_config_excerpt", "loader") if actions.schema_version == 5 else {}
+    return {
+        "embodiments": embodiments,
+        "default_embodiment": actions.default_embodiment.lower(),
+        "has_json_caption": bool(loader.get("format_prompt_as_json", True)),
+    }
+
+
+def _within(value: Any, *keys: str) -> Mapping[str, Any]:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value if isinstance(value, Mapping) else {}
+
+
+def _fault(file: object, name: str, problem: str) -> InputError:
+    return InputError(f"{file}: {MANIFEST}.{name} {problem}. {RESTORE}")
