@@ -296,8 +296,8 @@ def test_non_finite_latents_name_the_step_and_its_precision(editable):
         ("transformer/config.json", {"video_temporal_causal": True}, "video_temporal_causal: true"),
         (
             "transformer/config.json",
-            {"joint_attn_implementation": "three_way", "cosmos3_nano_sim_bimanual": {"chunk_size": 2}},
-            'joint_attn_implementation: "three_way", cosmos3_nano_sim_bimanual',
+            {"joint_attn_implementation": "three_way", "cosmos3_nano_sim_auto": {"chunk_size": 3}},
+            'joint_attn_implementation: "three_way", cosmos3_nano_sim_auto',
         ),
         ("transformer/config.json", {"backbone_type": "cosmos3_multiview"}, "backbone_type"),
         ("transformer/config.json", {"position_embedding_type": "3d_rope"}, "position_embedding_type"),
