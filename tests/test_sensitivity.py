@@ -10,7 +10,7 @@ from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
-from cosmos3.tools.tune.search import MAX_PINNED_SHARE
+from cosmos3.tools.tune.ranking import MAX_PINNED_SHARE
 from cosmos3.tools.tune.sensitivity import PROBE_AT, layer_units, measure
 
 

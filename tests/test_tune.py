@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -7,8 +8,7 @@ from helpers import SMALL, edit_tensors
 
 from cosmos3.model.generator import Generator
 from cosmos3.quant import formats
-from cosmos3.tools.tune import search as tune
-from cosmos3.tools.tune import sensitivity
+from cosmos3.tools.tune import measurements, sensitivity
 
 STEPS = 12
 WEAK_LAYER = "layers.1.mlp_moe_gen.down_proj"
@@ -75,19 +75,35 @@ def test_an_interrupted_search_resumes(checkpoints, cli, samples, passes, tmp_pa
     assert not (tmp_path / "resumed.yaml").exists()
     passes.count, passes.limit = 0, None
     assert cli(*command, "resumed.yaml").code == 0
-    assert passes.count == STEPS < whole
+    assert STEPS <= passes.count <= STEPS + 3 < whole  # One clip, after its warm-up.
     assert (tmp_path / "resumed.yaml").read_text() == (tmp_path / "whole.yaml").read_text()
     assert "attention_8bit: true" in (tmp_path / "whole.yaml").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed.yaml", "samples.jsonl", "whole.yaml"]
 
 
-def test_a_higher_floor_takes_more_steps(checkpoints, cli, samples, tmp_path):
-    counts = []
-    for floor in (20, 42):
-        finished = cli("tune", "--model", checkpoints() / "nvfp4", *samples, "--min-psnr", floor, "-o", f"{floor}.json")
-        assert float(re.search(r"samples: ([\d.]+) dB", finished.out)[1]) >= floor
-        counts.append(len(json.loads((tmp_path / f"{floor}.json").read_text())["cosmos3_tuned_precision"]["a16_steps"]))
-    assert counts[0] < counts[1] < STEPS
+@pytest.fixture
+def quick_native_steps(monkeypatch):
+    """Real clips, on a clock by which a native step takes half the time. A CPU only imitates their rounding."""
+    run_trial = measurements.run_trial
+
+    def timed(model, request, idle):
+        trial = run_trial(model, request, idle)
+        seconds = sum({"cached": 0, "W8A8": 0.5, "W4A4": 0.5}.get(label, 1) for label in trial.trace)
+        return replace(trial, seconds=seconds, clip_seconds=seconds + 1)
+
+    monkeypatch.setattr(measurements, "run_trial", timed)
+
+
+def test_a_plan_pins_the_layer_that_its_floor_needs(editable, cli, samples, quick_native_steps, tmp_path):
+    edit_tensors(model := editable(), lambda tensors: tensors[f"{WEAK_LAYER}.input_scale"].mul_(0.01))
+    command = ("--model", model, *samples, "--steps", 8, "--precision-only", "--max-generations", 96)
+    finished = cli("tune", *command, "--min-psnr", 31, "-o", "plan.json")
+    assert re.search(r"8 steps, native  .* below the floor", finished.out)
+    assert float(re.search(r"1.80 times as fast .* mean of ([\d.]+) dB", finished.out)[1]) >= 31
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    policy = plan.pop("cosmos3_tuned_precision")
+    assert (policy["a16_steps"], policy["pinned_layers"]) == ([], ["layers.1.down"])
+    assert plan == {"num_inference_steps": 8, "pass_budget": 1}
 
 
 def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
@@ -102,7 +118,7 @@ def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
 
 
 def test_the_reference_leaves_before_each_sample_is_measured(checkpoints, cli, samples, monkeypatch):
-    run_trial, measure, references, kept = tune.run_trial, sensitivity.measure, [], []
+    run_trial, measure, references, kept = measurements.run_trial, sensitivity.measure, [], []
 
     def noted(model, request, idle):
         references.extend([model] * (request.policy is None))
@@ -112,11 +128,11 @@ def test_the_reference_leaves_before_each_sample_is_measured(checkpoints, cli, s
         kept.extend(blocks.limit for reference in references for blocks in reference.blocks.values())
         return measure(*args)
 
-    monkeypatch.setattr(tune, "run_trial", noted)
+    monkeypatch.setattr(measurements, "run_trial", noted)
     monkeypatch.setattr(sensitivity, "measure", watched)
     models = ("--model", checkpoints() / "fp8", "--reference", checkpoints() / "dense")
     assert cli("tune", *models, *samples, "--steps", 3, "--a16-steps", 1, "-o", "policy.yaml").code == 0
-    assert kept == [0, 0]
+    assert set(kept) == {0}
 
 
 def test_a_device_without_the_matmul_cannot_tune(checkpoints, cli, samples, monkeypatch):

@@ -7,8 +7,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 from cosmos3.request.files import Sample, expand, sample_readers
+from cosmos3.request.plans import overridden_parts
 from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
@@ -91,10 +92,15 @@ class Resolver:
     def __init__(self, overrides: Overrides, model: ModelProfile) -> None:
         self.overrides, self.model = overrides, model
         self._named: dict[str, str] = {}
+        self._overridden: set[str] = set()  # Parts of a plan. The first sample to override each speaks for all.
 
     def __call__(self, sample: Sample) -> list[Request]:
         source = sample.config.source
         given = stack([self.overrides.config, sample.config, self.overrides.flags], source)
+        for part, warning in overridden_parts(self.overrides.config, sample.config, self.overrides.flags).items():
+            if part not in self._overridden:
+                self._overridden.add(part)
+                warn(warning)
         # Systems spell an accented letter in two ways, and a name must mean one folder and one seed on all.
         name = unicodedata.normalize("NFC", given.fields.get("name", sample.default_name)).strip()
         count = given.fields.get("num_outputs", 1)

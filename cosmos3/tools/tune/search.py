@@ -1,147 +1,171 @@
-"""Choosing the steps and layers that stay at A16, for a budget of steps or a floor of quality."""
+"""Looking for the cheapest candidate that holds a floor of quality.
 
-import hashlib
-import json
+Candidates come in ladders, along which cost and quality rise together. Of each ladder only the best rung that is
+cheaper than the best candidate so far is tried, and only if it holds the floor is the ladder bisected. So a setting
+gets in only by making the plan cheaper. Cost is counted in passes, and a pass is priced by timing its kernels.
+"""
+
+import math
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-import torch
-from safetensors.torch import load, save
-from torch import Tensor
-from tqdm.auto import tqdm
+from cosmos3.quant.tuned import TunedPolicy
+from cosmos3.request.schema import NO_SPEEDUPS, SKIP_FIELDS, Request
+from cosmos3.tools.tune.candidate import Candidate, as_tuned
+from cosmos3.tools.tune.measurements import SENSITIVITY_GENERATIONS, Measurements
+from cosmos3.tools.tune.quality import Quality, assess
+from cosmos3.tools.tune.ranking import Ranking
+from cosmos3.tools.tune.rules import Rules
 
-from cosmos3.batch.planning import input_digests
-from cosmos3.errors import InputError
-from cosmos3.media.atomic import atomic
-from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-from cosmos3.quant.tuned import Policy, TunedPolicy
-from cosmos3.request.schema import Request
-from cosmos3.runtime.model import Model
-from cosmos3.tools.metrics import psnr
-from cosmos3.tools.trials import exact, make_room, run_trial
-from cosmos3.tools.tune import sensitivity
-
-MAX_PINNED_SHARE = 0.1
-MAX_ATTEMPTS = 3  # At a quality floor, each of which is one run per sample.
-RUNS_PER_SAMPLE = 10
-PROGRESS_VERSION = 2  # Part of each saved measurement's name, so that another release never misreads one.
+THRESHOLDS = (1.0, 0.7, 0.5, 0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1, 0.07, 0.05, 0.035, 0.02, 0.01)  # Of the caches.
+RUNG = 0.93  # A ladder of step counts falls by this factor, or by one step if that is more.
+ATTENTION: dict[str, Any] = {"sparse_attention": True, "attention_backend": "sage", "attention_8bit": True}
+TIMED_STEPS, REPEATS = 6, 3
+MIN_GAIN = 1.03  # Timing cannot tell less from chance.
+MAX_RANKED_CLIPS = 4
 
 
-@dataclass(frozen=True)
-class Tuned:
-    policy: TunedPolicy
-    psnr: float
-    a16_psnr: float  # The best that any policy can be expected to do.
-    plain: Cosmos3MixedPrecisionConfig  # The best first/last policy with as many A16 steps.
-    plain_psnr: float | None  # None if no run was left to measure it.
+class Search:
+    def __init__(
+        self, measurements: Measurements, rules: Rules, clips: Sequence[Request], floor: float, precision_only: bool
+    ) -> None:
+        self.measurements, self.rules, self.clips, self.floor = measurements, rules, clips, floor
+        self.precision_only = precision_only
+        self.start = Candidate.given(clips[0])
+        self.tried: dict[Candidate, Quality] = {}
+        self.prices: dict[str, float] = {}  # The time of a pass with a setting, over that without.
+
+    @property
+    def passed(self) -> list[Candidate]:
+        """Cheapest first."""
+        return sorted((each for each, quality in self.tried.items() if quality.holds(self.floor)), key=self.cost)
+
+    @property
+    def best(self) -> Candidate:
+        return next(iter(self.passed), self.start)
+
+    def run(self) -> None:
+        """The largest gains come first, in case the generations run out."""
+        self.holds(self.start)
+        if self.tried[self.start].mean < self.floor:
+            return
+        for field in self._schedule_fields():
+            with self.measurements.keeping(len(self.clips) * (field == "pass_budget")):  # To try fewer steps.
+                self.climb(self._schedules(self.start, field))
+        if self.start.policy is not None:
+            self._precision(self.start.policy)
+        if not self.precision_only:
+            self._attention()
+
+    def holds(self, candidate: Candidate) -> bool:
+        if candidate not in self.tried:
+            if not self.rules.allow(candidate):
+                return False
+            self.tried[candidate] = assess(self.measurements, candidate, self.clips, self.floor)
+        return self.tried[candidate].holds(self.floor)
+
+    def climb(self, ladder: Sequence[Candidate]) -> None:
+        cheaper = ladder[: bisect_left(ladder, self.cost(self.best), key=self.cost)]
+        if cheaper and self.holds(cheaper[-1]):
+            bisect_left(cheaper, True, key=self.holds)
+
+    def cost(self, candidate: Candidate) -> tuple[float, int, int]:
+        """Priced passes. At a tie, the fewest steps win, and then the fewest at A16."""
+        if not self.rules.allow(candidate):
+            return 0, 0, 0  # As is a budget that is too small.
+        if (planned := self.rules.schedule(candidate)) is None:  # What a cache skips shows only in a run.
+            (outcome,) = self.measurements.outcomes(candidate, self.clips[:1])
+            planned = outcome.passes, outcome.computed
+        passes, computed = planned
+        steps, policy = candidate.num_inference_steps, candidate.own_policy
+        price = math.prod(self.prices.get(name, 1) for name in candidate.speedups)
+        if policy is None:
+            return passes * price, steps, 0
+        native = statistics.fmean(step % steps not in policy.a16_steps for step, runs in enumerate(computed) if runs)
+        saved = native * (1 - self.rules.share_of(policy.pinned_layers)) * (1 - self.prices.get("native", 1))
+        return passes * price * (1 - saved), steps, len(policy.a16_steps)
+
+    def _schedule_fields(self) -> list[str]:
+        if self.precision_only:
+            return []
+        if self.start.speedups.keys() & SKIP_FIELDS:
+            return ["num_inference_steps"]
+        return ["pass_budget", "num_inference_steps", "sea_cache", "step_cache"]
+
+    def _schedules(self, candidate: Candidate, field: str) -> list[Candidate]:
+        """The ladder of one way to compute fewer steps, which ends with all of them."""
+        total = self.start.num_inference_steps
+        counts = sorted({round(total * RUNG**n) for n in range(1, math.ceil(-math.log(total, RUNG)) + 1)} - {total})
+        budgets = [math.ceil(round(1000 * count / total, 6)) / 1000 for count in counts]
+        values = {"num_inference_steps": counts, "pass_budget": budgets}.get(field, THRESHOLDS)
+        return [_with(candidate, field, value) for value in (*values, getattr(self.start, field))]
+
+    def _around_best(self, field: str, value: Any) -> list[Candidate]:
+        """The best candidate's ladder with one change, which may pay for computing more steps."""
+        best, fields = self.best, self._schedule_fields()
+        changed = _with(best, field, value)
+        used = [name for name in fields if getattr(best, name) != getattr(self.start, name)]
+        return self._schedules(changed, (used or fields)[0]) if fields else [changed]
+
+    def _precision(self, a16: TunedPolicy) -> None:
+        native = replace(a16, a16_steps=())
+        if not self._is_faster("native", self.start, replace(self.start, policy=native)):
+            return
+        for policy in (native, as_tuned(self.clips[0].policy or native, a16.num_steps)):
+            self.climb(self._around_best("policy", policy))
+        if self.best.policy == native or not (clips := self._clips_to_rank()):
+            return
+        ranking = Ranking(self.measurements, clips)
+        pins = ranking.pins()
+
+        def climb_policies(policies: Iterable[TunedPolicy]) -> None:
+            best = self.best
+            self.climb([replace(best, policy=policy) for policy in policies])
+
+        self.climb(self._around_best("policy", ranking.policy(0, pins[-1])))
+        for pinned in ((), pins[-1]):
+            climb_policies(ranking.policy(count, pinned) for count in range(a16.num_steps))
+        if (chosen := self.best.policy) and chosen.pinned_layers == pins[-1]:
+            climb_policies(replace(chosen, pinned_layers=pinned) for pinned in pins)
+
+    def _clips_to_rank(self) -> list[Request]:
+        """Those that a third of the remaining generations pay for."""
+        count = (self.measurements.limit - self.measurements.used) // (3 * SENSITIVITY_GENERATIONS)
+        return [clip for clip in self.clips if self.rules.is_one_chunk(clip)][: min(count, MAX_RANKED_CLIPS)]
+
+    def _attention(self) -> None:
+        for name, value in ATTENTION.items():
+            policy = self.best.own_policy
+            if name == "attention_8bit" and not (policy and len(policy.a16_steps) < policy.num_steps):
+                continue  # It acts on native steps alone.
+            plain = replace(self.start, policy=self.best.policy)
+            if getattr(plain, name) == NO_SPEEDUPS[name] and self._is_faster(name, plain, _with(plain, name, value)):
+                self.climb(self._around_best(name, value))
+
+    def _is_faster(self, name: str, without: Candidate, candidate: Candidate) -> bool:
+        """Price a setting by a few steps with it and without, in turn."""
+        if not self.rules.allow(candidate):
+            return False
+        pair = without, candidate
+        short = [replace(each, num_inference_steps=min(TIMED_STEPS, each.num_inference_steps)) for each in pair]
+        timed = short if all(map(self.rules.allow, short)) else pair
+        times = in_turn(timed, lambda each, repeat: self.measurements.seconds(each, self.clips[0], repeat)[0])
+        self.prices[name] = 1 / speedup(times[timed[1]], times[timed[0]])
+        return self.prices[name] * MIN_GAIN < 1
 
 
-class Tuner:
-    """Each measurement is saved in `progress` as it is made, so an interrupted search goes on where it stopped."""
-
-    def __init__(self, model: Model, reference: Model, requests: Sequence[Request], progress: Path) -> None:
-        self.model, self.reference, self.requests, self.progress = model, reference, requests, progress
-        self.num_steps = requests[0].num_inference_steps
-        total = RUNS_PER_SAMPLE * self.num_steps * len(requests)
-        self.bar = tqdm(desc="tuning", total=total, unit="step", disable=None, leave=False)
-        shares, scores = [], []
-        for request in requests:
-            measured = self._sensitivity(request)
-            scores.append(psnr(measured["frames"].numpy(), self._target(request)))
-            shares.append((measured["steps"].numpy(), measured["layers"].numpy()))
-        self.a16_psnr = statistics.fmean(scores)
-        # Geometric means, as PSNR is a logarithm: one unstable sample should not decide for all.
-        self.steps, self.layers = (np.exp(np.log(by_sample).mean(0)) for by_sample in zip(*shares, strict=True))
-
-    def for_steps(self, count: int) -> Tuned:
-        policy, plain = self._policy(count), self._plain(count)
-        return Tuned(policy, self._score(policy), self.a16_psnr, plain, self._score(plain))
-
-    def for_quality(self, floor: float) -> Tuned:
-        """Look for the fewest A16 steps, placing each attempt by what the last one measured."""
-        if self.a16_psnr < floor:
-            raise InputError(
-                f"--min-psnr {floor} cannot be met: with every step at A16 these samples reach {self.a16_psnr:.2f} dB. "
-                "Lower it, or use a wider format."
-            )
-        left = np.append(np.cumsum(np.sort(self.steps))[::-1], 0)  # The error that remains with n steps at A16.
-        count, failed, passed = min(6, self.num_steps - 1), -1, self.num_steps
-        scores = {self.num_steps: self.a16_psnr}
-        for _ in range(MAX_ATTEMPTS):
-            scores[count] = self._score(self._policy(count))
-            failed, passed = (failed, count) if scores[count] >= floor else (count, passed)
-            if failed + 1 == passed:
-                break
-            added = max(_squared_error(scores[count]) - _squared_error(self.a16_psnr), 1e-12) * left / left[count]
-            enough = int(np.argmax(_squared_error(self.a16_psnr) + added <= _squared_error(floor)))
-            count = min(max(enough, failed + 1), passed - 1)
-        return Tuned(self._policy(passed), scores[passed], self.a16_psnr, self._plain(passed), None)
-
-    def _policy(self, count: int) -> TunedPolicy:
-        steps = sorted(np.argsort(-self.steps, kind="stable")[:count].tolist())
-        return TunedPolicy(self.num_steps, tuple(steps), self._pinned() if count < self.num_steps else ())
-
-    def _pinned(self) -> tuple[str, ...]:
-        """The units with the most error per FLOP, while they fit the share."""
-        units, shares = sensitivity.layer_units(self.model.config, self.num_steps), self.model.config.group_shares
-        costs = np.array([sum(shares[name.rsplit(".", 1)[1]] for name in unit) for unit in units])
-        chosen: list[int] = []
-        for index in np.argsort(-self.layers / costs, kind="stable"):
-            if costs[[*chosen, index]].sum() <= MAX_PINNED_SHARE:
-                chosen.append(index)
-        return tuple(name for index in sorted(chosen) for name in units[index])
-
-    def _plain(self, count: int) -> Cosmos3MixedPrecisionConfig:
-        first = min(range(count + 1), key=lambda first: self.steps[first : self.num_steps - count + first].sum())
-        return Cosmos3MixedPrecisionConfig(first, count - first)
-
-    def _score(self, policy: Policy) -> float:
-        def of_sample(request: Request) -> float:
-            frames = self._frames(self.model, request.model_copy(update={"policy": policy}))
-            return psnr(frames, self._target(request))
-
-        return statistics.fmean(map(of_sample, self.requests))
-
-    def _target(self, request: Request) -> np.ndarray:
-        if self.reference is self.model:
-            return self._sensitivity(request)["frames"].numpy()
-        return self._frames(self.reference, exact(self.reference, request))
-
-    def _sensitivity(self, request: Request) -> dict[str, Tensor]:
-        def compute() -> dict[str, Tensor]:
-            make_room(self.model, self.reference)
-            return sensitivity.measure(self.model, request, self.bar.update)
-
-        return self._saved("sensitivity", self.model, request, compute)
-
-    def _frames(self, model: Model, request: Request) -> np.ndarray:
-        def compute() -> dict[str, Tensor]:
-            frames = run_trial(model, request, idle=self.reference if model is self.model else self.model).frames
-            self.bar.update(self.num_steps)
-            return {"frames": torch.from_numpy(frames)}
-
-        return self._saved("frames", model, request, compute)["frames"].numpy()
-
-    def _saved(
-        self, kind: str, model: Model, request: Request, compute: Callable[[], dict[str, Tensor]]
-    ) -> dict[str, Tensor]:
-        about = (
-            model.checkpoint.source.commit,
-            model.device.type,
-            model.placement.dtype_name,
-            request.to_fields(),
-            input_digests(request),
-        )
-        key = hashlib.sha256(json.dumps([PROGRESS_VERSION, *about]).encode()).hexdigest()[:32]
-        if not (path := self.progress / f"{kind}-{key}.safetensors").exists():
-            data = save({name: tensor.contiguous() for name, tensor in compute().items()})
-            with atomic(path) as scratch:
-                scratch.write_bytes(data)
-        return load(path.read_bytes())
+def in_turn(candidates: Sequence[Candidate], time: Callable[[Candidate, int], float]) -> dict[Candidate, list[float]]:
+    """Each one's times. They alternate, so that a machine that slows down does so for all."""
+    rounds = [[time(candidate, repeat) for candidate in candidates] for repeat in range(REPEATS)]
+    return dict(zip(candidates, map(list, zip(*rounds, strict=True)), strict=True))
 
 
-def _squared_error(decibels: float) -> float:
-    return 10 ** (-decibels / 10)
+def speedup(times: Sequence[float], others: Sequence[float]) -> float:
+    return statistics.median(other / own for own, other in zip(times, others, strict=True))
+
+
+def _with(candidate: Candidate, field: str, value: Any) -> Candidate:
+    return replace(candidate, **{field: value})
