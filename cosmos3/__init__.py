@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
     from cosmos3.serve.replicas import Cosmos3Replicas
+    from cosmos3.tools.review.api import Cosmos3Review
 
 __all__ = [
     "Cosmos3Engine",
@@ -20,6 +21,7 @@ __all__ = [
     "Cosmos3Output",
     "Cosmos3Pipeline",
     "Cosmos3Replicas",
+    "Cosmos3Review",
     "Cosmos3VectorEnv",
     "Cosmos3Warning",
     "GenerationError",
@@ -34,6 +36,7 @@ _HOMES = {
     "Cosmos3Output": "cosmos3.api.output",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",
     "Cosmos3Replicas": "cosmos3.serve.replicas",
+    "Cosmos3Review": "cosmos3.tools.review.api",
     "Cosmos3VectorEnv": "cosmos3.api.environment",
     "Cosmos3Warning": "cosmos3.errors",
     "GenerationError": "cosmos3.errors",

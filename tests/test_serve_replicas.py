@@ -83,12 +83,12 @@ def test_a_server_that_cannot_replace_its_last_replica_exits(checkpoints, cli, t
         httpx.post(f"http://127.0.0.1:{eventually(lambda: ports)[0]}/v1/videos", data=form, timeout=120)
         peace.set()
 
-    def listen(*args, listen=serve._listen):
+    def listen(*args, listen=serve.listen):
         ports.append((listener := listen(*args)).getsockname()[1])
         return listener
 
     peace, ports = threading.Event(), []
-    monkeypatch.setattr(serve, "_listen", listen)
+    monkeypatch.setattr(serve, "listen", listen)
     monkeypatch.setattr(serve.replicas, "start", lambda *_, **__: Router([Mortal(peace)], 64, respawn=fail))
     threading.Thread(target=send_a_job, daemon=True).start()
     finished = cli("serve", "--model", checkpoints() / "dense", "--replicas", 1, "--port", 0, "--jobs-dir", tmp_path)

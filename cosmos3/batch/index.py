@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,13 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self.folder, self.results, self.decisions = folder, Results(folder), Decisions(folder)
         self._due = 0.0
+
+    @contextmanager
+    def updated_after(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.update()
 
     def update_if_due(self) -> None:
         if time.monotonic() >= self._due:

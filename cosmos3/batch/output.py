@@ -1,8 +1,8 @@
 """A batch against what is at its output: which samples are done, and what is left to do."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,15 +40,11 @@ class Output:
         plan = replace(plan, record=plan.record | {"run": plan.record["run"] | {"guardrails": self.guardrails}})
         return Destination.of(self.path, plan).unfinished(plan, self.overwrite, self._inputs, self._replacements)
 
-    @contextmanager
-    def kept_indexed(self) -> Iterator[None]:
-        """Before the block too, as the last run may have been killed, and so may this one."""
-        update = self.index.update if self.index else lambda: None
-        update()
-        try:
-            yield
-        finally:
-            update()
+    def kept_indexed(self) -> AbstractContextManager[None]:
+        if self.index is None:
+            return nullcontext()
+        self.index.update()  # The last run may have been killed, and so may this one.
+        return self.index.updated_after()
 
     def preview(self, invalid: int) -> tuple[list[dict[str, Any]], str]:
         """For a dry run: the planned records, and a line that says what is done and what is left."""

@@ -87,10 +87,13 @@ class ReasoningPlanner:
         return Plan(request, json.loads(json.dumps(record)), question=job, is_complete=not absent)
 
 
+def picture_at(path: str, video_fps: float = VIDEO_FPS) -> Picture:
+    return Picture([read_image(path)]) if media_kind(path) == "image" else sample_video(path, video_fps)
+
+
 def read_question(plan: Plan) -> TextJob:
     assert plan.question is not None
     content: list[Picture | str] = [plan.request.prompt]
     if (path := plan.request.vision_path) is not None:
-        is_image = media_kind(path) == "image"
-        content.insert(0, Picture([read_image(path)]) if is_image else sample_video(path, plan.record["video_fps"]))
+        content.insert(0, picture_at(path, plan.record["video_fps"]))
     return replace(plan.question, prompt=Conversation([{"role": "user", "content": content}]))

@@ -67,7 +67,7 @@ class Runner:
                 except InputError as error:
                     fail(plan.request, error)
 
-        for future, request in _as_ended(ask(), TEXTS_AT_ONCE * self.replicas, in_order=True):
+        for future, request in as_ended(ask(), TEXTS_AT_ONCE * self.replicas, in_order=True):
             try:
                 upsampled = with_caption(MediaJob(request), *future.result()).request
                 by_name[request.name] = planner.request(upsampled, request.name)
@@ -103,7 +103,7 @@ class Runner:
             for group, at_once, in_order in ((texts, TEXTS_AT_ONCE, True), (clips, 1, False)):
                 while group:
                     taken: list[Unfinished] = []
-                    for _, write in _as_ended(self._begin_all(group, taken), at_once * self.replicas, in_order):
+                    for _, write in as_ended(self._begin_all(group, taken), at_once * self.replicas, in_order):
                         wait(writing)  # So that results do not pile up in memory.
                         writing = [writer.submit(write)]
                         if index is not None:
@@ -193,9 +193,7 @@ class Runner:
         return future, write
 
 
-def _as_ended(
-    started: Iterator[tuple[Future[Any], T]], at_once: int, in_order: bool
-) -> Iterable[tuple[Future[Any], T]]:
+def as_ended(started: Iterator[tuple[Future[Any], T]], at_once: int, in_order: bool) -> Iterable[tuple[Future[Any], T]]:
     """Reading `started` starts a job, so it is read only while fewer than `at_once` run."""
     running: dict[Future[Any], T] = {}
     while True:

@@ -50,8 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if missing := [name for name in PACKAGES if find_spec(name) is None]:
-        raise InputError(f"Serving needs {missing[0]}. Install the extra: pip install 'cosmos3[serve]'.")
+    require_extra("Serving")
     from cosmos3.api.engine import start_engine
     from cosmos3.api.loader import Loader
     from cosmos3.engine.local import Capacity
@@ -63,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
     loader = Loader.open(args.model, args.revision, options.placement(args), args.guardrails, capacity)
     settings = _settings(args, loader.checkpoint)
-    with _listen(args.host, args.port) as listener:  # Before the weights, which may take minutes.
+    with listen(args.host, args.port) as listener:  # Before the weights, which may take minutes.
         address, port = listener.getsockname()[:2]
         if not is_loopback(address) and not settings.api_key:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
@@ -134,11 +133,16 @@ def _limits(assignments: list[str]) -> Limits:
     return limits
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def require_extra(purpose: str) -> None:
+    if missing := [name for name in PACKAGES if find_spec(name) is None]:
+        raise InputError(f"{purpose} needs {missing[0]}. Install the extra: pip install 'cosmos3[serve]'.")
+
+
+def listen(host: str, port: int, flags: str = "--host or --port") -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {host}:{port} ({error}). Change --host or --port.") from None
+        raise InputError(f"Cannot listen on {host}:{port} ({error}). Change {flags}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it; tokens are small.
     return listener
 

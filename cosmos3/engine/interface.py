@@ -64,6 +64,7 @@ class TextJob:
     lora_path: str | None = None
     lora_scale: float = 1.0
     timeout: float | None = None
+    scored_tokens: Sequence[int] = ()  # With `sampling.logprobs`, these are reported in place of the likeliest.
 
 
 @dataclass(frozen=True)

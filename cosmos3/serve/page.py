@@ -19,13 +19,13 @@ SCHEDULE_FIELDS = ("first_steps", "last_steps", "reasoner")
 CONTENT_POLICY = "default-src 'none'; connect-src 'self'; img-src blob: data:; media-src blob:; frame-ancestors 'none'"
 
 
-def page_response(status: int = 200) -> Response:
+def page_response(status: int = 200, name: str = "page") -> Response:
     """With its style and script inside, since a browser that has no key yet can fetch nothing else."""
     folder, policy = files("cosmos3.serve"), CONTENT_POLICY
-    html = folder.joinpath("page.html").read_text(encoding="utf-8")
-    for kind, name in (("style", "page.css"), ("script", "page.js")):
-        text = folder.joinpath(name).read_text(encoding="utf-8")
-        html = html.replace(f">{name}<", f">{text}<")
+    html = folder.joinpath(f"{name}.html").read_text(encoding="utf-8")
+    for kind, part in (("style", f"{name}.css"), ("script", f"{name}.js")):
+        text = folder.joinpath(part).read_text(encoding="utf-8")
+        html = html.replace(f">{part}<", f">{text}<")
         policy += f"; {kind}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
     return HTMLResponse(html, status, {"Content-Security-Policy": policy})
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from cosmos3.engine.interface import Token
+from cosmos3.engine.interface import TextJob, Token
 from cosmos3.engine.text.grammar import Guide
 from cosmos3.engine.text.language import Language
 from cosmos3.errors import GenerationError
@@ -18,9 +18,10 @@ COLDEST = 1e-5  # Below this temperature, the division could overflow.
 
 class Choice:
     def __init__(
-        self, language: Language, prompt: Sequence[int], sampling: Sampling, seed: int, limit: int, guide: Guide | None
+        self, language: Language, prompt: Sequence[int], job: TextJob, seed: int, limit: int, guide: Guide | None
     ) -> None:
-        self.language, self.prompt, self.sampling, self.limit, self.guide = language, prompt, sampling, limit, guide
+        self.language, self.prompt, self.limit, self.guide = language, prompt, limit, guide
+        self.sampling, self.scored_tokens = job.sampling, job.scored_tokens
         self.generator = torch.Generator().manual_seed(seed % 2**64)  # On the host, so that devices draw alike.
         self.tokens: list[Token] = []
         self.text = ""
@@ -35,7 +36,7 @@ class Choice:
             raise GenerationError("The reasoner's logits are not finite. Try bfloat16 or float32.")
         scores = self._penalized(logits)
         token = draw(self.guide.restrict(scores) if self.guide else scores, self.sampling, self.generator)
-        self.tokens.append(describe(self.language, token, logits, self.sampling.logprobs))
+        self.tokens.append(describe(self.language, token, logits, self.sampling.logprobs, self.scored_tokens))
         self._counts[token] += 1
         if self.guide:
             self.guide.accept(token)
@@ -91,13 +92,16 @@ def draw(scores: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     return index if tokens is None else int(tokens[index])
 
 
-def describe(language: Language, token: int, logits: Tensor | None, alternatives: int | None) -> Token:
+def describe(
+    language: Language, token: int, logits: Tensor | None, alternatives: int | None, scored: Sequence[int] = ()
+) -> Token:
     def spelled(token: int) -> str:
         return language.tokenizer.decode([token], skip_special_tokens=False)
 
     if logits is None or alternatives is None:
         return Token(token, spelled(token))
     logprobs = logits.log_softmax(0)
-    values, others = (part.tolist() for part in logprobs.topk(alternatives))
+    others = list(scored) or logprobs.topk(alternatives).indices.tolist()
+    values = logprobs[others].tolist()
     likeliest = [Token(other, spelled(other), value) for other, value in zip(others, values, strict=True)]
     return Token(token, spelled(token), float(logprobs[token]), likeliest)

@@ -44,7 +44,7 @@ class TextTask(Task):
         guide = None if sampling.json_schema is None else self.language.grammars.guide(sampling.json_schema)
         assert sampling.seed is not None
         self.choices = [
-            Choice(self.language, self.prompt.tokens, sampling, sampling.seed + i, self.limit, guide and guide.copy())
+            Choice(self.language, self.prompt.tokens, job, sampling.seed + i, self.limit, guide and guide.copy())
             for i in range(job.n)
         ]
         self.scores_prompt = sampling.echo and sampling.logprobs is not None

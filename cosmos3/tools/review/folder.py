@@ -1,0 +1,79 @@
+"""An output folder under review. The page, the judge and Python all decide through it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import SupportsFloat, get_args
+
+from cosmos3.batch.decisions import Decision, Verdict
+from cosmos3.batch.index import Index
+from cosmos3.batch.results import Result
+from cosmos3.errors import InputError
+
+
+class Replaced(InputError):
+    """A decision about a clip that is no longer there would concern nothing."""
+
+
+@dataclass(frozen=True)
+class Clip(Result):
+    """A finished video or image, and what has been decided about it."""
+
+    decision: Verdict | None  # A person's, which beats every score.
+    scores: dict[str, float]
+    is_rejected: bool
+
+
+class ReviewFolder:
+    """Decisions are on the disk when a method returns. Updating the index is left to the caller."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise InputError(f"{path}: is not a folder. Name the one that `cosmos3 generate -o` wrote.")
+        self.path, self.index = path, Index(path)
+        self.index.decisions.check()
+
+    def clips(self) -> list[Clip]:
+        return [self._clip(result) for result in self.index.results.all() if result.kind != "text"]
+
+    def clip(self, name: str, sha256: str) -> Clip:
+        if (result := self.index.results.named(name)) is None or result.sha256 != sha256 or result.kind == "text":
+            raise Replaced(f"{name:.200}: has been replaced or removed since it was listed.")
+        return self._clip(result)
+
+    def decide(self, files: Iterable[tuple[str, str]], verdict: Verdict | None) -> list[Clip]:
+        """Of all the files, each a name and a digest, or of none."""
+        if verdict not in (*get_args(Verdict), None):
+            raise InputError(f"verdict is {verdict!r}, but must be 'accepted', 'rejected' or None.")
+        results = [self.clip(name, sha256) for name, sha256 in files]
+        self.index.decisions.add(
+            [Decision(name=r.name, seed=r.seed, sha256=r.sha256, verdict=verdict) for r in results]
+        )
+        return [self._clip(result) for result in results]
+
+    def score(
+        self, scored: Iterable[tuple[Clip, SupportsFloat]], scorer: str, threshold: float, commit: str | None = None
+    ) -> Iterator[tuple[Clip, float]]:
+        """Store each score as it comes, and then pass it on."""
+        if math.isnan(threshold):
+            raise InputError("The threshold is not a number.")
+        for clip, value in scored:
+            if not isinstance(value, SupportsFloat) or not math.isfinite(score := float(value)):
+                raise InputError(f"{clip.name}: {scorer} gave {value!r:.80}, but a score is a finite number.")
+            decision = Decision(
+                name=clip.name, seed=clip.seed, sha256=clip.sha256, scorer=scorer, score=score, commit=commit,
+                verdict="rejected" if score < threshold else "accepted",
+            )  # fmt: skip
+            if decision != self.last_score(clip, scorer):
+                self.index.decisions.add([decision])
+            yield clip, score
+
+    def last_score(self, clip: Clip, scorer: str) -> Decision | None:
+        return self.index.decisions.of(clip.name, clip.sha256).scores.get(scorer)
+
+    def _clip(self, result: Result) -> Clip:
+        standing = self.index.decisions.of(result.name, result.sha256)
+        scores = {scorer: each.score for scorer, each in standing.scores.items() if each.score is not None}
+        decided = {"decision": standing.person, "scores": scores, "is_rejected": standing.is_rejected}
+        return Clip(**vars(result) | decided)
