@@ -53,7 +53,7 @@ def test_a_rejected_clip_is_made_again_with_a_new_seed_and_set_aside(generate, c
         seeds.append(record("bad")["seed"])
         assert record("bad")["run"]["original_seed"] == 7 and rows()[0]["seed"] == seeds[-1] and rejected() == []
         assert last_line(generate(*flags)) == "made 0, skipped 2, failed 0"
-    assert seeds == [7, 0, 0]  # Stored folders depend on these.
+    assert seeds == [7, 3853125883, 3713662673]  # The same on every machine.
     assert {path.read_bytes() for path in Path("outputs/bad").glob("vision.old-*")} == set(clips)
     assert len({*clips, last := files()["bad/vision.mp4"]}) == 3
     assert cli("generate", "-i", "outputs/bad/sample_args.json", "-o", "a.mp4").code == 0
