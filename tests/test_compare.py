@@ -1,4 +1,5 @@
 import json
+import shlex
 from html.parser import HTMLParser
 
 import numpy as np
@@ -7,9 +8,12 @@ import pytest
 from helpers import SMALL_FLAGS
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from cosmos3.tools import metrics
+from cosmos3.tools import metrics, trials
+from cosmos3.tools.compare import measure, plots
+from cosmos3.tools.compare.verdict import judge
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)"> & café'
 
@@ -65,7 +69,8 @@ def test_the_page_and_the_figures(checkpoints, cli, tmp_path):
     page = Page((tmp_path / "compare.html").read_text())
     tags = [tag for tag, _ in page.tags]
     assert HOSTILE in page.text
-    assert (tags.count("video"), tags.count("polyline"), tags.count("script"), tags.count("img")) == (6, 5, 0, 0)
+    assert (tags.count("video"), tags.count("polyline"), tags.count("script"), tags.count("img")) == (6, 4, 1, 0)
+    assert "Too few samples to pick" in page.text and "±" not in page.text and figures["verdict"]["pick"] is None
     assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
     assert "--overwrite" in cli("compare", "--model", checkpoints() / "nvfp4", "--prompt", "a").err
 
@@ -88,13 +93,121 @@ def test_actions_against_a_dense_reference(checkpoints, cli, tmp_path):
     assert all(0 < row["action_error"]["mean"] < 0.1 for row in figures["summary"].values())
 
 
-def test_bad_comparisons(checkpoints, cli):
-    command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a")
+def test_steps_budgets_plans_and_checkpoints_share_one_reference(checkpoints, cli, editable, tmp_path, monkeypatch):
+    (tmp_path / "my+plan.yaml").write_text("{num_inference_steps: 6, pass_budget: 0.5, guidance_scale: 3}")
+    editable("fp8").rename("fp8+mine")
+    made, run_trial = [], measure.run_trial
+    monkeypatch.setattr(measure, "run_trial", lambda *args, idle: made.append(run_trial(*args, idle)) or made[-1])
+    common = ("--model", checkpoints() / "dense", "--prompt", "a", *SMALL_FLAGS, "--guidance=3", "--num-frames=1")
+    common = [flag for flag in common if flag != "--set=num_frames=5"]
+    specs = ["steps=4", "budget=0.5", "my+plan.yaml", "model=fp8+mine+1/0+steps=3"]
+    (figures,) = cli("compare", *common, "--set=num_outputs=2", "--seed=7", "--policy", *specs, "--json").lines
+    assert len(made) == 2 * 5
+    rows, reference = figures["summary"], figures["reference_summary"]
+    assert [row["passes"]["mean"] for row in (reference, *rows.values())] == [16, 8, 8, 6, 6]
+    for name, row in rows.items():
+        runs = {sample["name"]: sample["policies"][name] for sample in figures["samples"]}
+        assert row["worst"]["psnr"] == runs[row["worst"]["sample"]]["psnr"] == min(run["psnr"] for run in runs.values())
+        assert row["speedup"] == pytest.approx(reference["clip_seconds"]["mean"] / row["clip_seconds"]["mean"])
+        assert row["seconds"]["mean"] < row["clip_seconds"]["mean"]
+        assert len(row["error_by_step"]) == (8 if name == "budget=0.5" else 0)
+
+    # The flags that the page offers make the clip that it judged.
+    common.remove("--set=num_inference_steps=8")
+    for name, trial in zip(specs[2:], made[3:5], strict=True):
+        flags = shlex.split(rows[name]["flags"])
+        assert cli("generate", *common, *flags, "--seed=7", "-o", path := f"{len(name)}.png").code == 0
+        assert np.array_equal(Image.open(path), trial.frames[0])
+
+
+def test_a_dense_model_needs_no_policy(checkpoints, cli):
+    command = ("compare", "--model", checkpoints() / "dense", "--prompt", "a", *SMALL_FLAGS[:3], "--overwrite")
+    for steps, rows in ((5, ["budget=0.6", "steps=3", "budget=0.4", "steps=2"]), (2, ["steps=1"]), (1, ["checkpoint"])):
+        header, *lines = cli(*command, "--steps", steps).out.split("\n\n")[0].splitlines()
+        assert [line.split()[0] for line in lines] == ["reference", *rows]
+        assert "speed-up" in header and "+-" not in "".join(lines)
+
+
+def test_a_trial_times_the_whole_clip_but_not_its_warm_up(checkpoints, cli, monkeypatch):
+    """On a clock that only these calls move. The first of each, and the first pass of each kind, is slow."""
+    clock, seen = [0], set()
+
+    def charge(owner, name, cost, kind=lambda *_: None):
+        def charged(*args, function=getattr(owner, name)):
+            clock[0] += cost if (name, kind(*args)) in seen else 1e6
+            seen.add((name, kind(*args)))
+            return function(*args)
+
+        monkeypatch.setattr(owner, name, charged)
+
+    charge(trials.loop, "prepare", 100)
+    charge(trials.loop, "velocities", 1, lambda _model, _states, plan: plan.precision)
+    charge(trials, "decoded", 1000)
+    monkeypatch.setattr(trials, "now", lambda _: clock[0])
+    command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a", *SMALL_FLAGS, "--json")
+    (figures,) = cli(*command, "--policy", "3/3", "budget=0.5").lines
+    rows = (figures["reference_summary"], *figures["summary"].values())
+    assert [(row["seconds"]["mean"], row["clip_seconds"]["mean"]) for row in rows] == [(8, 1108), (8, 1108), (4, 1104)]
+
+
+def verdict(mode="text2video", count=6, **rows):
+    """Each row is its seconds and its PSNRs, which repeat over the samples. The reference takes 10 s."""
+
+    def sample(index):
+        runs = {name: {"clip_seconds": s[index % len(s)], "psnr": p[index % len(p)]} for name, (s, p) in rows.items()}
+        return {"mode": mode, "reference": {"clip_seconds": 10}, "policies": runs}
+
+    summary = {name: {"speedup": 10 / np.mean(seconds)} for name, (seconds, _) in rows.items()}
+    return judge({"samples": [sample(index) for index in range(count)], "summary": summary}, 30)
+
+
+def test_the_pick_is_the_fastest_that_surely_holds_the_floor():
+    rows = {"poor": ([1], [20, 22]), "unsure": ([2], [25, 37]), "good": ([4], [33, 35]), "fine": ([6], [40, 44])}
+    found = verdict(**rows, worse=([5], [31, 32]))
+    assert (found["pick"], found["beaten_by"]) == ("good", {"worse": "good"})
+    assert "2.50x as fast as the reference, at 34.0 dB on average and 33.0 dB on its worst" in found["text"]
+    assert "below the floor" in found["notes"][0] and "so few samples" in found["notes"][1]
+    assert verdict(count=600, **rows)["pick"] == "unsure"
+    assert verdict(count=4, **rows)["pick"] is verdict("inverse_dynamics", **rows)["pick"] is None
+
+
+def test_noise_in_the_times_buys_no_loss_of_quality():
+    assert verdict(lucky=([3, 4.8], [33]), steady=([4], [40]))["pick"] == "steady"
+    found = verdict(lucky=([8, 11.5], [33]), slow=([12], [50]))
+    assert (found["pick"], found["beaten_by"]["slow"]) == ("reference", "reference")
+
+
+@given(st.lists(st.tuples(st.floats(1e-4, 1e4), st.floats(0, 100), st.floats(0, 1)), min_size=1), st.floats(0, 100))
+def test_every_point_lies_inside_the_plot(levels, floor):
+    rows = {
+        str(index): {"clip_seconds": {"mean": seconds}, "psnr": {"mean": psnr}, "worst": {"psnr": psnr * share}}
+        for index, (seconds, psnr, share) in enumerate(levels)
+    }
+    plot = plots.quality_by_time(rows, floor)
+    assert all(0 <= x <= 100 and 0 <= y <= worst <= 100 for x, y, worst in plot["points"].values())
+    assert 0 <= plot["floor"] <= 100 and len(plot["x_ticks"]) <= 8 and len(plot["y_ticks"]) <= 9
+
+
+def test_bad_comparisons(checkpoints, cli, editable, tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "Model", None)  # Each is refused before any weights load.
+    (tmp_path / "guided.yaml").write_text("guidance_scale: 1.5")
+    (editable() / "cosmos3_defaults.json").write_text('{"format_version": 1, "defaults": {"num_frames": 9}}')
+    command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a", "--height=32", "--width=32")
     for more, words in (
         (("--policy", "fast"), "'fast' is no policy"),
         (("--reference", checkpoints() / "nvfp4"), "is quantized"),
         (("--reference", checkpoints("b") / "dense"), "another architecture"),
+        (("--policy", "steps=0"), "--policy steps=0: num_inference_steps"),
+        (("--policy", "budget=0.01"), "--policy budget=0.01: pass_budget"),
+        (("--policy", "guided.yaml"), "guidance_scale would differ"),
+        (("--policy", "model="), "give one checkpoint"),
+        (("--policy", "model=nowhere"), "no such folder"),
+        (("--policy", tmp_path / "checkpoint"), "write model="),
+        (("--policy", "model=./checkpoint"), "in num_frames"),
+        (("--policy", "model=tiny-world@fp8"), "another architecture"),
+        (("--policy", f"model={checkpoints() / 'dense'}+3/3"), "is dense"),
+        (("--min-psnr", "nan"), "Give a number of dB"),
         (("-o", "page.txt"), "must end in .html"),
     ):
         finished = cli(*command, *more)
-        assert (finished.code, words in finished.err) == (2, True)
+        assert finished.code == 2 and words in finished.err

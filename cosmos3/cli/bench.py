@@ -13,6 +13,8 @@ SHARED_FIELDS = (
 )
 # Those that only this engine takes, that the shared ones already express, or that change no work.
 OTHER_FIELDS = ("policy", "mode", "aspect_ratio", "name", "extra")
+MAX_REPEATS = 1000
+STAGE_NAMES = {"step": "a computed step"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vllm-omni", metavar="URL", help="also time this running vLLM-Omni server")
     parser.add_argument("--prompt", metavar="TEXT")
     options.add_inputs(parser)
+    parser.add_argument(
+        "--repeats", type=int, default=3, metavar="N",
+        help="timed calls after a warm-up call (default: 3); 0 times the first call alone",
+    )  # fmt: skip
     parser.add_argument("--json", action="store_true", help="print one JSON line per engine")
     options.add_placement(parser)
     options.add_overrides(parser)
@@ -37,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.request.sources import is_url, parse_source
     from cosmos3.tools.bench.timing import Timing, time_engine, time_server
 
+    if not 0 <= args.repeats <= MAX_REPEATS:
+        raise InputError(f"--repeats is {args.repeats}. Give 0 to {MAX_REPEATS}.")
     placement, overrides = options.placement(args), options.overrides(args, prompt=args.prompt)
     placement.require_present()
     if args.vllm_omni is not None and not is_url(args.vllm_omni):
@@ -57,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
     call = {name: getattr(request, name) for name in SHARED_FIELDS}
     speedups = request.speedups | (write_policy(request.policy) if request.policy else {})
-    ours = time_engine("cosmos3", source.name, source.revision, placement, call | speedups)
+    ours = time_engine("cosmos3", source.name, source.revision, placement, call | speedups, args.repeats)
 
     def show(timing: Timing) -> None:
         """At once, since a later engine may fail, by not fitting the GPU, say."""
@@ -71,18 +79,25 @@ def run(args: argparse.Namespace) -> int:
         path = str(dense.root) if dense.hub_options is None else dense.name
         cache = {"sea_cache": {"threshold": request.sea_cache}} if request.sea_cache else {}
         revision = None if dense.hub_options is None else dense.revision
-        show(time_engine("diffusers", path, revision, placement, call | cache))
+        show(time_engine("diffusers", path, revision, placement, call | cache, args.repeats))
     if args.vllm_omni is not None:
-        show(time_server(args.vllm_omni, call))
+        show(time_server(args.vllm_omni, call, args.repeats))
     return 0
 
 
 def _describe(figures: dict[str, Any]) -> str:
-    parts = [f"{figures['engine']}: {figures['seconds']:.2f} s ({figures['times_ours']:.2f}x ours)"]
-    parts += [f"{figures['passes']} passes"] if figures["passes"] else []
-    parts += [f"{stage} {seconds:.3f} s" for stage, seconds in figures["stages"].items()]
+    rate, repeats = figures["clips_per_hour"], figures["repeat_seconds"]
+    summary = (
+        f"{figures['seconds']:.2f} s ({figures['times_ours']:.2f}x ours), {rate:,.{int(rate < 100)}f} clips an hour"
+    )
+    calls = ["one call, with no warm-up"]
+    if repeats:
+        spread = f"the median of {len(repeats)} calls, from {min(repeats):.2f} to {max(repeats):.2f} s"
+        calls = [spread if len(repeats) > 1 else "one call", f"after a warm-up of {figures['warm_up_seconds']:.2f} s"]
+    parts = [f"{figures['passes']} passes"] if figures["passes"] else []
+    parts += [f"{STAGE_NAMES.get(stage, stage)} {seconds:.3f} s" for stage, seconds in figures["stages"].items()]
     if figures["peak_bytes"] is not None:
         parts.append(f"peak {figures['peak_bytes'] / 1e9:.2f} GB")
     if figures["latents_differ_by"] is not None:
         parts.append(f"latents differ from ours by {figures['latents_differ_by']:.1e}")
-    return ", ".join(parts)
+    return "\n  ".join(filter(None, [f"{figures['engine']}: {summary}", ", ".join(calls), ", ".join(parts)]))

@@ -11,6 +11,7 @@ from cosmos3.cli import options
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
+    from cosmos3.checkpoint.config import Checkpoint
     from cosmos3.request.schema import Request
     from cosmos3.request.sources import ConfigSource
     from cosmos3.runtime.model import Model
@@ -18,7 +19,11 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("--reference", metavar="DENSE", help="the dense checkpoint (default: the model at all-A16)")
+    parser.add_argument(
+        "--reference",
+        metavar="DENSE",
+        help="the dense checkpoint (default: the model itself, at A16 if it is quantized)",
+    )
     parser.add_argument("--prompt", metavar="TEXT", help="one sample, in place of -i")
     options.add_inputs(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
@@ -57,12 +62,12 @@ class Experiment:
         self.requests = self.requests_under()
         for_each(self.requests, lambda request: plan_record(self.checkpoint, self.placement, request, dry_run=False))
 
-    def requests_under(self, *configs: ConfigSource) -> list[Request]:
+    def requests_under(self, *configs: ConfigSource, checkpoint: Checkpoint | None = None) -> list[Request]:
         from cosmos3.batch.samples import resolve_samples
         from cosmos3.request.sources import stack
 
         overrides = replace(self.overrides, flags=stack([self.overrides.flags, *configs], "the flags"))
-        return resolve_samples(self.samples, overrides, self.checkpoint.profile)
+        return resolve_samples(self.samples, overrides, (checkpoint or self.checkpoint).profile)
 
     def load(self) -> tuple[Model, Model]:
         """The model and its reference, which is the model itself if no dense one was given."""

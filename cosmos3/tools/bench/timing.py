@@ -10,8 +10,9 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from cosmos3.errors import GenerationError
 from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.runtime.placement import Placement
 from cosmos3.tools.metrics import relative_l2
+from cosmos3.tools.trials import now
 
 SERVER_TIMEOUT_SECONDS = 3600
 # vLLM-Omni reads these from `extra_params`, and ignores them in the form.
@@ -36,35 +38,64 @@ SERVER_EXTRAS = {
 @dataclass(frozen=True)
 class Timing:
     engine: str
-    total: float  # Seconds for the call, without loading.
+    total: float  # Seconds for a call, without loading.
     peak_bytes: int | None
     stages: dict[str, float] = field(default_factory=dict)
     latents: np.ndarray | None = None
     passes: int | None = None  # Of the generator's blocks.
+    warm_up: float | None = None  # Seconds for the first call, if others followed.
+    repeats: tuple[float, ...] = ()  # And for each of those. `total` and `stages` are then their medians.
 
     def figures(self, ours: "Timing") -> dict[str, Any]:
         distance = None
         if self.latents is not None and ours.latents is not None and self is not ours:
             distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
         figures = {"engine": self.engine, "seconds": self.total, "times_ours": self.total / ours.total}
-        figures |= {"passes": self.passes}
+        figures |= {"warm_up_seconds": self.warm_up, "repeat_seconds": list(self.repeats)}
+        figures |= {"clips_per_hour": 3600 / statistics.fmean(self.repeats or [self.total]), "passes": self.passes}
         return figures | {"peak_bytes": self.peak_bytes, "stages": self.stages, "latents_differ_by": distance}
 
 
-def time_engine(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
+def time_engine(
+    engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any], repeats: int = 0
+) -> Timing:
     """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that it takes, and a `seed`.
 
-    For diffusers, `sea_cache` in it holds the fields of a `SeaCacheConfig`.
+    For diffusers, `sea_cache` in it holds the fields of a `SeaCacheConfig`. With `repeats`, the first call is a
+    warm-up; without, it is the one that is timed.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_time_here, engine, model, revision, placement, call).result()
+            return pool.submit(_time_here, engine, model, revision, placement, call, repeats).result()
         except (RuntimeError, OSError, TypeError) as error:
             raise GenerationError(f"{engine} failed: {error}") from None
 
 
-def time_server(url: str, call: dict[str, Any]) -> Timing:
+def time_server(url: str, call: dict[str, Any], repeats: int = 0) -> Timing:
     """A running vLLM-Omni server, through its synchronous video route. The time includes encoding the MP4."""
+    return _repeat(lambda: _time_request(url, call), repeats)
+
+
+def _repeat(time_call: Callable[[], Timing], repeats: int) -> Timing:
+    first = time_call()
+    if not (warm := [time_call() for _ in range(repeats)]):
+        return first
+    totals = tuple(timing.total for timing in warm)
+    stages = {
+        name: statistics.median(each.stages[name] for each in warm if name in each.stages) for name in warm[0].stages
+    }
+    # The peak stays the first call's: a process's can only grow, with every scrap that its allocator keeps.
+    return replace(
+        warm[-1],
+        total=statistics.median(totals),
+        peak_bytes=first.peak_bytes,
+        stages=stages,
+        warm_up=first.total,
+        repeats=totals,
+    )
+
+
+def _time_request(url: str, call: dict[str, Any]) -> Timing:
     form = {key: value for key, value in call.items() if key not in SERVER_EXTRAS}
     extras = {theirs: call[ours] for ours, theirs in SERVER_EXTRAS.items() if ours in call}
     data, start = urllib.parse.urlencode(form | {"extra_params": json.dumps(extras)}).encode(), time.perf_counter()
@@ -90,44 +121,53 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _time_here(engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any]) -> Timing:
-    def now() -> float:
-        if placement.device.type == "cuda":
-            torch.cuda.synchronize(placement.device)
-        return time.perf_counter()
+def stages_of(began: float, step_ends: Sequence[float], ended: float, computed: Collection[int]) -> dict[str, float]:
+    """`step` is a computed step's time. A skipped one takes next to none."""
+    steps = [after - before for before, after in pairwise([began, *step_ends])]
+    step = statistics.median([steps[index] for index in computed if index > 0] or steps[:1])
+    # Neither engine reports where its first step begins, so a typical step is taken off.
+    return {"prepare": max(steps[0] - step, 0), "step": step, "decode": ended - step_ends[-1]}
 
+
+def _time_here(
+    engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any], repeats: int
+) -> Timing:
+    device = placement.device
     options: dict[str, Any] = {"revision": revision, "dtype": placement.dtype, "enable_safety_checker": False}
     if engine == "cosmos3":
         from cosmos3.api.pipeline import Cosmos3Pipeline as Pipeline
 
-        options |= {"device": placement.device, "max_memory": placement.max_memory, "compile": placement.compile}
+        options |= {"device": device, "max_memory": placement.max_memory, "compile": placement.compile}
     else:
         from diffusers import Cosmos3OmniPipeline as Pipeline  # type: ignore[no-redef]
 
-    began = now()
-    pipe = Pipeline.from_pretrained(model, **options).to(placement.device)
+    began = now(device)
+    pipe = Pipeline.from_pretrained(model, **options).to(device)
     pipe.set_progress_bar_config(disable=None, desc=engine, leave=False)
+    step_ends: list[float] = []
     passes: list[int] = []  # The step of each of diffusers' passes.
     if engine == "diffusers":
-        pipe.transformer.layers[0].register_forward_hook(lambda *_: passes.append(len(times) - 1))
+        pipe.transformer.layers[0].register_forward_hook(lambda *_: passes.append(len(step_ends)))
         if cache := call.pop("sea_cache", None):
             from diffusers import SeaCacheConfig  # Older releases lack it.
 
             pipe.transformer.enable_cache(SeaCacheConfig(**cache))
-    times, last = [now()], {}
+    load, seed, last = now(device) - began, call.pop("seed"), {}
 
     def mark(_pipe: object, _index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
-        times.append(now())
+        step_ends.append(now(device))
         last.update(tensors)
         return {}
 
-    generator = torch.Generator().manual_seed(call.pop("seed"))
-    output = pipe(**call, generator=generator, callback_on_step_end=mark)
-    end, steps = now(), [after - before for before, after in pairwise(times)]
-    ran = set(passes) or {index for index, label in enumerate(output.precision_trace) if label != SKIPPED}
-    computed = [steps[index] for index in sorted(ran)]
-    step = statistics.median(computed[1:] or computed)
-    # Neither engine reports where its first step begins, so a typical step is taken off.
-    stages = {"load": times[0] - began, "prepare": max(steps[0] - step, 0), "step": step, "decode": end - times[-1]}
-    count = len(passes) or output.record["run"]["passes"]
-    return Timing(engine, end - times[0], peak_bytes(placement.device), stages, last["latents"].cpu().numpy(), count)
+    def time_call() -> Timing:
+        step_ends.clear()
+        passes.clear()
+        start = now(device)
+        output = pipe(**call, generator=torch.Generator().manual_seed(seed), callback_on_step_end=mark)
+        end = now(device)
+        computed = set(passes) or {index for index, label in enumerate(output.precision_trace) if label != SKIPPED}
+        stages = {"load": load} | stages_of(start, step_ends, end, computed)
+        count = len(passes) or output.record["run"]["passes"]
+        return Timing(engine, end - start, peak_bytes(device), stages, last["latents"].cpu().numpy(), count)
+
+    return _repeat(time_call, repeats)

@@ -1,28 +1,24 @@
-"""What each policy costs in quality, and buys in time."""
+"""What `--policy` names: a precision policy, speed-ups, a step count and a checkpoint, joined by plus signs."""
 
-import base64
-import io
+import json
+import os
 import re
-import statistics
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
-from cosmos3.media.write import Clip, encode
+from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.policy import POLICY_KEY
+from cosmos3.quant.tuned import write_policy
 from cosmos3.request.files import read_config
-from cosmos3.request.schema import SPEEDUP_FIELDS, Request
+from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
-from cosmos3.runtime.model import Model
-from cosmos3.tools import metrics
-from cosmos3.tools.trials import ALL_A16, Trial, exact, run_trial
+from cosmos3.tools.trials import ALL_A16
 
-FORMAT_VERSION = 1
-FIGURES = ("psnr", "ssim", "flicker", "action_error", "seconds")
-POLICY_FIELDS = {"policy", *SPEEDUP_FIELDS}
 NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "checkpoint": {},
     "native": {POLICY_KEY: {"enabled": False}},
@@ -30,90 +26,94 @@ NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "attention8": {"attention_8bit": True},
     "sparse": {"sparse_attention": True},
 }
-SKIP_RULES = {"budget": "pass_budget", "sea": "sea_cache", "cache": "step_cache"}
+VALUED = {"steps": "num_inference_steps", "budget": "pass_budget", "sea": "sea_cache", "cache": "step_cache"}
+MODEL = "model="
+DEFAULT_SHARES = (0.6, 0.4)  # Of the passes, on a dense model.
 SPEC_HELP = (
-    "checkpoint, native, a16, FIRST/LAST or a config file, "
-    "then +budget=SHARE, +sea=THRESHOLD, +cache=THRESHOLD, +sparse or +attention8 if wanted"
+    "checkpoint, native, a16, FIRST/LAST, a config file, steps=N, budget=SHARE, sea=THRESHOLD, cache=THRESHOLD, "
+    "sparse, attention8 or model=CHECKPOINT, and join several with +"
 )
 
 
+@dataclass(frozen=True)
+class Spec:
+    config: ConfigSource
+    model: str | None  # None: the one of --model.
+    revision: str | None
+    flags: str  # Those that give `cosmos3 generate` the same settings.
+
+
+def parse_spec(spec: str) -> Spec:
+    source, parts = f"--policy {spec}", list(_parts(spec))
+    models = [part.removeprefix(MODEL) for part in parts if part.startswith(MODEL)]
+    if len(models) > 1 or "" in models:
+        raise InputError(f"{source}: give one checkpoint after {MODEL}, and each other one in a policy of its own.")
+    settings = [part for part in parts if not part.startswith(MODEL)]
+    config = stack([_config(part, source) for part in settings], source)
+    model, revision = next(iter(models), None), None
+    if model is not None and "@" in model and not os.path.isdir(model):  # noqa: PTH112  (pathlib's raises if too long)
+        model, revision = model.rsplit("@", 1)
+    flags = [*(["--model", model] if model else []), *(["--revision", revision] if revision else [])]
+    is_file = len(settings) == 1 and config.sources and source not in config.sources.values()
+    return Spec(config, model, revision, shlex.join(flags + (["--config", *settings] if is_file else _flags(config))))
+
+
 def parse_policy(spec: str) -> ConfigSource:
-    source, parts = f"--policy {spec}", [spec] if Path(spec).is_file() else spec.split("+")
-    configs = []
-    for part in parts:
-        fields: dict[str, Any]
-        if steps := re.fullmatch(r"(\d+)/(\d+)", part):
-            fields = {POLICY_KEY: {"first_steps": int(steps[1]), "last_steps": int(steps[2])}}
-        elif rule := re.fullmatch(rf"({'|'.join(SKIP_RULES)})=(.*)", part):
-            fields = {SKIP_RULES[rule[1]]: rule[2]}
-        elif part in NAMED_POLICIES:
-            fields = NAMED_POLICIES[part]
-        elif Path(part).is_file():
-            configs.append(read_config(Path(part)))
-            continue
+    return parse_spec(spec).config
+
+
+def default_specs(checkpoint: Checkpoint, requests: Sequence[Request], has_reference: bool) -> list[str]:
+    """A quantized model's usual policies. For a dense one, pass budgets, each beside as few plain steps."""
+    if checkpoint.quantization.policy is not None:
+        return ["native", "3/3", *(["a16"] if has_reference else [])]
+    if any(request.speedups for request in requests):
+        return ["checkpoint"]
+    specs, steps = [], min(request.num_inference_steps for request in requests)
+    for share in DEFAULT_SHARES:
+        if all(_can_skip(checkpoint, request, share) for request in requests):
+            specs.append(f"budget={share}")
+        if int(share * steps) and not checkpoint.profile.fixed_sigmas:
+            specs.append(f"steps={int(share * steps)}")
+    return specs or ["checkpoint"]
+
+
+def _can_skip(checkpoint: Checkpoint, request: Request, share: float) -> bool:
+    try:
+        return 0 in planned_passes(checkpoint, request.model_copy(update={"pass_budget": share}))
+    except InputError:  # The steps that are never skipped already take more.
+        return False
+
+
+def _parts(spec: str) -> Iterator[str]:
+    """A plus sign within the name of a file or folder that exists joins nothing."""
+    pieces = spec.split("+")
+    while pieces:
+        names = ("+".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        part = next((name for name in names if os.path.exists(name.removeprefix(MODEL))), pieces[0])  # noqa: PTH110
+        del pieces[: part.count("+") + 1]
+        yield part
+
+
+def _config(part: str, source: str) -> ConfigSource:
+    if steps := re.fullmatch(r"(\d{1,9})/(\d{1,9})", part):
+        return parse_source({POLICY_KEY: {"first_steps": int(steps[1]), "last_steps": int(steps[2])}}, source)
+    if valued := re.fullmatch(rf"({'|'.join(VALUED)})=(.*)", part):
+        return parse_source({VALUED[valued[1]]: valued[2]}, source)
+    if part in NAMED_POLICIES:
+        return parse_source(NAMED_POLICIES[part], source)
+    if os.path.isfile(part):  # noqa: PTH113
+        return read_config(Path(part))
+    fix = f"For a checkpoint, write {MODEL}{part}" if os.path.isdir(part) else f"Use {SPEC_HELP}"  # noqa: PTH112
+    raise InputError(f"{source}: {part!r} is no policy and no file. {fix}.")
+
+
+def _flags(config: ConfigSource) -> list[str]:
+    flags = []
+    for name, value in config.fields.items():
+        if name == "policy":
+            flags += ["--additional-config", json.dumps(write_policy(value))]
+        elif name in VALUED.values():
+            flags += [f"--{name.replace('_', '-')}", str(value)]
         else:
-            raise InputError(f"{source}: {part!r} is no policy and no file. Use {SPEC_HELP}.")
-        configs.append(parse_source(fields, source))
-    config = stack(configs, source)
-    if others := sorted(config.fields.keys() - POLICY_FIELDS):
-        raise config.error(others[0], "would differ between the runs compared. Give it with --config or --set.")
-    return config
-
-
-def compare(
-    model: Model, reference: Model, samples: Sequence[Request], policies: Mapping[str, Sequence[Request]]
-) -> tuple[dict[str, Any], list[dict[str, str]]]:
-    """Return the figures, and for each sample a data URL of each run's clip. `policies` holds each one's samples."""
-    rows: list[dict[str, Any]] = []
-    clips = []
-    for index, request in enumerate(tqdm(samples, "comparing", unit="sample", disable=None)):
-        base = run_trial(reference, exact(reference, request), idle=model)
-        figures, urls = {}, {"reference": _data_url(base, request)}
-        for name, requests in policies.items():
-            trial = run_trial(model, requests[index], idle=reference)
-            figures[name], urls[name] = _figures(trial, base), _data_url(trial, request)
-        about = {"name": request.name, "prompt": request.prompt, "seed": request.seed}
-        rows.append(about | {"reference_seconds": base.seconds, "policies": figures})
-        clips.append(urls)
-    dense = reference.checkpoint.quantization.policy is None
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": model.checkpoint.source.name,
-        "reference": f"{reference.checkpoint.source.name} (dense)"
-        if dense
-        else "the same weights at A16 in every step",
-        "device": str(model.device),
-        "dtype": model.placement.dtype_name,
-        "summary": {name: _summary([row["policies"][name] for row in rows]) for name in policies},
-        "samples": rows,
-    }, clips
-
-
-def _figures(trial: Trial, base: Trial) -> dict[str, Any]:
-    action_error = None
-    if trial.action is not None and base.action is not None:
-        action_error = float((trial.action - base.action).square().mean())
-    return {
-        "psnr": metrics.psnr(trial.frames, base.frames),
-        "ssim": metrics.ssim(trial.frames, base.frames),
-        "flicker": metrics.flicker(trial.frames, base.frames),
-        "action_error": action_error,
-        "seconds": trial.seconds,
-        "error_by_step": list(map(metrics.relative_l2, trial.steps, base.steps)),
-        "precision_trace": trial.trace,
-    }
-
-
-def _summary(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    def spread(values: list[float]) -> dict[str, float] | None:
-        return {"mean": statistics.fmean(values), "std": statistics.pstdev(values)} if values else None
-
-    summary = {name: spread([run[name] for run in runs if run[name] is not None]) for name in FIGURES}
-    curves = [run["error_by_step"] for run in runs if len(run["error_by_step"]) == len(runs[0]["error_by_step"])]
-    return summary | {"error_by_step": [statistics.fmean(step) for step in zip(*curves, strict=True)]}
-
-
-def _data_url(trial: Trial, request: Request) -> str:
-    suffix, media_type = (".png", "image/png") if len(trial.frames) == 1 else (".mp4", "video/mp4")
-    encode(Clip([trial.frames], request.fps, video_quality=9), file := io.BytesIO(), suffix)
-    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"
+            flags += ["--set", f"{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"]
+    return flags

@@ -1,49 +1,76 @@
-"""The page that `cosmos3 compare` writes: one file, with no scripts and nothing to fetch."""
+"""What `cosmos3 compare` shows: a table for the terminal, and a page in one file with nothing to fetch."""
 
-import math
+import base64
+import hashlib
+from collections import Counter
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's.
-PLOT_WIDTH, PLOT_HEIGHT = 640, 240
+from cosmos3.tools.compare import plots
+from cosmos3.tools.compare.measure import REFERENCE
+from cosmos3.tools.metrics import MAX_PSNR
+
+COLOURS = ("#e69f00", "#56b4e9", "#2fbf95", "#cc79a7", "#f0783c", "#a594f0", "#b8c232")  # For both themes.
+REFERENCE_COLOUR = "#a3a3a3"
 
 
-def render(figures: dict[str, Any], clips: list[dict[str, str]]) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["runs"] = describe_trace
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
-    colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(figures["summary"])}
-    curves = {name: summary["error_by_step"] for name, summary in figures["summary"].items()}
-    return template.render(**figures, clips=clips, colours=colours, plot=_plot(curves))
+def render(figures: dict[str, Any], clips: list[dict[str, str]], title: str) -> str:
+    loader = jinja2.FileSystemLoader(folder := Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"tally": _tally, "decibels": _decibels, "seconds": _seconds}
+    script, rows = (folder / "report.js").read_text(encoding="utf-8"), _rows(figures)
+    marks = {name: (index + 1, COLOURS[index % len(COLOURS)]) for index, name in enumerate(figures["summary"])}
+    return environment.get_template("report.html").render(
+        **figures,
+        title=title,
+        rows=rows,
+        clips=clips,
+        marks={REFERENCE: ("R", REFERENCE_COLOUR)} | marks,
+        quality=plots.quality_by_time(rows, figures["verdict"]["min_psnr"]),
+        errors=plots.error_by_step({name: row["error_by_step"] for name, row in figures["summary"].items()}),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def as_text(figures: dict[str, Any]) -> str:
+    table = [["policy", "clip, s", "speed-up", "denoising, s", "passes", "PSNR, dB", "worst", "SSIM"]]
+    for name, row in _rows(figures).items():
+        clip, denoising = (_seconds(row[key]["mean"]) for key in ("clip_seconds", "seconds"))
+        quality = ["-"] * 3
+        if name != REFERENCE:
+            psnr, is_spread = row["psnr"], len(figures["samples"]) > 1 and row["worst"]["psnr"] < MAX_PSNR
+            mean = _decibels(psnr["mean"]) + (f" +- {psnr['std']:.1f}" if is_spread else "")
+            quality = [mean, _decibels(row["worst"]["psnr"]), f"{row['ssim']['mean']:.4f}"]
+        table.append([name, clip, f"{row['speedup']:.2f}x", denoising, f"{row['passes']['mean']:.0f}", *quality])
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
+    verdict = figures["verdict"]
+    lines += ["", f"The reference is {figures['reference']}.", verdict["text"], *verdict["notes"]]
+    lines += [f"{name} is both slower and further off than {other}." for name, other in verdict["beaten_by"].items()]
+    if flags := figures["summary"].get(verdict["pick"], {}).get("flags"):
+        lines.append(f"To run the pick, add: {flags}")
+    return "\n".join(lines)
 
 
 def describe_trace(trace: list[str]) -> str:
     return ", ".join(f"{len(list(steps))} x {label}" for label, steps in groupby(trace))
 
 
-def _plot(curves: dict[str, list[float]]) -> dict[str, Any]:
-    """Coordinates on a logarithmic axis. A step without error has no point."""
-    errors = [error for curve in curves.values() for error in curve if error > 0] or [1.0]
-    low = math.floor(math.log10(min(errors)))
-    high = max(math.ceil(math.log10(max(errors))), low + 1)
-    steps = max(map(len, curves.values()))
+def _rows(figures: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {REFERENCE: figures["reference_summary"]} | figures["summary"]
 
-    def x(step: int) -> float:
-        return round(PLOT_WIDTH * step / max(steps - 1, 1), 1)
 
-    def y(exponent: float) -> float:
-        return round(PLOT_HEIGHT * (high - exponent) / (high - low), 1)
+def _decibels(psnr: float) -> str:
+    return "same" if psnr >= MAX_PSNR else f"{psnr:.1f}"
 
-    return {
-        "width": PLOT_WIDTH,
-        "height": PLOT_HEIGHT,
-        "x_ticks": [(x(step), step) for step in range(0, steps, math.ceil(steps / 10))],
-        "y_ticks": [(y(exponent), f"1e{exponent}") for exponent in range(low, high + 1)],
-        "lines": {
-            name: " ".join(f"{x(step)},{y(math.log10(error))}" for step, error in enumerate(curve) if error > 0)
-            for name, curve in curves.items()
-        },
-    }
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.{3 if seconds < 1 else 2 if seconds < 100 else 0}f}"
+
+
+def _tally(trace: list[str]) -> str:
+    return ", ".join(f"{count} {label}" for label, count in Counter(trace).items())
