@@ -133,7 +133,9 @@ def test_a_trial_times_the_whole_clip_but_not_its_warm_up(checkpoints, cli, monk
     clock, seen = [0], set()
 
     def charge(owner, name, cost, kind=lambda *_: None):
-        def charged(*args, function=getattr(owner, name)):
+        function = getattr(owner, name)
+
+        def charged(*args):
             clock[0] += cost if (name, kind(*args)) in seen else 1e6
             seen.add((name, kind(*args)))
             return function(*args)
