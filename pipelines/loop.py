@@ -25,6 +25,7 @@ from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.prompts import Texts
 from cosmos3.pipelines.skipping import SKIPPED, skip_rule
 from cosmos3.pipelines.state import PromptReader, State, StepPlan
+from cosmos3.pipelines.stochastic import StochasticSolver, Trajectory
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.residency import MemoryPlan
@@ -39,6 +40,7 @@ class Result:
     frames: Iterator[Tensor]  # Chunks of [frames, 3, height, width] in [0, 1], decoded as they are read.
     sound: Tensor | None  # [channels, samples] in [-1, 1]
     action: Tensor | None  # [rows, width], if the mode predicts it
+    trajectory: Trajectory | None
 
 
 @torch.no_grad()
@@ -151,7 +153,13 @@ def finish(model: Model, state: State) -> Result:
     whole = state.latents
     # One at a time: a decoder holds history.
     decoded = (_decode(model, latents, memory) for latents in ([whole] if mode.is_causal else vision))
-    return Result(whole, mode.join_frames(request, inputs, decoded), sound, action)
+    return Result(whole, mode.join_frames(request, inputs, decoded), sound, action, _trajectory(model, state))
+
+
+def _trajectory(model: Model, state: State) -> Trajectory | None:
+    if not isinstance(solver := state.solvers[0], StochasticSolver):
+        return None
+    return solver.trajectory(state.streams[0], _tokens(model, state.texts, len(state.prompts)))
 
 
 def _begin_next_chunk(model: Model, state: State) -> None:
@@ -171,9 +179,12 @@ def _begin_next_chunk(model: Model, state: State) -> None:
     _begin_chunk(model, state, task.controls, task.streams)
 
 
+def _tokens(model: Model, texts: Texts, count: int) -> list[list[int]]:
+    return [model.tokenizer(text, texts.system) for text in (texts.positive, texts.negative)[:count]]
+
+
 def _read(model: Model, state: State, texts: Texts, count: int) -> list[PromptKV]:
-    tokens = [model.tokenizer(text, texts.system) for text in (texts.positive, texts.negative)[:count]]
-    return state.read_prompts(tokens, state.precision.reasoner, state.lora)
+    return state.read_prompts(_tokens(model, texts, count), state.precision.reasoner, state.lora)
 
 
 def _change_texts(model: Model, state: State, texts: Texts) -> None:

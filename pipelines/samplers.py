@@ -11,6 +11,7 @@ from cosmos3.model.streams import Stream
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.noise import add_noise
 from cosmos3.pipelines.solver import Solver
+from cosmos3.pipelines.stochastic import StochasticSolver
 from cosmos3.request.schema import Request
 
 
@@ -38,4 +39,12 @@ def begin_solvers(
     chunk: int,
 ) -> tuple[list[Stream], Sequence[StepSolver]]:
     noisy = add_noise(streams, request, inputs, generator, chunk)
-    return noisy, [Solver(checkpoint, request, generator, inputs.scheduler) for _ in streams]
+    return noisy, [_solver_of(request)(checkpoint, request, generator, inputs.scheduler) for _ in streams]
+
+
+def timesteps_of(checkpoint: Checkpoint, request: Request) -> list[float]:
+    return _solver_of(request)(checkpoint, request, torch.Generator()).timesteps.tolist()
+
+
+def _solver_of(request: Request) -> type[Solver]:
+    return StochasticSolver if request.rollout else Solver

@@ -66,10 +66,6 @@ class Solver:
         return step(velocity[None], self.timesteps[index], latents[None], return_dict=False, **self._options)[0][0]
 
 
-def timesteps_of(checkpoint: Checkpoint, request: Request) -> list[float]:
-    return Solver(checkpoint, request, torch.Generator()).timesteps.tolist()
-
-
 def _scheduled(template: Any, checkpoint: Checkpoint, request: Request) -> Any:
     settings, steps = settings_of(template.config), request.num_inference_steps
     if request.sigma_grid == "native" and "use_karras_sigmas" in settings:

@@ -96,8 +96,10 @@ class GuardedDelivery:
 
         if job.output in ARRAYS:
             content = result.latents.cpu().numpy() if job.output == "latents" else np.concatenate(list(chunks()))
-            return Media(content, None if result.sound is None else result.sound.float().cpu().numpy(), action, record)
-        return Media(self.encode(clip_of(chunks(), result.sound, record), job.output), None, action, record)
+            sound = None if result.sound is None else result.sound.float().cpu().numpy()
+            return Media(content, sound, action, record, result.trajectory)
+        file = self.encode(clip_of(chunks(), result.sound, record), job.output)
+        return Media(file, None, action, record, result.trajectory)
 
     def screen_move(self, move: Move) -> None:
         screen_move(move, self.guardrail)

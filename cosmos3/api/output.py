@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic, check_writable, write_text
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import Clip, Sound, check_format, encode
+
+if TYPE_CHECKING:  # It imports diffusers, which is slow.
+    from cosmos3.pipelines.stochastic import Trajectory
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 
@@ -29,6 +32,7 @@ class Cosmos3Output:
     action: list[Tensor] | None
     precision_trace: list[str]
     record: dict[str, Any] = field(repr=False)
+    trajectory: "Trajectory | None" = field(default=None, repr=False)  # With `rollout=True`.
 
     def __getitem__(self, key: str | int) -> Any:
         """As diffusers' outputs allow: by name, or by position among the parts that are present."""

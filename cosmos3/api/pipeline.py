@@ -57,7 +57,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         local_files_only: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Load a folder, a Hub repository or "tiny-world". With no name, load that built-in model in FP8.
+        """Load a folder, a Hub repository, "tiny-world" or "tiny-sim". With no name, load tiny-world in FP8.
 
         With `parallel`, under `torchrun`, this returns only on rank 0. The others work for it, and exit when it does.
         """
@@ -182,6 +182,11 @@ class Cosmos3Pipeline(DiffusersSurface):
         inputs = replace(inputs, control_videos=controls)
         given = self._under_standing(call.with_controls(given, hints))
         samples = call.samples(self._model.checkpoint, prompt, negative_prompt, generator, given, media, inputs)
+        if samples[0][0].rollout and (callback_on_step_end or not return_dict):
+            raise InputError(
+                f"{call.SOURCE}: rollout cannot go with callback_on_step_end, which may change the latents, or with "
+                "return_dict=False, which has no place for the trajectory. Remove one."
+            )
 
         guardrail = self._guardrail if enable_safety_check else Guardrail()
         after_step = functools.partial(self._call_back, callback_on_step_end, names) if callback_on_step_end else None
@@ -190,7 +195,9 @@ class Cosmos3Pipeline(DiffusersSurface):
             result, record = run(self._model, request, inputs, guardrail, self._progress, after_step)
             pictures = result.latents if output_type == "latent" else as_output_type(result.frames, output_type)
             actions = None if result.action is None else [result.action]
-            output = Cosmos3Output(pictures, result.sound, actions, record["precision_trace"], record)
+            output = Cosmos3Output(
+                pictures, result.sound, actions, record["precision_trace"], record, result.trajectory
+            )
             outputs.append(output if return_dict else (pictures, result.sound, actions)[: 3 if action else 2])
         return Cosmos3Outputs(outputs) if isinstance(prompt, list | tuple) else outputs[0]
 

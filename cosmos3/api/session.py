@@ -29,7 +29,7 @@ from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 
-SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", *HINTS)
+SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", "rollout", *HINTS)
 MAX_ROWS = MAX_FRAMES - 1  # Of one step or plan.
 MAX_PLANS = 1024
 

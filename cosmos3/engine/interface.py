@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from PIL import Image
@@ -12,6 +12,9 @@ from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.stepping import Move, Past
 from cosmos3.request.sampling import Sampling
 from cosmos3.request.schema import Request
+
+if TYPE_CHECKING:  # It imports diffusers, which is slow, and a dry run is quick.
+    from cosmos3.pipelines.stochastic import Trajectory
 
 Status = Literal["finished", "cancelled", "timed_out", "failed"]
 
@@ -92,6 +95,7 @@ class Media:
     sound: np.ndarray | None  # [channels, samples], unless it is in the file.
     action: np.ndarray | None  # [chunk, width]
     record: dict[str, Any]
+    trajectory: "Trajectory | None" = None  # With `rollout=True`.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from cosmos3.request.rules.action import ACTION_FIELDS, resolve_action
 from cosmos3.request.rules.causal import CAUSAL_FIELDS, choose_causal_mode, resolve_causal
 from cosmos3.request.rules.pending import ModelProfile, PendingRequest
 from cosmos3.request.rules.scene import resolve_scene, resolve_sound
+from cosmos3.request.rules.stochastic import resolve_stochastic
 from cosmos3.request.rules.transfer import refuse_transfer_fields, resolve_transfer
 from cosmos3.request.schema import ACTION_MODES, NO_SPEEDUPS, SKIP_FIELDS, Request, Shorthand
 from cosmos3.request.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, ConfigSource, kind_by_name, media_kind, stack
@@ -63,6 +64,7 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     _resolve_distilled(pending)
     _resolve_precision(config, model)
     _resolve_speedups(pending)
+    resolve_stochastic(pending)
     if config.fields["noise_source"] == "numpy" and config.fields.get("seed", 0) >= 2**32:
         raise config.error("seed", "must be below 2**32 with noise_source numpy. Choose a smaller one.")
     return Request(**{name: value for name, value in config.fields.items() if name not in Shorthand.model_fields})

@@ -36,6 +36,7 @@ ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "policy")
 Tier = Annotated[Literal["256", "480", "704", "720", "768"], spelled(**{f"{n}p": str(n) for n in (256, 480, 720)})]
 ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
 Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax", "none"]
+StepIndices = Annotated[tuple[Annotated[Integer, Field(ge=0)], ...], Field(max_length=MAX_STEPS + 1)]
 SKIP_FIELDS = ("pass_budget", "sea_cache", "step_cache")
 # Beside the policy, what trades exactness for speed. Each is off by default.
 SPEEDUP_FIELDS = (*SKIP_FIELDS, "attention_8bit", "attention_backend", "sparse_attention", "dense_attention_layers")
@@ -67,6 +68,13 @@ class Request(BaseModel):
     sigma_grid: Annotated[Literal["scheduler", "native"], spelled()]
     flow_shift: Annotated[Number, Field(ge=0.01, le=1000)] | None = None  # None: the scheduler's own.
     scheduler: JsonObject | None = None  # A diffusers scheduler's config; None: the checkpoint's.
+
+    rollout: bool = False  # Stochastic steps, with their log-probabilities. The names are SGLang's.
+    rollout_sde_type: Annotated[Literal["sde", "cps", "ode"], spelled()] = "sde"
+    rollout_noise_level: Annotated[Number, Field(ge=0, le=10)] = 0.7
+    rollout_log_prob_no_const: bool = False
+    rollout_sde_step_indices: StepIndices | None = None  # None: all.
+    rollout_return_step_indices: StepIndices | None = None
 
     use_system_prompt: bool
     prompt_format: Annotated[Literal["diffusers", "framework", "vllm-omni"], spelled()]

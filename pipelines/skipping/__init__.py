@@ -24,7 +24,7 @@ def planned_passes(checkpoint: Checkpoint, request: Request) -> list[int]:
     """The passes of each step of a chunk: 0 if the budget skips it. What a cache will skip is not known beforehand."""
     timesteps = [0.0] * request.num_inference_steps
     if request.guidance_interval or request.control_guidance_interval:
-        from cosmos3.pipelines.solver import timesteps_of  # diffusers is slow to import, and a dry run is quick.
+        from cosmos3.pipelines.samplers import timesteps_of  # diffusers is slow to import, and a dry run is quick.
 
         timesteps = timesteps_of(checkpoint, request)
     guidance = [Guidance.at(request, timestep) for timestep in timesteps]
