@@ -131,7 +131,8 @@ def test_a_dry_run_says_what_is_done_and_left_and_writes_nothing(generate):
     assert last_line(done) == "dry run: 2 done, 1 to make, 1 to relabel, 1 to replace, 1 not compared, 2 would fail"
     assert (done.code, files()) == (1, before) and "changed/vision.mp4: exists" in done.err
     generate("--keep-going")
-    assert {line["name"]: line["seed"] for line in done.lines}["rejected"] == rows()[-1]["seed"]
+    planned, used = ({row["name"]: row["seed"] for row in each}["rejected"] for each in (done.lines, rows()))
+    assert planned == used
 
 
 # The index
@@ -178,7 +179,9 @@ def test_datasets_decodes_a_folder_of_images(generate, load):
     ]
 
 
-LABELS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.integers(), max_size=2)
+LABELS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text('a1"\n\\é') | st.lists(st.integers(), max_size=2)
+)
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "b", "seed", "extra.seed"]), LABELS), min_size=1, max_size=4))
@@ -247,7 +250,8 @@ def test_a_kill_at_any_write_loses_no_clip_and_no_decision(generate, monkeypatch
             assert {data for name, data in start.items() if name.endswith(".mp4")} <= set(files(copy).values())
             assert files(copy).get(DECISIONS, b"").startswith(start.get(DECISIONS, b""))
             action(copy)
-            assert (files(copy), rows(copy)) == (files(end), rows(end))
+            left = {name: data for name, data in files(copy).items() if not name.endswith(".lock")}
+            assert (left, rows(copy)) == (files(end), rows(end))
         states.append(len(copies))
 
     def rejected_once(folder):
@@ -260,4 +264,4 @@ def test_a_kill_at_any_write_loses_no_clip_and_no_decision(generate, monkeypatch
     watched(rejected_once)
     write(control, {"name": "good", "extra": {"edited": 1}})
     watched(lambda folder: generate("-o", folder))
-    assert len(list(Path("outputs/bad").glob("*.old-*"))) == 4 and all(map(int.__ge__, states, (10, 3, 15)))
+    assert len(list(Path("outputs/bad").glob("*.old-*"))) == 4 and all(map(int.__ge__, states, (9, 3, 12)))

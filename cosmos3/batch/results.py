@@ -43,11 +43,13 @@ class Results:
         """`name` may come from anywhere: one that leads out of the folder names nothing."""
         try:
             place = self.folder / name
-            is_inside = place.resolve().is_relative_to(self.folder.resolve())
-            result = self._at(str(place), os.listdir(place)) if is_inside else None  # noqa: PTH208
-        except (OSError, ValueError):
+            result = self._at(str(place), os.listdir(place)) if self._holds(place) else None  # noqa: PTH208
+            return result if result and result.name == name and self._holds(result.path) else None
+        except (OSError, ValueError, RuntimeError):  # The last is for a loop of links.
             return None
-        return result if result and result.name == name else None
+
+    def _holds(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.folder.resolve())
 
     def _at(self, place: str, files: list[str]) -> Result | None:
         try:
