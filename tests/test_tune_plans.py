@@ -14,6 +14,7 @@ from helpers import SMALL
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from cosmos3.errors import GenerationError
 from cosmos3.pipelines import attention
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
@@ -36,12 +37,15 @@ class World:
     noise: float = 0
     quantized_psnr: float | None = None  # Against the dense model.
     interrupt_at: int | None = None
+    overflows: object = None
     runs: list = field(default_factory=list)
 
     def __call__(self, model, request, idle):
         if len(self.runs) == self.interrupt_at:
             raise KeyboardInterrupt
         self.runs.append(request)
+        if self.overflows and self.overflows(request):
+            raise GenerationError("The latents are not finite.")
         passes = planned_passes(model.checkpoint, request)
         if threshold := request.sea_cache or request.step_cache:
             passes = [count * (step < 2 / threshold) for step, count in enumerate(passes)]
@@ -160,6 +164,13 @@ def test_sparse_attention_is_used_where_it_applies_and_pays(world, tune, monkeyp
     finished = tune(29)
     assert (finished.plan.get("sparse_attention", False), finished.plan["pass_budget"]) == (is_used, 0.4 + is_used / 20)
     assert "no effect" not in finished.err
+
+
+def test_a_candidate_that_overflows_is_left_out(world, tune):
+    world.overflows = lambda request: request.pass_budget < 0.5 or not request.policy.a16_steps
+    finished = tune(29, model="fp8")
+    assert finished.plan["pass_budget"] == 0.5
+    assert "(20 steps, native) failed, and is left out: The latents are not finite" in finished.err
 
 
 def test_speedups_that_are_set_stay(world, tune):

@@ -25,7 +25,7 @@ class Candidate:
     def full(cls, request: Request) -> "Candidate":
         """Every step computed, at A16."""
         steps = request.num_inference_steps
-        return cls(steps, request.policy and TunedPolicy(steps, tuple(range(steps))))
+        return cls(steps, None if request.policy is None else TunedPolicy(steps, tuple(range(steps))))
 
     @classmethod
     def given(cls, request: Request) -> "Candidate":
@@ -52,7 +52,7 @@ class Candidate:
         return steps | self.speedups | (write_policy(self.own_policy) if self.own_policy else {})
 
     def __str__(self) -> str:
-        parts = [f"{self.num_inference_steps} steps"]
+        parts = ["1 step" if self.num_inference_steps == 1 else f"{self.num_inference_steps} steps"]
         parts += [name if value is True else f"{name}={value}" for name, value in self.speedups.items()]
         if policy := self.own_policy:
             count = len(policy.a16_steps)

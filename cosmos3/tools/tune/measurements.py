@@ -140,12 +140,12 @@ class Measurements:
         if self.used + generations > self.limit:
             self.ran_out = True
             raise OutOfGenerationsError
+        self.used += generations
         if not path.exists():
             data = save({name: tensor.contiguous() for name, tensor in compute().items()})
             with atomic(path) as scratch:
                 scratch.write_bytes(data)
         self._counted.add(path)
-        self.used += generations
         self.bar.update(generations)
         return path
 

@@ -8,10 +8,12 @@ gets in only by making the plan cheaper. Cost is counted in passes, and a pass i
 import math
 import statistics
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from cosmos3.errors import GenerationError, warn
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.schema import NO_SPEEDUPS, SKIP_FIELDS, Request
 from cosmos3.tools.tune.candidate import Candidate, as_tuned
@@ -49,7 +51,7 @@ class Search:
 
     def run(self) -> None:
         """The largest gains come first, in case the generations run out."""
-        self.holds(self.start)
+        self.tried[self.start] = assess(self.measurements, self.start, self.clips, self.floor)
         if self.tried[self.start].mean < self.floor:
             return
         for field in self._schedule_fields():
@@ -61,11 +63,10 @@ class Search:
             self._attention()
 
     def holds(self, candidate: Candidate) -> bool:
-        if candidate not in self.tried:
-            if not self.rules.allow(candidate):
-                return False
-            self.tried[candidate] = assess(self.measurements, candidate, self.clips, self.floor)
-        return self.tried[candidate].holds(self.floor)
+        if candidate not in self.tried and self.rules.allow(candidate):
+            with _surviving(candidate):
+                self.tried[candidate] = assess(self.measurements, candidate, self.clips, self.floor)
+        return candidate in self.tried and self.tried[candidate].holds(self.floor)
 
     def climb(self, ladder: Sequence[Candidate]) -> None:
         cheaper = ladder[: bisect_left(ladder, self.cost(self.best), key=self.cost)]
@@ -100,7 +101,8 @@ class Search:
         total = self.start.num_inference_steps
         counts = sorted({round(total * RUNG**n) for n in range(1, math.ceil(-math.log(total, RUNG)) + 1)} - {total})
         budgets = [math.ceil(round(1000 * count / total, 6)) / 1000 for count in counts]
-        values = {"num_inference_steps": counts, "pass_budget": budgets}.get(field, THRESHOLDS)
+        ladders: dict[str, Sequence[float]] = {"num_inference_steps": counts, "pass_budget": budgets}
+        values = ladders.get(field, THRESHOLDS)
         return [_with(candidate, field, value) for value in (*values, getattr(self.start, field))]
 
     def _around_best(self, field: str, value: Any) -> list[Candidate]:
@@ -152,9 +154,10 @@ class Search:
         pair = without, candidate
         short = [replace(each, num_inference_steps=min(TIMED_STEPS, each.num_inference_steps)) for each in pair]
         timed = short if all(map(self.rules.allow, short)) else pair
-        times = in_turn(timed, lambda each, repeat: self.measurements.seconds(each, self.clips[0], repeat)[0])
-        self.prices[name] = 1 / speedup(times[timed[1]], times[timed[0]])
-        return self.prices[name] * MIN_GAIN < 1
+        with _surviving(candidate):
+            times = in_turn(timed, lambda each, repeat: self.measurements.seconds(each, self.clips[0], repeat)[0])
+            self.prices[name] = 1 / speedup(times[timed[1]], times[timed[0]])
+        return self.prices.get(name, 1) * MIN_GAIN < 1
 
 
 def in_turn(candidates: Sequence[Candidate], time: Callable[[Candidate, int], float]) -> dict[Candidate, list[float]]:
@@ -165,6 +168,15 @@ def in_turn(candidates: Sequence[Candidate], time: Callable[[Candidate, int], fl
 
 def speedup(times: Sequence[float], others: Sequence[float]) -> float:
     return statistics.median(other / own for own, other in zip(times, others, strict=True))
+
+
+@contextmanager
+def _surviving(candidate: Candidate) -> Iterator[None]:
+    """A lossy run may overflow, which rules out that candidate and no other."""
+    try:
+        yield
+    except GenerationError as error:
+        warn(f"The candidate ({candidate}) failed, and is left out: {error}")
 
 
 def _with(candidate: Candidate, field: str, value: Any) -> Candidate:

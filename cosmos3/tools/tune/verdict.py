@@ -55,7 +55,7 @@ def find_plan(
         warn(f"The speed-ups that you set make a clip slower here: {', '.join(start.speedups)}. Tune without them.")
 
     verdict = Verdict(plan, quality, speedups, qualities, search, measurements.ran_out)
-    if measurements.reference is not measurements.model:
+    if plan.policy and measurements.reference is not measurements.model:
         with measurements.keeping(0):
             verdict = replace(verdict, dense=_dense_rival(measurements, plan, unseen[: len(quality.outcomes)]))
     return verdict
