@@ -1,8 +1,9 @@
 """What each format and policy costs on tiny-world, against its dense weights.
 
-python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10]
+python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10] [gptq-gain] [gptq-gain@6/10]
 
-`@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10.
+`@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10. `gptq-gain` sets NVFP4 with `--gptq`
+against plain rounding, under 3/3.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ from cosmos3.tools.trials import decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
-PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10")
+PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10", "gptq-gain", "gptq-gain@6/10")
 TAKES = 5  # Seeds for each held-out prompt. With one, chance hides the gap between two FP8 policies.
 BATCH = 8  # Clips that share each step, which halves the time.
 
@@ -83,10 +84,25 @@ def gain(clips: list[np.ndarray], others: list[np.ndarray], references: list[np.
     return f"{statistics.fmean(gains):+.2f} ± {statistics.stdev(gains) / len(gains) ** 0.5:.2f}"
 
 
+def sample_flags(sampler: str) -> tuple[object, ...]:
+    return "-i", TUNING, *(f"--set={name}={value}" for name, value in sampler_fields(sampler).items())
+
+
+def gptq_gain(part: str, folder: Path) -> None:
+    sampler, runs = part.partition("@")[2], []
+    for name, flags in (("plain", ()), ("gptq", ("--gptq",))):
+        cosmos3("quantize", "tiny-world", folder / name, "--format", "nvfp4", *flags, *sample_flags(sampler))
+        runs.append(generate(folder / name, "3/3", sampler))
+    (plain, fitted), dense = runs, dense_clips(sampler)
+    scores = [spread(list(map(psnr, clips, dense))) for clips in runs]
+    print("| NVFP4 under 3/3 | plain | --gptq | its gain |")
+    print(f"| {part} | {' | '.join(scores)} | {gain(fitted, plain, dense)} |", flush=True)
+
+
 def policies(part: str, folder: Path) -> None:
     kind, _, sampler = part.partition("@")
     model, policy = folder / kind, folder / "tuned.yaml"
-    samples = ("-i", TUNING, *(f"--set={name}={value}" for name, value in sampler_fields(sampler).items()))
+    samples = sample_flags(sampler)
     calibration = () if kind == "int8" else samples
     cosmos3("quantize", "tiny-world", model, "--format", *kind.replace("+", " --").split(), *calibration)
     cosmos3("tune", "--model", model, "--reference", "tiny-world", *samples, "--a16-steps", 6, "-o", policy)
@@ -101,4 +117,4 @@ def policies(part: str, folder: Path) -> None:
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            policies(part, Path(scratch))
+            (gptq_gain if part.startswith("gptq-gain") else policies)(part, Path(scratch))

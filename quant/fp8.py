@@ -43,11 +43,12 @@ class Fp8Linear(Linear):
         return {"weight": codes, "weight_scale": scale, "input_scale": static_scale(input_amax, FP8_MAX)}
 
     @classmethod
-    def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
+    def export(cls, weight: Tensor, input_amax: Tensor, hessian: gptq.Hessian | None = None) -> dict[str, Tensor]:
         scale = (tensors := cls.pack(weight, input_amax))["weight_scale"]
-        if grams is not None:
-            rounded = gptq.rounded(weight, scale, grams, lambda x: torch_ops.to_e4m3(x).float())
-            tensors["weight"] = torch_ops.to_e4m3(rounded).cpu()
+        if hessian is not None:
+            steps = scale.to(hessian.order.device).expand(1, len(weight))
+            values, _ = gptq.rounded(weight, hessian, lambda _: steps, lambda x: torch_ops.to_e4m3(x).float())
+            tensors["weight"] = torch_ops.to_e4m3(values).cpu()
         return tensors | {  # NVIDIA's checkpoints repeat the scales under ModelOpt's own names.
             "weight_quantizer._scale": scale.clone(),
             "weight_quantizer._amax": scale * FP8_MAX,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
+from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.kernels.dispatch import trusted_kernel
 from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
@@ -54,8 +55,8 @@ class Linear(nn.Module):
         return {"weight": weight}
 
     @classmethod
-    def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
-        """All that a checkpoint holds for the linear. With its inputs' `grams`, a calibrated format rounds by GPTQ."""
+    def export(cls, weight: Tensor, input_amax: Tensor, hessian: Hessian | None = None) -> dict[str, Tensor]:
+        """All that a checkpoint holds for the linear. With a `hessian`, a calibrated format rounds by GPTQ."""
         return cls.pack(weight, input_amax)
 
     @classmethod

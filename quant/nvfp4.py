@@ -11,6 +11,8 @@ from cosmos3.quant.linear import Linear
 from cosmos3.quant.torch_ops import Quantized, StoredWeight
 
 SMALLEST_E4M3 = 2.0**-9
+# The block scales that GPTQ tries, counted from the smallest that clips nothing. E4M3 has eight to an octave.
+SCALE_OFFSETS = range(-4, 8)
 
 
 class Nvfp4Linear(Linear):
@@ -41,14 +43,21 @@ class Nvfp4Linear(Linear):
         }
 
     @classmethod
-    def export(cls, weight: Tensor, input_amax: Tensor, grams: Tensor | None = None) -> dict[str, Tensor]:
+    def export(cls, weight: Tensor, input_amax: Tensor, hessian: gptq.Hessian | None = None) -> dict[str, Tensor]:
         tensors = cls.pack(weight, input_amax)
-        if grams is not None:
-            steps = (tensors["weight_scale"].float() * tensors["weight_scale_2"]).repeat_interleave(NVFP4_BLOCK, 1)
-            values = torch.tensor(torch_ops.E2M1, device=grams.device)
-            rounded = gptq.rounded(weight, steps, grams, lambda x: values[torch_ops.e2m1_codes(x).int()])
-            tensors["weight"] = torch_ops.pack_e2m1(rounded).cpu()
-        return tensors
+        if hessian is None:
+            return tensors
+        scale = 2 * tensors["weight_scale_2"]  # Leaves the largest block an octave of scales to try.
+        every = torch.arange(1, 0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+        steps, offsets = (tensor.to(hessian.order.device) for tensor in (every * scale, torch.tensor(SCALE_OFFSETS)))
+
+        def scales_to_try(block: Tensor) -> Tensor:
+            unclipped = torch.searchsorted(steps, block.abs().amax(0) / FP4_MAX)
+            return steps[(unclipped + offsets[:, None]).clamp_(0, len(steps) - 1)]
+
+        values, block_steps = gptq.rounded(weight, hessian, scales_to_try, _nearest_e2m1)
+        codes, block_scale = torch_ops.pack_e2m1(values).cpu(), torch_ops.to_e4m3(block_steps.cpu(), scale)
+        return tensors | {"weight": codes, "weight_scale": block_scale, "weight_scale_2": scale}
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_nvfp4(self.weight[rows], self.weight_scale[rows], self.weight_scale_2, dtype)
@@ -68,3 +77,10 @@ class Nvfp4Linear(Linear):
         scales = [torch_ops.swizzle(x.block_scale), x.scale]
         weight_scales = [torch_ops.swizzle(self.weight_scale), self.weight_scale_2]
         return scaled_matmul(x.codes, self.weight, scales, weight_scales, x.dtype)
+
+
+def _nearest_e2m1(x: Tensor) -> Tensor:
+    """The values of `e2m1_codes`, in a third of the operations. It overwrites `x`."""
+    power_of_two = (x.clamp_(-FP4_MAX, FP4_MAX).view(torch.int32) & 0x7F800000).view(torch.float32)
+    spacing = power_of_two.clamp_(min=1).mul_(0.5)
+    return x.div_(spacing).round_().mul_(spacing)

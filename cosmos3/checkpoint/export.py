@@ -1,7 +1,7 @@
 """Writing a transformer in the published layout, a shard at a time."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cosmos3.checkpoint.quantization import StepPolicy
 from cosmos3.checkpoint.shards import INDEX_FILE, WEIGHTS_FILE
-from cosmos3.quant.formats import Format
+from cosmos3.quant.formats import NVFP4_BLOCK, Format
+from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
 
@@ -22,9 +23,9 @@ DENSE_MODULES = (
 
 
 def quantized_tensors(
-    name: str, weight: Tensor, input_amax: Tensor, fmt: Format, grams: Tensor | None = None
+    name: str, weight: Tensor, input_amax: Tensor, fmt: Format, hessian: Hessian | None = None
 ) -> dict[str, Tensor]:
-    return {f"{name}.{suffix}": tensor for suffix, tensor in LINEARS[fmt].export(weight, input_amax, grams).items()}
+    return {f"{name}.{suffix}": tensor for suffix, tensor in LINEARS[fmt].export(weight, input_amax, hessian).items()}
 
 
 def quantization_config(fmt: Format, policy: Cosmos3MixedPrecisionConfig | None) -> dict[str, Any]:
@@ -34,6 +35,21 @@ def quantization_config(fmt: Format, policy: Cosmos3MixedPrecisionConfig | None)
     if "quant_type" in LINEARS[fmt].declaration:  # diffusers' field, which comes with its own list of dense modules.
         config["modules_to_not_convert"] = [name.rstrip("*") for name in DENSE_MODULES if "." not in name]
     return config | LINEARS[fmt].declaration
+
+
+def declaration(formats: Mapping[str, Format], policy: Cosmos3MixedPrecisionConfig | None) -> dict[str, Any]:
+    """For linears in these formats, by `Place.serving_name`. Several make ModelOpt's mixed form."""
+    first, *others = used = dict.fromkeys(formats.values())
+    if not others:
+        return quantization_config(first, policy)
+    groups, layers = {}, {}
+    for index, fmt in enumerate(used):
+        names = sorted(name for name in formats if formats[name] is fmt)
+        groups[f"group_{index}"] = LINEARS[fmt].declaration["config_groups"]["group_0"] | {"targets": names}
+        grouping = {"group_size": NVFP4_BLOCK} if fmt is Format.NVFP4 else {}
+        layers |= dict.fromkeys(names, {"quant_algo": fmt.name} | grouping)
+    mixed = {"quant_algo": "MIXED_PRECISION", "config_groups": groups, "quantized_layers": layers}
+    return quantization_config(Format.NVFP4, policy) | mixed
 
 
 def write_transformer(folder: Path, config: dict[str, Any], parts: Iterable[dict[str, Tensor]]) -> None:

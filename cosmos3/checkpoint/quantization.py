@@ -65,6 +65,10 @@ class _Layer(BaseModel):
     group_size: Literal[16] = 16
 
 
+class _Producer(BaseModel):
+    smoothing_version: Literal[1] | None = None
+
+
 class _ModelOpt(BaseModel):
     quant_method: Literal["modelopt"]
     quant_algo: Literal[*MODELOPT, "MIXED_PRECISION"]  # type: ignore[valid-type]
@@ -72,6 +76,7 @@ class _ModelOpt(BaseModel):
     group_size: Literal[16] | None = None
     ignore: list[str] = []
     quantized_layers: dict[str, _Layer] = {}
+    producer: _Producer | str | None = None
     runtime: _Runtime | None = None
 
 
@@ -89,6 +94,7 @@ class Quantization:
     default: Format = Format.DENSE
     ignore: tuple[str, ...] = ()
     by_layer: dict[str, Format] = field(default_factory=dict)
+    is_smoothed: bool = False  # Whether `quantize` folded factors into its norms.
 
     def format_of(self, name: str, place: Place) -> Format:
         """What the config promises for a linear. Once the weights are at hand, their dtype is believed instead."""
@@ -102,15 +108,17 @@ def read_quantization(config: Any, file: str) -> Quantization:
     modelopt, own = " and ".join(MODELOPT), " and ".join(OWN)
     fix = f"This release reads ModelOpt {modelopt} with a first_last_n policy, and its own {own}."
     parsed: _Own | _ModelOpt
+    is_smoothed = False
     if isinstance(config, dict) and config.get("quant_method") == "cosmos3":
         parsed, layers = validated(_Own, config, file, fix, "quantization_config"), {}
     else:
         parsed = validated(_ModelOpt, config, file, fix, "quantization_config")
         layers = {name: Format[layer.quant_algo] for name, layer in parsed.quantized_layers.items()}
+        is_smoothed = isinstance(parsed.producer, _Producer) and parsed.producer.smoothing_version is not None
     policy = ALL_NATIVE
     if stored := parsed.runtime and parsed.runtime.diffusion_step_policy:
         if "transformer" not in stored.scope:
             raise InputError(f"{file}: diffusion_step_policy.scope is {stored.scope}. Add 'transformer' to it.")
         policy = Cosmos3MixedPrecisionConfig(stored.first_steps.a16_steps, stored.last_steps.a16_steps, stored.reasoner)
     default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format[parsed.quant_algo]
-    return Quantization(policy, default, tuple(parsed.ignore), layers)
+    return Quantization(policy, default, tuple(parsed.ignore), layers, is_smoothed)

@@ -1,6 +1,7 @@
 """Make an FP8, NVFP4 or INT8 checkpoint from a dense one."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from cosmos3.cli import options
@@ -11,7 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a dense checkpoint: a folder, a Hub name or tiny-world")
     parser.add_argument("destination", metavar="DST", type=Path, help="a folder that does not exist yet")
     parser.add_argument("--format", required=True, type=str.lower, help="fp8, nvfp4 or int8")
-    parser.add_argument("--gptq", action="store_true", help="round the generator's weights to suit the samples")
+    parser.add_argument("--gptq", action="store_true", help="choose codes and scales to suit the samples and the text")
+    parser.add_argument(
+        "--text", nargs="+", action="extend", default=[], type=Path, metavar="FILE",
+        help="prose that the reasoner also reads in calibration, in UTF-8",
+    )  # fmt: skip
+    parser.add_argument("--no-smoothing", action="store_true", help="leave the norms alone in nvfp4 with --gptq")
+    parser.add_argument(
+        "--max-size", metavar="SIZE", help="keep nvfp4's most sensitive layers in FP8, up to a transformer of this size"
+    )
     parser.add_argument("--revision", help="a Hub branch, tag or commit of SRC")
     options.add_inputs(parser)
     options.add_placement(parser)
@@ -32,8 +41,9 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.request.files import Sample
     from cosmos3.request.schema import NO_SPEEDUPS
     from cosmos3.request.sources import parse_source
-    from cosmos3.tools.quantize.calibrate import BUILT_IN_PROMPTS
-    from cosmos3.tools.quantize.convert import check_quantizable, quantize
+    from cosmos3.runtime.placement import parse_bytes
+    from cosmos3.tools.quantize.calibrate import BUILT_IN_PROMPTS, read_texts
+    from cosmos3.tools.quantize.convert import Recipe, check_quantizable, quantize
 
     if args.format not in (names := [fmt.value for fmt in Format if fmt is not Format.DENSE]):
         raise InputError(f"--format is {args.format!r}. {suggest(args.format, names)}")
@@ -45,10 +55,18 @@ def run(args: argparse.Namespace) -> int:
     if args.gptq and not LINEARS[fmt].is_calibrated:
         calibrated = " and ".join(name for name, linear in LINEARS.items() if linear.is_calibrated)
         raise InputError(f"--gptq works with {calibrated}, as {fmt} is not calibrated. Remove it.")
+    if args.max_size is not None and fmt is not Format.NVFP4:
+        raise InputError(f"--max-size keeps layers of an nvfp4 model in FP8, but --format is {fmt}. Remove it.")
+    max_size = None if args.max_size is None else parse_bytes(args.max_size, "--max-size")
+    stored = None if policy == ALL_NATIVE else policy
+    recipe = Recipe(fmt, stored, args.gptq, not args.no_smoothing, read_texts(args.text), max_size)
     checkpoint = open_checkpoint(locate(args.source, args.revision))
     check_quantizable(checkpoint, args.destination)
-    if not LINEARS[fmt].is_calibrated and args.input:
-        warn(f"-i has no effect with {fmt}, which scales activations as they come and needs no calibration.")
+    for flag, given in (("-i", args.input), ("--text", args.text)):
+        if given and not LINEARS[fmt].is_calibrated:
+            warn(f"{flag} has no effect with {fmt}, which scales activations as they come and needs no calibration.")
+    if args.no_smoothing and not (args.gptq and fmt is Format.NVFP4):
+        warn("--no-smoothing has no effect: only nvfp4 with --gptq is smoothed.")
     if args.compile:
         warn("--compile has no effect: calibration watches each linear as it runs.")
     samples = load_samples(args.input) or [
@@ -61,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     requests = resolve_samples(samples, replace(overrides, flags=dense), checkpoint.profile)
     if LINEARS[fmt].is_calibrated:
         for_each(requests, lambda request: plan_record(checkpoint, placement, request, dry_run=False))
-    stored = None if policy == ALL_NATIVE else policy
-    quantize(checkpoint, args.destination, fmt, stored, requests, placement, args.gptq)
+    for note in quantize(checkpoint, args.destination, recipe, requests, placement):
+        print(note, file=sys.stderr)
     print(args.destination)
     return 0

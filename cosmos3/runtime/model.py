@@ -10,6 +10,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_stamp, read_adapters
 from cosmos3.checkpoint.names import TOWERS, linear_places
 from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.smoothing import Smoothing
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.compiled import CompiledGenerator
@@ -57,8 +58,8 @@ class Model:
             generator = CompiledGenerator if placement.compile else GraphedGenerator
             heads, blocks = self.weights.heads().place(device, dtype), self.blocks["generator"]
             self.generator = generator(self.config, heads, blocks, resident=blocks.resident)
-        self.residency, heads = Residency(self.blocks), self.generator.heads
-        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: _load_lora(path, scale, heads))
+        self.residency, heads, smoothing = Residency(self.blocks), self.generator.heads, Smoothing(checkpoint)
+        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: _load_lora(path, scale, heads, smoothing))
 
     def lora(self, path: str | None, scale: float) -> Lora | None:
         """The same object for the same adapter while its files are unchanged, so that requests can share passes."""
@@ -69,7 +70,7 @@ class Model:
         return self.placement.device
 
 
-def _load_lora(path: str, scale: float, heads: Heads) -> Lora:
+def _load_lora(path: str, scale: float, heads: Heads, smoothing: Smoothing) -> Lora:
     """For the model that `heads` belongs to, on its device and in its dtype."""
     config, like = heads.config, heads.proj_in.weight
     blocks: dict[str, list[dict[str, dict[str, Adapter]]]] = {
@@ -79,7 +80,7 @@ def _load_lora(path: str, scale: float, heads: Heads) -> Lora:
     for name, (down, up) in read_adapters(path, config).items():
         if place := places.get(name):
             group = blocks[place.tower][place.block].setdefault(place.group, {})
-            group[place.linear] = Adapter(down.to(like), (scale * up).to(like))
+            group[place.linear] = Adapter(smoothing.apply(f"{name}.weight", down).to(like), (scale * up).to(like))
         else:
             merged = merged or copy.deepcopy(heads)
             weight = merged.get_parameter(f"{name}.weight")

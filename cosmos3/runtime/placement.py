@@ -86,8 +86,8 @@ class Placement:
         return min(capacity, self.max_memory or capacity)
 
 
-def parse_bytes(size: str | int) -> int:
+def parse_bytes(size: str | int, name: str = "max_memory") -> int:
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
     if not match or match[2] not in UNITS or float(match[1]) * UNITS[match[2]] < 1:
-        raise InputError(f"max_memory is {size!r}. Give a number of bytes, or a size such as '16GB' or '24GiB'.")
+        raise InputError(f"{name} is {size!r}. Give a number of bytes, or a size such as '16GB' or '24GiB'.")
     return int(float(match[1]) * UNITS[match[2]])

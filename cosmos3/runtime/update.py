@@ -9,6 +9,7 @@ from torch import Tensor
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES
 from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.smoothing import Smoothing
 from cosmos3.checkpoint.source import Source
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.errors import InputError
@@ -41,6 +42,7 @@ class UpdatableWeights(Weights):
         # What a trainer may send: the dense model's parameters, and the input scales that calibration found.
         self.shapes = {key: self._shape(key) for key in self.shards.entries if not key.endswith(DERIVED_SUFFIXES)}
         self.missing: set[str] = set()  # Dropped, and not sent again.
+        self.smoothing = Smoothing(checkpoint)
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         for name, shape in shapes.items():
@@ -55,6 +57,7 @@ class UpdatableWeights(Weights):
 
     def pack(self, name: str, dense: Tensor) -> dict[str, Tensor]:
         """What the checkpoint would store for this parameter. Nothing is calibrated, so input scales stay."""
+        dense = self.smoothing.apply(name, dense)
         if (fmt := format_of_weight(self.shards.entries[name].dtype)) is Format.DENSE:
             return {name: dense}
         packed = LINEARS[fmt].pack(dense, torch.ones(()))

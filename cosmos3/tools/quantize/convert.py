@@ -3,9 +3,8 @@
 import math
 import os
 import shutil
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,9 +12,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.export import quantization_config, quantized_tensors, write_json, write_transformer
-from cosmos3.checkpoint.names import linear_places
+from cosmos3.checkpoint.export import declaration, quantized_tensors, write_json, write_transformer
+from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES, linear_places
 from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.smoothing import write_smoothing
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.errors import InputError
@@ -27,12 +27,26 @@ from cosmos3.request.documents import read_mapping
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.quantize.calibrate import Seen, calibrate
+from cosmos3.tools.quantize.calibrate import calibrate
+from cosmos3.tools.quantize.fit import Fitter, reasoner_note
+from cosmos3.tools.quantize.mixing import most_sensitive
 
 COMPANION_FOLDERS = ("vae", "sound_tokenizer", "text_tokenizer", "scheduler", "vision_encoder")
 COMPANION_SUFFIXES = (".json", ".jinja", ".txt", ".md", ".model", ".safetensors")
 # The first maps the dense shards; the second is written last.
 NOT_COPIED = ("model.safetensors.index.json", "model_index.json")
+HEADER_BYTES = 160  # More than safetensors takes to describe a tensor.
+MAX_TENSORS_OF_A_LINEAR = 6
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: Format
+    policy: Cosmos3MixedPrecisionConfig | None  # To store.
+    gptq: bool = False
+    smooths: bool = True  # With `gptq`.
+    texts: Sequence[str] = ()  # For the reasoner, beside the samples' prompts.
+    max_size: int | None = None  # Of the transformer's weight files. NVFP4 layers become FP8 up to it.
 
 
 def check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
@@ -50,44 +64,60 @@ def check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
 
 
 def quantize(
-    checkpoint: Checkpoint,
-    destination: Path,
-    fmt: Format,
-    policy: Cosmos3MixedPrecisionConfig | None,
-    calibration: Sequence[Request],
-    placement: Placement,
-    gptq: bool = False,
-) -> None:
-    """The folder is built under another name and renamed, so a checkpoint that loads is a whole one."""
-    root, shards = checkpoint.source.root, Weights(checkpoint).shards
-    companions = _companions(checkpoint)
-    linears = set(linear_places(checkpoint.model))
-    _check_space(destination, shards, linears, fmt, companions)
-    seen: dict[str, Seen] = defaultdict(lambda: Seen(torch.ones(())))
-    if LINEARS[fmt].is_calibrated:
-        # A CUDA graph's replay runs no hooks.
-        seen = calibrate(Model(checkpoint, replace(placement, compile=False)), calibration, with_grams=gptq)
+    checkpoint: Checkpoint, destination: Path, recipe: Recipe, samples: Sequence[Request], placement: Placement
+) -> list[str]:
+    """Return a line on each choice that it made."""
+    weights, places, config = Weights(checkpoint), linear_places(checkpoint.model), checkpoint.model
+    shards, companions, notes = weights.shards, _companions(checkpoint), []
+    size = _transformer_bytes(shards, places, recipe.format)
+    spare = 0 if recipe.max_size is None else _spare_bytes(size, _transformer_bytes(shards, places, Format.FP8), recipe)
+    _check_space(destination, size + spare + sum(file.stat().st_size for file in companions))
+    for key in (f"{name}.weight" for name in places):
+        if not shards.read([key])[key].isfinite().all():
+            raise InputError(f"{shards.entries[key].file}: {key} is not finite. Download the checkpoint again.")
+    formats = {place[:3]: recipe.format for place in places.values()}
+    factors: dict[str, Tensor] = {}
+    parts: Iterable[dict[str, Tensor]]
+    if LINEARS[recipe.format].is_calibrated:
+        model = Model(checkpoint, replace(placement, compile=False), weights)  # A CUDA graph's replay runs no hooks.
+        calibration = calibrate(model, samples, recipe.texts, records=recipe.gptq or spare > 0)
+        if spare:
+            formats |= dict.fromkeys(most_sensitive(model, calibration, spare), Format.FP8)
+            kept = sum(formats[place[:3]] is Format.FP8 for place in places.values())
+            notes.append(f"{kept} of {len(places)} linears stay in FP8.")
+        if recipe.gptq:
+            notes.append(reasoner_note(calibration, config))
+        fitter = Fitter(model, calibration, formats, recipe.gptq, recipe.smooths, factors)
+        parts = tqdm(fitter.blocks(), "quantizing", 2 * config.num_hidden_layers, unit="block", disable=None)
+    else:
+        dense = ((name, *shards.read([f"{name}.weight"]).values()) for name in places)
+        parts = (quantized_tensors(name, weight, torch.ones(()), recipe.format) for name, weight in dense)
+        parts = tqdm(parts, "quantizing", len(places), unit="linear", disable=None)
 
-    def parts() -> Iterator[dict[str, Tensor]]:
-        for key in tqdm(sorted(shards.entries), "quantizing", unit="tensor", disable=None):
-            tensor, name = shards.read([key])[key], key.removesuffix(".weight")
-            if name not in linears:
-                yield {key: tensor}
-                continue
-            if not tensor.isfinite().all():
-                raise InputError(f"{shards.entries[key].file}: {key} is not finite. Download the checkpoint again.")
-            largest, grams = seen[name].largest, seen[name].grams
-            yield quantized_tensors(name, tensor, largest, fmt, None if grams is None else grams.to(placement.device))
-
-    with atomic_folder(destination) as scratch:
-        config = read_mapping(root / "transformer" / "config.json")
-        config["quantization_config"] = quantization_config(fmt, policy)
-        write_transformer(scratch / "transformer", config, parts())
-        if LINEARS[fmt].declaration["quant_method"] == "modelopt":
-            write_json(scratch / "hf_quant_config.json", quantization_config(fmt, None))
+    root, by_name = checkpoint.source.root, {place.serving_name: formats[place[:3]] for place in places.values()}
+    with atomic_folder(destination) as scratch:  # So a checkpoint that loads is a whole one.
+        stored = read_mapping(root / "transformer" / "config.json")
+        stored["quantization_config"] = declared = declaration(by_name, recipe.policy)
+        write_transformer(
+            scratch / "transformer", stored, _with_the_rest(parts, shards, "quantized_layers" in declared)
+        )
+        if factors:
+            write_smoothing(scratch, factors, stored)
+        if declared["quant_method"] == "modelopt":
+            write_json(scratch / "hf_quant_config.json", {key: declared[key] for key in declared.keys() - {"runtime"}})
         for file in [*companions, root / "model_index.json"]:
             (copy := scratch / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+    return notes
+
+
+def _with_the_rest(parts: Iterable[dict[str, Tensor]], shards: Shards, is_mixed: bool) -> Iterator[dict[str, Tensor]]:
+    """`parts`, and then the tensors that go over unchanged. Only all-FP8 checkpoints repeat their scales."""
+    left = set(shards.entries)
+    for part in parts:
+        left -= part.keys()
+        yield {key: tensor for key, tensor in part.items() if not (is_mixed and key.endswith(REDUNDANT_SUFFIXES))}
+    yield from (shards.read([key]) for key in sorted(left))
 
 
 def _companions(checkpoint: Checkpoint) -> list[Path]:
@@ -100,11 +130,28 @@ def _companions(checkpoint: Checkpoint) -> list[Path]:
     return [f for f in files if f.is_file() and (f.suffix in COMPANION_SUFFIXES or f.name in ("LICENSE", "NOTICE"))]
 
 
-def _check_space(destination: Path, shards: Shards, linears: set[str], fmt: Format, companions: list[Path]) -> None:
-    needed = sum(file.stat().st_size for file in companions)
+def _transformer_bytes(shards: Shards, linears: Container[str], fmt: Format) -> int:
+    """The most that its weight files take."""
+    total = 0
     for key, (_, shape, dtype) in shards.entries.items():
-        dense = math.prod(shape) * (4 if dtype == torch.float32 else 2)
-        needed += LINEARS[fmt].nbytes(*shape[::-1]) if key.removesuffix(".weight") in linears else dense
+        if key.removesuffix(".weight") in linears:
+            total += LINEARS[fmt].nbytes(*shape[::-1]) + MAX_TENSORS_OF_A_LINEAR * HEADER_BYTES
+        else:
+            total += math.prod(shape) * (4 if dtype == torch.float32 else 2) + HEADER_BYTES
+    return total
+
+
+def _spare_bytes(smallest: int, largest: int, recipe: Recipe) -> int:
+    assert recipe.max_size is not None
+    if not smallest < recipe.max_size < largest:
+        raise InputError(
+            f"--max-size is {recipe.max_size:,} bytes, but the transformer takes {smallest:,} in NVFP4 and "
+            f"{largest:,} in FP8. Give a size between them, or remove it and choose one of the two by --format."
+        )
+    return recipe.max_size - smallest
+
+
+def _check_space(destination: Path, needed: int) -> None:
     free = shutil.disk_usage(next(parent for parent in destination.absolute().parents if parent.exists())).free
     if free < 1.02 * needed:
         raise InputError(
