@@ -19,7 +19,7 @@ from cosmos3.pipelines import loop
 from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.runtime.update import UpdatableWeights
-from cosmos3.tools.quantize import convert, fit, passes
+from cosmos3.tools.quantize import convert, fit, mixing, passes
 from cosmos3.tools.quantize.calibrate import PIECE, distinct_tokens, read_texts
 
 CALL = SMALL | {"num_inference_steps": 4}
@@ -197,16 +197,21 @@ def test_a_trainers_dense_tensors_are_smoothed_alike(folder, fitted):
     assert oracle.relative_l2(product, dense[f"{LINEAR}.weight"] * dense[NORM]) < 0.12
 
 
-def test_the_most_sensitive_layers_stay_in_fp8_within_the_size(folder, made, plain, load):
+def test_the_most_sensitive_layers_stay_in_fp8_within_the_size(folder, made, plain, load, monkeypatch):
     from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
 
+    def most_sensitive(model, calibration, spare):
+        with_room_for_one = mixing.most_sensitive(model, calibration, 2 * mixing.extra_bytes(model.config, "down"))
+        assert {key for key in with_room_for_one if key[0] == "generator"} == {("generator", 1, "down")}
+        return mixing.most_sensitive(model, calibration, spare)
+
+    monkeypatch.setattr(convert, "most_sensitive", most_sensitive)
     limit = size_of(plain) + (size_of(made("fp8", "--format", "fp8")) - size_of(plain)) // 2
     mixed = made("mixed", "--format", "nvfp4", "--max-size", limit)
     assert size_of(plain) < size_of(mixed) <= limit
     checkpoint, config = open_checkpoint(locate(mixed)), config_of(mixed)
     formats = UpdatableWeights(checkpoint).formats
     assert (formats, formats["generator"][1]["down"]) == (checkpoint.declared_formats, Format.FP8)
-    assert formats["generator"][0]["down"] is Format.NVFP4
     assert Format.FP8 in {fmt for block in formats["reasoner"] for fmt in block.values()}
     layers = {"quant_algo": "MIXED_PRECISION", "quantized_layers": config["quantized_layers"]}
     theirs = convert_hf_quant_config_format({"quantization": layers})
