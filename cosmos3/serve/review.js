@@ -127,7 +127,7 @@ async function download(tile) {
 
 function toggleFullScreen(tile) {
   if (document.fullscreenElement) document.exitFullscreen();
-  else $(".stage", tile).requestFullscreen?.();
+  else tile.requestFullscreen?.();
 }
 
 // Decisions
