@@ -13,6 +13,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from cosmos3.tools import metrics, trials
 from cosmos3.tools.compare import measure, plots
+from cosmos3.tools.compare.report import as_text
 from cosmos3.tools.compare.verdict import judge
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)"> & café'
@@ -91,6 +92,7 @@ def test_actions_against_a_dense_reference(checkpoints, cli, tmp_path):
     ).lines
     assert list(figures["summary"]) == ["native", "3/3", "a16"]
     assert all(0 < row["action_error"]["mean"] < 0.1 for row in figures["summary"].values())
+    assert f"{figures['summary']['a16']['action_error']['mean']:.2e}" in as_text(figures)
 
 
 def test_steps_budgets_plans_and_checkpoints_share_one_reference(checkpoints, cli, editable, tmp_path, monkeypatch):

@@ -46,6 +46,9 @@ def as_text(figures: dict[str, Any]) -> str:
             mean = _decibels(psnr["mean"]) + (f" +- {psnr['std']:.1f}" if is_spread else "")
             quality = [mean, _decibels(row["worst"]["psnr"]), f"{row['ssim']['mean']:.4f}"]
         table.append([name, clip, f"{row['speedup']:.2f}x", denoising, f"{row['passes']['mean']:.0f}", *quality])
+    if any(errors := [row["action_error"] for row in _rows(figures).values()]):
+        column = ["action error", *(f"{error['mean']:.2e}" if error else "-" for error in errors)]
+        table = [[*cells, cell] for cells, cell in zip(table, column, strict=True)]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
     verdict = figures["verdict"]
