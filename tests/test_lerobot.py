@@ -1,0 +1,244 @@
+"""LeRobot datasets in and out. tests/hosts/check_lerobot.py does the same against the real package."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import decode, edit_json
+from hypothesis import given
+from hypothesis import strategies as st
+from lerobot_files import FIRST, TOP, numbers_of, write_dataset
+
+from cosmos3.batch.decisions import Decision, Decisions
+from cosmos3.batch.lerobot import statistics, write
+from cosmos3.media import read
+from cosmos3.media.fetch import digest
+from cosmos3.media.read import episode_digest, video_frames
+
+SIDE = "observation.images.side"
+ROBOT = ("--set=domain_name=pusht", "--set=action_chunk_size=4")
+LABEL = ("--set=mode=inverse_dynamics", *ROBOT)
+DRY = ("--dry-run", "--episodes=0")
+VIDEO, DATA, EPISODES = f"videos/{TOP}/{FIRST}.mp4", f"data/{FIRST}.parquet", f"meta/episodes/{FIRST}.parquet"
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("lerobot") / "robot")
+
+
+@pytest.fixture
+def robot(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "robot")
+
+
+@pytest.fixture
+def generate(cli, checkpoints):
+    def run(*flags, source="robot", output="clips"):
+        model = ("--model", checkpoints() / "dense", "--no-guardrails", "--steps=1", "--guidance=1")
+        return cli("generate", *model, "-i", source, "-o", output, *flags)
+
+    return run
+
+
+def contents(root):
+    return {path: digest(path) for path in root.rglob("*") if path.is_file()}
+
+
+def rows_of(root):
+    return pa.concat_tables(map(pq.read_table, sorted(Path(root).glob("data/*/*")))).to_pydict()
+
+
+def frames_of(root, key=TOP):
+    return np.concatenate([decode(path) for path in sorted(Path(root).glob(f"videos/{key}/*/*"))])
+
+
+def predicted(name):
+    return json.loads(Path(f"clips/{name}/sample_outputs.json").read_text())["outputs"][0]["content"]["action"]
+
+
+def edit_table(path, change):
+    pq.write_table(change(pq.read_table(path)), path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fps", "options"),
+    [("image", 10, ()), ("video", 29.97, ("-g", 4, "-bf", 3)), ("video", 3, ("-c:v", "libaom-av1", "-g", 2))],
+)
+def test_an_episode_is_its_own_frames(tmp_path, kind, fps, options):
+    write_dataset(tmp_path, (7, 1, 19, 3), kind, fps=fps, options=options)
+    episodes = [f"{tmp_path}#episode={number}" for number in range(4)]
+    assert [numbers_of(video_frames(episode)) for episode in episodes] == [
+        list(range(*edges)) for edges in ((0, 7), (7, 8), (8, 27), (27, 30))
+    ]
+    assert numbers_of(video_frames(episodes[2], slice(15, 17))) == [23, 24]
+    assert len(set(map(episode_digest, episodes))) == 4
+
+
+def test_an_episode_is_found_in_a_file_that_is_too_long_to_read_whole(tmp_path, monkeypatch):
+    write_dataset(tmp_path, (256, 5))
+    monkeypatch.setattr(read, "MAX_VIDEO_FRAMES", 50)
+    decoded, real = [], read._decoded
+    monkeypatch.setattr(read, "_decoded", lambda *args: (decoded.append(frame) or frame for frame in real(*args)))
+    assert numbers_of(video_frames(f"{tmp_path}#episode=1")) == [0, 1, 2, 3, 4] and len(decoded) <= 10
+
+
+def test_labelled_episodes_keep_their_frames_and_rows(generate, cli, tmp_path, monkeypatch):
+    before = contents(write_dataset(tmp_path / "robot", cameras=(TOP, SIDE)))
+    assert "Choose with --camera: observation.images.top, observation.images.side" in generate(*LABEL).err
+    assert generate(*LABEL, "--camera=top").code == 0
+    monkeypatch.setattr(write, "SECONDS_PER_FILE", 1)
+    assert cli("lerobot", "clips", "-o", "new").out == "new\n"
+    kept, rows = [n for n in range(19) if n not in (5, 14, 18)], rows_of("new")
+    assert numbers_of(frames_of("new")) == numbers_of(frames_of("new", SIDE)) == rows["observation.state"] == kept
+    assert rows["action"] == [row for number in range(3) for row in predicted(f"robot_{number:06d}")]
+    assert rows["index"] == list(range(16)) and rows["task_index"] == rows["episode_index"]
+    assert [numbers_of(video_frames(f"new#episode={n}&camera=side")) for n in (1, 2)] == [kept[5:13], kept[13:]]
+    assert json.loads(Path("new/meta/info.json").read_text())["features"]["action"]["names"] == ["x", "y"]
+    assert contents(tmp_path / "robot") == before
+
+
+def test_episodes_resume_and_replay_as_any_sample(generate, robot):
+    assert generate(*LABEL, "--episodes=1").code == 0
+    assert "made 1, skipped 1" in generate(*LABEL, "--episodes=1-2").err
+    assert generate(source="clips/robot_000001/sample_args.json", output="again.mp4").code == 0
+    assert json.loads(Path("again.action.json").read_text()) == predicted("robot_000001")
+    other = generate(*LABEL, "--episodes=1", "--video=robot#episode=2")
+    assert other.code == 2 and "was made with another" in other.err
+
+
+def test_resampled_labels_get_the_rows_of_their_frames(generate, cli, robot):
+    generate(*LABEL, "--episodes=1", "--fps=5", "--set=resample_video=true")
+    cli("lerobot", "clips", "-o", "new")
+    assert numbers_of(frames_of("new")) == rows_of("new")["observation.state"] == [6, 8, 10, 12]
+    assert json.loads(Path("new/meta/info.json").read_text())["fps"] == 5
+
+
+def test_a_restyled_episode_keeps_its_actions_and_its_task(generate, cli, robot):
+    small = ("--height=32", "--width=32", "--set=control_guidance=1")
+    assert generate("--set=edge=true", "--prompt=At night.", "--episodes=1", *small).code == 0
+    assert cli("lerobot", "clips", "-o", "new").code == 0
+    assert np.allclose(rows_of("new")["action"], [[n / 10, -n / 10] for n in range(6, 15)])
+    assert pq.read_table("new/meta/tasks.parquet")["task"].to_pylist() == ["Task 1."] and len(frames_of("new")) == 9
+
+
+def test_statistics_are_read_as_lerobot_stores_them(generate, robot):
+    generate(*LABEL, "--episodes=0")
+    normalised = np.array(predicted("robot_000000"))
+    generate(*LABEL, "--episodes=0", "--set=action_normalization=minmax", "--overwrite")
+    assert np.allclose(predicted("robot_000000"), 0.9 * normalised + [0.9, -0.9], atol=1e-5)
+    [record] = generate("--set=mode=policy", "--set=domain_name=libero", "--set=raw_action_dim=2", *DRY).lines
+    assert (record["action_stats_path"], record["fps"]) == (str(robot / "meta/stats.json"), 10)
+
+
+def test_only_kept_clips_that_agree_are_written_and_nothing_is_overwritten(generate, cli, robot):
+    assert generate("--set=mode=policy", *ROBOT).code == 0
+    bad = digest(Path("clips/robot_000001/vision.mp4"))
+    Decisions(Path("clips")).add([Decision(name="robot_000001", seed=0, sha256=bad, verdict="rejected")])
+    assert "1 rejected sample(s) are left out" in cli("lerobot", "clips", "-o", "new").err
+    assert rows_of("new")["action"] == predicted("robot_000000") + predicted("robot_000002")
+    assert "observation.state" not in rows_of("new")  # The policy moves otherwise than the source did.
+    generate("--set=mode=image2video", "--episodes=0", "--height=32", "--width=32", "--num-frames=5", output="bare")
+    before = contents(Path())
+    for arguments, message in (
+        (("clips", "-o", "new"), "new: exists"),
+        (("clips", "-o", "robot/more"), "lies inside the dataset"),
+        (("clips", "bare", "-o", "mixed"), "its action is missing"),
+        (("robot", "-o", "none"), "holds no finished clip"),
+    ):
+        done = cli("lerobot", *arguments)
+        assert done.code == 2 and message in done.err
+    assert contents(Path()) == before
+
+
+def test_labels_are_not_written_beside_other_frames_or_in_part(generate, cli, robot, monkeypatch):
+    generate(*LABEL, "--episodes=2")
+    with monkeypatch.context() as patch:
+        patch.setattr(write._Writer, "finish", Mock(side_effect=OSError("The disk is full.")))
+        assert cli("lerobot", "clips", "-o", "new").code == 1
+    write_dataset(robot, (7, 9, 4))
+    assert "has changed since" in cli("lerobot", "clips", "-o", "new").err
+    assert sorted(path.name for path in Path().iterdir()) == ["clips", "robot"]
+
+
+@pytest.mark.parametrize("output", ["robot", "robot/meta/clips", "link/clips", "robot/clip.mp4"])
+def test_no_output_goes_inside_the_source(generate, robot, output):
+    Path("link").symlink_to(robot)
+    done = generate(*LABEL, "--episodes=0", output=output)
+    assert done.code == 2 and "lies inside the dataset" in done.err
+
+
+def info(**fields):
+    return lambda root: edit_json(root / "meta/info.json", lambda stored: stored.update(fields))
+
+
+def cut(name, share):
+    return lambda root: (root / name).write_bytes((data := (root / name).read_bytes())[: int(share * len(data))])
+
+
+def shifted(table):
+    name = f"videos/{TOP}/from_timestamp"
+    return table.drop_columns(name).append_column(name, [[0, 0.6, 1.7]])
+
+
+DAMAGE = {
+    "older format v2.1.* convert_dataset_v21_to_v30": info(codebase_version="v2.1"),
+    "codebase_version is v4.0.* Upgrade": info(codebase_version="v4.0"),
+    "storage_format is 'lance'": info(storage_format="lance"),
+    "info.json: fps is wrong": info(fps=0),
+    "holds no episodes": info(total_episodes=0),
+    "describes 3 episode.* counts 4.* finalize": info(total_episodes=4),
+    "no colour camera": info(features={TOP: {"dtype": "video", "shape": [1], "info": {"is_depth_map": True}}}),
+    "feature '../x' names a folder": info(features={"../x": {"dtype": "video", "shape": [1]}}),
+    "data_path is '../robot/data.*inside": info(data_path=f"../robot/{DATA}"),
+    "video_path is '/.*inside": lambda root: info(video_path=str(root / VIDEO))(root),
+    "video_path is '{video_key.__class__}'": info(video_path="{video_key.__class__}"),
+    "data_path is '{file_index:999999999d}'": info(data_path="{file_index:999999999d}"),
+    "data_path is '{'": info(data_path="{"),
+    "info.json: is not valid JSON": cut("meta/info.json", 0.5),
+    "000.parquet: is not readable as Parquet.* never finalized": cut(DATA, 0.9),
+    "tasks.parquet: is not readable as Parquet": lambda root: (root / "meta/tasks.parquet").unlink(),
+    "000.mp4: is missing, but episode 2": lambda root: (root / VIDEO).unlink(),
+    "000.mp4: is not a readable video.* again": cut(VIDEO, 0.5),
+    "does not hold rows 0 to 3 of episode 2": lambda root: edit_table(root / DATA, lambda table: table[:-1]),
+    "lacks the column frame_index": lambda root: edit_table(root / DATA, lambda t: t.drop_columns("frame_index")),
+    "has 4 rows, but .* has 2 frame": lambda root: edit_table(root / EPISODES, shifted),
+    "data/file_index is wrong": lambda root: edit_table(root / EPISODES, lambda t: t.drop_columns("data/file_index")),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_dataset_is_refused_by_name(generate, robot, message):
+    DAMAGE[message](robot)
+    done = generate(*LABEL, "--episodes=2")
+    assert done.code == 2 and re.search(message, done.err) and not Path("clips").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "say what to make of its episodes"),
+        ((*LABEL, "--episodes=1-999999999"), "has no episode 3. Use 0 to 2."),
+        ((*LABEL, "--camera=wrist"), "no one camera called 'wrist'"),
+        ((*LABEL, "--video=robot#episode=first"), "names no episode"),
+        ((*LABEL, "--video=gone#episode=0"), "is not a LeRobot dataset"),
+    ],
+)
+def test_a_bad_choice_is_refused(generate, robot, flags, message):
+    done = generate(*flags)
+    assert done.code == 2 and message in done.err
+
+
+@given(seed=st.integers(0, 1000), levels=st.integers(1, 256))
+def test_a_histogram_gives_the_statistics_of_its_pixels(seed, levels):
+    pixels = np.random.default_rng(seed).integers(levels, size=(201, 3))
+    histogram = np.stack([np.bincount(channel, minlength=256) for channel in pixels.T])
+    expected = statistics.of_rows(pixels / 255)
+    for name, values in statistics.of_pixels(histogram, 201).items():
+        assert np.allclose(np.ravel(values), expected[name]), name
