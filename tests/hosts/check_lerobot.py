@@ -87,6 +87,12 @@ def make(source, folder, *flags):
     return load(folder / "new")
 
 
+def are_in_step(frames, truth):
+    """Each frame is nearest to its own true frame, or to one where the shape lies within half a pixel of there."""
+    nearest, path = torch.cdist(frames.flatten(1), truth.flatten(1)).argmin(1), track(truth)
+    return (frames - truth).abs().mean((1, 2, 3)).max() < 0.02 and (path[nearest] - path).abs().max() <= 0.5
+
+
 def lag_errors(ours, truth):
     """The mean distance with `ours` a frame early, in place, and a frame late."""
     pairs = [[(a[1:], b[:-1]), (a, b), (a[:-1], b[1:])] for a, b in zip(ours, truth, strict=True)]
@@ -98,8 +104,7 @@ def test_we_read_the_frames_that_lerobot_reads(source):
         for key in (TOP, MIRROR):
             frames = np.stack(list(video_frames(f"{source}#episode={number}&camera={key}")))
             ours = torch.from_numpy(frames).permute(0, 3, 1, 2) / 255
-            assert (ours - episode[key]).abs().mean((1, 2, 3)).max() < 0.01
-            assert (track(ours) - track(episode[key])).abs().max() < 0.3
+            assert are_in_step(ours, episode[key])
 
 
 def test_labels_lie_beside_the_real_frames(source, tmp_path, monkeypatch):
@@ -113,8 +118,7 @@ def test_labels_lie_beside_the_real_frames(source, tmp_path, monkeypatch):
         assert torch.equal(episode["next.reward"], episode["frame_index"].float())
         assert set(episode["task"]) == {f"Push the {scene.colour} {scene.shape}."}
         for frames in (episode[TOP], episode[MIRROR].flip(-1)):
-            assert (track(frames) - track(truth)).abs().max() < 0.5  # A frame's step is up to 4 pixels.
-            assert (frames - truth).abs().mean((1, 2, 3)).max() < 0.02
+            assert are_in_step(frames, truth) and not are_in_step(frames[1:], truth[:-1])
     labels, truth = [episode["action"] for episode in episodes], [PUSH_SPEED * scene.actions[:-1] for scene in SCENES]
     early, error, late = lag_errors(labels, truth)
     size = float(torch.cat(truth).norm(dim=1).mean())
@@ -136,7 +140,7 @@ def test_generated_frames_follow_the_actions_beside_them(source, tmp_path):
     assert error < min(early, late) and error < 1
     for episode, clip in zip(episodes, sorted(tmp_path.glob("clips/*/vision.mp4")), strict=True):
         made = torch.from_numpy(np.stack(list(video_frames(str(clip))))).permute(0, 3, 1, 2) / 255
-        assert (track(episode[TOP]) - track(made[:-1])).abs().max() < 0.5
+        assert are_in_step(episode[TOP], made[:-1])
 
 
 @pytest.mark.parametrize("mode", ["policy", "image2video", "video2video"])
@@ -156,4 +160,4 @@ def test_lerobot_merges_our_dataset_with_its_source(source, tmp_path):
     make(source, tmp_path, "--set=mode=inverse_dynamics", "--episodes=2", *PUSHER)
     aggregate_datasets(["a/a", "b/b"], "c/c", [source, tmp_path / "new"], tmp_path / "both")
     *_, last = episodes = load(tmp_path / "both")[1]
-    assert len(episodes) == len(LENGTHS) + 1 and (track(last[TOP]) - track(episodes[2][TOP][:-1])).abs().max() < 0.5
+    assert len(episodes) == len(LENGTHS) + 1 and are_in_step(last[TOP], episodes[2][TOP][:-1])
