@@ -37,11 +37,24 @@ class ActionScale:
 
 
 def read_actions(request: Request, in_memory: Tensor | None, widest: int) -> Tensor:
-    """The `[chunk, width]` actions that forward dynamics follows, in the units they were given in."""
+    """The `[rows, width]` actions that forward dynamics follows, in the units they were given in."""
     source, rows = stored_rows(request, in_memory)
-    actions = checked_rows(rows, request, source, request.action_chunk_size, widest)
+    if request.num_video_frames_per_chunk is None:
+        actions = checked_rows(rows, request, source, request.action_chunk_size, widest)
+    else:
+        actions = _rows_of_long_clip(rows, request, source, widest)
     warn_if_raw(actions, request, source)
     return actions
+
+
+def _rows_of_long_clip(rows: Any, request: Request, source: str, widest: int) -> Tensor:
+    count, has = request.num_frames - 1, len(rows) if isinstance(rows, list | tuple) else None
+    if has is not None and has < (1 if request.max_frames else count):
+        fix = "Add rows, or set max_frames in place of num_chunks to follow all that there are."
+        raise InputError(f"{source}: has {has} rows, but the clip needs {count}. {fix}")
+    if has is not None and has > count:
+        warn(f"{source}: only the first {count} of its {has} rows are followed.")
+    return checked_rows(rows, request, source, None, widest)[:count]
 
 
 def warn_if_raw(actions: Tensor, request: Request, source: str) -> None:
@@ -76,7 +89,8 @@ def checked_rows(rows: Any, request: Request, source: str, count: int | None, wi
     if not isinstance(rows, list | tuple) or not all(isinstance(row, list | tuple) for row in rows):
         raise InputError(f"{source}: is not an array of rows. {fix}")
     if count is not None and len(rows) != count:
-        raise InputError(f"{source}: has {len(rows)} rows, but action_chunk_size is {count}. {fix}")
+        more = " For a long clip that follows them all, set max_frames." if len(rows) > count else ""
+        raise InputError(f"{source}: has {len(rows)} rows, but action_chunk_size is {count}. {fix}{more}")
     width = request.raw_action_dim or min(max(len(rows[0]), 1), widest)
     for index, row in enumerate(rows):
         if len(row) != width:

@@ -27,6 +27,7 @@ from cosmos3.request.rules.causal import check_history
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sizes import edit_size
 from cosmos3.request.sources import media_kind
+from cosmos3.request.trained import warn_if_untrained
 from cosmos3.request.types import MAX_FRAMES
 
 
@@ -51,7 +52,12 @@ class Inputs:
 
 def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None = None) -> tuple[Request, Inputs]:
     """Read and check the files that `request` names, and fill in what depends on them."""
-    inputs = inputs or Inputs()
+    request, inputs = _read_files(request, checkpoint, inputs or Inputs())
+    warn_if_untrained(request, checkpoint.profile.name, checkpoint.profile.trained_sizes)
+    return request, inputs
+
+
+def _read_files(request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
     if request.lora_path is not None:
         read_adapters(request.lora_path, checkpoint.model)
     if request.scheduler is not None and inputs.scheduler is None:
@@ -134,7 +140,9 @@ def _read_action_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs
     profile, request = checkpoint.profile, _sized_by_canvas(request, checkpoint, inputs)
     if request.mode == "forward_dynamics":
         actions = read_actions(request, inputs.actions, profile.action_dim)
-        request = request.model_copy(update={"raw_action_dim": actions.shape[1]})
+        request = request.model_copy(
+            update={"raw_action_dim": actions.shape[1], "num_frames": len(actions) + 1, "max_frames": None}
+        )
         inputs = replace(inputs, actions=actions)
     if request.action_state is not None:
         checked_rows(request.action_state, request, f"{request.name}: action_state", None, profile.action_dim)

@@ -23,7 +23,7 @@ def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) 
     """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
     check_layout(placement.layout, checkpoint.model)
     AttentionSchedule.planned(checkpoint, placement, request)  # Every entry point comes here before weights load.
-    text = len(request.prompt) + len(request.negative_prompt) * (request.guidance_scale != 1)
+    text = max(map(len, request.prompts)) + len(request.negative_prompt) * (request.guidance_scale != 1)
     need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128)
     budget, kind = placement.budget(), placement.device.type
     room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always

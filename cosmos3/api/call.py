@@ -19,7 +19,7 @@ from cosmos3.quant.tuned import Policy
 from cosmos3.request.hints import HINTS
 from cosmos3.request.resolve import resolve
 from cosmos3.request.schema import Request
-from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.request.sources import PROMPT_FIELDS, ConfigSource, parse_source, stack
 
 SOURCE = "the call"
 INTERVAL_MARGIN = 0.001
@@ -159,7 +159,7 @@ def samples(
 ) -> list[tuple[Request, Inputs]]:
     """Resolve and check every prompt's request before the first one runs."""
     prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    if not prompts or (prompt is None and "prompt_path" not in given.fields):
+    if not prompts or (prompt is None and not given.fields.keys() & PROMPT_FIELDS):
         raise InputError(f"{SOURCE}: prompt is missing. Give a text, or a list of texts.")
     if "num_outputs" in given.fields:
         raise given.error("num_outputs", "belongs to sample files. Repeat the prompt in a list.")

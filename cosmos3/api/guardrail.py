@@ -63,11 +63,11 @@ class Guardrail:
     def refusals(self, requests: Sequence[Request]) -> dict[str, str]:
         """As `screen`, but it returns the message for each blocked request, by name."""
         refusals = self._refusals(requests)
-        self._cleared = {request.prompt for request in requests if request.name not in refusals}
+        self._cleared = {prompt for request in requests if request.name not in refusals for prompt in request.prompts}
         return refusals
 
     def check_prompt(self, request: Request) -> None:
-        if request.prompt not in self._cleared and (refusals := self._refusals([request])):
+        if not self._cleared.issuperset(request.prompts) and (refusals := self._refusals([request])):
             raise InputError(refusals[request.name])
 
     def check_frames(self, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -86,11 +86,11 @@ class Guardrail:
 
     def _refusals(self, requests: Sequence[Request]) -> dict[str, str]:
         # NVIDIA's blocklist refuses an empty prompt, which modes that start from media may well have.
-        if not self.is_on or not (prompts := dict.fromkeys(r.prompt for r in requests if r.prompt.strip())):
+        if not self.is_on or not (prompts := dict.fromkeys(p for r in requests for p in r.prompts if p.strip())):
             return {}
         with self._on_device():
             blocked = {prompt for prompt in prompts if not self._ask(self.checker.check_text_safety, prompt)}
-        names = [request.name for request in requests if request.prompt in blocked]
+        names = [request.name for request in requests if blocked.intersection(request.prompts)]
         return {name: f"{name}: the guardrail blocked this prompt. Change it." for name in names}
 
     def _ask(self, check: Callable[[Any], Any], subject: Any) -> Any:

@@ -30,6 +30,7 @@ from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 
 SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", "rollout", *HINTS)
+SET_BY_THE_ROLLOUT += ("num_chunks", "chunk_prompts", "num_video_frames_per_chunk")
 MAX_ROWS = MAX_FRAMES - 1  # Of one step or plan.
 MAX_PLANS = 1024
 

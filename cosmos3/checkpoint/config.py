@@ -23,10 +23,12 @@ from cosmos3.request.files import read_prompt, without_version
 from cosmos3.request.hints import HINTS
 from cosmos3.request.resolve import ModelProfile
 from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
+from cosmos3.request.trained import TrainedSize, nvidia_sizes
 
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
 POLICY_MANIFEST = {"domain_name": "domain_name", "action_chunk_size": "action_chunk_size", "fps": "conditioning_fps"}
+SMALLEST_REAL_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,14 @@ def open_checkpoint(source: Source) -> Checkpoint:
     file = root / "sound_tokenizer" / "config.json"
     sound = validated(SoundConfig, read_mapping(file), file, RESTORE) if file.exists() else None
     sigmas = _fixed_sigmas(scheduler, root)
+    defaults = _read_defaults(root / DEFAULTS_FILE)
     profile = ModelProfile(
         name=source.name,
-        defaults=_read_defaults(root / DEFAULTS_FILE),
+        defaults=defaults,
         action_defaults=_read_action_defaults(root / "checkpoint.json"),
         fixed_sigmas=sigmas,
         pixels_per_latent=vae.scale_factor_spatial,
+        trained_sizes=_trained_sizes(model, defaults, is_causal),
         is_edge=model.hidden_act == "relu2",
         is_super=model.hidden_size > ModelConfig.hidden_size,
         use_system_prompt=bool(index.get("default_use_system_prompt", True)),
@@ -136,6 +140,14 @@ def _model_config(stored: dict[str, Any], file: Path) -> ModelConfig:
         if type(value) in (int, float) and value <= 0 and not name.endswith("margin"):
             raise InputError(f"{file}: {name} is {value}, but must be positive. {RESTORE}")
     return config
+
+
+def _trained_sizes(model: ModelConfig, defaults: ConfigSource, is_causal: bool) -> tuple[TrainedSize, ...]:
+    """No file says. NVIDIA's models go by its tiers, and a toy by the one size that it defaults to."""
+    if model.hidden_size >= SMALLEST_REAL_WIDTH:
+        return nvidia_sizes("480" if is_causal or model.hidden_act == "relu2" else "768")
+    size = [defaults.fields.get(name) for name in ("height", "width", "num_frames", "num_frames")]
+    return () if None in size else (TrainedSize(*filter(None, size)),)
 
 
 def _read_defaults(file: Path) -> ConfigSource:

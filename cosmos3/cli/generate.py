@@ -133,7 +133,7 @@ def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> 
     from cosmos3.media.lerobot import is_dataset
     from cosmos3.media.write import STILL_SUFFIXES
     from cosmos3.request.files import Sample
-    from cosmos3.request.sources import parse_source
+    from cosmos3.request.sources import PROMPT_FIELDS, parse_source
 
     datasets = list(dict.fromkeys(filter(is_dataset, map(Path, args.input))))
     if not datasets and (args.episodes or args.camera):
@@ -142,7 +142,7 @@ def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> 
         episodes = faults.flat(datasets, lambda root: episode_readers(root, overrides, args.camera, args.episodes))
         files = [pattern for pattern in args.input if Path(pattern) not in datasets]
         return faults.each(episodes, lambda read: read()) + load_samples(files, faults)
-    if not (overrides.config.fields | overrides.flags.fields).keys() & {"prompt", "prompt_path"}:
+    if not (overrides.config.fields | overrides.flags.fields).keys() & PROMPT_FIELDS:
         raise InputError("There is nothing to generate. Give --prompt TEXT, or sample files with -i.")
     still = args.output.suffix.lower() in STILL_SUFFIXES
     return [Sample(parse_source({"num_frames": 1} if still else {}, "the command line"), "sample")]

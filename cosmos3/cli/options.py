@@ -16,6 +16,7 @@ FIELD_FLAGS = {
     "negative_prompt": "what to steer away from",
     "seed": "the noise's seed (default: derived from the sample's name and prompt)",
     "num_frames": "rounded up to 4k+1; 1 makes an image",
+    "num_chunks": "make a long clip from this many chunks, each of --num-frames",
     "height": "in pixels",
     "width": "in pixels",
     "resolution": "a size tier: 256, 480, 704, 720 or 768",
@@ -64,6 +65,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any field; keys may be dotted")
     for name, text in FIELD_FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", *SHORT_FLAGS.get(name, ()), metavar="X", help=text)
+    group.add_argument("--chunk-prompts", nargs="+", metavar="TEXT", help="a prompt for each chunk of a long clip")
     group.add_argument("--sparse-attention", action="store_const", const=True, help="for long clips; lossy")
 
 
@@ -89,7 +91,7 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     from cosmos3.request.files import parse_assignments, parse_fields, read_config
     from cosmos3.request.sources import ConfigSource, stack
 
-    flags = {name: getattr(args, name) for name in (*FIELD_FLAGS, "sparse_attention")} | more
+    flags = {name: getattr(args, name) for name in (*FIELD_FLAGS, "chunk_prompts", "sparse_attention")} | more
     if args.additional_config is not None:
         flags["additional_config"] = parse_json(args.additional_config, "--additional-config")
     named, assigned = parse_fields(flags, "the flags"), parse_fields(parse_assignments(args.set), "--set")

@@ -12,6 +12,7 @@ from cosmos3.request.hints import HINTS
 from cosmos3.request.reasoning import refuse_reasoning
 from cosmos3.request.rules.action import ACTION_FIELDS, resolve_action
 from cosmos3.request.rules.causal import CAUSAL_FIELDS, choose_causal_mode, resolve_causal
+from cosmos3.request.rules.chunks import CHAINED_MODES, chunk_fields, refuse_chunks, resolve_video_chunks
 from cosmos3.request.rules.pending import ModelProfile, PendingRequest
 from cosmos3.request.rules.scene import resolve_scene, resolve_sound
 from cosmos3.request.rules.stochastic import resolve_stochastic
@@ -46,20 +47,26 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     config.fields["mode"] = mode
     pending = PendingRequest(config, given, entry_point, model)
     _read_prompts(pending)
+    if mode not in CHAINED_MODES:
+        refuse_chunks(pending, f"{mode} makes no long clips")
     if family != "causal":
         pending.drop(CAUSAL_FIELDS, f"on {model.name}, which is not causal")
     if family == "causal":
+        refuse_chunks(pending, f"{model.name} is causal, and makes any num_frames in one go")
         resolve_causal(pending, has_input=kind is not None)
     elif hints:
+        refuse_chunks(pending, "a transfer is as long as its control, and has one prompt")
         pending.drop([name for name in ACTION_FIELDS if name != "image_size"], "in transfer")
         resolve_transfer(pending, kind is not None, shape_from_control=kind is None and entry_point != "python")
     elif family == "action":
-        refuse_transfer_fields(pending, but="max_frames" if mode == "inverse_dynamics" else None)
+        refuse_transfer_fields(pending, but=["max_frames"] if mode == "inverse_dynamics" else chunk_fields(pending))
         resolve_action(pending)
     else:
-        refuse_transfer_fields(pending)
+        refuse_transfer_fields(pending, but=chunk_fields(pending))
         pending.drop(ACTION_FIELDS, f"in {mode}")
         resolve_scene(pending)
+        if chunk_fields(pending):
+            resolve_video_chunks(pending)
     resolve_sound(pending, family == "video" and not hints, "transfer" if hints else mode)
     _resolve_distilled(pending)
     _resolve_precision(config, model)

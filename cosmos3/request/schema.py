@@ -11,6 +11,7 @@ from cosmos3.request.embodiments import Embodiment, embodiment_of
 from cosmos3.request.hints import HINTS, BlurHint, EdgeHint, Hint
 from cosmos3.request.types import (
     FRAME_STRIDE,
+    MAX_CHUNKS,
     MAX_FRAMES,
     MAX_STEPS,
     DurationTemplate,
@@ -51,6 +52,7 @@ class Request(BaseModel):
     name: Name = "sample"
     mode: Annotated[Mode, spelled(wam="policy")]
     prompt: Text = ""
+    chunk_prompts: Annotated[tuple[Text, ...], Field(max_length=MAX_CHUNKS)] = ()  # The last serves all later chunks.
     negative_prompt: Text = ""
     seed: Annotated[Integer, Field(ge=0, lt=2**64)] | None = None  # None: the caller brought the noise.
     noise_source: Annotated[Literal["torch", "numpy"], spelled()]
@@ -158,6 +160,10 @@ class Request(BaseModel):
         return embodiment_of(self.domain_name, self.domain_id)
 
     @property
+    def prompts(self) -> tuple[str, ...]:
+        return self.prompt, *self.chunk_prompts
+
+    @property
     def hints(self) -> dict[str, Hint]:
         """A request with any is a transfer."""
         return {name: hint for name in HINTS if (hint := getattr(self, name)) is not None}
@@ -247,4 +253,5 @@ class Shorthand(BaseModel):
     negative_prompt_file: Text | None = None
     negative_prompt_keep_metadata: bool | None = None
     defaults_file: Text | None = None
+    num_chunks: Annotated[Integer, Field(gt=0, le=MAX_CHUNKS)] | None = None
     num_outputs: Annotated[Integer, Field(gt=0, le=1000)] | None = None

@@ -30,6 +30,7 @@ FRAMEWORK_NAMES = {
 # The flags' names. Not for `parse_source`, as over HTTP they would name the server's files.
 FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "vision_path")
 FLAG_NAMES["steps"] = "num_inference_steps"
+PROMPT_FIELDS = ("prompt", "prompt_path", "chunk_prompts")
 PATH_FIELDS = (*MEDIA_FIELDS, "prompt_path", "negative_prompt_file", "defaults_file")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".apng")

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 MAX_TEXT = 200_000
 MAX_SIDE = 4096
 MAX_FRAMES = 5001
+MAX_CHUNKS = 1250
 MAX_STEPS = 1000
 FRAME_STRIDE = 4  # The VAE keeps the first frame, then packs four into each latent.
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cosmos3.pipelines.fixed_steps import begin_fixed_steps
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes import action, causal, edit, scene, transfer
+from cosmos3.pipelines.modes.chunks import join_chunks
 from cosmos3.pipelines.modes.task import Mode, Task
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
@@ -12,11 +13,11 @@ from cosmos3.runtime.model import Model
 MODES = {
     "text2image": Mode(scene.from_text),
     "image2image": Mode(edit.from_image),
-    "text2video": Mode(scene.from_text),
-    "image2video": Mode(scene.from_frames),
-    "video2video": Mode(scene.from_frames),
+    "text2video": Mode(scene.from_text, scene.next_chunk, join_chunks),
+    "image2video": Mode(scene.from_frames, scene.next_chunk, join_chunks),
+    "video2video": Mode(scene.from_frames, scene.next_chunk, join_chunks),
     "audio_image2video": Mode(scene.from_frames),
-    "forward_dynamics": Mode(action.from_observation),
+    "forward_dynamics": Mode(action.from_observation, action.next_chunk, join_chunks),
     "policy": Mode(action.from_observation),
     "inverse_dynamics": Mode(action.from_observation, action.next_window, action.join_frames, action.join_actions),
     "transfer": Mode(transfer.first_chunk, transfer.next_chunk, transfer.join_frames),

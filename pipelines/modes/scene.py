@@ -5,14 +5,15 @@ import torch
 from cosmos3.media.pixels import cover, repeat_last, stretch
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.inputs import Inputs, frames_needed
-from cosmos3.pipelines.modes.task import Task, vision_stream
+from cosmos3.pipelines.modes.chunks import as_chunk, as_saved, last_frames
+from cosmos3.pipelines.modes.task import Frames, Task, given_clip, vision_stream
 from cosmos3.pipelines.prompts import scene_texts
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
 
 
 def from_text(model: Model, request: Request, inputs: Inputs) -> Task:
-    return Task(scene_texts(request), [vision_stream(model, request), *_sound(model, request, inputs)])
+    return Task(scene_texts(as_chunk(request, 0)), [vision_stream(model, request), *_sound(model, request, inputs)])
 
 
 def from_frames(model: Model, request: Request, inputs: Inputs) -> Task:
@@ -22,7 +23,13 @@ def from_frames(model: Model, request: Request, inputs: Inputs) -> Task:
     fit = stretch if request.mode == "video2video" and request.video_fit == "stretch" else cover
     known = model.video.encode(repeat_last(fit(frames, *request.size), count))
     vision = vision_stream(model, request, known, request.condition_frame_indexes_vision)
-    return Task(scene_texts(request), [vision, *_sound(model, request, inputs)])
+    return Task(scene_texts(as_chunk(request, 0)), [vision, *_sound(model, request, inputs)])
+
+
+def next_chunk(model: Model, request: Request, _: Inputs, index: int, previous: Frames) -> Task:
+    assert request.num_conditional_frames
+    start = stretch(as_saved(last_frames(previous, request.num_conditional_frames)), *request.size)
+    return Task(scene_texts(as_chunk(request, index)), [given_clip(model, request, start)])
 
 
 def _sound(model: Model, request: Request, inputs: Inputs) -> list[Stream]:

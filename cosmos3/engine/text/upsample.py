@@ -56,11 +56,14 @@ def caption_job(job: MediaJob, sampling: Sampling) -> TextJob | None:
     if request.mode not in ("text2image", "text2video", "image2video"):
         warn(f"{request.name}: {UPSAMPLING} has no effect in {request.mode}.")
         return None
+    if request.chunk_prompts:
+        warn(f"{request.name}: {UPSAMPLING} has no effect beside chunk_prompts.")
+        return None
     if request.prompt.lstrip().startswith(("{", "```")):
         warn(f"{request.name}: {UPSAMPLING} has no effect on a prompt that is JSON already.")
         return None
     moves, first = request.num_frames > 1, [f for f in job.inputs.frames or () if isinstance(f, Image.Image)][:1]
-    medium = f"a video of {request.num_frames / request.fps:.1f} seconds" if moves else "an image"
+    medium = f"a video of {request.chunk_frames / request.fps:.1f} seconds" if moves else "an image"
     medium += " that starts with this frame" if first else ""
     schema = caption_schema(moves)
     text = INSTRUCTION.format(medium=medium, keys=", ".join(schema["properties"]), prompt=request.prompt)

@@ -3,6 +3,7 @@
 from cosmos3.errors import suggest, warn
 from cosmos3.request.documents import json_object
 from cosmos3.request.embodiments import EMBODIMENTS, embodiment_of, named_domain
+from cosmos3.request.rules.chunks import chunk_fields, resolve_action_chunks
 from cosmos3.request.rules.pending import PendingRequest
 from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, round_up_frames
 from cosmos3.request.schema import Request
@@ -23,7 +24,9 @@ def resolve_action(pending: PendingRequest) -> None:
     if chunk % FRAME_STRIDE:
         nearest = chunk + -chunk % FRAME_STRIDE
         raise pending.error("action_chunk_size", f"is {chunk}, but must be a multiple of 4. Use {nearest}.")
-    if not has_length:
+    if chunk_fields(pending):
+        resolve_action_chunks(pending)
+    elif not has_length:
         _resolve_length(pending, chunk + 1)
     if mode == "inverse_dynamics":
         leave_rate_to(pending, [fields.get("vision_path")])
@@ -75,7 +78,7 @@ def _chunk_from_frames(pending: PendingRequest) -> bool:
     given = pending.given.fields
     if (
         pending.entry_point != "http"
-        or given.keys() & {"action_chunk_size", "max_frames"}
+        or given.keys() & {"action_chunk_size", "max_frames", "num_video_frames_per_chunk"}
         or given.get("num_frames", 1) == 1
     ):
         return False

@@ -108,7 +108,7 @@ def _resolve_actions(pending: PendingRequest, causal: CausalProfile, has_image: 
     fields, given = pending.fields, pending.given.fields
     _resolve_embodiment(pending, causal)
     max_frames = fields.pop("max_frames", MAX_FRAMES)
-    refuse_transfer_fields(pending, but="max_frames" if pending.mode == "forward_dynamics" else None)
+    refuse_transfer_fields(pending, but=["max_frames"] if pending.mode == "forward_dynamics" else [])
     unused = ("action_state", "action_stats_path", "view_description", "condition_video_keep", *TEMPLATES[:2])
     pending.drop([*unused, "action_chunk_size"], where)
     for name in ("use_system_prompt", "add_duration_template", "add_resolution_template"):

@@ -9,6 +9,7 @@ from cosmos3.quant.tuned import Policy
 from cosmos3.request.causal import CausalProfile
 from cosmos3.request.defaults import EntryPoint
 from cosmos3.request.sources import FIELDS, ConfigSource
+from cosmos3.request.trained import TrainedSize
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class ModelProfile:
     )  # Of a trained policy.
     fixed_sigmas: tuple[float, ...] = ()  # A distilled checkpoint's schedule.
     pixels_per_latent: int = 16
+    trained_sizes: tuple[TrainedSize, ...] = ()  # Empty if unknown.
     is_edge: bool = False
     is_super: bool = False
     use_system_prompt: bool = True

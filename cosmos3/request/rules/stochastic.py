@@ -3,6 +3,7 @@
 from cosmos3.errors import warn
 from cosmos3.request.hints import HINTS
 from cosmos3.request.rules.pending import PendingRequest
+from cosmos3.request.rules.transfer import CHUNK
 from cosmos3.request.schema import ACTION_MODES, NO_SPEEDUPS, SKIP_FIELDS, Request
 
 DEFAULTS = {name: field.default for name, field in Request.model_fields.items() if name.startswith("rollout_")}
@@ -49,6 +50,7 @@ def _refuse_other_paths(pending: PendingRequest) -> None:
         pending.mode: pending.mode in ACTION_MODES,
         "transfer": bool(fields.keys() & set(HINTS)),
         "sound": fields.get("enable_sound"),
+        "several chunks": fields.get(CHUNK, fields["num_frames"]) < fields["num_frames"],
     }
     if other := next(filter(others.get, others), None):
         raise pending.error("rollout", f"covers images and silent videos, not {other}. Remove one of the two.")

@@ -1,5 +1,7 @@
 """Transfer: a clip that follows control videos, and takes its length from them."""
 
+from collections.abc import Collection
+
 from cosmos3.request.hints import HINTS, Hint
 from cosmos3.request.rules.pending import PendingRequest
 from cosmos3.request.rules.scene import CLEAN_FRAMES, leave_rate_to, resolve_size, round_up_frames
@@ -33,9 +35,9 @@ def resolve_transfer(pending: PendingRequest, has_input: bool, shape_from_contro
     leave_rate_to(pending, [fields.get("vision_path"), *(hint.control_path for hint in hints.values())])
 
 
-def refuse_transfer_fields(pending: PendingRequest, but: str | None = None) -> None:
+def refuse_transfer_fields(pending: PendingRequest, but: Collection[str] = ()) -> None:
     for name in TRANSFER_FIELDS:
-        if name == but:
+        if name in but:
             continue
         value = pending.fields.pop(name, None)
         if name in pending.given.fields and (name, value) != ("control_guidance", 1):  # Every run record holds that.

@@ -11,6 +11,7 @@ from cosmos3.request.tables.cells import Numbers, field_value, label_reader
 from cosmos3.request.tables.columns import LABEL, Row, Table, named_columns
 from cosmos3.request.tables.delimited import read_delimited
 from cosmos3.request.tables.parquet import read_parquet
+from cosmos3.request.types import MAX_CHUNKS
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 
@@ -49,4 +50,9 @@ def _fields(
                     target[parent] = {}
                 target = as_mapping(target[parent], f"{row.source}: {parent}")
             target[leaf] = value
+    if isinstance(numbered := fields.get("chunk_prompts"), dict):
+        if not all(key.isdecimal() and 0 < int(key[:9]) <= MAX_CHUNKS for key in numbered):
+            raise InputError(f"{table.source}: name the columns chunk_prompts.1, chunk_prompts.2 and so on.")
+        texts = {int(key): text for key, text in numbered.items()}
+        fields["chunk_prompts"] = [texts.get(number, "") for number in range(1, max(texts) + 1)]
     return fields

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from cosmos3.errors import InputError
-from cosmos3.request.documents import parse_yaml
+from cosmos3.request.documents import parse_json, parse_yaml
 from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, json_types
 from cosmos3.request.tables.columns import LABEL, Table, column_name
 
@@ -81,7 +81,7 @@ def field_value(name: str, numbers: Numbers, cell: Any) -> Any:
         return TRUTH[cell.lower()]
     if types & {"array", "object"} or cell.startswith(("[", "{")):
         try:
-            return parse_yaml(cell, "it")
+            return (parse_json if name == "chunk_prompts" else parse_yaml)(cell, "it")  # YAML would split at commas.
         except InputError as error:
             raise ValueError(str(error).removeprefix("it: ")) from None
     number = numbers.read(cell.removeprefix("'"), "integer" if "integer" in types else "number")
@@ -113,7 +113,7 @@ def _are_quantities(cells: set[str]) -> bool:
 @functools.cache
 def _types(name: str) -> frozenset[str]:
     """Empty for the parts of a field, and for the reasoner's fields: their cells are read by their looks."""
-    if name.endswith("_path"):
+    if name.endswith("_path") or name.startswith("chunk_prompts."):
         return frozenset({"string"})
     name = (FRAMEWORK_NAMES | FLAG_NAMES).get(name, name)
     return json_types(name) if name in FIELDS else frozenset()
