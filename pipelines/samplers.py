@@ -10,8 +10,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.noise import add_noise
-from cosmos3.pipelines.solver import Solver
-from cosmos3.pipelines.stochastic import StochasticSolver
+from cosmos3.pipelines.stochastic import solver_of
 from cosmos3.request.schema import Request
 
 
@@ -39,12 +38,4 @@ def begin_solvers(
     chunk: int,
 ) -> tuple[list[Stream], Sequence[StepSolver]]:
     noisy = add_noise(streams, request, inputs, generator, chunk)
-    return noisy, [_solver_of(request)(checkpoint, request, generator, inputs.scheduler) for _ in streams]
-
-
-def timesteps_of(checkpoint: Checkpoint, request: Request) -> list[float]:
-    return _solver_of(request)(checkpoint, request, torch.Generator()).timesteps.tolist()
-
-
-def _solver_of(request: Request) -> type[Solver]:
-    return StochasticSolver if request.rollout else Solver
+    return noisy, [solver_of(request)(checkpoint, request, generator, inputs.scheduler) for _ in streams]

@@ -119,3 +119,7 @@ class StochasticSolver(Solver):
     def _keep(self, index: int, latents: Tensor) -> None:
         if (wanted := self._request.rollout_return_step_indices) is None or index in wanted:
             self._latents[index] = latents.to("cpu", copy=True)
+
+
+def solver_of(request: Request) -> type[Solver]:
+    return StochasticSolver if request.rollout else Solver

@@ -1,5 +1,7 @@
 """Rules for predicting a step in place of computing it. They are lossy, and so opt-in."""
 
+import torch
+
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.model.heads import Heads
 from cosmos3.pipelines.guidance import Guidance
@@ -24,9 +26,9 @@ def planned_passes(checkpoint: Checkpoint, request: Request) -> list[int]:
     """The passes of each step of a chunk: 0 if the budget skips it. What a cache will skip is not known beforehand."""
     timesteps = [0.0] * request.num_inference_steps
     if request.guidance_interval or request.control_guidance_interval:
-        from cosmos3.pipelines.samplers import timesteps_of  # diffusers is slow to import, and a dry run is quick.
+        from cosmos3.pipelines.stochastic import solver_of  # diffusers is slow to import, and a dry run is quick.
 
-        timesteps = timesteps_of(checkpoint, request)
+        timesteps = solver_of(request)(checkpoint, request, torch.Generator()).timesteps.tolist()
     guidance = [Guidance.at(request, timestep) for timestep in timesteps]
     steps = computed_steps(request, guidance)
     return [each.passes * (step in steps) for step, each in enumerate(guidance)]
