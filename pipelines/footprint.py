@@ -72,8 +72,11 @@ class Footprint:
         """All that a causal run holds between chunks, once its window is full."""
         if self.request.latent_chunk_size is None:
             return 0
-        decoder = self._vae_elements(True, *self.latent_grid[1:])[0] * self.placement.codec_dtype.itemsize
-        return self._frames_held * self.frame_history + decoder
+        return self._frames_held * self.frame_history + self.decoder_history
+
+    @property
+    def decoder_history(self) -> int:
+        return self._vae_elements(True, *self.latent_grid[1:])[0] * self.placement.codec_dtype.itemsize
 
     @property
     def _frames_held(self) -> int:

@@ -19,6 +19,7 @@ from engine_rig import eventually, mp4
 from helpers import MIXED, SMALL, edit_tensors
 from safetensors.torch import load_file
 from test_replicas import WEIGHTS, latents, scramble
+from test_stepping import ACTIONS, IMAGE, histories_are_counted_and_freed
 
 from cosmos3 import Cosmos3Engine, Cosmos3Replicas, GenerationError, InputError
 from cosmos3.api.loader import Loader
@@ -155,6 +156,14 @@ def test_a_replica_of_two_ranks_takes_updates_on_both(ray, checkpoints, editable
         with pytest.raises(GenerationError, match="Every replica has stopped"):
             latents(replicas)
         assert replicas.dp_size() == 0
+
+
+def test_a_rollout_keeps_its_history_in_a_replicas_process(ray, checkpoints, load):
+    expected = load(path := checkpoints() / "bimanual-raw").rollout("Push.", image=IMAGE, seed=3).step(ACTIONS[:16])
+    with Cosmos3Replicas.from_pretrained(path, enable_safety_checker=False) as replicas:
+        histories_are_counted_and_freed(replicas)
+        rollout = replicas.rollout("Push.", image=IMAGE, seed=3)
+        assert np.array_equal([*rollout.step(ACTIONS[:8]), *rollout.fork().step(ACTIONS[8:16])], expected)
 
 
 def test_a_servers_last_replica_is_replaced(ray, checkpoints):

@@ -37,7 +37,7 @@ def test_it_gives_the_frames_of_a_rollout_and_the_users_verdicts(world, load):
     )
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step(world.rows[: world.chunk])
-    assert np.array_equal(env.reset(seed=3)[0], IMAGE)
+    assert np.array_equal(env.reset(seed=3)[0], world.first)
     for index, (rows, frames) in enumerate(zip(np.split(world.rows, 3), np.split(world.frames, 3), strict=True)):
         with pytest.raises(InputError, match="action has shape"):
             env.step(rows[0])

@@ -85,9 +85,9 @@ def test_bad_rollouts_are_refused(pipe, use, message):
 
 @pytest.fixture
 def script(tmp_path, monkeypatch, capsys):
-    def run(name):
+    def run(name, *args):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", [name])
+        monkeypatch.setattr(sys, "argv", [name, *args])
         monkeypatch.setattr(sys, "path", list(sys.path))
         runpy.run_path(str(ROOT / "samples" / name), run_name="__main__")
         return capsys.readouterr().out
@@ -109,3 +109,7 @@ def test_the_closed_loop_moves_the_ball_right(script, tmp_path):
 def test_the_long_clip_script_writes_every_chunk(script, tmp_path):
     script("long_clip.py")
     assert decode(tmp_path / "long_clip.mp4").shape == (65, 64, 64, 3)
+
+
+def test_the_planner_reaches_its_goals(script):
+    assert "3 of 3 in the model, 3 in the true simulator" in script("plan_to_goal.py", "3")

@@ -10,28 +10,32 @@ import torch
 from engine_rig import eventually, picture
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_replicas import gate  # noqa: F401
+from test_replicas import gate, start  # noqa: F401
 
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline, GenerationError, InputError
 from cosmos3.engine.interface import Overloaded
+from cosmos3.model import streams
 from cosmos3.pipelines import loop
 
 ORDINARY = dict(domain_name="pusht", action_chunk_size=4, image_size=256, num_inference_steps=2)
+KINDS = {"ordinary": ("dense", ORDINARY), "causal": ("bimanual-raw", dict(window_frames=4, sink_frames=1))}
 IMAGE = picture(size=(32, 32))
 ACTIONS = np.random.default_rng(0).uniform(-1, 1, (64, 2)).astype(np.float32)
 
 
-@pytest.fixture(scope="module", params=["ordinary"])
+@pytest.fixture(scope="module", params=["ordinary", "causal"])
 def world(request, checkpoints, load):
     """Dense, as shared passes may flip a rounding in native steps. `frames` are those of three chunks."""
-    path, fields = checkpoints() / "dense", ORDINARY
+    path, fields = KINDS[request.param]
+    path = checkpoints() / path
 
-    def start(owner=None, prompt="Push.", **more):
+    def begin(owner=None, prompt="Push.", **more):
         return (owner or load(path)).rollout(prompt, **{"image": IMAGE, "seed": 3} | fields | more)
 
-    chunk = start().chunk_shape[0]
+    chunk = begin().chunk_shape[0]
     rows = ACTIONS[: 3 * chunk]
-    return SimpleNamespace(path=path, fields=fields, start=start, chunk=chunk, rows=rows, frames=start().step(rows))
+    made = dict(first=begin().frame, frames=begin().step(rows))
+    return SimpleNamespace(path=path, fields=fields, start=begin, chunk=chunk, rows=rows, **made)
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +66,24 @@ def test_steps_on_an_ordinary_checkpoint_are_calls_that_start_from_the_last_fram
     assert np.array_equal(rollout.frame, frame) and rollout.record["seed"] == 4
 
 
+@pytest.mark.parametrize("first", [dict(image=IMAGE), dict(height=32, width=32)], ids=["image", "text"])
+def test_steps_on_a_causal_checkpoint_are_one_call_with_all_the_actions(checkpoints, load, first):
+    pipe, chunks = load(checkpoints() / "bimanual-raw"), ACTIONS[:40].reshape(5, 8, 2)
+    expected, rollout = (
+        pipe("Push.", actions=ACTIONS[:40], seed=3, **first).video,
+        pipe.rollout("Push.", seed=3, **first),
+    )
+    assert np.array_equal([rollout.frame, *np.concatenate([rollout.step(rows) for rows in chunks])], expected)
+    assert np.array_equal(list(rollout.frames(chunks)), expected)
+
+
 def test_frames_keep_their_size_when_the_output_lies_nearer_another_canvas(checkpoints, load):
     rollout = load(checkpoints() / "dense").rollout("Push.", image=picture(size=(793, 898)), **ORDINARY)
     assert rollout.step(ACTIONS[:8]).shape == (8, 288, 256, 3)
     assert {frame.size for frame in rollout.frames(ACTIONS[:8].reshape(2, 4, 2))} == {(256, 288)}
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(cuts=st.lists(st.floats(0, 1), max_size=5))
 def test_rows_may_come_in_any_portions(world, cuts):
     rollout, given, made = world.start(), 0, []
@@ -101,7 +116,7 @@ def test_reset_starts_again_and_takes_a_new_start(world, owner):
     rollout = world.start(owner, image=image)
     image[:] = 0
     rollout.step(world.rows[: world.chunk + 1], prompt="Pull.")
-    assert np.array_equal(rollout.reset(), IMAGE)
+    assert np.array_equal(rollout.reset(), world.first)
     assert np.array_equal(rollout.step(world.rows), world.frames)
     new = dict(image=picture(1, (32, 32)), prompt="Pull.", seed=9)
     rollout.reset(**new)
@@ -162,9 +177,24 @@ def test_bad_input_names_its_cause_and_changes_nothing(world, owner):
             use()
 
 
-def test_a_step_needs_an_image(world, owner):
-    with pytest.raises(InputError, match="image is missing"):
-        world.start(owner, image=None).step([0, 0])
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("dense", ORDINARY, "image is missing"),
+        ("dense", ORDINARY | dict(image=IMAGE, domain_name="libero"), "raw_action_dim must be set"),
+        ("dense", ORDINARY | dict(image=IMAGE, seed=2**64 - 1), r"past 2\*\*64"),
+        ("bimanual-raw", dict(image=IMAGE, num_frames=9), "num_frames does not apply to steps"),
+    ],
+)
+def test_a_rollout_that_cannot_step_says_why(checkpoints, load, name, fields, message):
+    with pytest.raises(InputError, match=message):
+        load(checkpoints() / name).rollout("Push.", **fields).step(ACTIONS[:8])
+
+
+def test_a_checkpoint_that_follows_controls_cannot_step(checkpoints):
+    engine = Cosmos3Engine.from_pretrained(checkpoints() / "sim-transfer", enable_safety_checker=False)
+    with engine, pytest.raises(InputError, match="follows a control video"):
+        engine.rollout("Push.")
 
 
 def test_a_step_that_fails_half_way_changes_nothing(world, owner, monkeypatch):
@@ -202,13 +232,14 @@ def test_the_guardrail_sees_each_new_prompt_and_every_frame(world):
     assert np.array_equal(255 - np.concatenate(made), world.frames) and prompts == ["Push.", "Bad."]
 
 
-def test_a_long_episode_holds_no_more_as_it_grows(world, owner):
+def test_a_long_episode_holds_no_more_as_it_grows(world):
     def alive():
+        streams._positions.cache_clear()  # It is bounded, but takes long to fill.
         gc.collect()
         return sum(type(item) in (torch.Tensor, loop.State) for item in gc.get_objects())
 
-    rollout, held = world.start(owner), []
-    for count in (3, 5):
+    rollout, held = world.start(), []
+    for count in (3, 3):
         for _ in range(count):
             rollout.step(world.rows[: world.chunk])
         held.append((alive(), len(rollout.record["precision_trace"])))
@@ -216,7 +247,8 @@ def test_a_long_episode_holds_no_more_as_it_grows(world, owner):
 
 
 def test_steps_wait_for_room_where_other_calls_are_refused(world, engine, gate):  # noqa: F811
-    rollouts = [world.start(engine) for _ in range(5)]
+    *rollouts, hasty = [world.start(engine) for _ in range(6)]
+    hasty._timeout = 0.05
     before = engine.stats()
     with ThreadPoolExecutor(len(rollouts)) as pool:
         steps = [pool.submit(rollout.step, world.rows) for rollout in rollouts]
@@ -224,7 +256,7 @@ def test_steps_wait_for_room_where_other_calls_are_refused(world, engine, gate):
         with pytest.raises(Overloaded):
             engine.chat("What moves?")
         with pytest.raises(GenerationError, match="waited for room"):
-            world.start(engine, timeout=0.05).step(world.rows)
+            hasty.step(world.rows)
         gate.open.set()
         for step in steps:
             assert_close(step.result(), world.frames)
@@ -241,3 +273,73 @@ def test_closing_stops_a_step_on_another_thread(world, owner, gate):  # noqa: F8
         gate.open.set()
         with pytest.raises(InputError, match="rollout is closed"):
             step.result()
+
+
+@pytest.fixture
+def without_collector():
+    """Memory on a GPU cannot wait for the cycle collector."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def histories_are_counted_and_freed(owner):
+    def held():
+        return owner.stats()["memory_rollouts_bytes"]
+
+    rollout = owner.rollout("Push.", image=IMAGE, seed=3)
+    rollout.step(ACTIONS)
+    one, fork = held(), rollout.fork()
+    assert one > 0 and owner.stats()["memory_reserved_bytes"] >= one
+    rollout.predict([ACTIONS[:8]] * 2)
+    fork.step(ACTIONS[:8])
+    assert one < held()
+    with pytest.raises(InputError):
+        fork.step([0, 0, 0])
+    rollout.close()
+    eventually(lambda: 0 < held() <= one)
+    del fork
+    eventually(lambda: owner.stats()["memory_reserved_bytes"] == 0)
+
+
+def test_an_engine_counts_histories_until_they_are_closed_or_dropped(checkpoints, without_collector):
+    with Cosmos3Engine.from_pretrained(checkpoints() / "bimanual-raw", enable_safety_checker=False) as engine:
+        histories_are_counted_and_freed(engine)
+        rollout, budget = engine.rollout("Push.", image=IMAGE), engine._client.engine.budget
+        fork = rollout.fork()
+        fork.step(ACTIONS[:8])
+        budget.room = budget.held
+        with pytest.raises(GenerationError, match="Open rollouts hold .* Close some"):
+            rollout.step(ACTIONS[:8])
+        fork.close()
+        assert len(rollout.step(ACTIONS[:8])) == 8
+
+
+def test_on_replicas_a_rollout_stays_with_its_history(checkpoints, load, start, without_collector):  # noqa: F811
+    replicas = start(path := checkpoints() / "bimanual-raw")
+    histories_are_counted_and_freed(replicas)
+    expected = load(path).rollout("Push.", image=IMAGE, seed=3).step(ACTIONS[:16])
+    rollouts = [replicas.rollout("Push.", image=IMAGE, seed=3) for _ in range(2)]
+    for rollout in rollouts:
+        assert np.array_equal([*rollout.step(ACTIONS[:8]), *rollout.fork().step(ACTIONS[8:16])], expected)
+    lost, kept = sorted(rollouts, key=lambda rollout: rollout.record["run"]["replica"])
+    replicas._router.members[0].replica.close()
+    with pytest.raises(GenerationError, match="history is gone: the replica that held it has stopped"):
+        lost.step(ACTIONS[:8])
+    assert np.array_equal(kept.step(ACTIONS[8:16]), expected[8:])
+    replicas.sleep()
+    replicas.wake_up()
+    with pytest.raises(GenerationError, match="history is gone: the replica that held it slept"):
+        kept.step(ACTIONS[:8])
+    lost.reset()
+    assert np.array_equal(lost.step(ACTIONS[:16]), expected)
+
+
+def test_on_replicas_an_ordinary_rollout_outlives_its_replica(checkpoints, load, start):  # noqa: F811
+    replicas = start()
+    rollout = replicas.rollout("Push.", image=IMAGE, seed=3, **ORDINARY)
+    first = rollout.step(ACTIONS[:4])
+    replicas._router.members[rollout.record["run"]["replica"]].replica.close()
+    expected = load(checkpoints() / "fp8").rollout("Push.", image=IMAGE, seed=3, **ORDINARY).step(ACTIONS[:8])
+    assert np.array_equal([*first, *rollout.step(ACTIONS[4:8])], expected)

@@ -120,7 +120,7 @@ class EngineSession(Session):
     ) -> None:
         super().__init__(checkpoint, given, image)
         self._client, self._timeout = client, timeout
-        if image is not None:
+        if image is not None or checkpoint.profile.causal:
             self._current()
 
     @classmethod

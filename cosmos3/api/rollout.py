@@ -17,7 +17,7 @@ from cosmos3.api.output import clip_of
 from cosmos3.api.run import run, run_moves
 from cosmos3.api.session import Session
 from cosmos3.engine.interface import Stepped
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, check_writable
 from cosmos3.media.pixels import Frame, to_bytes
 from cosmos3.media.write import check_format, encode
@@ -98,6 +98,9 @@ class Rollout(Session):
     def frames(self, chunks: int | Iterable[Any], image: Any = None) -> Iterator[Image.Image]:
         """A long clip, made as it is read. `chunks` is their number, or the actions of each, for forward dynamics."""
         image = self._image if image is None else image
+        if self._checkpoint.profile.causal:
+            yield from self._stepped_frames(chunks, image)
+            return
         tail: deque[Frame] = deque(maxlen=self._tail_length(chunks))
         for actions in [None] * chunks if isinstance(chunks, int) else chunks:
             fields = {} if actions is None else {"mode": "forward_dynamics", "actions": actions}
@@ -127,6 +130,20 @@ class Rollout(Session):
         with atomic(path) as scratch, scratch.open("wb") as file:
             encode(clip_of(chain([first], frames), None, self.record), file, path.suffix)
         return path
+
+    def _stepped_frames(self, chunks: int | Iterable[Any], image: Any) -> Iterator[Image.Image]:
+        """A causal checkpoint goes on from its history, and not from the last frame."""
+        if isinstance(chunks, int):
+            name = self._checkpoint.profile.name
+            raise InputError(f"{call.SOURCE}: {name} is causal. Give actions as chunks, or call it with num_frames.")
+        with self.fork() as episode:
+            frames, self.record = episode.reset(image)[None], episode.record
+            yield Image.fromarray(frames[0])
+            for actions in chunks:
+                frames, self.record = episode.step(actions), episode.record
+                yield from map(Image.fromarray, frames)
+            if waiting := len(episode._current().pending):
+                warn(f"{call.SOURCE}: the last {waiting} rows do not fill a chunk, so they made no frames.")
 
     def _tail_length(self, chunks: int | Iterable[Any]) -> int:
         """How many of a chunk's last frames the next one starts from."""

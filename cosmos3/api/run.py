@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm.auto import tqdm
 
 from cosmos3.api.guardrail import Guardrail
@@ -12,7 +13,9 @@ from cosmos3.api.record import make_record
 from cosmos3.engine.interface import Stepped
 from cosmos3.media.pixels import to_bytes
 from cosmos3.pipelines import loop, stepping
+from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.memory import HEADROOM, plan_memory
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
 
@@ -51,13 +54,25 @@ def conclude(model: Model, state: loop.State, guardrail: Guardrail) -> tuple[loo
 def run_moves(
     model: Model, moves: Sequence[stepping.Move], guardrail: Guardrail, readers: Sequence[loop.PromptReader]
 ) -> list[Sequence[Stepped]]:
-    """All plans of all moves share their passes."""
+    """Their plans have one length, and share their passes: as many at a time as fit the memory."""
     for move in moves:
         screen_move(move, guardrail)
-    begun = [stepping.begin(model, move, read) for move, read in zip(moves, readers, strict=True)]
-    while running := [each for continuations in begun for each in continuations if not each.done]:
-        stepping.step(model, running)
-    return [conclude_steps(model, continuations, guardrail) for continuations in begun]
+    plans = [(replace(m, plans=plan[None]), read) for m, read in zip(moves, readers, strict=True) for plan in m.plans]
+    at_once, outcomes = _plans_at_once(model, moves[0]) if len(plans) > 1 else 1, []
+    for start in range(0, len(plans), at_once):
+        begun = [each for move, read in plans[start : start + at_once] for each in stepping.begin(model, move, read)]
+        while running := [each for each in begun if not each.done]:
+            stepping.step(model, running)
+        outcomes += conclude_steps(model, begun, guardrail)
+    in_order = iter(outcomes)
+    return [[next(in_order) for _ in move.plans] for move in moves]
+
+
+def _plans_at_once(model: Model, move: stepping.Move) -> int:
+    plan = plan_memory(model.checkpoint, model.placement, move.request)
+    need = Footprint(model.checkpoint, model.placement, move.request, 0)
+    spare = (model.placement.budget() or 0) * HEADROOM[model.device.type] - plan.peak_bytes
+    return 1 + max(int(spare // (move.added_bytes(model) + need.denoising(plan.chunk_rows))), 0)
 
 
 def screen_move(move: stepping.Move, guardrail: Guardrail) -> None:
@@ -66,10 +81,15 @@ def screen_move(move: stepping.Move, guardrail: Guardrail) -> None:
 
 
 def conclude_steps(model: Model, continuations: Sequence[stepping.Continuation], guardrail: Guardrail) -> list[Stepped]:
+    stepping.finish(model, continuations)
     outcomes = []
     for each in continuations:
-        frames = np.concatenate([to_bytes(part) for part in guardrail.check_frames(each.finish())])
-        outcomes.append(Stepped(frames, each.past, _record(model, each.state, guardrail)))
+        parts = each.frames
+        if guardrail.is_on:
+            checked = guardrail.check_frames(torch.from_numpy(part).permute(0, 3, 1, 2) / 255 for part in parts)
+            parts = [to_bytes(part) for part in checked]
+        record = {} if each.move.is_trial else _record(model, each.state, guardrail)
+        outcomes.append(Stepped(np.concatenate(parts), each.past, record))
     return outcomes
 
 

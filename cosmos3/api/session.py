@@ -16,13 +16,14 @@ from torch import Tensor
 from cosmos3.api import call
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.engine.interface import Stepped
-from cosmos3.errors import InputError, collect_warnings, warn
-from cosmos3.media.pixels import cover, frame_size, stretch, to_bytes
+from cosmos3.errors import InputError
+from cosmos3.media.pixels import Frame, cover, frame_size, stretch, to_bytes
 from cosmos3.media.read import MAX_HELD_PIXELS
-from cosmos3.pipelines.actions import checked_rows, warn_if_raw
+from cosmos3.pipelines.actions import checked_rows, read_scale, warn_if_raw
 from cosmos3.pipelines.canvas import fit_canvas
+from cosmos3.pipelines.causal_actions import checked_actions
 from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.pipelines.stepping import Move, Past
+from cosmos3.pipelines.stepping import Move, Past, chunk_rows
 from cosmos3.request.hints import HINTS
 from cosmos3.request.resolve import resolve
 from cosmos3.request.schema import Request
@@ -54,20 +55,20 @@ class Session(ABC):
             raise given.error(refused[0], "does not apply to a rollout. Remove it, or call the pipeline itself.")
         self._checkpoint, self._given, self._image = checkpoint, given, _own(image)
         self._episode: Episode | None = None  # Made on first use: a rollout that only acts needs no image.
-        self._turn, self._is_closed = threading.Lock(), False
+        self._turn, self._is_closed = threading.RLock(), False
         self.record: dict[str, Any] = {}  # Of the latest chunk.
 
     @property
     def frame(self) -> np.ndarray:
-        """The latest frame, uint8 `[height, width, 3]`. Before the first, the image at that size."""
+        """The latest frame, uint8 `[height, width, 3]`. Before any step, the episode's first."""
         return self._current().frame.copy()
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
         """How many rows of actions are turned into frames together, and the width of a row."""
         request = self._current().request
-        assert request.action_chunk_size and request.raw_action_dim
-        return request.action_chunk_size, request.raw_action_dim
+        assert request.raw_action_dim
+        return chunk_rows(request), request.raw_action_dim
 
     @property
     def fps(self) -> float:
@@ -106,7 +107,7 @@ class Session(ABC):
             self._require_open()
             given = stack([self._given, parse_source({"prompt": prompt, "seed": seed}, call.SOURCE)], call.SOURCE)
             image = self._image if image is None else _own(image)
-            self._adopt(episode := _first(self._checkpoint, given, image), {})
+            episode = self._begin(given, image)
             self._given, self._image = given, image
             return episode.frame.copy()
 
@@ -114,7 +115,7 @@ class Session(ABC):
         """A rollout that goes on from here by itself. It copies nothing, and draws the same noise as this one."""
         self._require_open()
         forked = copy.copy(self)
-        forked._turn = threading.Lock()
+        forked._turn = threading.RLock()
         return forked
 
     def close(self) -> None:
@@ -138,8 +139,21 @@ class Session(ABC):
 
     def _current(self) -> Episode:
         self._require_open()
-        if (episode := self._episode) is None:
-            self._episode = episode = _first(self._checkpoint, self._given, self._image)
+        if (episode := self._episode) is not None:
+            return episode
+        with self._turn:
+            return self._episode or self._begin(self._given, self._image)
+
+    def _begin(self, given: ConfigSource, image: Any) -> Episode:
+        request, inputs = _start(self._checkpoint, given, image)
+        no_rows, past, record = torch.zeros(0, request.raw_action_dim or 0), Past(), {}
+        if self._checkpoint.profile.causal:  # Frame 0 is a chunk of its own.
+            [[first]] = self._run([self], [Move(request, inputs, past, no_rows[None])])
+            inputs, frame, past, record = Inputs(), first.frames[0], first.past, first.record
+        else:
+            assert inputs.frames is not None
+            frame = _as_output(self._checkpoint, request, inputs.frames[0])
+        self._adopt(episode := Episode(request, inputs, frame, no_rows, past), record)
         return episode
 
     def _adopt(self, episode: Episode, record: dict[str, Any]) -> None:
@@ -155,8 +169,12 @@ class Session(ABC):
         rows = _as_lists(actions)
         if isinstance(rows, list) and rows and not isinstance(rows[0], list):
             rows = [rows]
-        checked = checked_rows(rows, episode.request, source, None, self._checkpoint.profile.action_dim)
-        warn_if_raw(checked, episode.request, f"{call.SOURCE}: actions")
+        profile = self._checkpoint.profile
+        if profile.causal:
+            checked = checked_actions(rows, episode.request, profile.causal, source)
+        else:
+            checked = checked_rows(rows, episode.request, source, None, profile.action_dim)
+            warn_if_raw(checked, episode.request, source)
         return torch.cat([episode.pending, checked])
 
     def _given_more(self, actions: Any, prompt: str | None) -> tuple[Episode, Move | None]:
@@ -171,7 +189,7 @@ class Session(ABC):
 
 
 def step_together(sessions: Sequence[Session], actions: Sequence[Any], prompt: str | None = None) -> list[np.ndarray]:
-    """`step` for sessions of one model, in shared passes. If any fails, none has moved."""
+    """`step` for sessions of one model and equally many rows, in shared passes. If any fails, none has moved."""
     with ExitStack() as turns:
         for session in sessions:
             turns.enter_context(session._turn)
@@ -192,26 +210,33 @@ def step_together(sessions: Sequence[Session], actions: Sequence[Any], prompt: s
         return made
 
 
-def _first(checkpoint: Checkpoint, given: ConfigSource, image: Any) -> Episode:
-    if image is None:
+def _start(checkpoint: Checkpoint, given: ConfigSource, image: Any) -> tuple[Request, Inputs]:
+    """The request that an episode begins with. It has no actions yet."""
+    causal, fields = checkpoint.profile.causal, dict[str, Any](mode="forward_dynamics")
+    if causal is None and image is None:
         raise InputError(f"{call.SOURCE}: image is missing, and steps start from one. Give it to rollout or reset.")
-    fields: dict[str, Any] = {"mode": "forward_dynamics"}
+    if causal is not None:
+        if causal.hints:
+            raise InputError(f"{checkpoint.profile.name} follows a control video, not actions. Call the pipeline.")
+        for name in given.fields.keys() & {"num_frames", "max_frames"}:
+            raise given.error(name, "does not apply to steps, which go on for as long as actions come. Remove it.")
+        fields["num_frames"] = 1
     kind, frames = call.take_media(fields, image, None)
     given = stack([given, parse_source(fields, call.SOURCE)], call.SOURCE)
     request = resolve(given, "python", checkpoint.profile, kind)
     if (width := request.raw_action_dim) is None:
         raise given.error("raw_action_dim", f"must be set, as the width of {request.domain_name!r} varies.")
-    with collect_warnings(warnings := []):
-        stand_in = Inputs(frames=frames, actions=torch.zeros(request.action_chunk_size or 0, width))
-        request, inputs = read_inputs(request, checkpoint, stand_in)
-    for message in warnings:
-        if not message.startswith(f"{request.name}: actions"):
-            warn(message)
-    assert inputs.frames is not None
-    canvas = fit_canvas(request, frame_size(inputs.frames[0]), checkpoint.profile.pixels_per_latent)
-    content = cover([(stretch(inputs.frames[:1], *canvas.source)[0] + 1) / 2], *canvas.content)
-    frame = to_bytes((content[..., : request.height, : request.width] + 1) / 2)[0]
-    return Episode(request, inputs, frame, torch.zeros(0, width), Past())
+    if causal is not None:
+        return read_inputs(request, checkpoint, Inputs(frames=frames))
+    # Stand-ins, which draw no warning.
+    row = read_scale(request).centre if request.action_stats_path else torch.zeros(width)
+    return read_inputs(request, checkpoint, Inputs(frames=frames, actions=row.expand(chunk_rows(request), -1)))
+
+
+def _as_output(checkpoint: Checkpoint, request: Request, image: Frame) -> np.ndarray:
+    canvas = fit_canvas(request, frame_size(image), checkpoint.profile.pixels_per_latent)
+    content = cover([(stretch([image], *canvas.source)[0] + 1) / 2], *canvas.content)
+    return to_bytes((content[..., : request.height, : request.width] + 1) / 2)[0]
 
 
 def _move(episode: Episode, plans: Tensor, is_trial: bool = False, only_last: bool = False) -> Move:
@@ -220,7 +245,7 @@ def _move(episode: Episode, plans: Tensor, is_trial: bool = False, only_last: bo
     if frames * math.prod(request.size) > MAX_HELD_PIXELS:
         raise InputError(f"{call.SOURCE}: {frames} frames are over the limit of {MAX_HELD_PIXELS:,} pixels at once.")
     bits = 32 if request.noise_source == "numpy" else 64
-    if (request.seed or 0) + episode.past.chunks + move.chunks > 2**bits:
+    if request.action_chunk_size and (request.seed or 0) + episode.past.chunks + move.chunks > 2**bits:
         raise InputError(f"{call.SOURCE}: seed is {request.seed}, which takes this chunk's past 2**{bits}. Lower it.")
     return move
 

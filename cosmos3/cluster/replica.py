@@ -202,7 +202,7 @@ class Replica:
         facts = {"replica": self.index} | ({"weight_version": self.version} if self.version else {})
         outputs = list(ended.outputs)
         for index, out in enumerate(outputs):
-            if isinstance(out, Media | Stepped):
+            if isinstance(out, Media | Stepped) and out.record:
                 outputs[index] = replace(out, record=out.record | {"run": out.record["run"] | facts})
         return replace(ended, outputs=outputs)
 

@@ -1,9 +1,11 @@
 """Device memory, promised to each request before it starts, so that none runs out."""
 
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from cosmos3.errors import GenerationError
 from cosmos3.model.block import Tower
 from cosmos3.pipelines.footprint import OVERHEAD, block_bytes
 from cosmos3.pipelines.memory import HEADROOM
@@ -16,12 +18,13 @@ WORKING_SHARE = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """A request's worst case, in bytes. All but `own` are weights, which requests share."""
+    """A request's worst case, in bytes. The towers and `language` are weights, which requests share."""
 
     own: int
     reasoner: int = 0
     generator: int = 0
     language: int = 0
+    held: int = 0  # The part of `own` that a rollout's history holds already.
 
     @property
     def alone(self) -> int:
@@ -43,10 +46,15 @@ class MemoryBudget(Generic[Language]):
         self.model, self.language, kind = model, language, model.device.type
         self.room = int((model.placement.budget() or 0) * HEADROOM[kind]) - OVERHEAD[kind]
         self._claims: set[Claim] = set()
+        self._held: dict[int, int] = {}  # The bytes of each part of the rollouts' histories, by its `id`.
 
     @property
     def reserved(self) -> int:
-        return _total(self._claims.copy())
+        return self._with_held(self._claims.copy())
+
+    @property
+    def held(self) -> int:
+        return sum(self._held.copy().values())
 
     @property
     def reasoner_stays(self) -> bool:
@@ -65,13 +73,30 @@ class MemoryBudget(Generic[Language]):
         return Claim(own + more, reasoner, self._weights("generator", plan.blocks_denoising))
 
     def fits(self, claim: Claim) -> bool:
-        """Alone it always does: a request that would not was refused when it came."""
-        return not self._claims or _total([*self._claims, claim]) <= self.room
+        """Alone it always does: a request that would not was refused when it came.
+
+        Requests end by themselves, but rollouts need not. So one that only they keep out fails instead of waiting.
+        """
+        if (need := self._with_held([*self._claims, claim])) <= self.room:
+            return True
+        if not self._claims and self.held > claim.held:
+            raise GenerationError(
+                f"Open rollouts hold {self.held / 1e6:,.1f} MB, which leaves {(need - self.room) / 1e6:,.1f} MB too "
+                "little for this request. Close some of them, or set a smaller window_frames."
+            )
+        return not self._claims
+
+    def hold(self, parts: Iterable[tuple[object, int]]) -> None:
+        """Count each part's bytes, once, until nothing refers to it."""
+        for part, size in parts:
+            if id(part) not in self._held:
+                self._held[id(part)] = size
+                weakref.finalize(part, self._held.pop, id(part), None)
 
     def take(self, claim: Claim) -> None:
         self._claims.add(claim)
         everything = Claim(0, self._weights("reasoner"), self._weights("generator"), self.language.nbytes)
-        if _total([*self._claims, everything]) > self.room:  # Weights that earlier requests left must make way.
+        if self._with_held([*self._claims, everything]) > self.room:  # Earlier requests' weights must make way.
             if not any(claim.generator for claim in self._claims):
                 self.model.residency.evict("generator")
             if not any(claim.language for claim in self._claims):
@@ -79,6 +104,9 @@ class MemoryBudget(Generic[Language]):
 
     def release(self, claim: Claim) -> None:
         self._claims.discard(claim)
+
+    def _with_held(self, claims: Collection[Claim]) -> int:
+        return _total(claims) + max(self.held - sum(claim.held for claim in claims), 0)
 
     def _weights(self, tower: Tower, blocks: int | None = None) -> int:
         formats = self.model.weights.formats[tower][: self.model.blocks[tower].count][:blocks]

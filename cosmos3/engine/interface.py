@@ -104,7 +104,7 @@ class Stepped:
 
     frames: np.ndarray  # uint8 [time, height, width, 3]
     past: Past
-    record: dict[str, Any]
+    record: dict[str, Any]  # Empty for a trial.
 
 
 @dataclass(frozen=True)

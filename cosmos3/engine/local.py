@@ -91,6 +91,7 @@ class LocalEngine:
             "steps_total": scheduler.steps,
             "request_steps_total": scheduler.task_steps,
             "memory_reserved_bytes": self.budget.reserved,
+            "memory_rollouts_bytes": self.budget.held,
             "cache_blocks": pool.count,
             "cache_blocks_held": pool.count - pool.available,
             "cache_blocks_idle": pool.idle,

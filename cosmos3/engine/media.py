@@ -31,10 +31,16 @@ class Delivery(Protocol):
 
 
 class DenoisingTask(Task):
-    """`job.n` samples of one request, which take `total` steps."""
+    """`job.n` samples of one request, which take `total` steps. Each holds `added` bytes that no plan counts."""
 
     def __init__(
-        self, id: str, job: MediaJob | StepJob, total: int, budget: MemoryBudget, emit: Callable[[Event], None]
+        self,
+        id: str,
+        job: MediaJob | StepJob,
+        total: int,
+        budget: MemoryBudget,
+        emit: Callable[[Event], None],
+        added: int = 0,
     ) -> None:
         super().__init__(id, job.timeout, emit)
         self.total, self.budget = total, budget
@@ -45,7 +51,7 @@ class DenoisingTask(Task):
         # Samples are decoded in turn, and no more of them share a pass than fill one chunk.
         sharing = min(job.n, max(plan.chunk_rows // need.tokens, 1))
         latents = SOLVER_COPIES * 4 * self.model.config.latent_channel * math.prod(need.latent_grid)
-        more = (job.n - 1) * latents + (sharing - 1) * need.denoising(plan.chunk_rows)
+        more = (job.n - 1) * (latents + added) + (sharing - 1) * need.denoising(plan.chunk_rows)
         if more and plan.peak_bytes + more > (self.model.placement.budget() or 0):
             asked = f"n is {job.n}" if isinstance(job, MediaJob) else f"There are {job.n} plans"
             raise InputError(f"{asked}, and that many at once can never fit the memory. Ask for fewer.")
