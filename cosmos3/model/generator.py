@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from cosmos3.model.attention.branch import Context, attend_branch
+from cosmos3.model.attention.past import BlockHistory
 from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
-from cosmos3.model.history import BlockHistory, History, PastFrame
+from cosmos3.model.history import History, PastFrame
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
@@ -65,7 +66,8 @@ class Branch:
         prompts = list(zip(self.prompt.keys, self.prompt.values, strict=True))
         if self.history is None:
             return [Context(*prompt, *own) for prompt in prompts]
-        past = len(prompts), self.history.frames, self.streams[0].is_null * self.streams[0].length, self.written
+        first, is_full = self.streams[0], self.history.is_full_at(self.streams[-1].first_step)
+        past = len(prompts), self.history.frames, is_full, first.is_null * first.length, self.written
         return [Context(*prompt, *own, BlockHistory(block, *past)) for block, prompt in enumerate(prompts)]
 
 
