@@ -21,7 +21,7 @@ from cosmos3.parallel.workers import lead_or_follow
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.solver import build_scheduler
 from cosmos3.quant.tuned import read_policy
-from cosmos3.request.resolve import resolve
+from cosmos3.request.resolve import resolve_defaults
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.runtime.codecs import SoundCodec
 from cosmos3.runtime.model import Model
@@ -71,7 +71,7 @@ class Cosmos3Pipeline(DiffusersSurface):
         standing = _policy_source(additional_config, "from_pretrained")
         hub = {"token": token, "local_files_only": local_files_only, "cache_dir": cache_dir}
         loader = Loader.open(path_or_hub_name, revision, placement, enable_safety_checker, None, safety_checker, **hub)
-        resolve(standing, "python", loader.checkpoint.profile)  # Refuses a policy that does not suit it.
+        resolve_defaults(standing, "python", loader.checkpoint.profile)  # Refuses a policy that does not suit it.
         guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
         return cls(Model(loader.checkpoint, placement), standing, guardrail)
 

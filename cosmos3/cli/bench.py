@@ -73,7 +73,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(figures) if args.json else _describe(figures), flush=True)
 
     show(ours)
-    if dense is None:
+    if checkpoint.profile.causal:
+        warn("diffusers is left out, as it does not run causal checkpoints.")
+    elif dense is None:
         warn("diffusers is left out, as it needs dense weights. Name them with --reference.")
     else:
         path = str(dense.root) if dense.hub_options is None else dense.name

@@ -28,6 +28,9 @@ def run(args: argparse.Namespace) -> int:
         samples = load_samples(args.input, faults) if args.input else [Sample(ConfigSource("the defaults"), "default")]
         checkpoint = open_checkpoint(locate(args.model, args.revision))
         resolver, name = Resolver(overrides, checkpoint.profile), checkpoint.source.name
+        if not args.input and checkpoint.profile.lacks_control(overrides.config, overrides.flags):
+            _print(name, {"request": "none, as it only follows a control video; give a sample with -i for a plan"})
+            samples = []
         runs = faults.flat(samples, lambda sample: [(sample, request) for request in resolver(sample)])
         faults.each(runs, lambda run: _print(f"{name}, {run[1].name}", describe_run(checkpoint, placement, run[1])))
         if args.dry_run or not placement.is_present or (args.model is None and not args.input):
@@ -41,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
 
     model = Model(checkpoint, placement)
     checks = [compare_with_diffusers(model)]
-    _print("One A16 step against diffusers", {checks[0].name: str(checks[0])})
+    unchecked = {"not compared": "history, which diffusers lacks"} if checkpoint.profile.causal else {}
+    _print("One A16 step against diffusers", {checks[0].name: str(checks[0])} | unchecked)
     for thresholds in all_thresholds:
         checks += (scores := thresholds.score(model))
         _print(f"Thresholds of {thresholds.request.name}", {check.name: str(check) for check in scores} or {"none": ""})

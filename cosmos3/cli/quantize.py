@@ -73,6 +73,10 @@ def run(args: argparse.Namespace) -> int:
         Sample(parse_source({"prompt": prompt}, "the built-in prompts"), f"prompt_{index}")
         for index, prompt in enumerate(BUILT_IN_PROMPTS)
     ]
+    if not args.input and checkpoint.profile.lacks_control(overrides.config, overrides.flags):
+        if LINEARS[fmt].is_calibrated:
+            raise InputError(f"{args.source} only follows a control video. Give -i samples with one, to calibrate on.")
+        samples = []
     # Calibration runs the dense weights in every step, whatever the samples or the new checkpoint say.
     exact = {"policy": ALL_NATIVE, **NO_SPEEDUPS}
     dense = replace(overrides.flags, fields=overrides.flags.fields | exact)

@@ -92,13 +92,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
-    from cosmos3.request.resolve import resolve
+    from cosmos3.request.resolve import resolve_defaults
     from cosmos3.request.sources import stack
     from cosmos3.serve.settings import Settings
 
     overrides = options.overrides(args)
     defaults = stack([overrides.config, overrides.flags], "the server's defaults")
-    resolve(defaults, "http", checkpoint.profile)  # A default that cannot work would fail every request.
+    resolve_defaults(defaults, "http", checkpoint.profile)  # A default that cannot work would fail every request.
     for folder in filter(None, (args.lora_dir, *args.allowed_local_media_path)):
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder.")

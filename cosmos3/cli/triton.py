@@ -25,13 +25,13 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.integrations.triton.repository import Options, write_model
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.hints import Hint
-    from cosmos3.request.resolve import resolve
+    from cosmos3.request.resolve import resolve_defaults
     from cosmos3.request.sources import stack
 
     options.placement(args)  # Checked now, but chosen on the machine that serves.
     overrides, loras = options.overrides(args), _loras(args.lora)
     checkpoint = open_checkpoint(source := locate(args.model, args.revision))
-    resolve(layer := stack([overrides.config, overrides.flags], "the defaults"), "http", checkpoint.profile)
+    resolve_defaults(layer := stack([overrides.config, overrides.flags], "the defaults"), "http", checkpoint.profile)
     for path in loras.values():
         read_adapters(str(path), checkpoint.model)
     defaults = {k: v.model_dump(exclude_unset=True) if isinstance(v, Hint) else v for k, v in layer.fields.items()}

@@ -9,7 +9,7 @@ from cosmos3.api.engine import start_engine
 from cosmos3.api.loader import Loader
 from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Media
-from cosmos3.request.resolve import resolve
+from cosmos3.request.resolve import resolve_defaults
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.media import temporary_uploads
 from cosmos3.serve.rendering import receive
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def start_service(loader: Loader, settings: Settings) -> Service:
-    resolve(settings.defaults, "http", loader.checkpoint.profile)  # A bad default would fail every request.
+    resolve_defaults(settings.defaults, "http", loader.checkpoint.profile)  # A bad default would fail every request.
     return Service(Client(start_engine(loader)), loader.checkpoint, replace(settings, uploads_only=True))
 
 

@@ -18,7 +18,15 @@ from cosmos3.request.rules.scene import resolve_scene, resolve_sound
 from cosmos3.request.rules.stochastic import resolve_stochastic
 from cosmos3.request.rules.transfer import refuse_transfer_fields, resolve_transfer
 from cosmos3.request.schema import ACTION_MODES, NO_SPEEDUPS, SKIP_FIELDS, Request, Shorthand
-from cosmos3.request.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, ConfigSource, kind_by_name, media_kind, stack
+from cosmos3.request.sources import (
+    IMAGE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    ConfigSource,
+    kind_by_name,
+    media_kind,
+    parse_source,
+    stack,
+)
 
 # The kinds of `vision_path` that each mode starts from.
 STARTS_FROM: dict[str, tuple[str | None, ...]] = {
@@ -75,6 +83,13 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     if config.fields["noise_source"] == "numpy" and config.fields.get("seed", 0) >= 2**32:
         raise config.error("seed", "must be below 2**32 with noise_source numpy. Choose a smaller one.")
     return Request(**{name: value for name, value in config.fields.items() if name not in Shorthand.model_fields})
+
+
+def resolve_defaults(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile) -> Request:
+    """For settings that stand behind many requests, each of which will bring its own control if it needs one."""
+    if model.causal and model.lacks_control(given):
+        given = stack([parse_source({model.causal.hints[0]: {}}, given.source), given], given.source)
+    return resolve(given, entry_point, model)
 
 
 def _input_kind(given: ConfigSource) -> str | None:

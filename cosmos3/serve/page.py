@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 
 from cosmos3.checkpoint.source import BUILT_IN_FOLDER
 from cosmos3.errors import collect_warnings
-from cosmos3.request.resolve import resolve
+from cosmos3.request.resolve import resolve_defaults
 from cosmos3.request.schema import Request
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.service import Service
@@ -54,5 +54,5 @@ def settings_of(request: Request) -> dict[str, Any]:
 def about_model(service: Service) -> dict[str, Any]:
     """Whether it is tiny-world, under any name, and the settings of a video that is given none."""
     with collect_warnings([]):  # The server gave them when it started.
-        request = resolve(service.settings.defaults, "http", service.checkpoint.profile)
+        request = resolve_defaults(service.settings.defaults, "http", service.checkpoint.profile)
     return {"built_in": service.checkpoint.source.root.parent == BUILT_IN_FOLDER, **settings_of(request)}

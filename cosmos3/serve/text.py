@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from cosmos3.engine.interface import TextJob
 from cosmos3.errors import InputError, collect_warnings
-from cosmos3.request.resolve import resolve
+from cosmos3.request.resolve import resolve_defaults
 from cosmos3.request.sampling import Sampling, parse_sampling
 from cosmos3.request.sources import parse_source, stack
 from cosmos3.serve import neutral
@@ -122,6 +122,6 @@ def _reasoner(service: Service, body: TextBody) -> str | None:
     """Of a policy, text needs only the reasoner's precision."""
     given = parse_source({"additional_config": body.extra_params}, SOURCE)
     if "policy" in given.fields:
-        resolve(given, "http", service.checkpoint.profile)  # Refuses a policy on dense weights.
+        resolve_defaults(given, "http", service.checkpoint.profile)  # Refuses a policy on dense weights.
     policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")
     return policy and policy.reasoner

@@ -98,7 +98,8 @@ def _resolve_control(pending: PendingRequest, has_input: bool, where: str) -> No
     ):
         _fix(pending, name, value, where)
     if has_input and all(fields[name].control_path for name in HINTS if name in fields) and not fields["show_input"]:
-        pending.drop(["vision_path"], f"{where}: it reads only the control video")
+        warn(f"{pending.given.source}: the input video has no effect {where}: it reads only the control.")
+        fields.pop("vision_path", None)
         has_input = False
     resolve_transfer(pending, has_input, shape_from_control="aspect_ratio" not in given)
     fields.pop(CHUNK, None)

@@ -8,6 +8,7 @@ from cosmos3.errors import InputError, warn
 from cosmos3.quant.tuned import Policy
 from cosmos3.request.causal import CausalProfile
 from cosmos3.request.defaults import EntryPoint
+from cosmos3.request.hints import HINTS
 from cosmos3.request.sources import FIELDS, ConfigSource
 from cosmos3.request.trained import TrainedSize
 
@@ -35,6 +36,11 @@ class ModelProfile:
     policy: Policy | None = None  # None: the weights are dense.
     pinnable: frozenset[str] = frozenset()
     causal: CausalProfile | None = None
+
+    def lacks_control(self, *configs: ConfigSource) -> bool:
+        """Whether it only follows a control video, and none of these has a hint."""
+        has_hint = any(name in config.fields for config in configs for name in HINTS)
+        return self.causal is not None and bool(self.causal.hints) and not has_hint
 
 
 @dataclass(frozen=True)

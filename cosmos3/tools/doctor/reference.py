@@ -9,7 +9,9 @@ from accelerate.hooks import attach_align_device_hook
 from diffusers import Cosmos3OmniPipeline, Cosmos3OmniTransformer
 from torch import Tensor
 
+from cosmos3.checkpoint.manifest import MANIFEST
 from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.supported import CAUSAL
 from cosmos3.pipelines.solver import build_scheduler, settings_of
 from cosmos3.request.documents import read_mapping
 from cosmos3.runtime.model import Model
@@ -46,7 +48,8 @@ class Dequantized(Mapping[str, Tensor]):
 def diffusers_pipeline(model: Model, dtype: torch.dtype) -> Any:
     """It borrows the tokenizer and the VAE of `model`, which are diffusers' own choice of classes."""
     config = settings_of(read_mapping(model.weights.shards.folder / "config.json"))
-    config.pop("quantization_config", None)
+    for ours in ("quantization_config", MANIFEST, *CAUSAL):  # diffusers runs a causal model's weights as Nano's.
+        config.pop(ours, None)
     with init_empty_weights(include_buffers=False):
         transformer = Cosmos3OmniTransformer.from_config(config)
     for name, parameter in transformer.named_parameters():
