@@ -1,5 +1,7 @@
 """From vLLM-Omni's and OpenAI's field names to ours. The result is plain JSON, so a job can be stored and run again."""
 
+import base64
+import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -82,6 +84,7 @@ def translate(sent: Mapping[str, Any], uploads: Uploads) -> dict[str, Any]:
     for name in fields.keys() & WITHOUT_EFFECT.keys():
         fields.pop(name)
         warn(f"{name} has no effect: {WITHOUT_EFFECT[name]}.")
+    _take_action_file(fields)
     files = {name: fields.pop(name) for name in FILE_FIELDS if name in fields}
     for name in fields:
         if name in REFUSED or name.endswith(("_path", "_file")):
@@ -99,6 +102,17 @@ def _take_object(sent: dict[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(value := sent.pop(key, {}), dict):
         raise bad(key, "must be a JSON object.")
     return value
+
+
+def _take_action_file(fields: dict[str, Any]) -> None:
+    """SGLang takes an action file's object in place of the rows, and its `domain_names` beside them."""
+    names = {"domain_names": fields.pop("domain_names")} if "domain_names" in fields else {}
+    if not (names or isinstance(fields.get("actions"), dict)):
+        return
+    if "actions" not in fields or "action_path" in fields:
+        raise bad("domain_names" if names else "action", "needs the rows in action, and no action_path beside them.")
+    stored = given if isinstance(given := fields.pop("actions"), dict) else {"action": given}
+    fields["action_path"] = "data:;base64," + base64.b64encode(json.dumps(stored | names).encode()).decode()
 
 
 def _take_reference(fields: dict[str, Any], uploads: Uploads) -> None:
