@@ -90,6 +90,8 @@ def step(model: Model, states: Sequence[State]) -> None:
     """Advance each state by one step. Those with the same plan and adapter share their passes over the weights."""
     compatible: dict[tuple[StepPlan, Lora | None], list[State]] = {}
     for state in states:
+        if state.done:  # A causal clip of only its given frame has no step.
+            continue
         if state.is_chunk_done:
             _begin_next_chunk(model, state)
         if state.error is not None:

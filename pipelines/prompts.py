@@ -53,7 +53,8 @@ def transfer_texts(request: Request) -> Texts:
     """They describe one chunk, and serve for all. A causal model's describe the whole clip."""
     num_frames = request.chunk_frames if request.latent_chunk_size is None else request.num_frames
     fps = max(round(request.fps), 1)
-    texts = scene_texts(request.model_copy(update={"num_frames": num_frames, "fps": fps}))
+    shape = {} if request.latent_chunk_size is None else {"aspect_ratio": _exact_aspect_ratio(request.size)}
+    texts = scene_texts(request.model_copy(update={"num_frames": num_frames, "fps": fps, **shape}))
     if not request.emphasize_control_in_prompt:
         return texts
     return texts._replace(positive=texts.positive.rstrip() + EMPHASIS.format(hints=", ".join(request.hints)))
@@ -80,10 +81,8 @@ def causal_texts(request: Request, canvas: tuple[int, int]) -> Texts:
     if (caption := json_object(task)) is None:
         actions = [{"description": task if task[-1] in ".!?" else f"{task}."}]
         caption = {"cinematography": {"framing": FRAMING[request.view_point or "ego_view"]}, "actions": actions}
-    (height, width), unit = canvas, math.gcd(*canvas)
-    is_trained = any(canvas in sizes.values() for sizes in SIZES.values())
-    caption.setdefault("resolution", {"H": height, "W": width})
-    caption.setdefault("aspect_ratio", _aspect_ratio(canvas) if is_trained else f"{width // unit},{height // unit}")
+    caption.setdefault("resolution", {"H": canvas[0], "W": canvas[1]})
+    caption.setdefault("aspect_ratio", _exact_aspect_ratio(canvas))
     return Texts(json.dumps(caption), "", None)
 
 
@@ -109,6 +108,13 @@ def _json_caption(request: Request, framing: str, canvas: tuple[int, int]) -> st
 
 def _aspect_ratio(canvas: tuple[int, int]) -> str:
     return "2,3" if canvas == PORTRAIT_CANVAS else nearest_aspect_ratio(*canvas)
+
+
+def _exact_aspect_ratio(canvas: tuple[int, int]) -> str:
+    """A trained canvas keeps its name, though 832x480 is not quite 16:9."""
+    (height, width), unit = canvas, math.gcd(*canvas)
+    is_trained = any(canvas in sizes.values() for sizes in SIZES.values())
+    return _aspect_ratio(canvas) if is_trained else f"{width // unit},{height // unit}"
 
 
 def _medium(request: Request) -> str:
