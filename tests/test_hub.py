@@ -100,6 +100,16 @@ def test_only_what_a_run_needs_is_downloaded(hub):
     assert offline("a cube", **SMALL).precision_trace[3] == "W8A8"
 
 
+def test_a_causal_checkpoint_brings_the_training_config_that_holds_its_window(hub, checkpoints):
+    root = checkpoints() / "bimanual"
+    hub.files = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+    for is_offline in (False, True):
+        pipe = Cosmos3Pipeline.from_pretrained(REPO, local_files_only=is_offline, enable_safety_checker=False)
+        record = pipe("a cube", num_frames=1, height=32, width=32).record
+        assert (record["window_frames"], record["sink_frames"]) == (5, 2)
+        hub.files.clear()
+
+
 def test_a_dry_run_downloads_no_weights(hub, cli):
     (plan,) = cli("generate", "--model", REPO, "--prompt", "a cube", "--dry-run").lines
     assert plan["negative_prompt"] == '{"style": "blurry"}'
