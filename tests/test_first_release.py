@@ -28,7 +28,7 @@ def trace(record):
 def test_a_mixed_batch_is_skipped_and_resumed(generate):
     old, batch = shutil.copytree("mixed", Path("old")), ("-i", "mixed.jsonl", "-o", "mixed")
     done = generate(*batch)
-    assert (done.code, done.out) == (0, "") and done.err.startswith("made 0, skipped 3, failed 0 in ")
+    assert (done.code, done.out) == (0, "") and "\nmade 0, skipped 3, failed 0 in " in done.err
     assert Path("mixed/metadata.jsonl").read_text().count("\n") == 3
     assert generate(*batch, "--set=max_new_tokens=3").err.count("another max_new_tokens") == 2
     Path("mixed/sampled/reasoner_text.txt").unlink()
