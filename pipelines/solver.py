@@ -33,7 +33,8 @@ def build_scheduler(config: dict[str, Any]) -> Any:
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if not key.startswith("_")}
+    """Without a distilled checkpoint's sigmas, which are in its profile, and which diffusers would warn of."""
+    return {key: value for key, value in config.items() if key[:1] != "_" and key != "fixed_step_sampler_config"}
 
 
 class Solver:

@@ -48,12 +48,17 @@ def overlap(mask: Tensor, shape: str) -> float:
     return float((mask & drawn).sum() / (mask | drawn).sum())
 
 
-def read_clip(video: Tensor) -> Label | None:  # [frames, 3, SIZE, SIZE] in [0, 1]
-    """What the clip shows, or None unless every frame holds about one shape's worth of pixels."""
+def read_look(video: Tensor) -> tuple[str, str] | None:  # [frames, 3, SIZE, SIZE] in [0, 1]
+    """The colour and shape, or None unless every frame holds about one shape's worth of pixels."""
     mask = foreground(video)
     areas = mask.sum((1, 2))
     if areas.min() < MIN_AREA or areas.max() > MAX_AREA:
         return None
     paint = 255 * video.movedim(1, -1)[mask].median(0).values
     colour = min(COLOURS, key=lambda name: float((paint - torch.tensor(COLOURS[name])).norm()))
-    return Label(colour, max(SHAPES, key=lambda shape: overlap(mask, shape)), read_motion(centroids(mask)))
+    return colour, max(SHAPES, key=lambda shape: overlap(mask, shape))
+
+
+def read_clip(video: Tensor) -> Label | None:
+    look = read_look(video)
+    return None if look is None else Label(*look, read_motion(track(video)))

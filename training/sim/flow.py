@@ -18,7 +18,8 @@ from training.sim.episodes import IDLE_EVERY, LOOKS, Episodes
 from training.sim.model import ACTIONS, SIGMAS, Frames, Prompt, predict, read_prompt
 
 CLIPS, RUN = 7, 4  # A step learns from runs of this many consecutive latent frames.
-STARTS = 6
+STARTS = 6  # And from this many first frames.
+CAPTIONS = 800
 OTHER_FPS = 24
 LATEST = 100_000  # The highest frame number trained on: nine hours of play.
 FRAMING = "This video is captured from a first-person perspective looking at the scene."
@@ -43,10 +44,9 @@ def random_text(rng: random.Random) -> tuple[str, int]:
     return text, LOOKS.index(look)
 
 
-def random_caption(model: Cosmos3OmniTransformer, tokenizer: PreTrainedTokenizerBase, rng: random.Random) -> Caption:
-    text, look = random_text(rng)
-    if text and rng.random() < 0.9:
-        side = rng.choice((SIZE, SIZE, SIZE, 256, 640))
+def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, side: int | None) -> list[int]:
+    """Inside the JSON caption of a square picture, or with no `side`, as it is."""
+    if side:
         caption = {
             "cinematography": {"framing": FRAMING},
             "actions": [{"description": text.removesuffix(".") + "."}],
@@ -57,7 +57,13 @@ def random_caption(model: Cosmos3OmniTransformer, tokenizer: PreTrainedTokenizer
     chat = tokenizer.apply_chat_template(
         [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
     )
-    return Caption(read_prompt(model, tokenizer.encode(f"{chat}{tokenizer.eos_token}<|vision_start|>")), look)
+    return tokenizer.encode(f"{chat}{tokenizer.eos_token}<|vision_start|>")
+
+
+def random_caption(model: Cosmos3OmniTransformer, tokenizer: PreTrainedTokenizerBase, rng: random.Random) -> Caption:
+    text, look = random_text(rng)
+    side = rng.choice((SIZE, SIZE, SIZE, 256, 640)) if text and rng.random() < 0.9 else None
+    return Caption(read_prompt(model, tokenize(tokenizer, text, side)), look)
 
 
 def noised(clean: Tensor, sigmas: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,7 +140,7 @@ def train_generator(
 ) -> None:
     """The reasoner stays as it is, so each prompt is read once."""
     rng = random.Random(plan.seed)
-    captions = [random_caption(model, tokenizer, rng) for _ in range(800)]
+    captions = [random_caption(model, tokenizer, rng) for _ in range(CAPTIONS)]
     generator = ("add_", "to_add_out", "moe_gen")
     matrices = [w for name, w in model.layers.named_parameters() if w.ndim == 2 and any(p in name for p in generator)]
     fit(model, matrices, partial(step_loss, model, data, captions), plan, file)
