@@ -33,7 +33,7 @@ SHORT_FLAGS = {"num_inference_steps": ["--steps"], "guidance_scale": ["--guidanc
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a folder, a Hub name or tiny-world (default: tiny-world in FP8)")
+    parser.add_argument("--model", help="a folder, a Hub name, tiny-world or tiny-sim (default: tiny-world in FP8)")
     parser.add_argument("--revision", help="a Hub branch, tag or commit, such as fp8")
 
 

@@ -9,7 +9,9 @@ from cosmos3.errors import InputError, suggest, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a dense checkpoint: a folder, a Hub name or tiny-world")
+    parser.add_argument(
+        "source", metavar="SRC", help="a dense checkpoint: a folder, a Hub name, tiny-world or tiny-sim"
+    )
     parser.add_argument("destination", metavar="DST", type=Path, help="a folder that does not exist yet")
     parser.add_argument("--format", required=True, type=str.lower, help="fp8, nvfp4 or int8")
     parser.add_argument("--gptq", action="store_true", help="choose codes and scales to suit the samples and the text")

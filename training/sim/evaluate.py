@@ -1,17 +1,18 @@
-"""Measure tiny-sim through the engine: does it follow actions, keep its look, and stay as fast in a long episode?"""
+"""Measure tiny-sim through the engine: does it follow actions, keep its look, and cost the same in a long episode?"""
 
 import argparse
 import random
-import statistics
-import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.stepping import memory, on_forks, seconds
 from cosmos3 import Cosmos3Pipeline
+from cosmos3.api.session import Session, step_together
 from training import scenes
 from training.checker import read_look, track
 from training.evaluate import to_image
@@ -40,7 +41,7 @@ def as_video(frames: np.ndarray) -> Tensor:
     return torch.from_numpy(frames).movedim(-1, 1) / 255
 
 
-def begin(pipe: Cosmos3Pipeline, look: tuple[str, str], start: Tensor, seed: int) -> Any:
+def begin(pipe: Cosmos3Pipeline, look: tuple[str, str], start: Tensor, seed: int) -> Session:
     return pipe.rollout(
         "Push the shape.", image=to_image(scenes.render(scenes.Scene(*look, start[None]))[0]), seed=seed
     )
@@ -53,17 +54,19 @@ def distances(video: Tensor, look: tuple[str, str], path: Tensor) -> Tensor:
 
 def check_actions(pipe: Cosmos3Pipeline, count: int) -> None:
     for name, steer in STEERING.items():
-        rng, errors, still, kept = random.Random(f"evaluation: {name}"), [], [], 0
-        for seed in range(count):
-            look, start = rng.choice(LOOKS), random_start(rng)
-            actions = steer(start, rng)
-            path, video = scenes.push(start, actions)[1:], as_video(begin(pipe, look, start, seed).step(actions))
-            errors.append(float(distances(video, look, path).mean()))
-            still.append(float((path - start).norm(dim=1).mean()))
-            kept += read_look(video[-ACTIONS:]) == look
+        rng = random.Random(f"evaluation: {name}")
+        looks, starts = [rng.choice(LOOKS) for _ in range(count)], [random_start(rng) for _ in range(count)]
+        actions = [steer(start, rng) for start in starts]
+        worlds = [begin(pipe, look, start, seed) for seed, (look, start) in enumerate(zip(looks, starts, strict=True))]
+        videos = [as_video(frames) for frames in step_together(worlds, actions)]
+        paths = torch.stack([scenes.push(start, rows) for start, rows in zip(starts, actions, strict=True)])
+        errors = torch.stack([distances(*scene) for scene in zip(videos, looks, paths[:, 1:], strict=True)])
+        still = (paths[:, 1:] - paths[:, :1]).norm(dim=2).mean()
+        kept = sum(read_look(video[-ACTIONS:]) == look for video, look in zip(videos, looks, strict=True))
         print(
-            f"{name}: {np.mean(errors):.1f} px from the simulator over {SCORED} actions (worst of {count} scenes "
-            f"{np.max(errors):.1f}; if nothing moved {np.mean(still):.1f}). Colour and shape kept in {kept}."
+            f"{name}: {errors.mean():.1f} px from the simulator over {SCORED} actions (worst of {count} scenes "
+            f"{errors.mean(1).max():.1f}; last frame {errors[:, -1].mean():.1f}; if nothing moved {still:.1f}). "
+            f"Colour and shape kept in {kept}."
         )
 
 
@@ -75,41 +78,39 @@ def check_prompts(pipe: Cosmos3Pipeline) -> None:
     print(f"With no image: colour and shape as the prompt says in {right} of {len(LOOKS)}.")
 
 
-def check_long(pipe: Cosmos3Pipeline, steps: int, seed: int) -> None:
-    """A step is one chunk. The two timings alternate, so that a busy machine slows both alike."""
-    rng = random.Random(f"evaluation: long {seed}")
+def check_long(pipe: Cosmos3Pipeline, steps: int) -> None:
+    """A step is one chunk."""
+    rng, early = random.Random("evaluation: long"), max(steps // 10, 1)
     look, start, actions = rng.choice(LOOKS), random_start(rng), random_actions(steps * ACTIONS, rng)
-    world, path = begin(pipe, look, start, seed), scenes.push(start, actions)[1:]
-    frames, forks = [], {}
+    world, path = begin(pipe, look, start, seed=0), scenes.push(start, actions)[1:]
+    latest: deque[np.ndarray] = deque(maxlen=SCORED // ACTIONS)
     for step, rows in enumerate(actions.split(ACTIONS), 1):
-        frames = [*frames[1 - SCORED // ACTIONS :], world.step(rows)]
-        if step in (steps // 10, steps):
-            video, forks[step] = as_video(np.concatenate(frames)), world.fork()
-            error = distances(video, look, path[: step * ACTIONS][-len(video) :]).mean()
-            print(f"Step {step}: {error:.1f} px off over the latest {len(video)} frames; {look} is {read_look(video)}.")
-    seconds: dict[int, list[float]] = {step: [] for step in forks}
-    for rows in actions.split(ACTIONS)[:30]:
-        for step, fork in forks.items():
-            started = time.perf_counter()
-            fork.step(rows)
-            seconds[step].append(time.perf_counter() - started)
-    for step, times in seconds.items():
-        print(f"From step {step}: {ACTIONS / statistics.median(times):.0f} frames a second.")
+        latest.append(world.step(rows).copy())  # A view would keep a tensor alive, which `memory` would count.
+        if step in (early, steps):
+            frames = np.concatenate(latest)
+            error = float(distances(as_video(frames), look, path[: step * ACTIONS][-len(frames) :]).mean())
+            kept = "kept" if read_look(as_video(frames)) == look else "lost"
+            print(f"Step {step}: {error:.1f} px over the latest {len(frames)} frames; look {kept}; {memory()}.")
+    young = begin(pipe, look, start, seed=0)
+    young.step(actions[: early * ACTIONS])
+    timed = (partial(on_forks, each, actions[None, :ACTIONS].numpy()) for each in (young, world))
+    for step, spent in zip((early, steps), seconds(*timed, repeats=50), strict=True):
+        print(f"After step {step}: {spent * 1e3:.0f} ms a step, or {ACTIONS / spent:.0f} frames a second.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m training.sim.evaluate", description=__doc__)
     parser.add_argument("--model", default="tiny-sim")
     parser.add_argument("--scenes", type=int, default=20, help="for each way of steering")
-    parser.add_argument("--long", type=int, default=3, help="how many episodes of 1,000 steps")
+    parser.add_argument("--long", type=int, default=1000, help="steps of the long episode; 0 leaves it out")
     args = parser.parse_args()
     pipe = Cosmos3Pipeline.from_pretrained(args.model, enable_safety_checker=False)
     pipe.set_progress_bar_config(disable=True)
     if args.scenes:
         check_actions(pipe, args.scenes)
         check_prompts(pipe)
-    for seed in range(args.long):
-        check_long(pipe, 1000, seed)
+    if args.long:
+        check_long(pipe, args.long)
 
 
 if __name__ == "__main__":
