@@ -68,6 +68,10 @@ def _control_token(stored: Record, planned: Record, request: Request) -> str | N
     return found and f"it reads {found[0]} in a prompt as a control token, not as text"
 
 
+def _causal_as_ordinary(stored: Record, planned: Record, request: Request) -> str | None:
+    return None if request.latent_chunk_size is None else "it runs a causal checkpoint as an ordinary one"
+
+
 BY_KIND = ("mode", "condition_frame_indexes_vision", "num_frames", "max_frames", "num_video_frames_per_chunk")
 CORRECTIONS = (
     Correction(2, _one_window, ("num_frames",)),
@@ -76,6 +80,7 @@ CORRECTIONS = (
     Correction(2, _misread),
     Correction(2, _control_token),
     Correction(2, _distilled_tier, ("height", "width", "aspect_ratio")),
+    Correction(2, _causal_as_ordinary, tuple(Request.model_fields)),  # It has other defaults throughout.
 )
 
 
