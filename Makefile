@@ -85,4 +85,4 @@ test-triton: build/triton/.installed
 	build/triton/bin/pytest --quiet tests/hosts/check_triton.py
 
 test-lerobot: build/lerobot/.installed
-	build/lerobot/bin/pytest --quiet -rP tests/hosts/check_lerobot.py
+	build/lerobot/bin/pytest --quiet -rP --show-capture=stdout tests/hosts/check_lerobot.py

@@ -120,6 +120,15 @@ def test_resampled_labels_get_the_rows_of_their_frames(generate, cli, robot):
     assert json.loads(Path("new/meta/info.json").read_text())["fps"] == 5
 
 
+def test_forward_dynamics_follows_all_of_an_episodes_rows(generate, cli, robot):
+    follow = ("--set=mode=forward_dynamics", "--set=domain_id=4", "--set=raw_action_dim=2", ROBOT[1], "--episodes=1")
+    assert generate(*follow).code == 0 and "made 0, skipped 1" in generate(*follow).err
+    assert cli("lerobot", "clips", "-o", "new").code == 0
+    assert np.allclose(rows_of("new")["action"], [[n / 10, -n / 10] for n in range(6, 15)])
+    assert rows_of("new")["observation.state"] == list(range(6, 15)) and len(frames_of("new")) == 9
+    assert generate(*follow, "--set=num_chunks=2", "--dry-run", output="two").lines[0]["num_frames"] == 9
+
+
 def test_a_restyled_episode_keeps_its_actions_and_its_task(generate, cli, robot):
     small = ("--height=32", "--width=32", "--set=control_guidance=1")
     assert generate("--set=edge=true", "--prompt=At night.", "--episodes=1", *small).code == 0

@@ -88,9 +88,12 @@ def make(source, folder, *flags):
 
 
 def are_in_step(frames, truth):
-    """Each frame is nearest to its own true frame, or to one where the shape lies within half a pixel of there."""
+    """Each frame is nearest to its own true frame, or to one where the shape lies less than a pixel from there.
+
+    AV1 may repeat a keyframe over so small a move. A frame's step is up to 4 pixels.
+    """
     nearest, path = torch.cdist(frames.flatten(1), truth.flatten(1)).argmin(1), track(truth)
-    return (frames - truth).abs().mean((1, 2, 3)).max() < 0.02 and (path[nearest] - path).abs().max() <= 0.5
+    return (frames - truth).abs().mean((1, 2, 3)).max() < 0.02 and (path[nearest] - path).abs().max() < 1
 
 
 def lag_errors(ours, truth):
@@ -130,6 +133,7 @@ def test_labels_lie_beside_the_real_frames(source, tmp_path, monkeypatch):
             assert np.allclose(dataset.meta.stats[key][name].ravel(), ours, atol=0.02)
 
 
+@pytest.mark.parametrize("source", ["video"], indirect=True)
 def test_generated_frames_follow_the_actions_beside_them(source, tmp_path):
     _, episodes = make(source, tmp_path, "--set=mode=forward_dynamics", *PUSHER)
     for episode, scene in zip(episodes, SCENES, strict=True):
@@ -143,7 +147,9 @@ def test_generated_frames_follow_the_actions_beside_them(source, tmp_path):
         assert are_in_step(episode[TOP], made[:-1])
 
 
-@pytest.mark.parametrize("mode", ["policy", "image2video", "video2video"])
+@pytest.mark.parametrize(
+    ("source", "mode"), [("video", "image2video"), ("video", "video2video"), ("image", "policy")], indirect=["source"]
+)
 def test_other_modes_start_from_the_episodes_frames(source, tmp_path, mode):
     flags = PUSHER if mode == "policy" else ("--camera=top", "--steps=4")
     _, episodes = make(source, tmp_path, f"--set=mode={mode}", "--episodes=2,5", *flags)

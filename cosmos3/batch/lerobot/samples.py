@@ -15,6 +15,7 @@ from cosmos3.request.hints import HINTS
 from cosmos3.request.reasoning import REASONER
 from cosmos3.request.schema import ACTION_MODES
 from cosmos3.request.sources import parse_source, stack
+from cosmos3.request.types import MAX_FRAMES
 
 STARTS_FROM_A_FRAME = ("image2video", "audio_image2video", "forward_dynamics", "policy")
 
@@ -51,6 +52,8 @@ def _shared_fields(dataset: Dataset, asked: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if (mode := asked.get("mode")) in STARTS_FROM_A_FRAME:  # The other modes play the video, and take its rate.
         fields["fps"] = dataset.info.fps
+    if mode == "forward_dynamics" and not asked.keys() & {"num_chunks", "num_frames"}:
+        fields["max_frames"] = MAX_FRAMES  # It follows all the rows.
     known = EMBODIMENTS.get(named_domain(asked) or "")
     in_joints = known is not None and known.joint_width is not None and asked.get("raw_action_dim") == known.joint_width
     is_normalised = known is not None and known.scaling == "quantile" and not in_joints
