@@ -1,17 +1,24 @@
 """From a table to a folder that the real `datasets` loads: bad rows, edited labels, the index, and kills."""
 
+import gc
 import itertools
 import json
+import multiprocessing
 import os
 import re
 import shutil
+import signal
+import socket
+from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
+import torch
 from helpers import MIXED, ROOT, decode
 from hypothesis import given
 from hypothesis import strategies as st
-from test_batch import QUICK, files, made
+from test_batch import PATIENCE, QUICK, files, made
 from test_guardrail import package  # noqa: F401
 
 from cosmos3 import Cosmos3Review
@@ -19,6 +26,7 @@ from cosmos3.api import engine
 from cosmos3.batch.decisions import DECISIONS
 from cosmos3.batch.index import CARD, INDEX, Index
 from cosmos3.batch.results import Result
+from cosmos3.cli import serve
 
 
 @pytest.fixture
@@ -265,3 +273,45 @@ def test_a_kill_at_any_write_loses_no_clip_and_no_decision(generate, monkeypatch
     write(control, {"name": "good", "extra": {"edited": 1}})
     watched(lambda folder: generate("-o", folder))
     assert len(list(Path("outputs/bad").glob("*.old-*"))) == 4 and all(map(int.__ge__, states, (9, 3, 12)))
+
+
+def forked(action):
+    gc.collect()  # In a child, freeing a filter graph of FFmpeg would wait for threads that the fork has lost.
+    process = multiprocessing.get_context("fork").Process(target=action, daemon=True)
+    process.start()
+    return process
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_real_kills_while_reviewing_and_replacing(generate, cli, monkeypatch):
+    def replace_until(fatal):
+        real = Path.replace
+
+        def replace(scratch, path):
+            if re.fullmatch(fatal, path.name):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(scratch, path)
+
+        Path.replace = replace
+        torch.set_num_threads(1)  # A forked process has lost the pool.
+        generate()
+
+    write({"name": "bad"}, {"name": "good"})
+    generate()
+    clips = {data for name, data in files().items() if name.endswith(".mp4")}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setattr(serve, "listen", lambda *_: listener)
+        server, url = forked(lambda: cli("review", "outputs")), f"http://127.0.0.1:{listener.getsockname()[1]}"
+    for clip, verdict in zip(Cosmos3Review("outputs").clips(), ("rejected", "accepted"), strict=True):
+        body = {"clips": [[clip.name, clip.sha256]], "verdict": verdict}
+        httpx.post(f"{url}/decisions", json=body, timeout=PATIENCE).raise_for_status()
+    server.kill()
+    server.join()
+    assert [clip.decision for clip in Cosmos3Review("outputs").clips()] == ["rejected", "accepted"]
+
+    assert made(generate("-o", shutil.copytree("outputs", "unbroken"))) == ["bad"]
+    # Each run starts from what the last one left, and dies just before this file would get its name.
+    for fatal in (r"sample_args\.old.*", r"vision\.old.*", "sample_args.json", "vision.mp4", "sample_outputs.json"):
+        (process := forked(partial(replace_until, fatal))).join(PATIENCE)
+        assert process.exitcode == -signal.SIGKILL and clips <= set(files().values())
+    assert made(generate()) == ["bad"] and (files(), rows()) == (files("unbroken"), rows("unbroken"))
