@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lerobot_files import FIRST, TOP, numbers_of, write_dataset
 
+from cosmos3 import Cosmos3Review
 from cosmos3.batch.decisions import Decision, Decisions
 from cosmos3.batch.lerobot import statistics, write
 from cosmos3.media import read
@@ -111,6 +112,16 @@ def test_episodes_resume_and_replay_as_any_sample(generate, robot):
     assert json.loads(Path("again.action.json").read_text()) == predicted("robot_000001")
     other = generate(*LABEL, "--episodes=1", "--video=robot#episode=2")
     assert other.code == 2 and "was made with another" in other.err
+
+
+def test_a_rejected_episode_stays_out_and_is_not_labelled_again(generate, robot):
+    generate(*LABEL, "--episodes=0")
+    generate(*LABEL, "--episodes=0", "--seed=1", output="other")
+    [clip], [twin] = (review := Cosmos3Review("clips")).clips(), Cosmos3Review("other").clips()
+    assert clip.sha256 == twin.sha256
+    review.decide([clip], "rejected")
+    done = generate(*LABEL, "--episodes=0")
+    assert "not made again" in done.err and "made 0, skipped 1" in done.err and review.clips()[0].is_rejected
 
 
 def test_resampled_labels_get_the_rows_of_their_frames(generate, cli, robot):

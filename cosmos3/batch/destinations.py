@@ -77,7 +77,7 @@ class Destination:
         stored = read_record(self.record)
         plan = replacements.current(asked, stored) if replacements else asked
         todo = Unfinished(plan, self, partial(self.unfinished, asked, overwrite, inputs, replacements))
-        if replacements and replacements.is_rejected(plan.request.name, stored):  # Whatever request made it.
+        if replacements and replacements.is_due(plan.request.name, stored):  # Whatever request made it.
             self._check_writable(inputs)
             return replace(todo, outdated=REJECTED)
         faults = corrections_since(stored, plan.record, plan.request) if stored else {}

@@ -9,6 +9,7 @@ from typing import Any
 
 from cosmos3.batch.index import Index
 from cosmos3.batch.planning import Plan
+from cosmos3.errors import warn
 
 SEEDS = 2**32  # All that numpy's noise takes, and all that torch's tells apart on a CPU.
 
@@ -17,9 +18,14 @@ class Replacements:
     def __init__(self, index: Index, plans: Sequence[Plan]) -> None:
         self.index, self.plans = index, plans
 
-    def is_rejected(self, name: str, stored: dict[str, Any]) -> bool:
+    def is_due(self, name: str, stored: dict[str, Any]) -> bool:
+        """Whether the stored clip is rejected, and another seed would change it."""
         digests = stored["run"].get("output_sha256", {}).values() if stored else ()
-        return any(self.index.decisions.of(name, str(sha256)).is_rejected for sha256 in digests)
+        is_rejected = any(self.index.decisions.of(name, str(sha256)).is_rejected for sha256 in digests)
+        if is_rejected and stored.get("mode") == "inverse_dynamics":
+            warn("A rejected clip of inverse_dynamics is left out and not made again, as it only shows its input.")
+            return False
+        return is_rejected
 
     def current(self, plan: Plan, stored: dict[str, Any]) -> Plan:
         """With the seed that the sample has come to: that of the stored record, unless its clip is rejected."""
@@ -28,7 +34,7 @@ class Replacements:
             return plan
         follows = bool(stored) and original in (stored.get("seed"), stored["run"].get("original_seed"))
         seed = stored["seed"] if follows else original
-        if not follows or self.is_rejected(name, stored):
+        if not follows or self.is_due(name, stored):
             rejected = {file.seed for file in self.index.decisions.about(name).values() if file.is_rejected}
             while seed in rejected:
                 seed = self._after(name, seed)
