@@ -71,9 +71,10 @@ def _compute_in_float32(model: torch.nn.Module) -> None:
 class VideoCodec:
     def __init__(self, vae: AutoencoderKLWan) -> None:
         self.vae = vae
+        self.device, self.dtype = vae.device, vae.dtype  # diffusers walks through every module to answer.
         self.patch = vae.config.patch_size or 1
         self.mean, self.std = (
-            torch.tensor(values, device=vae.device).view(-1, 1, 1, 1)
+            torch.tensor(values, device=self.device).view(-1, 1, 1, 1)
             for values in (vae.config.latents_mean, vae.config.latents_std)
         )
 
@@ -85,7 +86,7 @@ class VideoCodec:
         """One latent frame at a time. The first piece is one frame, and each other a multiple of four."""
         encoder = CausalPass(self.vae.encoder, self.vae.quant_conv)
         for chunk in (chunk for piece in pieces for chunk in piece.split(FRAMES_PER_LATENT)):
-            x = patchify(chunk.transpose(0, 1)[None].to(self.vae.device, self.vae.dtype).contiguous(), self.patch)
+            x = patchify(chunk.transpose(0, 1)[None].to(self.device, self.dtype).contiguous(), self.patch)
             posterior_mean = encoder(x).chunk(2, 1)[0].contiguous()
             yield (posterior_mean.float() - self.mean) / self.std
 
@@ -110,13 +111,13 @@ class VideoCodec:
             for batch in (group[start : start + size] for start in range(0, len(group), size)):
                 history = joined([histories[index] or {} for index in batch])
                 decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder, history=history)
-                together = torch.cat([latents[index].to(self.vae.device) for index in batch])
+                together = torch.cat([latents[index].to(self.device) for index in batch])
                 frames = torch.cat([self._decoded(decoder, latent) for latent in together.split(1, 2)], 1)
                 results |= {index: (frames[clip], parted(decoder.history, clip)) for clip, index in enumerate(batch)}
         return [results[index] for index in range(len(latents))]
 
     def _decoded(self, decoder: CausalPass, latent: Tensor) -> Tensor:  # [clips, frames, 3, height, width]
-        x = decoder((latent * self.std + self.mean).to(self.vae.dtype))
+        x = decoder((latent * self.std + self.mean).to(self.dtype))
         return unpatchify(x, self.patch).transpose(1, 2).float().clamp(-1, 1) / 2 + 0.5
 
     def _decode_tiles(self, latents: Tensor, tile: int) -> Tensor:
