@@ -31,7 +31,7 @@ class Delivery(Protocol):
 
 
 class DenoisingTask(Task):
-    """`job.n` samples of one request, which take `total` steps. Each holds `added` bytes that no plan counts."""
+    """`job.n` samples of one request, which take `total` steps. Each further one holds `added` more bytes."""
 
     def __init__(
         self,
@@ -97,7 +97,8 @@ class MediaTask(DenoisingTask):
     ) -> None:
         if ((seed := job.request.seed) or 0) + job.n > 2**64:
             raise InputError(f"seed is {seed}, which takes the last of {job.n} seeds past 2**64. Lower it.")
-        super().__init__(id, job, job.request.total_steps, budget, emit)
+        history = Footprint(budget.model.checkpoint, budget.model.placement, job.request, 0).history
+        super().__init__(id, job, job.request.total_steps, budget, emit, history)
         self.job, self.cache, self.delivery, self.is_exclusive = job, cache, delivery, is_exclusive
         if is_exclusive:  # Nothing fits beside it.
             self.claim = replace(self.claim, own=max(budget.room, self.claim.own))
