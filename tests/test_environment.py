@@ -24,6 +24,11 @@ def test_gymnasium_accepts_it(world, owner):
     check_env(Cosmos3Env(owner, "Push.", image=scene, render_mode="rgb_array", **world.fields))
 
 
+@pytest.mark.filterwarnings("error::UserWarning:gymnasium", "ignore:.*not having a spec")
+def test_gymnasium_accepts_tiny_sim_without_an_image(load):
+    check_env(Cosmos3Env(load("tiny-sim"), "Push the red ball."))
+
+
 def test_it_gives_the_frames_of_a_rollout_and_the_users_verdicts(world, load):
     env = Cosmos3Env(
         load(world.path),
@@ -46,6 +51,8 @@ def test_it_gives_the_frames_of_a_rollout_and_the_users_verdicts(world, load):
         observation, *verdicts, info = env.step(rows)
         assert np.array_equal(observation, frames[-1]) and np.array_equal(info["frames"], frames)
         assert verdicts == [frames[-1].mean() - rows.sum(), index == 1, index == 2]
+    with pytest.raises(gymnasium.error.ResetNeeded, match="reached max_episode_steps, 3"):
+        env.step(rows)
 
 
 def test_the_vector_form_is_gymnasiums_own_in_shared_passes(world, load, monkeypatch):

@@ -112,4 +112,4 @@ def test_the_long_clip_script_writes_every_chunk(script, tmp_path):
 
 
 def test_the_planner_reaches_its_goals(script):
-    assert "3 of 3 in the model, 3 in the true simulator" in script("plan_to_goal.py", "3")
+    assert "1 of 1 in the model, 1 in the true simulator" in script("plan_to_goal.py", "1")

@@ -197,6 +197,16 @@ def test_a_checkpoint_that_follows_controls_cannot_step(checkpoints):
         engine.rollout("Push.")
 
 
+def test_without_a_window_a_step_past_the_limit_changes_nothing(editable, load):
+    ((path := editable("bimanual-raw")) / "config.json").write_text("{}")
+    rollout = load(path).rollout("Push.", image=IMAGE, seed=3)
+    rollout.step(ACTIONS[:9])
+    expected = rollout.fork().step(ACTIONS[9:16])
+    with pytest.raises(InputError, match=r"would reach 905 frames.* 901 at most"):
+        rollout.step(np.zeros((895, 2)))
+    assert np.array_equal(rollout.step(ACTIONS[9:16]), expected)
+
+
 def test_a_step_that_fails_half_way_changes_nothing(world, owner, monkeypatch):
     rollout = world.start(owner)
     rollout.step(world.rows[: world.chunk])

@@ -29,7 +29,7 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
         pipe: Cosmos3Pipeline | Cosmos3Engine,
         prompt: str,
         *,
-        image: Any,
+        image: Any = None,
         reward: Callable[[np.ndarray, np.ndarray], float] = lambda observation, action: 0.0,
         terminated: Callable[[np.ndarray], bool] = lambda observation: False,
         max_episode_steps: int | None = None,
@@ -91,6 +91,8 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
     def _rows(self, action: np.ndarray) -> np.ndarray:
         if self._steps is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
+        if self._steps == self._max_steps:
+            raise gymnasium.error.ResetNeeded(f"The episode has reached max_episode_steps, {self._steps}. Call reset.")
         if (shape := np.shape(action)) != self.action_space.shape:
             raise InputError(f"{SOURCE}: action has shape {shape}, but must have {self.action_space.shape}.")
         return np.broadcast_to(action, self.rollout.chunk_shape)
@@ -98,7 +100,7 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
     def _judge(self, action: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
         assert self._steps is not None
         self._steps += 1
-        observation, is_truncated = frames[-1].copy(), self._max_steps is not None and self._steps >= self._max_steps
+        observation, is_truncated = frames[-1].copy(), self._steps == self._max_steps
         reward, is_over = float(self._reward(observation, action)), bool(self._terminated(observation))
         return observation, reward, is_over, is_truncated, {"frames": frames}
 
