@@ -55,19 +55,20 @@ def windows_of(model: Model, text: str) -> list[list[int]]:
     return [tokens[len(tokens) * n // WINDOWS :][:WINDOW_TOKENS] for n in range(WINDOWS)]
 
 
-def log_probabilities(model: Model, windows: list[list[int]], precision: Precision) -> Tensor:
-    """`[windows, tokens, vocabulary]`, from the reasoner as the engine runs it for chat."""
+def last_states(model: Model, windows: list[list[int]], precision: Precision) -> Tensor:
+    """`[windows, tokens, hidden]`, from the reasoner as the engine runs it for chat."""
     reasoner, chunks = PagedReasoner(model.reasoner, WINDOWS * WINDOW_TOKENS), []
     for tokens in windows:
         context = reasoner.open(tokens, blocks_for(len(tokens)), precision, None, reuse=False)
         assert context is not None
         chunks.append(Chunk(context, reasoner.embed(tokens), positions_of(len(tokens), {})))
-    return Language(model).logits(torch.stack(list(reasoner.run(chunks, precision, None)))).log_softmax(-1)
+    return torch.stack(list(reasoner.run(chunks, precision, None)))
 
 
-def divergence(dense: Tensor, other: Tensor) -> str:
-    """The mean over tokens, and its standard error over windows."""
-    each = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(dense, other, strict=True)])
+def divergence(head: Language, dense: Tensor, other: Tensor) -> str:
+    """The mean over tokens, and its standard error over windows. No format quantizes the head."""
+    pairs = (head.logits(pair).log_softmax(-1) for pair in torch.stack((dense, other), 1))
+    each = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
     return f"{each.mean():.4f} ± {each.std() / len(each) ** 0.5:.4f}"
 
 
@@ -98,10 +99,10 @@ def main() -> None:
     dense = load(args.folder / "dense")
     texts = {"reference": reference_halves()[1]} | {file.name: file.read_text("utf-8") for file in args.judge}
     windows = [windows_of(dense, text) for text in texts.values()]
-    wanted = [log_probabilities(dense, own, A16) for own in windows]
+    head, wanted = Language(dense), [last_states(dense, own, A16) for own in windows]
     llama = AutoModelForCausalLM.from_pretrained(transplant.download(), dtype=torch.float32)
-    theirs = llama(torch.tensor(windows[0][:1])).logits.log_softmax(-1)
-    print(f"Dense, our log-probabilities are within {(wanted[0][:1] - theirs).abs().max():.1e} of transformers'.")
+    gap = (head.logits(wanted[0][:1]) - llama(torch.tensor(windows[0][:1])).logits).abs().max()
+    print(f"Dense, our logits are within {gap:.1e} of transformers'.")
     print(f"| weights | MB | reference, native | {' | '.join(f'{name}, A16' for name in texts)} |", flush=True)
     for row in args.rows:
         model = load(out := quantized(args.folder, row, dense))
@@ -109,7 +110,7 @@ def main() -> None:
             (windows[0], wanted[0], NATIVE),
             *((own, exact, A16) for own, exact in zip(windows, wanted, strict=True)),
         ]
-        cells = [divergence(exact, log_probabilities(model, own, precision)) for own, exact, precision in runs]
+        cells = [divergence(head, exact, last_states(model, own, precision)) for own, exact, precision in runs]
         print(f"| {row} | {weight_bytes(out) / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
 
 
