@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=count, default=1024, metavar="N", help="for text requests that set none (default: 1024)")
     add("--max-queue", type=count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
     add("--cache-tokens", type=count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
-    add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, steps, n, ...")
+    add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, sessions, ...")
     add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
     options.add_placement(parser)
     options.add_parallel(parser)

@@ -24,6 +24,7 @@ from cosmos3.serve.guard import Guard
 from cosmos3.serve.images import image_routes
 from cosmos3.serve.intake import Intake
 from cosmos3.serve.jobs import Jobs
+from cosmos3.serve.live.route import live_routes
 from cosmos3.serve.metrics import Timed, registry_for
 from cosmos3.serve.page import about_model, page_response
 from cosmos3.serve.robot import robot_routes
@@ -58,6 +59,7 @@ def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: S
     app.include_router(image_routes(service, store, intake))
     app.include_router(text_routes(service, intake))
     app.include_router(robot_routes(service))
+    app.include_router(live_routes(service))
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, partial(_respond, service))
     app.add_middleware(Admission, settings=settings, jobs=jobs.unfinished)

@@ -14,6 +14,8 @@ from cosmos3.serve.settings import Settings
 
 # Names that no other site can point at this machine: localhost, and addresses.
 LOCAL_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
+# A browser's WebSocket can send no header. It offers this subprotocol, and the key in hex as a second one.
+SUBPROTOCOL, OFFERED_KEY = "cosmos3", re.compile(r"\bkey\.((?:[0-9a-f]{2})+)")
 
 
 class Guard:
@@ -28,7 +30,7 @@ class Guard:
         await self.app(scope, receive, send)
 
     def _refusal(self, headers: Headers, address: str) -> ApiError | None:
-        if self.key and not hmac.compare_digest(_key_in(headers.get("authorization", "")), self.key.encode()):
+        if self.key and not hmac.compare_digest(_key_in(headers), self.key.encode()):
             return ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
         # Any page that the operator visits may post a form or open a WebSocket to loopback.
         if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
@@ -43,9 +45,11 @@ def is_loopback(address: str) -> bool:
     return address.startswith("127.") or address == "::1"
 
 
-def _key_in(authorization: str) -> bytes:
+def _key_in(headers: Headers) -> bytes:
     """OpenAI's clients say Bearer, openpi's says Api-Key, and a browser sends the key as a password."""
-    scheme, _, value = authorization.encode("latin-1").partition(b" ")
+    if offered := OFFERED_KEY.search(headers.get("sec-websocket-protocol", "")):
+        return bytes.fromhex(offered[1])
+    scheme, _, value = headers.get("authorization", "").encode("latin-1").partition(b" ")
     if scheme.lower() == b"basic":
         with suppress(ValueError):
             return base64.b64decode(value).partition(b":")[2]

@@ -53,6 +53,13 @@ MEDIA = Lacking(
     | _each("audio_reference mask markup previous_request_id encrypted_edit_state")
     | {"svg": (False,)},
 )
+LIVE = Lacking(  # SGLang's, on top of these.
+    harmless=_each("enable_teacache enable_upscaling profile profile_all_stages", False)
+    | _each("upscaling_model_path upscaling_scale num_profiled_timesteps allow_dynamic_batching x264_preset")
+    | _each("realtime_causal_sink_size realtime_causal_kv_cache_num_frames")
+    | {"output_quality": ("default",)},
+    essential={"n": (1,), "enhance_prompt": (False,), "frustum_geometry": ()},
+)
 _TEXT = Lacking(
     harmless={"service_tier": ("auto", "default"), "verbosity": ("medium",), "stream_interval": (1,)}
     | {"prompt_cache_retention": ("in_memory", "in-memory"), "watermarking": (True, False)}

@@ -191,10 +191,13 @@ function showModel(about) {
   model = about;
   const schedule = model.cosmos3_mixed_precision;
   $("#model").textContent = model.id + (schedule ? "" : " (dense, so it has no precision schedule)");
-  $("#words").hidden = !model.built_in;
+  $("#words").hidden = !model.built_in || model.playable;
+  $("#play").hidden = !model.playable;
+  $("#looks").hidden = !model.built_in;
+  if (model.built_in) $("#play input").value ||= "A red ball.";
   $("#schedule").hidden = !schedule;
   $("details").open = matchMedia("(min-width: 48rem) and (min-height: 54rem)").matches;
-  if (model.built_in) fields.prompt.value ||= "A red ball moves left.";
+  if (model.built_in && !model.playable) fields.prompt.value ||= "A red ball moves left.";
   for (const name of ["size", "num_inference_steps", "pass_budget"]) fields[name].placeholder = model[name];
   for (const name of ["first_steps", "last_steps"]) fields[name].placeholder = schedule?.[name] ?? "tuned";
   fields.reasoner.value = schedule?.reasoner;

@@ -2,13 +2,14 @@
 
 import base64
 import hashlib
+import re
 from importlib.resources import files
 from typing import Any
 
 from fastapi.responses import HTMLResponse, Response
 from starlette.datastructures import Headers
 
-from cosmos3.checkpoint.source import BUILT_IN_FOLDER
+from cosmos3.checkpoint.source import BUILT_IN_REVISIONS
 from cosmos3.errors import collect_warnings
 from cosmos3.request.resolve import resolve_defaults
 from cosmos3.request.schema import Request
@@ -23,10 +24,12 @@ def page_response(status: int = 200, name: str = "page") -> Response:
     """With its style and script inside, since a browser that has no key yet can fetch nothing else."""
     folder, policy = files("cosmos3.serve"), CONTENT_POLICY
     html = folder.joinpath(f"{name}.html").read_text(encoding="utf-8")
-    for kind, part in (("style", f"{name}.css"), ("script", f"{name}.js")):
-        text = folder.joinpath(part).read_text(encoding="utf-8")
-        html = html.replace(f">{part}<", f">{text}<")
-        policy += f"; {kind}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    for kind, suffix in (("style", "css"), ("script", "js")):
+        policy += f"; {kind}-src"
+        for part in re.findall(rf">(\w+\.{suffix})</{kind}>", html):
+            text = folder.joinpath(part).read_text(encoding="utf-8")
+            html = html.replace(f">{part}<", f">{text}<")
+            policy += f" 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
     return HTMLResponse(html, status, {"Content-Security-Policy": policy})
 
 
@@ -52,7 +55,12 @@ def settings_of(request: Request) -> dict[str, Any]:
 
 
 def about_model(service: Service) -> dict[str, Any]:
-    """Whether it is tiny-world, under any name, and the settings of a video that is given none."""
+    """Whether it is built in, under any name; whether arrows can steer it; the settings of a video given none."""
+    profile, causal = service.checkpoint.profile, service.checkpoint.profile.causal
     with collect_warnings([]):  # The server gave them when it started.
-        request = resolve_defaults(service.settings.defaults, "http", service.checkpoint.profile)
-    return {"built_in": service.checkpoint.source.root.parent == BUILT_IN_FOLDER, **settings_of(request)}
+        request = resolve_defaults(service.settings.defaults, "http", profile)
+    return {
+        "built_in": any(service.checkpoint.source.root in each.values() for each in BUILT_IN_REVISIONS.values()),
+        "playable": causal is not None and request.raw_action_dim == 2,
+        **settings_of(request),
+    }

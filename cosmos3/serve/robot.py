@@ -15,6 +15,7 @@ from cosmos3.errors import GenerationError, InputError
 from cosmos3.pipelines import droid
 from cosmos3.request.sources import parse_source, stack
 from cosmos3.serve.errors import SOURCE, ApiError
+from cosmos3.serve.packing import unpack_map
 from cosmos3.serve.rendering import check_limits
 from cosmos3.serve.service import Run, Service
 from cosmos3.serve.settings import Limits
@@ -76,16 +77,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(message: bytes | None, most: int = Limits.values) -> dict[str, Any]:
-    count = 0
-
-    def counted(values: Any) -> Any:
-        nonlocal count
-        if (count := count + 10 + len(values)) > most:  # As in a body, a tenth may be lists and maps.
-            raise ValueError(f"it has more than {most:,} values")
-        return values
-
     def as_array(value: dict[Any, Any]) -> Any:
-        counted(value)
         if b"__npgeneric__" in value:
             return value[b"data"]
         if b"__ndarray__" not in value:
@@ -94,11 +86,4 @@ def unpack(message: bytes | None, most: int = Limits.values) -> dict[str, Any]:
             raise ValueError(f"an array holds {dtype}, not numbers")
         return np.frombuffer(value[b"data"], dtype).reshape(value[b"shape"]).copy()
 
-    try:
-        lengths = {"max_array_len": most // 10, "max_map_len": most // 10}  # Hooks see a list only once it is whole.
-        observation = msgpack.unpackb(message, object_hook=as_array, list_hook=counted, **lengths)
-        if not isinstance(observation, dict):
-            raise ValueError("it is not a map")
-    except (ValueError, TypeError, KeyError, SyntaxError, OverflowError, msgpack.UnpackException) as error:
-        raise InputError(f"The message is not an observation in binary msgpack ({error!s:.200}).") from None
-    return observation
+    return unpack_map(message, most, "an observation", as_array)

@@ -42,6 +42,7 @@ class Server(uvicorn.Server):
             http=cast(Any, partial(Connection, self.listener)),
             log_level="warning",
             ws_max_size=limits.body_bytes,
+            ws_per_message_deflate=False,  # It would compress every raw frame on the event loop.
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         super().__init__(config)
@@ -110,6 +111,9 @@ class Connection(H11Protocol):
 
     def handle_websocket_upgrade(self, event: h11.Request) -> None:
         self._leave()
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Closing waits for what is unsent, which a stalled client never takes.
+            patience = min(1000 * self.listener.limits.idle_seconds, 2**31 - 1)
+            self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
         super().handle_websocket_upgrade(event)
 
     def connection_lost(self, exc: Exception | None) -> None:

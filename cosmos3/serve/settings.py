@@ -20,6 +20,7 @@ class Limits:
     frames: int = 401
     steps: int = 200
     n: int = 16
+    sessions: int = 8  # Live ones.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Stepping a world over a WebSocket, in SGLang's protocol. See docs/live.md."""
