@@ -35,6 +35,7 @@ class World(EngineSession):
     def __init__(self, service: Service, given: ConfigSource, image: Image.Image | None) -> None:
         self.limits = service.settings.limits
         super().__init__(service.client, service.checkpoint, given, image, service.settings.timeout)
+        check_limits(self._current().request, self.limits)  # An ordinary checkpoint has run nothing yet.
 
     @classmethod
     def _run(cls, sessions: Sequence[Self], moves: Sequence[Move]) -> list[Sequence[Stepped]]:
