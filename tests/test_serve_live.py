@@ -254,11 +254,11 @@ def test_other_origins_and_wrong_keys_are_refused(dial, tmp_path):
 
         assert not server.http.get("/v1/models/tiny").json()["playable"]
         assert client.init(lock_step=False).error().startswith("lock_step must be true")
-        fields = {"domain_name": "pusht", "action_chunk_size": 4, "num_inference_steps": 201, "size": "64x64"}
+        fields = {"domain_name": "pusht", "action_chunk_size": 4, "num_inference_steps": 201, "image_size": 256}
         assert client.init(**fields).error().startswith("first_frame is missing")
         assert client.init(first_frame=png(), **fields).error().startswith("num_inference_steps asks for 201")
         client.init(first_frame=png(), **fields | {"num_inference_steps": 1}).batch()
-        assert client.act(ROWS[:4]).chunks().shape == (4, 64, 64, 3)
+        assert client.act(ROWS[:4]).chunks().shape == (4, 32, 48, 3)
 
 
 def test_silent_and_stalled_clients_are_dropped(dial, tmp_path):

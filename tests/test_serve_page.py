@@ -2,11 +2,14 @@
 
 import re
 import shutil
+from urllib.request import urlopen
 
 import httpx
+import numpy as np
 import pytest
 import torch
 from engine_rig import eventually, png, serving
+from PIL import Image
 
 from training.checker import track
 from training.prompts import NOUNS, VERBS
@@ -254,20 +257,9 @@ def test_older_jobs_can_be_reached_and_a_tuned_schedule_is_not_half_replaced(pag
 
 
 def shape_at(page):
-    """Where it has come to rest, in pixels."""
-    page.wait_for_function(  # The page stops at the end of a chunk, and only when nothing is held.
-        """async () => {
-            const read = () => document.querySelector("#play output").textContent, before = read();
-            await new Promise((resolve) => setTimeout(resolve, 400));
-            return before === read() && before.split(" ")[1] % 4 === 0;
-        }"""
-    )
-    pixels = page.locator("canvas").evaluate("canvas => [...canvas.getContext('2d').getImageData(0, 0, 64, 64).data]")
-    return track(torch.tensor(pixels).view(1, 64, 64, 4)[..., :3].movedim(-1, 1) / 255)[0]
-
-
-def wait_for_frame(page, number):
-    page.wait_for_function("n => document.querySelector('#play output').textContent.split(' ')[1] >= n", arg=number)
+    """In pixels from the left and the top."""
+    picture = Image.open(urlopen(page.locator("canvas").evaluate("canvas => canvas.toDataURL()"))).convert("RGB")
+    return track(torch.from_numpy(np.array(picture)).movedim(-1, 0)[None] / 255)[0].tolist()
 
 
 def test_a_causal_model_is_steered_with_keys_and_touch(browser, tmp_path):
@@ -275,26 +267,25 @@ def test_a_causal_model_is_steered_with_keys_and_touch(browser, tmp_path):
         serving("tiny-sim", tmp_path, api_key=KEY) as server,
         browser.new_context(**SCREENS["phone"], has_touch=True) as context,
     ):
+        context.set_default_timeout(PATIENCE_MS)
         (page := context.new_page()).goto(server.url)
         unlock(page, KEY)
         button(page, "Play").tap()
-        start = shape_at(page)
+        expect(page.get_by_text("Frame 0")).to_be_visible()
+        x, y = shape_at(page)
         page.keyboard.down("ArrowLeft")
-        wait_for_frame(page, 4)
+        eventually(lambda: shape_at(page)[0] < x - 10)
         page.keyboard.up("ArrowLeft")
-        left = shape_at(page)
-        assert left[0] < start[0] - 6 and abs(left[1] - start[1]) < 6
+        assert abs(shape_at(page)[1] - y) < 6
 
         for part in (page.locator("canvas"), pad := page.get_by_role("group", name="Direction pad")):
             expect(part).to_be_in_viewport(ratio=1)
         box, touch = pad.bounding_box(), context.new_cdp_session(page)
-        up_and_right = {"x": box["x"] + 0.9 * box["width"], "y": box["y"] + 0.1 * box["height"]}
-        frames = int(page.locator("#play output").inner_text().split()[1])
-        touch.send("Input.dispatchTouchEvent", {"type": "touchStart", "touchPoints": [up_and_right]})
-        wait_for_frame(page, frames + 4)
+        top = {"x": box["x"] + 0.5 * box["width"], "y": box["y"] + 0.1 * box["height"]}
+        touch.send("Input.dispatchTouchEvent", {"type": "touchStart", "touchPoints": [top]})
+        eventually(lambda: shape_at(page)[1] < y - 10)
         touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
-        moved = shape_at(page) - left
-        assert moved[0] > 6 and moved[1] < -6
+        expect(pad.locator(".on")).to_have_count(0)
 
         button(page, "Stop").tap()
         eventually(lambda: server.engine.stats()["memory_rollouts_bytes"] == 0)
