@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from cosmos3.serve.errors import bad
 from cosmos3.serve.packing import unpack_map
+from cosmos3.serve.service import check_nested
 
 MAX_PROMPT_CHARACTERS = 2**16
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
@@ -63,7 +64,8 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def read(message: bytes | None, most: int) -> dict[Any, Any]:
     """A null leaves its field unset."""
-    return {key: value for key, value in unpack_map(message, most, "a map").items() if value is not None}
+    check_nested(sent := unpack_map(message, most, "a map"), "The message")
+    return {key: value for key, value in sent.items() if value is not None}
 
 
 def parse(schema: type[Model], sent: Any, *parents: str) -> Model:

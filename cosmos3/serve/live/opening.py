@@ -23,7 +23,7 @@ from cosmos3.serve.live.actions import MAX_WAITING_ROWS, FreeRunning, LockStep, 
 from cosmos3.serve.live.messages import Init
 from cosmos3.serve.media import Uploads, temporary_uploads
 from cosmos3.serve.rendering import LENGTH_AND_SIZE, check_limits
-from cosmos3.serve.service import Service, check_nested
+from cosmos3.serve.service import Service
 
 DEFAULT_SEED = 42
 LENGTHS = ("num_frames", "max_frames", "seconds")
@@ -84,7 +84,6 @@ def _idle(service: Service, world: World) -> Row:
 def _request(service: Service, init: Init, uploads: Uploads) -> ConfigSource:
     defaults, limits, causal = service.settings.defaults, service.settings.limits, service.checkpoint.profile.causal
     sent = {"prompt": init.prompt, "seed": defaults.fields.get("seed", DEFAULT_SEED), **(init.model_extra or {})}
-    check_nested(sent, "init")
     sent = neutral.LIVE.remove(sent | init.condition_inputs.model_dump(exclude={"action_rows"}, exclude_none=True))
     for name in sent.keys() & {*REFERENCES, *FILE_FIELDS, "control_reference", "extra_params", "extra_args"}:
         raise bad(name, "is not taken on this socket. Send fields at the top level, and an image as first_frame.")
