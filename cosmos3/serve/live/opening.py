@@ -27,6 +27,8 @@ from cosmos3.serve.service import Service
 
 DEFAULT_SEED = 42
 LENGTHS = ("num_frames", "max_frames", "seconds")
+NOT_TAKEN = {*REFERENCES, *FILE_FIELDS, "control_reference", "action", "actions", "domain_names"}
+NOT_TAKEN |= {"extra_params", "extra_args", "video_params"}
 
 
 class World(EngineSession):
@@ -85,8 +87,8 @@ def _request(service: Service, init: Init, uploads: Uploads) -> ConfigSource:
     defaults, limits, causal = service.settings.defaults, service.settings.limits, service.checkpoint.profile.causal
     sent = {"prompt": init.prompt, "seed": defaults.fields.get("seed", DEFAULT_SEED), **(init.model_extra or {})}
     sent = neutral.LIVE.remove(sent | init.condition_inputs.model_dump(exclude={"action_rows"}, exclude_none=True))
-    for name in sent.keys() & {*REFERENCES, *FILE_FIELDS, "control_reference", "extra_params", "extra_args"}:
-        raise bad(name, "is not taken on this socket. Send fields at the top level, and an image as first_frame.")
+    for name in sent.keys() & NOT_TAKEN:
+        raise bad(name, "is not taken here. Send fields at the top level, an image as first_frame, actions as events.")
     if "action_view_point" in sent:
         sent["view_point"] = sent.pop("action_view_point")
     fields = translate(sent, uploads)
