@@ -167,6 +167,7 @@ def test_a_wrong_key_is_said_to_be_wrong(page, server):
     expect(alert(page)).to_have_text("That key is wrong. Check it and try again.")
     unlock(page, KEY)
     expect(button(page, "Generate")).to_be_visible()
+    expect(button(page, "Play")).to_be_hidden()  # tiny-world cannot be played.
     assert httpx.get(f"{server.url}/metrics").headers["WWW-Authenticate"].startswith("Basic")  # For other clients.
 
 
@@ -290,7 +291,3 @@ def test_a_causal_model_is_steered_with_keys_and_touch(browser, tmp_path):
         button(page, "Stop").tap()
         eventually(lambda: server.engine.stats()["memory_rollouts_bytes"] == 0)
         assert not page.page_errors() and page.evaluate("document.documentElement.scrollWidth") <= 390
-
-
-def test_play_is_offered_only_for_a_model_that_can_be_played(page):
-    expect(page.locator("#play")).to_be_hidden()
