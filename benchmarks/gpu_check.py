@@ -1,6 +1,6 @@
-"""Check the kernels on a GPU, then time whole clips and each format. Run as `python -m benchmarks.gpu_check`.
+"""Check the kernels on a GPU, then time episodes, clips and each format. Run as `python -m benchmarks.gpu_check`.
 
-All but the clips need torch and triton alone. The exit status is 1 on a mismatch or a failed row, and 2 without a GPU.
+Only episodes and clips need more than torch and triton. It exits with 1 on a mismatch or a failed row, 2 without a GPU.
 """
 
 import sys
@@ -21,6 +21,7 @@ from cosmos3.quant.linear import FEW_ROWS
 from cosmos3.quant.registry import LINEARS
 
 SECONDS = 450  # Timings get what the checks leave of this.
+EPISODE_SECONDS = 130
 TOLERANCE = 6e-3  # Relative L2. Rounding to bfloat16 costs less than half of it, and any quantizer more than all.
 
 Outcome = tuple[str, str | None]  # What was checked, and what is wrong with it.
@@ -89,13 +90,23 @@ def fault_of(case: str, expected: torch.Tensor, function: Callable[..., torch.Te
     return None if error <= TOLERANCE else f"{case}: relative error {error:.1e}"
 
 
-def clips(device: torch.device, deadline: float) -> Iterator[str]:
-    try:
-        from benchmarks.gpu_clips import Job, clip_table
+def episodes(device: torch.device, deadline: float) -> Iterator[str]:
+    from benchmarks.gpu_episodes import Job, episode_table
 
-        yield from clip_table(Job(), device, deadline)
+    yield from episode_table(Job(), device, min(deadline, time.monotonic() + EPISODE_SECONDS))
+
+
+def clips(device: torch.device, deadline: float) -> Iterator[str]:
+    from benchmarks.gpu_clips import Job, clip_table
+
+    yield from clip_table(Job(), device, deadline)
+
+
+def attempted(name: str, lines: Iterator[str]) -> Iterator[str]:
+    try:
+        yield from lines
     except Exception as error:
-        yield f"\nWhole clips FAILED: {type(error).__name__}: {error}. They need all that `make install` installs."
+        yield f"\n{name} FAILED: {type(error).__name__}: {error}. They need all that `make install` installs."
 
 
 @torch.no_grad()
@@ -117,7 +128,11 @@ def run(device: torch.device, config: ModelConfig, workloads: Sequence[Workload]
         mismatches += fault is not None
     print(f"\n{mismatches} mismatches.")
     failures = 0
-    for line in chain(clips(device, deadline), timing_table(config, device, native, workloads, deadline)):
+    for line in chain(
+        attempted("Causal episodes", episodes(device, deadline)),
+        attempted("Whole clips", clips(device, deadline)),
+        timing_table(config, device, native, workloads, deadline),
+    ):
         print(line, flush=True)
         failures += "FAILED" in line
     return 1 if mismatches or failures else 0

@@ -28,10 +28,11 @@ WORKLOADS = [gpu_timing.Workload("toy", (2, 4, 6), prompt_tokens=5)]
 
 
 def run_toy(seconds, clips=()):
-    """The table of clips runs in test_simulated_gpu.py."""
+    """The tables of episodes and clips run in test_simulated_gpu.py."""
     with (
         redirect_stdout(io.StringIO()) as output,
         torch.random.fork_rng(devices=[]),
+        mock.patch.object(gpu_check, "episodes", lambda *_: ()),
         mock.patch.object(gpu_check, "clips", lambda *_: clips),
     ):
         return gpu_check.run(CPU, TOY, WORKLOADS, seconds), output.getvalue()

@@ -8,9 +8,11 @@ import re
 import warnings
 from collections import Counter
 from contextlib import redirect_stdout
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
+import episodes
 import numpy as np
 import pytest
 import simulated_gpu
@@ -20,7 +22,7 @@ from helpers import ALL_A16, SMALL, decode, policy
 from oracle import relative_l2
 from simulated_gpu import GPU, seen
 
-from benchmarks import gpu_check, gpu_clips
+from benchmarks import gpu_check, gpu_clips, gpu_episodes
 from benchmarks.gpu_timing import Workload
 from benchmarks.random_checkpoint import THIN_VAE
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline
@@ -169,6 +171,39 @@ def test_a_step_waits_once_and_a_second_request_captures_nothing(on_gpu, fp8, ca
             "_cache"
         )  # These read a number to decide.
         assert files == {"pipelines/loop.py": 1}
+
+
+def causal_clip(path, device):
+    """Under a control, past its window. `gpu_check` compares one under actions."""
+    call = {"control_videos": {"seg": [picture(seed) for seed in range(9)]}, "height": 32, "width": 48}
+    pipe = pipeline(path, device=device, dtype="float32")
+    return pipe("a cube", seed=0, output_type="latent", window_frames=2, sink_frames=0, **call).video.cpu().numpy()
+
+
+def test_a_causal_clip_equals_the_cpus(on_gpu, checkpoints):
+    path = checkpoints() / "sim-transfer"
+    ours, expected = on_gpu(causal_clip, path, "cuda"), causal_clip(path, "cpu")
+    assert relative_l2(torch.from_numpy(ours), torch.from_numpy(expected)) < 1e-4
+
+
+def counts_by_chunk(path):
+    """After each chunk of an episode: graphs captured and replayed, cuDNN's plans, waits, and the bytes held."""
+    model, counts = pipeline(path)._model, []
+    state = episodes.prepare(model, additional_config=policy(1, 1), **episodes.OPENING)
+    for chunk in range(6):
+        before = seen.captures, seen.replays, len(seen.cudnn_shapes), seen.waits.total()
+        state = episodes.run(model, episodes.extend(model, state, episodes.rows(8, 59, chunk)))
+        after = seen.captures, seen.replays, len(seen.cudnn_shapes), seen.waits.total()
+        counts.append((*np.subtract(after, before).tolist(), seen.bytes))
+    return counts
+
+
+def test_an_episode_with_a_full_window_captures_plans_and_holds_nothing_more(on_gpu, checkpoints):
+    counts = on_gpu(counts_by_chunk, checkpoints() / "bimanual-fp8")
+    assert [captures for captures, *_ in counts] == [9] + [0] * 5  # Frame 0, and a chunk at two precisions.
+    assert [plans for _, _, plans, *_ in counts[1:]] == [0, 2, 0, 0, 0]  # For a clean pass and a step.
+    assert {each[:4] for each in counts[3:]} == {(0, 5 * 3, 0, 4)}  # Five passes in three parts, and a wait a step.
+    assert counts[-1][4] - counts[3][4] < 2**12  # Only the latest positions are added.
 
 
 def with_and_without_graphs(path, lora):
@@ -324,6 +359,7 @@ def run_gpu_check(broken):
     job = gpu_clips.Job(config, THIN_VAE | {"dim_mult": [1] * 4}, [(32, 32)], 1, 10, 8, rows)
     with (
         mock.patch.object(gpu_clips, "Job", lambda: job),
+        mock.patch.object(gpu_check, "episodes", lambda *_: ()),
         mock.patch.object(gpu_check, "check_large_offsets", lambda _: ()),  # It takes 6.5 GB.
         mock.patch.object(torch, "compile", lambda function, **_: function),  # Its kernels need a real GPU.
         redirect_stdout(io.StringIO()) as output,
@@ -340,3 +376,22 @@ def test_gpu_check_times_every_lever_and_goes_on_after_a_failure(on_gpu):
     assert passes["diffusers, BF16"] == passes["BF16"] == passes["FP8 3/3"] == "20"
     assert int(passes["FP8 + pass_budget=0.4"]) <= 8
     assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 7  # An H100 has no W4A4.
+
+
+def run_episodes():
+    config = ModelConfig(32, 64, 1, 2, 1, 16, vocab_size=576, rope_axes_dim=(4, 2, 2), action_gen=True, action_dim=64)
+    rows = [
+        row._replace(causal=replace(row.causal, chunk_size=1, window_frames=2, sink_frames=0), size=(32, 32))
+        for row in (gpu_episodes.ROWS[1], gpu_episodes.ROWS[2]._replace(has_graphs=False))
+    ]
+    job = gpu_episodes.Job(config, THIN_VAE | {"dim_mult": [1] * 4}, rows, timed_chunks=1, compared_rows=4)
+    with mock.patch.object(gpu_episodes, "Job", lambda: job), mock.patch.object(gpu_check, "EPISODE_SECONDS", 1e4):
+        return [(line.strip(), seen.replays) for line in gpu_check.episodes(GPU, float("inf"))]
+
+
+def test_gpu_check_compares_tiny_sim_and_times_each_causal_layout(on_gpu):
+    lines, replays = zip(*on_gpu(run_episodes), strict=True)
+    assert float(re.fullmatch(r"ok +tiny-sim is (\S+) from .*", lines[0])[1]) < 1e-4
+    for name, line in zip(("Sim-Bimanual, FP8 1/1", "Sim-Transfer, BF16"), lines[2:4], strict=True):
+        assert re.fullmatch(rf"{name}( +[\d.]+){{3}}", line)
+    assert replays[1] < replays[2] == replays[3]
