@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from engine_rig import eventually, picture
+from engine_rig import Rig, eventually, load_model, picture
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_replicas import gate, start  # noqa: F401
@@ -16,6 +16,7 @@ from cosmos3 import Cosmos3Engine, Cosmos3Pipeline, GenerationError, InputError
 from cosmos3.engine.interface import Overloaded
 from cosmos3.model import streams
 from cosmos3.pipelines import loop
+from cosmos3.pipelines.footprint import Footprint
 
 ORDINARY = dict(domain_name="pusht", action_chunk_size=4, image_size=256, num_inference_steps=2)
 KINDS = {"ordinary": ("dense", ORDINARY), "causal": ("bimanual-raw", dict(window_frames=4, sink_frames=1))}
@@ -353,3 +354,10 @@ def test_on_replicas_an_ordinary_rollout_outlives_its_replica(checkpoints, load,
     replicas._router.members[rollout.record["run"]["replica"]].replica.close()
     expected = load(checkpoints() / "fp8").rollout("Push.", image=IMAGE, seed=3, **ORDINARY).step(ACTIONS[:8])
     assert np.array_equal([*first, *rollout.step(ACTIONS[4:8])], expected)
+
+
+def test_each_sample_of_a_causal_request_claims_a_history(checkpoints):
+    rig, fields = Rig(load_model(checkpoints() / "bimanual-raw")), dict(domain_name="pusht", num_frames=33)
+    some, more = (rig.tasks[rig.media(n=n, height=32, width=32, **fields)] for n in (1000, 1001))
+    history = Footprint(rig.model.checkpoint, rig.model.placement, some.job.request, 0).history
+    assert more.claim.own - some.claim.own >= history > 0
