@@ -59,6 +59,7 @@ def record(url: str) -> list[Image.Image]:
         page = browser.new_page(viewport={"width": 800, "height": 420}, color_scheme="dark")
         page.clock.install(time=0)
         page.add_init_script(COUNT_ROWS)
+        page.add_init_script("Math.random = () => 0")  # The page draws its seed.
         page.goto(url)
         page.clock.pause_at(600)
         return [picture for scene, moves in SCENES.items() for picture in play(page, scene, moves)]
