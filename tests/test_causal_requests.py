@@ -274,3 +274,15 @@ def test_doctor_and_quantize_need_a_control_only_to_plan_or_calibrate(checkpoint
     assert "Give -i samples with one" in cli("quantize", path, "fp8", "--format", "fp8").err
     assert cli("quantize", path, "int8", "--format", "int8").code == 0
     assert open_checkpoint(locate(tmp_path / "int8")).profile.causal == open_checkpoint(locate(path)).profile.causal
+
+
+def test_a_clip_that_the_first_release_made_as_an_ordinary_one_is_named(checkpoints, cli, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"prompt": "A cube.", "num_frames": 5, "height": 32, "width": 32}))
+    generate = functools.partial(cli, "generate", "--model", checkpoints() / "bimanual", "-i", "a.json", "-o", "b.mp4")
+    assert generate().code == 0
+
+    def as_first_made(record):
+        del record["run"]["results_version"], record["latent_chunk_size"]
+
+    edit_json(tmp_path / "b.json", as_first_made)
+    assert "it runs a causal checkpoint as an ordinary one" in generate().err
