@@ -141,6 +141,12 @@ def test_a_size_far_from_the_trained_ones_is_warned_of(pipe, fields, message):
         pipe("A ball.", num_inference_steps=1, guidance_scale=1, output_type="latent", **fields)
 
 
+def test_a_transfer_is_told_to_shorten_its_chunk():
+    request = resolved(depth="a.mp4", height=256, width=256, num_video_frames_per_chunk=901)
+    with pytest.warns(Cosmos3Warning, match="Lower num_video_frames_per_chunk"):
+        warn_if_untrained(request, "Nano", nvidia_sizes("768"))
+
+
 @pytest.mark.parametrize(
     ("height", "width", "frames", "is_far"),
     [

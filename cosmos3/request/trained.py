@@ -39,7 +39,8 @@ def warn_if_untrained(request: Request, model: str, sizes: tuple[TrainedSize, ..
     if (frames := request.chunk_frames) == 1 or request.latent_chunk_size is not None:
         return
     if frames > FAR * nearest.most_frames:
-        fix = "Lower action_chunk_size" if request.mode in ACTION_MODES else "For a long clip, set num_chunks"
+        chunk = "action_chunk_size" if request.mode in ACTION_MODES else "num_video_frames_per_chunk"
+        fix = f"Lower {chunk}" if getattr(request, chunk) else "For a long clip, set num_chunks"
         warn(f"{frames} frames at once are far more than the {nearest.most_frames} that {model} was trained on. {fix}.")
     elif frames < nearest.fewest_frames / FAR and request.mode not in ACTION_MODES:
         warn(f"{frames} frames are far fewer than the {nearest.fewest_frames} that {model} was trained on.")
