@@ -22,6 +22,8 @@ def test_a_wheel_built_from_the_git_url_generates_a_clip(tmp_path):
     run(*pip, "install", "--no-deps", "--no-compile", "--target", target, *tmp_path.glob("*.whl"))
     assert {path.name for path in target.iterdir() if not path.name.endswith(".dist-info")} == {"bin", "cosmos3"}
     assert sum(file.stat().st_size for file in (target / "cosmos3" / "tiny_world").rglob("*")) < 10**7
+    source, installed = (root / "cosmos3" / "tiny_sim" for root in (ROOT, target))
+    assert all((installed / path.relative_to(source)).exists() for path in source.rglob("*"))
 
     code = (
         "import sys; from cosmos3.cli import main; assert main(sys.argv[1:]) == 0;"
