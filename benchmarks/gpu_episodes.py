@@ -22,7 +22,7 @@ from cosmos3.model import graphs
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.inputs import Frame, Inputs, read_inputs
 from cosmos3.quant.formats import Format
 from cosmos3.request.causal import CausalEmbodiment, CausalProfile
 from cosmos3.request.resolve import resolve
@@ -69,12 +69,11 @@ class Job:
 
 def distance_from_cpu(device: torch.device, rows: int) -> float:
     """Of a tiny-sim clip's latents."""
-    call = {"actions": torch.linspace(-1, 1, 2 * rows).view(rows, 2), "seed": 0, "output_type": "latent"}
-    clips = []
+    actions, clips = torch.linspace(-1, 1, 2 * rows).view(rows, 2), []
     for where in (device, "cpu"):
         pipe = Cosmos3Pipeline.from_pretrained("tiny-sim", device=where, dtype="float32", enable_safety_checker=False)
         pipe.set_progress_bar_config(disable=True)
-        clips.append(pipe(PROMPT, **call).video.cpu())
+        clips.append(pipe(PROMPT, actions=actions, seed=0, output_type="latent").video.cpu())
     return relative_l2(*clips)
 
 
@@ -93,7 +92,8 @@ def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int,
     # Two chunks after the window fills, cuDNN has a plan for each kind of pass.
     count = FRAMES_PER_LATENT * size * (row.causal.window_frames // size + 2 + timed_chunks)
     fields = {"prompt": PROMPT, "seed": 0, "height": height, "width": width, **row.fields}
-    controls = {hint: [Image.new("RGB", (width, height))] * (1 + count) for hint in row.causal.hints}
+    frames: list[Frame] = [Image.new("RGB", (width, height))] * (1 + count)
+    controls = dict.fromkeys(row.causal.hints, frames)
     fields |= {hint: {} for hint in controls} or {"actions": torch.zeros(count, ROW_WIDTH)}
     request = resolve(parse_source(fields, row.name), "python", model.checkpoint.profile)
     torch.cuda.reset_peak_memory_stats()

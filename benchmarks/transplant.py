@@ -71,7 +71,7 @@ def _towers(llama: dict[str, torch.Tensor], blocks: int) -> dict[str, torch.Tens
 
 
 def _random_heads(width: int, patch: int) -> dict[str, torch.Tensor]:
-    rng, tensors = torch.Generator().manual_seed(0), {}
+    rng, tensors = torch.Generator().manual_seed(0), dict[str, torch.Tensor]()
     shapes = {"proj_in": (width, patch), "proj_out": (patch, width)}
     shapes |= {"time_embedder.linear_1": (width, 256), "time_embedder.linear_2": (width, width)}
     for name, shape in shapes.items():

@@ -181,7 +181,7 @@ def _begin_next_chunk(model: Model, state: State) -> None:
     _begin_chunk(model, state, task.controls, task.streams)
 
 
-def _tokens(model: Model, texts: Texts, count: int) -> list[list[int]]:
+def _tokens(model: Model, texts: Texts, count: int) -> list[tuple[int, ...]]:
     return [model.tokenizer(text, texts.system) for text in (texts.positive, texts.negative)[:count]]
 
 

@@ -55,7 +55,7 @@ class Trajectory:
     latents: dict[int, Tensor]  # What each step began from, then the result; each [1, channels, time, height, width]
     timesteps: Tensor  # [steps], as the transformer was given them
     sigmas: Tensor  # [steps + 1]
-    token_ids: list[list[int]]  # The prompt's, then the negative prompt's if any step is guided
+    token_ids: list[tuple[int, ...]]  # The prompt's, then the negative prompt's if any step is guided
     _transitions: list[Transition]
     _noisy_frames: Tensor
     _no_const: bool
@@ -77,6 +77,8 @@ class Trajectory:
 
 class StochasticSolver(Solver):
     """It takes only its sigmas from the scheduler, and remembers its path."""
+
+    _sigmas: Tensor
 
     def __init__(self, checkpoint: Checkpoint, request: Request, generator: torch.Generator, like: Any = None) -> None:
         super().__init__(checkpoint, request, generator, like)
@@ -106,7 +108,7 @@ class StochasticSolver(Solver):
         self._deviations.append(deviation.square().mean((0, 1, 3, 4)).sqrt())
         return transition.mean(latents, velocity) + deviation
 
-    def trajectory(self, result: Stream, token_ids: list[list[int]]) -> Trajectory:
+    def trajectory(self, result: Stream, token_ids: list[tuple[int, ...]]) -> Trajectory:
         self._keep(len(self._transitions), result.latents)
         # Given frames are put back after every step, so what was drawn for them does not count.
         noisy, no_const = result.noisy_steps().cpu(), self._request.rollout_log_prob_no_const

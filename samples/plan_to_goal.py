@@ -33,7 +33,8 @@ for seed in range(scenes):
     image, wanted = render(Scene(colour, shape, torch.stack([start, target])))
     goal = track(wanted[None])  # The planner sees only pictures, and is not told what an action does.
     rollout = pipe.rollout(f"Push the {colour} {shape}.", image=image, domain_name="pusht", image_size=256, seed=seed)
-    distance, taken, spread = torch.inf, [], 1.0
+    taken: list[torch.Tensor] = []
+    distance, spread = torch.inf, 1.0
     while distance > NEAR and len(taken) < ROUNDS:
         pushes = spread * torch.tensor([[rng.uniform(-1, 1) for _ in "xy"] for _ in range(CANDIDATES)])
         plans = pushes[:, None].expand(-1, HORIZON, -1)

@@ -30,8 +30,10 @@ from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 
-SET_BY_THE_ROLLOUT = ("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", "rollout", *HINTS)
-SET_BY_THE_ROLLOUT += ("num_chunks", "chunk_prompts", "num_video_frames_per_chunk")
+SET_BY_THE_ROLLOUT = (
+    *("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", "rollout", *HINTS),
+    *("num_chunks", "chunk_prompts", "num_video_frames_per_chunk"),
+)
 MAX_ROWS = MAX_FRAMES - 1  # Of one step or plan.
 MAX_PLANS = 1024
 
@@ -87,7 +89,7 @@ class Session(ABC):
         Returns `[plans, frames, height, width, 3]`, or with `only_last`, `[plans, height, width, 3]`.
         """
         episode, (chunk, _) = self._current(), self.chunk_shape
-        plans = list(plans) if isinstance(plans, list | tuple) or getattr(plans, "ndim", 0) else []
+        plans = list(plans) if isinstance(plans, list | tuple) or getattr(plans, "ndim", 0) > 0 else []
         if not 0 < len(plans) <= MAX_PLANS:
             raise InputError(f"{call.SOURCE}: plans must be 1 to {MAX_PLANS} arrays of rows, not {len(plans)}.")
         rows = [self._rows(episode, plan, f"plans[{index}]") for index, plan in enumerate(plans)]
@@ -164,7 +166,7 @@ class Session(ABC):
     def _rows(self, episode: Episode, actions: Any, name: str) -> Tensor:
         """The rows that wait, and then these."""
         source = f"{call.SOURCE}: {name}"
-        if hasattr(actions, "__len__") and getattr(actions, "ndim", 1) and len(actions) > MAX_ROWS:
+        if hasattr(actions, "__len__") and getattr(actions, "ndim", 1) > 0 and len(actions) > MAX_ROWS:
             raise InputError(f"{source}: has {len(actions)} rows, but the limit is {MAX_ROWS}. Give them in parts.")
         rows = _as_lists(actions)
         if isinstance(rows, list) and rows and not isinstance(rows[0], list):

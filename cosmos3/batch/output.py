@@ -24,7 +24,7 @@ class Output:
         self.path, self.plans, self.overwrite, self.guardrails = path, plans, overwrite, guardrails
         self.is_file = names_a_file(path) or (path.suffix.lower() == ".txt" and any(plan.is_text for plan in plans))
         self.index = None if self.is_file else Index(path)
-        self._replacements = self.index and Replacements(self.index, plans)
+        self._replacements = None if self.index is None else Replacements(self.index, plans)
         media = (file for plan in plans if plan.is_complete for file in input_files(plan.request).values())
         self._inputs = file_ids({*sources, *media})
 

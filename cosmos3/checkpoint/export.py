@@ -42,7 +42,7 @@ def declaration(formats: Mapping[str, Format], policy: Cosmos3MixedPrecisionConf
     first, *others = used = dict.fromkeys(formats.values())
     if not others:
         return quantization_config(first, policy)
-    groups, layers = {}, {}
+    groups, layers = {}, dict[str, Any]()
     for index, fmt in enumerate(used):
         names = sorted(name for name in formats if formats[name] is fmt)
         groups[f"group_{index}"] = LINEARS[fmt].declaration["config_groups"]["group_0"] | {"targets": names}

@@ -41,7 +41,7 @@ class Smoothing:
             return {}
         shards, config = Shards(self.checkpoint.source, FOLDER), self.checkpoint.model
         shards.check(dict.fromkeys(shards.entries, torch.empty(config.hidden_size)))
-        stored, factors = shards.read(shards.entries), {}
+        stored, factors = shards.read(shards.entries), dict[str, Tensor]()
         for norm, own in stored.items():
             if not (own.isfinite() & (own > 0)).all():
                 raise InputError(f"{shards.entries[norm].file}: {norm} is zero, negative or not finite. {AGAIN}")

@@ -54,7 +54,7 @@ class _Index:
     keyframes: list[tuple[int, int]]  # When each is shown, and when decoded. Empty if seeking cannot be trusted.
 
     @functools.cached_property
-    def numbers(self) -> dict[int | None, int]:
+    def numbers(self) -> dict[int, int]:
         return {stamp: number for number, stamp in enumerate(sorted(s for s in self.stamps if s is not None))}
 
     def start_for(self, number: int) -> int:
@@ -261,7 +261,7 @@ def _numbered(
         if head and head[0].pts is not None and head[0].pts <= list(index.numbers)[first]:
             break
     for frame in chain(head, frames):
-        if frame.pts in index.numbers:
+        if frame.pts is not None and frame.pts in index.numbers:
             yield index.numbers[frame.pts], frame
 
 

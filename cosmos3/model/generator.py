@@ -63,12 +63,13 @@ class Branch:
     def contexts(self, config: ModelConfig) -> list[Context]:
         """One for each block of the tower."""
         own = sum(self.token_counts(config)), self.control_weights, self.exact_tokens(config)
-        prompts = list(zip(self.prompt.keys, self.prompt.values, strict=True))
+        prompts = zip(self.prompt.keys, self.prompt.values, strict=True)
+        contexts = [Context(keys, values, *own) for keys, values in prompts]
         if self.history is None:
-            return [Context(*prompt, *own) for prompt in prompts]
+            return contexts
         first, is_full = self.streams[0], self.history.is_full_at(self.streams[-1].first_step)
-        past = len(prompts), self.history.frames, is_full, first.is_null * first.length, self.written
-        return [Context(*prompt, *own, BlockHistory(block, *past)) for block, prompt in enumerate(prompts)]
+        past = len(contexts), self.history.frames, is_full, first.is_null * first.length, self.written
+        return [context._replace(history=BlockHistory(block, *past)) for block, context in enumerate(contexts)]
 
 
 @dataclass

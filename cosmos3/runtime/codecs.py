@@ -105,7 +105,7 @@ class VideoCodec:
         alike: dict[Hashable, list[int]] = {}
         for index, (own, history) in enumerate(zip(latents, histories, strict=True)):
             alike.setdefault((own.shape, sum(map(len, (history or {}).values()))), []).append(index)
-        results = {}
+        results: dict[int, tuple[Tensor, VaeHistory]] = {}
         for group in alike.values():
             size = max(BATCH_AREA // math.prod(latents[group[0]].shape[-2:]), 1)
             for batch in (group[start : start + size] for start in range(0, len(group), size)):

@@ -122,7 +122,7 @@ class _Writer:
         episode = self.episodes[number]
         frames, tasks = np.arange(len(episode.tasks)), np.array([self.tasks[task] for task in episode.tasks])
         times = (frames / self.fps).astype(np.float32)
-        own = (times, frames, np.full_like(frames, number), self.starts[number] + frames, tasks)
+        own: list[np.ndarray] = [times, frames, np.full_like(frames, number), self.starts[number] + frames, tasks]
         return episode.columns | {key: values[:, None] for key, values in zip(BOOKKEEPING, own, strict=True)}
 
     def _frames(self, group: range, key: str) -> Iterator[np.ndarray]:

@@ -3,7 +3,6 @@
 As in transfer, a resolved request holds the whole length in `num_frames`, and a chunk's in `CHUNK`.
 """
 
-from itertools import accumulate
 
 from cosmos3.errors import warn
 from cosmos3.request.rules.pending import PendingRequest
@@ -90,5 +89,7 @@ def _resolve_prompts(pending: PendingRequest, count: int) -> None:
         raise pending.error("chunk_prompts", f"has {len(prompts)} prompts for {count} chunk(s). Raise num_chunks.")
     if prompts[0] and fields.get("prompt", "") not in ("", prompts[0]):
         warn(f"{pending.config.sources.get('prompt')}: prompt has no effect, as chunk_prompts has one for each chunk.")
-    filled = tuple(accumulate([fields.get("prompt", ""), *prompts], lambda before, own: own or before))[1:]
-    fields["prompt"], fields["chunk_prompts"] = filled[0], filled
+    filled = [prompts[0] or fields.get("prompt", "")]
+    for own in prompts[1:]:
+        filled.append(own or filled[-1])
+    fields["prompt"], fields["chunk_prompts"] = filled[0], tuple(filled)

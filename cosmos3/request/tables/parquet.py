@@ -26,7 +26,8 @@ def read_parquet(path: Path) -> Table:
         too_large = InputError(f"{path}: expands past {MAX_VALUES:,} rows or {MAX_BYTES // 2**20} MiB. Split it.")
         if file.metadata.num_rows > MAX_VALUES or max(size, 8 * sum(chunk.num_values for chunk in chunks)) > MAX_BYTES:
             raise too_large
-        header, records, read = file.schema_arrow.names, [], 0
+        records: list[tuple[Any, ...]] = []
+        header, read = file.schema_arrow.names, 0
         for batch in file.iter_batches(min(MAX_BYTES // max(size, 1), 4096)):  # Every row may repeat one long text.
             if (read := read + batch.nbytes) > MAX_BYTES:
                 raise too_large

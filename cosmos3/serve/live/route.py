@@ -23,7 +23,8 @@ def live_routes(service: Service) -> APIRouter:
     places, threads = asyncio.Semaphore(limits.sessions), ThreadPoolExecutor(limits.sessions, "cosmos3-live")
 
     def open_session(line: Line, init: Init) -> LiveSession:
-        with collect_warnings(warnings := []):
+        warnings: list[str] = []
+        with collect_warnings(warnings):
             world, actions = open_world(service, init, warnings)
         init.first_frame = None  # Or it would stay in memory for as long as the session.
         return LiveSession(line, threads, init, world, actions, warnings)

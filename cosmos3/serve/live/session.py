@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -70,7 +70,8 @@ class Line:
         return Closing(REFUSED, problem)
 
 
-class Made(NamedTuple):
+@dataclass(frozen=True)
+class Made:
     index: int
     event_id: int | None
     frames: np.ndarray
@@ -177,7 +178,8 @@ class LiveSession:
             raise Closing(FAILED if isinstance(error, GenerationError) else REFUSED, "generation failed") from None
 
     def _step(self, chunk: Chunk) -> np.ndarray:
-        with collect_warnings(warnings := []):
+        warnings: list[str] = []
+        with collect_warnings(warnings):
             frames = self.world.step(chunk.rows, chunk.prompt)
         self.warnings += warnings
         return frames

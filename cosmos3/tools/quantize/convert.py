@@ -90,7 +90,7 @@ def quantize(
         fitter = Fitter(model, calibration, formats, recipe.gptq, recipe.smooths, factors)
         parts = tqdm(fitter.blocks(), "quantizing", 2 * config.num_hidden_layers, unit="block", disable=None)
     else:
-        dense = ((name, *shards.read([f"{name}.weight"]).values()) for name in places)
+        dense = ((name, shards.read([f"{name}.weight"])[f"{name}.weight"]) for name in places)
         parts = (quantized_tensors(name, weight, torch.ones(()), recipe.format) for name, weight in dense)
         parts = tqdm(parts, "quantizing", len(places), unit="linear", disable=None)
 

@@ -66,7 +66,7 @@ class Fitter:
         config = self.model.config
         for tower, index in itertools.product(TOWERS, range(config.num_hidden_layers)):
             is_fitted = tower == "generator" or self.calibration.text_tokens >= enough_text(config)
-            seen, tensors = self._advance(tower, index, watches=self.gptq and is_fitted), {}
+            seen, tensors = self._advance(tower, index, watches=self.gptq and is_fitted), dict[str, Tensor]()
             for group in LINEAR_GROUPS:
                 tensors |= self._quantize((tower, index, group), seen.pop(group, None))
             yield tensors

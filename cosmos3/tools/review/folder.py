@@ -75,5 +75,4 @@ class ReviewFolder:
     def _clip(self, result: Result) -> Clip:
         standing = self.index.decisions.of(result.name, result.sha256)
         scores = {scorer: each.score for scorer, each in standing.scores.items() if each.score is not None}
-        decided = {"decision": standing.person, "scores": scores, "is_rejected": standing.is_rejected}
-        return Clip(**vars(result) | decided)
+        return Clip(**vars(result), decision=standing.person, scores=scores, is_rejected=standing.is_rejected)
