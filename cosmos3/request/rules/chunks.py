@@ -3,7 +3,6 @@
 As in transfer, a resolved request holds the whole length in `num_frames`, and a chunk's in `CHUNK`.
 """
 
-
 from cosmos3.errors import warn
 from cosmos3.request.rules.pending import PendingRequest
 from cosmos3.request.rules.scene import round_up_frames
