@@ -34,7 +34,7 @@ def missing_names(page):
     """Paths from the repository's root, source files by any name, modules to run, and make's targets."""
     text = page.read_text()
     paths = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w./-]*[\w/]", text)
-    paths += [f"{name.replace('.', '/')}.py" for name in re.findall(r"python -m (\w+\.\w+)", text)]
+    paths += [f"{name.replace('.', '/')}.py" for name in re.findall(r"python -m (\w+(?:\.\w+)+)", text)]
     yield from (path for path in paths if not (ROOT / path).exists())
     for name in re.findall(r"`([\w/]+\.py)`", text):
         if not any(source.endswith(f"/{name}") for source in SOURCES):

@@ -176,6 +176,6 @@ def test_a_check_that_fails_passes_nothing(generate, package, caplog, error, fai
 
 def test_a_check_that_runs_out_of_gpu_memory_is_made_on_the_cpu():
     guard = Guardrail.load(None, Forgiving(torch.OutOfMemoryError(), "cuda"), torch.device("cuda"))
-    guard.check_prompt(types.SimpleNamespace(name="a", prompt="fine"))
+    guard.check_prompt(types.SimpleNamespace(name="a", prompts=["fine"]))
     with pytest.raises(InputError, match="blocked this prompt"):
-        guard.check_prompt(types.SimpleNamespace(name="b", prompt="forbidden"))
+        guard.check_prompt(types.SimpleNamespace(name="b", prompts=["forbidden"]))

@@ -38,15 +38,13 @@ class ReviewFolder:
         return [self._clip(result) for result in self.index.results.all() if result.kind != "text"]
 
     def clip(self, name: str, sha256: str) -> Clip:
-        if (result := self.index.results.named(name)) is None or result.sha256 != sha256 or result.kind == "text":
-            raise Replaced(f"{name:.200}: has been replaced or removed since it was listed.")
-        return self._clip(result)
+        return self._clip(self._result(name, sha256))
 
     def decide(self, files: Iterable[tuple[str, str]], verdict: Verdict | None) -> list[Clip]:
         """Of all the files, each a name and a digest, or of none."""
         if verdict not in (*get_args(Verdict), None):
             raise InputError(f"verdict is {verdict!r}, but must be 'accepted', 'rejected' or None.")
-        results = [self.clip(name, sha256) for name, sha256 in files]
+        results = [self._result(name, sha256) for name, sha256 in files]
         self.index.decisions.add(
             [Decision(name=r.name, seed=r.seed, sha256=r.sha256, verdict=verdict) for r in results]
         )
@@ -71,6 +69,11 @@ class ReviewFolder:
 
     def last_score(self, clip: Clip, scorer: str) -> Decision | None:
         return self.index.decisions.of(clip.name, clip.sha256).scores.get(scorer)
+
+    def _result(self, name: str, sha256: str) -> Result:
+        if (result := self.index.results.named(name)) is None or result.sha256 != sha256 or result.kind == "text":
+            raise Replaced(f"{name:.200}: has been replaced or removed since it was listed.")
+        return result
 
     def _clip(self, result: Result) -> Clip:
         standing = self.index.decisions.of(result.name, result.sha256)
