@@ -30,10 +30,10 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 # The loop, the model and the requests, against diffusers. About a minute.
-QUICK := parity skipping policy request documents linear
+QUICK := pipelines/test_parity pipelines/test_skipping quant/test_policy quant/test_linear request/test_request request/test_documents
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/test_%.py)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/%.py)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

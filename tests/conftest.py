@@ -1,8 +1,11 @@
 import functools
+import hashlib
 import json
 import os
 import shutil
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests are small, and run side by side.
@@ -16,20 +19,23 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
-def checkpoints(tmp_path_factory):
-    """`checkpoints(shape, clip) / variant` is a tiny random checkpoint, made once for all workers. Do not edit it."""
-    base = tmp_path_factory.getbasetemp()
-    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+def checkpoints():
+    """`checkpoints(shape, clip) / variant` is a tiny random checkpoint, kept between runs. Do not edit it."""
+    tests = Path(__file__).parent
+    recipe = (tests / "make_fixtures.py").read_text() + version("diffusers") + version("torch")
+    root = tests.parent / "build" / "fixtures" / hashlib.sha256(recipe.encode()).hexdigest()[:12]
+    root.mkdir(parents=True, exist_ok=True)
 
     def folder(shape="a", clip=1.0):
-        from make_fixtures import make_fixtures
-
         out = root / f"checkpoints-{shape}-{clip}"
         with FileLock(f"{out}.lock"):
             if not (out / "complete").exists():
+                from make_fixtures import make_fixtures
+
+                shutil.rmtree(out, ignore_errors=True)
                 make_fixtures(out, shape_name=shape, clip=clip)
                 (out / "complete").touch()
-        return out
+        return out.resolve()
 
     return folder
 

@@ -40,6 +40,7 @@ class Branch:
     control_weights: tuple[float, ...] = ()  # Of all streams but the last. Without them, every stream sees every other.
     history: History | None = None  # The earlier frames that it attends to, on a causal model.
     written: PastFrame | None = None  # Where a clean pass stores its keys and values.
+    paired: bool = False  # Whether native linears round it together with the branch before it, of the same request.
 
     def positions(self, config: ModelConfig) -> list[Tensor]:
         start = self.prompt.length if self.history is None else self.history.prompt_length

@@ -1,0 +1,224 @@
+"""Small inputs that would cost a great deal of memory or time, or end the process."""
+
+import ctypes
+import gc
+import json
+import pickle
+import sys
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import av
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+from engine_rig import Rig, load_model, mp4, picture, serving
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from cosmos3.batch.samples import load_samples
+from cosmos3.engine.text import pictures
+from cosmos3.errors import InputError
+from cosmos3.media import colour, read
+from cosmos3.media.pixels import cover, stretch
+from cosmos3.request import documents
+from tests.request.test_documents import VALUES, aliases
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak of memory from /proc.")
+MB = 2**20
+
+
+def peak_of(work):
+    """By how many bytes the process grows, at most, while it works."""
+
+    def status(name):
+        return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or what earlier tests freed would be used again, unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("key.toml", "a." * 5000 + "a = 1", "32 levels"),
+        ("quoted.toml", "x = '''\"'''\n" + "\"a\" . 'b'." * 2500 + "a = 1", "32 levels"),
+        ("lists.json", '{"extra": [' + "[]," * 2_000_000 + "[]]}", "1,000,000 values"),
+        ("nests.jsonl", "[" + "[[[[[[[[[[]]]]]]]]]]," * 200_000 + "0]", "1,000,000 values"),
+        ("lines.jsonl", "{}\n" * 1_000_002, "1,000,000 lines"),
+        ("key.yaml", aliases(1, 7) + "\n  ? *a6\n  : 1", "not valid YAML"),
+        ("pairs.yaml", aliases(1, 8).replace("extra:", "seed: !!pairs").replace("  a", "- a"), "1,000,000 values"),
+        ("merge.yaml", f"a: &a {{{','.join(map(str, range(2000)))}}}\nb: {{<<: [{'*a,' * 3000}]}}", "1,000,000 values"),
+        ("number.yaml", "seed: !!int 1" + ":1" * 5000, "too long"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_is_refused_before_it_is_expanded(tmp_path, monkeypatch, name, text, message):
+    (path := tmp_path / name).write_text(text)
+    monkeypatch.setattr(
+        documents.read_text, "__defaults__", (8 * MB,)
+    )  # Reading reserves this, but leaves it untouched.
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            load_samples([str(path)])
+        assert tracemalloc.get_traced_memory()[1] < 40 * MB
+    finally:
+        tracemalloc.stop()
+
+
+@given(VALUES, st.text('[]{},"\\', max_size=30))
+def test_json_at_the_limit_of_values_is_read(value, text):
+    def count(value):
+        children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return sum(1 + count(child) for child in children)
+
+    with mock.patch.object(documents, "MAX_VALUES", count(document := [value, {text: text}])):
+        assert documents.parse_json(json.dumps(document), "") == document
+
+
+def test_dots_in_toml_text_are_no_key(tmp_path):
+    dots = "a." * 50
+    lines = [f'a = "\\"{dots}"', f"b = '{dots}' # {dots}", f'c = """"\n{dots}""""', f"d = '''\n'{dots}'''"]
+    (path := tmp_path / "a.toml").write_text("\n".join([*lines, f"e = {[0.5] * 50}", "f." * 30 + "f = 1"]))
+    assert list(documents.read_document(path)) == list("abcdef")
+
+
+def test_yaml_may_merge_a_base_into_many_entries():
+    base = dict.fromkeys(map(str, range(50)), 1)
+    text = f"- &a {yaml.safe_dump(base, default_flow_style=True)}" + "- <<: *a\n" * 200
+    assert documents.parse_yaml(text, "") == [base] * 201
+
+
+@pytest.fixture(scope="module")
+def server(checkpoints, tmp_path_factory):
+    with serving(checkpoints() / "dense", tmp_path_factory.mktemp("jobs")) as server:
+        yield server
+
+
+def chain(count):
+    links = {str(i): {"type": "object", "properties": {"a": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(count): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        (chain(1500), "too deep"),
+        ({"patternProperties": {f"^a{i}$": {} for i in range(500)}}, "too long to compile"),
+        ({"type": "string", "pattern": "(a"}, "unclosed group"),
+        ({"type": "string", "pattern": "^" + "(a|bc)?" * 1000 + "$"}, "too many expressions"),
+        ({"$ref": "#"}, "cannot be followed"),
+    ],
+    ids=["chain", "slow", "unclosed", "fails-later", "circle"],
+)
+def test_a_schema_that_llguidance_cannot_follow_is_the_clients_fault(server, schema, message):
+    def ask(schema):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        body = {"messages": [{"role": "user", "content": "hi"}], "response_format": wanted, "max_tokens": 8, "seed": 0}
+        return server.http.post("/v1/chat/completions", json=body)
+
+    response = ask(schema)
+    assert response.status_code == 400 and message in response.text, response.text
+    assert ask(chain(30)).status_code == 200
+
+
+@on_linux
+def test_a_long_prompt_after_a_shorter_one_with_the_same_start_needs_no_dense_mask(checkpoints):
+    rig = Rig(load_model(checkpoints() / "dense"), cache_tokens=32768)
+    rig.finish(rig.media("red ball " * 100, num_inference_steps=1))
+    peak = peak_of(lambda: rig.finish(rig.media("red ball " * 1500, num_inference_steps=1)))
+    assert rig.cache.prompt_tokens > 10_000 and peak < 10_000**2 * 2  # The mask took five bytes for each pair.
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("name", "mode", "copies"), [("a.jpg", "RGB", 1), ("a.png", "RGBA", 2), ("b.png", "I;16", 1.5)]
+)
+def test_a_large_picture_is_never_widened_whole(tmp_path, name, mode, copies):
+    Image.new(mode, (4000, 3000)).save(path := tmp_path / name, compress_level=1)
+    peak = peak_of(lambda: cover([read.read_image(str(path))], 64, 64))
+    assert peak < (copies + 1) * 4000 * 3000 * 4  # Widening it whole takes three more.
+
+
+def test_bands_change_no_pixel(tmp_path, monkeypatch):
+    monkeypatch.setattr(colour, "BAND_PIXELS", 700)
+    (image := picture(size=(300, 200))).save(path := tmp_path / "a.jpg")
+    photo = pickle.loads(pickle.dumps(read.read_image(str(path))))  # As it travels to a replica.
+    assert np.array_equal(photo, Image.open(path))
+    planes = torch.tensor(np.array(image)).permute(2, 0, 1)[:, None].float().contiguous()
+    whole = F.interpolate(planes, (32, 48), mode="bilinear", antialias=True).transpose(0, 1)
+    assert torch.equal(cover([image], 32, 48), whole.round() / 127.5 - 1)
+    deep = np.arange(203 * 301, dtype=np.int32).reshape(203, 301)  # Its first band alone would pass for 8 bits.
+    assert np.array_equal(np.array(colour.as_viewed(Image.fromarray(deep)))[..., 0], (deep / 257).round())
+
+
+@on_linux
+def test_a_thin_picture_is_cropped_before_it_is_enlarged():
+    (column := np.zeros((20_000, 2, 3), np.uint8))[9_900:10_100] = 255
+    fitted = []
+    assert peak_of(lambda: fitted.append(cover([column], 32, 32))) < 30 * MB
+    assert fitted[0].shape == (1, 3, 32, 32) and (fitted[0] == 1).all()
+
+
+def test_pictures_that_unpack_to_too_much_are_refused(tmp_path, monkeypatch):
+    Image.new("1", (1, 70_000)).save(path := tmp_path / "a.png")
+    with pytest.raises(InputError, match="1x70000, over the limit"):
+        read.read_image(str(path))
+    picture().save(path, save_all=True, append_images=[picture(1), picture(2)])
+    monkeypatch.setattr(read, "MAX_HELD_PIXELS", 2 * 48 * 32)
+    with pytest.raises(InputError, match="3 frames"):
+        read.video_timing(str(path))
+
+
+def test_a_chats_video_is_shrunk_as_it_is_read(tmp_path, monkeypatch):
+    (path := tmp_path / "a.mp4").write_bytes(mp4(8, (96, 64)))
+    whole = pictures.sample_video(str(path), count=4)
+    monkeypatch.setattr(pictures, "HELD_PIXELS", 4 * 48 * 32, raising=False)
+    shrunk = pictures.sample_video(str(path), count=4)
+    assert [frame.size for frame in shrunk.frames] == [(48, 32)] * 4 and shrunk.seconds == whole.seconds
+    for small, large in zip(shrunk.frames, whole.frames, strict=True):
+        assert np.abs(np.array(small, float) - np.array(large.reduce(2))).mean() < 3
+
+
+@pytest.mark.parametrize(("video_fit", "fit"), [("crop", cover), ("stretch", stretch)])
+def test_a_waiting_job_holds_its_frames_at_the_canvas_size(checkpoints, tmp_path, video_fit, fit):
+    (path := tmp_path / "a.mp4").write_bytes(mp4(5, (150, 90)))
+    rig = Rig(load_model(checkpoints() / "dense"))
+    held = rig.tasks[rig.media(vision_path=str(path), video_fit=video_fit, num_frames=9)].job.inputs.frames
+    assert {frame.size for frame in held} == {(32, 32)}
+    assert torch.equal(fit(held, 32, 32), fit(read.read_video(str(path), len(held)), 32, 32))
+
+
+def test_no_filter_graph_waits_for_the_garbage_collector(tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        (path := tmp_path / "a.mp4").write_bytes(mp4())
+        read.read_video(str(path), 9)
+        assert not any(type(item) is av.filter.Graph for item in gc.get_objects())
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"scheduler": {"_class_name": "UniPCMultistepScheduler", "solver_order": 10**6}}, "solver_order is 1000000"),
+        ({"scheduler": {"_class_name": "UniPCMultistepScheduler", "beta_schedule": 1}}, "does not take these"),
+        ({"prompt_path": "long.txt"}, "long.txt: prompt is"),
+    ],
+)
+def test_a_samples_parts_are_checked_before_they_are_used(cli, checkpoints, tmp_path, fields, message):
+    (tmp_path / "long.txt").write_text("a" * 200_001)
+    (tmp_path / "a.json").write_text(json.dumps(fields))
+    finished = cli("generate", "--model", checkpoints() / "dense", "--dry-run", "-i", "a.json")
+    assert finished.code == 2 and message in finished.err
