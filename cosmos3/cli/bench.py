@@ -18,18 +18,14 @@ STAGE_NAMES = {"step": "a computed step"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
     parser.add_argument("--reference", metavar="DENSE", help="what diffusers runs if the model is quantized")
     parser.add_argument("--vllm-omni", metavar="URL", help="also time this running vLLM-Omni server")
-    parser.add_argument("--prompt", metavar="TEXT")
-    options.add_inputs(parser)
     parser.add_argument(
         "--repeats", type=int, default=3, metavar="N",
         help="timed calls after a warm-up call (default: 3); 0 times the first call alone",
     )  # fmt: skip
     parser.add_argument("--json", action="store_true", help="print one JSON line per engine")
-    options.add_placement(parser)
-    options.add_overrides(parser)
+    options.add_shared(parser, "--model", "--prompt", "--input")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,18 +6,13 @@ from cosmos3.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
-    options.add_inputs(parser)
     parser.add_argument("--dry-run", action="store_true", help="stop after the plan; needs no weights")
-    options.add_placement(parser)
-    options.add_overrides(parser)
+    options.add_shared(parser, "--model", "--input")
 
 
 def run(args: argparse.Namespace) -> int:
     """Exit with 1 if a check fails."""
     from cosmos3.batch.samples import Faults, Resolver, load_samples
-    from cosmos3.checkpoint.config import open_checkpoint
-    from cosmos3.checkpoint.source import locate
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import ConfigSource
     from cosmos3.tools.doctor.diagnosis import describe_machine, describe_run
@@ -26,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     _print("Machine", describe_machine(placement))
     with Faults() as faults:
         samples = load_samples(args.input, faults) if args.input else [Sample(ConfigSource("the defaults"), "default")]
-        checkpoint = open_checkpoint(locate(args.model, args.revision))
+        checkpoint = options.checkpoint(args)
         resolver, name = Resolver(overrides, checkpoint.profile), checkpoint.source.name
         if not args.input and checkpoint.profile.lacks_control(overrides.config, overrides.flags):
             _print(name, {"request": "none, as it only follows a control video; give a sample with -i for a plan"})

@@ -18,17 +18,13 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
     parser.add_argument(
         "--reference",
         metavar="DENSE",
         help="the dense checkpoint (default: the model itself, at A16 if it is quantized)",
     )
-    parser.add_argument("--prompt", metavar="TEXT", help="one sample, in place of -i")
-    options.add_inputs(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
-    options.add_placement(parser)
-    options.add_overrides(parser)
+    options.add_shared(parser, "--model", "--prompt", "--input")
 
 
 class Experiment:
@@ -55,7 +51,7 @@ class Experiment:
         if args.output.resolve() in {Path(path).resolve() for path in inputs if path is not None}:
             raise InputError(f"{args.output}: is an input, and would be overwritten. Choose another output with -o.")
         check_writable(args.output, args.overwrite)
-        self.checkpoint = open_checkpoint(locate(args.model, args.revision))
+        self.checkpoint = options.checkpoint(args)
         self.dense = None if args.reference is None else open_checkpoint(locate(args.reference))
         if self.dense is not None:
             check_reference(self.checkpoint, self.dense)

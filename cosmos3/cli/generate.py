@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cosmos3.cli import lerobot, options, replicas
+from cosmos3.cli import lerobot, options
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,12 +25,9 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
-    parser.add_argument("--prompt", metavar="TEXT", help="what to generate")
     media = parser.add_mutually_exclusive_group()
     media.add_argument("--image", dest="vision_path", metavar="FILE", help="the first frame")
     media.add_argument("--video", dest="vision_path", metavar="FILE", help="a clip to continue")
-    options.add_inputs(parser)
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("outputs"), metavar="PATH",
         help="an .mp4, .gif, .png or .jpg file, or a folder (default: outputs)",
@@ -38,12 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace outputs that another request made")
     parser.add_argument("--keep-going", action="store_true", help="make the valid samples, and list the others")
     parser.add_argument("--dry-run", action="store_true", help="print each sample's plan as JSON; needs no weights")
-    parser.add_argument("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
-    options.add_placement(parser)
-    options.add_parallel(parser)
-    replicas.add_replicas(parser)
+    options.add_shared(parser, "--model", "--prompt", "--input", "--guardrails", *options.SCALING)
     lerobot.add_episode_flags(parser)
-    options.add_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.batch.tally import Tally
 
     tally = Tally()
-    if not args.dry_run and not replicas.are_wanted(args):
+    if not args.dry_run and not options.wants_replicas(args):
         options.lead_or_follow(args)
     warnings.filterwarnings("ignore", "parallel has guidance=")  # Planning says it sooner, and counts the steps.
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
@@ -122,8 +115,10 @@ def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placeme
     from cosmos3.engine.local import Capacity
 
     loader = Loader(checkpoint, placement, args.guardrails, Capacity(exclusive_media=True))
-    if replicas.are_wanted(args):  # They get a copy without this process's guardrail, and load their own.
-        return Runner(loader, lambda most: replicas.start(args, replace(loader), most), args.replicas or 1, tally)
+    if options.wants_replicas(args):  # They get a copy without this process's guardrail, and load their own.
+        return Runner(
+            loader, lambda most: options.start_replicas(args, replace(loader), most), args.replicas or 1, tally
+        )
     return Runner(loader, lambda _: start_engine(loader, delivery=BackgroundDelivery), 1, tally)
 
 

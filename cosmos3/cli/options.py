@@ -1,4 +1,4 @@
-"""Flags that several commands share, and what they resolve to."""
+"""Flags that several commands share, each declared once, and what they resolve to."""
 
 from __future__ import annotations
 
@@ -9,9 +9,44 @@ from typing import TYPE_CHECKING, Any
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
+    from cosmos3.api.loader import Loader
     from cosmos3.batch.samples import Overrides
+    from cosmos3.checkpoint.config import Checkpoint
+    from cosmos3.cluster.router import Router
     from cosmos3.runtime.placement import Placement
 
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a positive whole number")
+    return int(text)
+
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "--model": {"help": "a folder, a Hub name, tiny-world or tiny-sim (default: tiny-world in FP8)"},
+    "--revision": {"help": "the checkpoint's Hub branch, tag or commit, such as fp8"},
+    "--device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
+    "--dtype": {"help": "float32, bfloat16 or float16 (default: float32 on a CPU, else bfloat16)"},
+    "--max-memory": {"metavar": "SIZE", "help": "plan the run to fit this much, such as 16GB"},
+    "--compile": {"action": "store_true", "help": "use torch.compile"},
+    "--prompt": {"metavar": "TEXT", "help": "what to generate"},
+    "--input": {
+        "nargs": "+",
+        "action": "extend",
+        "default": [],
+        "metavar": "FILE",
+        "help": "sample files: JSON, JSON Lines, YAML, TOML, CSV, TSV or Parquet; globs expand",
+    },
+    "--guardrails": {"action": argparse.BooleanOptionalAction, "help": "default: on if installed"},
+    "--parallel": {
+        "metavar": "WAY=N,...",
+        "help": "share each clip among ranks, by guidance, sequence, tensor or pipeline: guidance=2,sequence=4",
+    },
+    "--replicas": {"type": count, "metavar": "N", "help": "run N engines on Ray, each on its own device"},
+    "--ray-address": {"metavar": "HOST:PORT", "help": "join this Ray (default: start one on loopback)"},
+}
+PLACEMENT = ("--device", "--dtype", "--max-memory", "--compile")
+SCALING = ("--parallel", "--replicas", "--ray-address")
 FIELD_FLAGS = {
     "negative_prompt": "what to steer away from",
     "seed": "the noise's seed (default: derived from the sample's name and prompt)",
@@ -29,44 +64,33 @@ FIELD_FLAGS = {
     "step_cache": "skip steps while the velocity drifts by less than this; --pass-budget is closer",
     "attention_backend": "cudnn, flash, fa3, fa4 or the lossy sage (default: the fastest exact one, by timing)",
 }
-SHORT_FLAGS = {"num_inference_steps": ["--steps"], "guidance_scale": ["--guidance"]}
+SHORT_FLAGS = {"--input": ["-i"], "--num-inference-steps": ["--steps"], "--guidance-scale": ["--guidance"]}
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a folder, a Hub name, tiny-world or tiny-sim (default: tiny-world in FP8)")
-    parser.add_argument("--revision", help="a Hub branch, tag or commit, such as fp8")
+def add(parser: argparse.ArgumentParser, *flags: str) -> None:
+    for flag in flags:
+        parser.add_argument(*SHORT_FLAGS.get(flag, ()), flag, **FLAGS[flag])
 
 
-def add_placement(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, else bfloat16)")
-    parser.add_argument("--max-memory", metavar="SIZE", help="plan the run to fit this much, such as 16GB")
-    parser.add_argument("--compile", action="store_true", help="use torch.compile")
-
-
-def add_parallel(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--parallel", metavar="WAY=N,...",
-        help="share each clip among torchrun's ranks, by guidance, sequence, tensor or pipeline: guidance=2,sequence=4",
-    )  # fmt: skip
-
-
-def add_inputs(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    parser.add_argument(
-        "-i", "--input", nargs="+", action="extend", default=[], required=required, metavar="FILE",
-        help="sample files: JSON, JSON Lines, YAML, TOML, CSV, TSV or Parquet; globs expand",
-    )  # fmt: skip
-
-
-def add_overrides(parser: argparse.ArgumentParser) -> None:
+def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """`flags`, and those of every command that runs requests: the revision, the placement and the request's fields."""
+    add(parser, *flags, "--revision", *PLACEMENT)
     group = parser.add_argument_group("request fields", "Flags beat sample files, which beat the config file.")
     group.add_argument("--config", type=Path, metavar="FILE", help="defaults and a policy, in YAML, JSON or TOML")
     group.add_argument("--additional-config", metavar="JSON", help='such as {"cosmos3_mixed_precision": {...}}')
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any field; keys may be dotted")
     for name, text in FIELD_FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", *SHORT_FLAGS.get(name, ()), metavar="X", help=text)
+        flag = "--" + name.replace("_", "-")
+        group.add_argument(flag, *SHORT_FLAGS.get(flag, ()), metavar="X", help=text)
     group.add_argument("--chunk-prompts", nargs="+", metavar="TEXT", help="a prompt for each chunk of a long clip")
     group.add_argument("--sparse-attention", action="store_const", const=True, help="for long clips; lossy")
+
+
+def checkpoint(args: argparse.Namespace) -> Checkpoint:
+    from cosmos3.checkpoint.config import open_checkpoint
+    from cosmos3.checkpoint.source import locate
+
+    return open_checkpoint(locate(args.model, args.revision))
 
 
 def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
@@ -74,15 +98,6 @@ def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
 
     parallel = getattr(args, "parallel", None)
     return Placement.choose(args.device, args.dtype or dtype, args.max_memory, args.compile, parallel)
-
-
-def lead_or_follow(args: argparse.Namespace) -> None:
-    """With --parallel, only rank 0 comes back from this."""
-    if args.parallel is not None:
-        from cosmos3.parallel import workers
-
-        (chosen := placement(args)).require_present()
-        workers.lead_or_follow(chosen.layout, chosen.device)
 
 
 def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
@@ -94,7 +109,8 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     flags = {name: getattr(args, name) for name in (*FIELD_FLAGS, "chunk_prompts", "sparse_attention")} | more
     if args.additional_config is not None:
         flags["additional_config"] = parse_json(args.additional_config, "--additional-config")
-    named, assigned = parse_fields(flags, "the flags"), parse_fields(parse_assignments(args.set), "--set")
+    named = parse_fields(flags, "the flags")
+    assigned = parse_fields(parse_assignments(args.set), "--set")
     for name in named.fields.keys() & assigned.fields.keys():
         if named.fields[name] != assigned.fields[name]:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
@@ -102,7 +118,24 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     return Overrides(config, stack([named, assigned], "the flags"))
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("must be a positive whole number")
-    return int(text)
+def lead_or_follow(args: argparse.Namespace) -> None:
+    """With --parallel, only rank 0 comes back from this."""
+    if args.parallel is not None:
+        from cosmos3.parallel import workers
+
+        chosen = placement(args)
+        chosen.require_present()
+        workers.lead_or_follow(chosen.layout, chosen.device)
+
+
+def wants_replicas(args: argparse.Namespace) -> bool:
+    return args.replicas is not None or args.ray_address is not None
+
+
+def start_replicas(
+    args: argparse.Namespace, loader: Loader, most: int | None = None, replaces_dead: bool = False
+) -> Router:
+    from cosmos3.cluster.launch import Hosting, launch
+
+    wanted = args.replicas or 1
+    return launch(loader, Hosting(min(wanted, most or wanted), args.ray_address, replaces_dead=replaces_dead))

@@ -23,10 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-size", metavar="SIZE", help="keep nvfp4's most sensitive layers in FP8, up to a transformer of this size"
     )
-    parser.add_argument("--revision", help="a Hub branch, tag or commit of SRC")
-    options.add_inputs(parser)
-    options.add_placement(parser)
-    options.add_overrides(parser)
+    options.add_shared(parser, "--input")
     parser.epilog = "Sample files calibrate (default: built-in prompts). The policy given is stored (default: 3/3)."
 
 

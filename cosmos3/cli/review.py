@@ -25,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--judge", metavar="QUESTION", help="no page: the reasoner answers for each clip; {prompt} is the clip's own")
     add("--threshold", type=float, metavar="P", help=f'reject below this probability of "yes" (default: {THRESHOLD})')
     add("--model", help="the judge (default: the checkpoint that made the clips)")
-    add("--revision", help="a Hub branch, tag or commit, such as fp8")
-    options.add_placement(parser)
+    options.add(parser, "--revision", *options.PLACEMENT)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cosmos3.cli import options, replicas
+from cosmos3.cli import options
 from cosmos3.cli.options import count
 from cosmos3.errors import GenerationError, InputError, suggest, warn
 
@@ -24,7 +24,6 @@ PACKAGES = ("fastapi", "llguidance", "msgpack", "prometheus_client", "python_mul
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
@@ -42,11 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-queue", type=count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
     add("--cache-tokens", type=count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
     add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, sessions, ...")
-    add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
-    options.add_placement(parser)
-    options.add_parallel(parser)
-    replicas.add_replicas(parser)
-    options.add_overrides(parser)
+    options.add_shared(parser, "--model", "--guardrails", *options.SCALING)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -68,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
-        on_ray = replicas.are_wanted(args) or loader.placement.layout.ranks > 1
-        engine = replicas.start(args, loader, replaces_dead=True) if on_ray else start_engine(loader)
+        on_ray = options.wants_replicas(args) or loader.placement.layout.ranks > 1
+        engine = options.start_replicas(args, loader, replaces_dead=True) if on_ray else start_engine(loader)
         limits = replace(settings.limits, connections=connections_allowed(settings.limits.connections))
         settings = replace(settings, limits=limits)
         app = create_app(engine, loader.checkpoint, store, settings)

@@ -10,12 +10,9 @@ from cosmos3.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("repository", metavar="DIR", type=Path, help="the model repository, which may hold other models")
-    options.add_model(parser)
     add("--name", default="cosmos3", help="the model's name in requests (default: cosmos3)")
     add("--lora", action="append", default=[], metavar="NAME=PATH", help="serve this adapter under that name")
-    add("--guardrails", action=argparse.BooleanOptionalAction, help="default: on if installed")
-    options.add_placement(parser)
-    options.add_overrides(parser)
+    options.add_shared(parser, "--model", "--guardrails")
 
 
 def run(args: argparse.Namespace) -> int:
