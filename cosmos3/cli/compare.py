@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy", nargs="+", action="extend", metavar="SPEC",
         help="a row each: checkpoint, native, a16, FIRST/LAST, a config file such as a tuned plan, steps=14, "
-        "budget=0.4, sea=0.25, cache=0.2, sparse, attention8 or model=CHECKPOINT[@REVISION], or several joined by + "
+        "budget=0.4, sea=0.25, sparse, attention8 or model=CHECKPOINT[@REVISION], or several joined by + "
         "(default: native, 3/3 and, with --reference, a16; for a dense model, two budgets and as few steps)",
     )  # fmt: skip
     parser.add_argument(

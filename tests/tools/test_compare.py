@@ -49,7 +49,7 @@ def test_flicker_sees_a_changing_error_but_not_a_steady_one():
 
 def test_the_page_and_the_figures(checkpoints, cli, tmp_path):
     (tmp_path / "mine.yaml").write_text("cosmos3_mixed_precision: {first_steps: 5, last_steps: 0}")
-    policies = ("native", "3/3", "a16", "mine.yaml", "0/0+cache=5+attention8")
+    policies = ("native", "3/3", "a16", "mine.yaml", "0/0+sea=5+attention8")
     finished = cli(
         "compare",
         "--model",
@@ -199,6 +199,7 @@ def test_bad_comparisons(checkpoints, cli, editable, tmp_path, monkeypatch):
     command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a", "--height=32", "--width=32")
     for more, words in (
         (("--policy", "fast"), "'fast' is no policy"),
+        (("--policy", "cache=0.2"), "'cache=0.2' is no policy"),
         (("--reference", checkpoints() / "nvfp4"), "is quantized"),
         (("--reference", checkpoints("b") / "dense"), "another architecture"),
         (("--policy", "steps=0"), "--policy steps=0: num_inference_steps"),

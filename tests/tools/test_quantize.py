@@ -120,5 +120,5 @@ def test_calibration_sees_every_step_and_is_never_compiled(checkpoints, cli, tmp
     monkeypatch.delattr(torch, "compile")
     command = ("quantize", checkpoints() / "dense", "--format", "fp8", *SMALL_FLAGS)
     assert cli(*command, "plain").code == 0
-    assert "--compile has no effect" in cli(*command, "--compile", "--step-cache", 10, "hurried").err
+    assert "--compile has no effect" in cli(*command, "--compile", "--sea-cache", 10, "hurried").err
     assert files_of(tmp_path / "plain") == files_of(tmp_path / "hurried")

@@ -30,7 +30,7 @@ LAST_LINE = r"([\d.]+) times as fast as computing every step.*, at a mean of ([\
 class World:
     """A run's PSNR is its rule's offset, plus 2 dB for each computed step, less what its other settings lose."""
 
-    offsets: dict = field(default_factory=lambda: {"pass_budget": 14, "steps": 6, "sea_cache": 6, "step_cache": 6})
+    offsets: dict = field(default_factory=lambda: {"pass_budget": 14, "steps": 6, "sea_cache": 6})
     prices: dict = field(default_factory=lambda: {"native": 1.5, "sparse": 1, "skip": 0})
     losses: dict = field(default_factory=lambda: {"native": 0, "sparse": 0})
     by_prompt: dict = field(default_factory=dict)
@@ -47,7 +47,7 @@ class World:
         if self.overflows and self.overflows(request):
             raise GenerationError("The latents are not finite.")
         passes = planned_passes(model.checkpoint, request)
-        if threshold := request.sea_cache or request.step_cache:
+        if threshold := request.sea_cache:
             passes = [count * (step < 2 / threshold) for step, count in enumerate(passes)]
         trace = PrecisionPlan.of(request, model.weights.formats, model.device).trace(passes)
         computed, native = len(trace) - trace.count("cached"), trace.count("W8A8")
@@ -102,7 +102,6 @@ def test_a_dense_model_gets_the_least_budget_and_generate_takes_the_plan(world, 
     [
         ({"steps": 14}, {"num_inference_steps": 8}),  # A tie.
         ({"sea_cache": 18}, {"sea_cache": 0.35}),
-        ({"step_cache": 18}, {"step_cache": 0.35}),
     ],
 )
 def test_the_best_rule_wins(world, tune, offsets, wanted):

@@ -26,11 +26,11 @@ NAMED_POLICIES: dict[str, dict[str, Any]] = {
     "attention8": {"attention_8bit": True},
     "sparse": {"sparse_attention": True},
 }
-VALUED = {"steps": "num_inference_steps", "budget": "pass_budget", "sea": "sea_cache", "cache": "step_cache"}
+VALUED = {"steps": "num_inference_steps", "budget": "pass_budget", "sea": "sea_cache"}
 MODEL = "model="
 DEFAULT_SHARES = (0.6, 0.4)  # Of the passes, on a dense model.
 SPEC_HELP = (
-    "checkpoint, native, a16, FIRST/LAST, a config file, steps=N, budget=SHARE, sea=THRESHOLD, cache=THRESHOLD, "
+    "checkpoint, native, a16, FIRST/LAST, a config file, steps=N, budget=SHARE, sea=THRESHOLD, "
     "sparse, attention8 or model=CHECKPOINT, and join several with +"
 )
 

@@ -15,7 +15,6 @@ class Candidate:
     policy: TunedPolicy | None = None
     pass_budget: float = 1.0
     sea_cache: float = 0.0
-    step_cache: float = 0.0
     attention_8bit: bool = False
     attention_backend: str = "auto"
     sparse_attention: bool = False

@@ -22,7 +22,7 @@ from cosmos3.tools.tune.quality import Quality, assess
 from cosmos3.tools.tune.ranking import Ranking
 from cosmos3.tools.tune.rules import Rules
 
-THRESHOLDS = (1.0, 0.7, 0.5, 0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1, 0.07, 0.05, 0.035, 0.02, 0.01)  # Of the caches.
+THRESHOLDS = (1.0, 0.7, 0.5, 0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1, 0.07, 0.05, 0.035, 0.02, 0.01)  # Of SeaCache.
 RUNG = 0.93  # A ladder of step counts falls by this factor, or by one step if that is more.
 ATTENTION: dict[str, Any] = {"sparse_attention": True, "attention_backend": "sage", "attention_8bit": True}
 TIMED_STEPS, REPEATS = 6, 3
@@ -94,7 +94,7 @@ class Search:
             return []
         if self.start.speedups.keys() & SKIP_FIELDS:
             return ["num_inference_steps"]
-        return ["pass_budget", "num_inference_steps", "sea_cache", "step_cache"]
+        return ["pass_budget", "num_inference_steps", "sea_cache"]
 
     def _schedules(self, candidate: Candidate, field: str) -> list[Candidate]:
         """The ladder of one way to compute fewer steps, which ends with all of them."""
