@@ -19,7 +19,7 @@ from torch import Tensor
 
 from cosmos3.model.attention import sparse
 from cosmos3.model.attention.dense import attention
-from cosmos3.model.attention.kept_blocks import attend_to_kept, in_blocks
+from cosmos3.model.attention.sparse import attend_to_kept, in_blocks
 from cosmos3.runtime.placement import Placement
 
 GROUP, HEAD_DIM, PROMPT = 4, 128, 500

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cosmos3.model.attention.plan import AttentionPlan
+from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Branch, Generator, PassPlan
@@ -69,7 +69,7 @@ def precisions(native: Sequence[Format]) -> Iterator[tuple[str, Format, PassPlan
             yield (
                 f"{fmt} {fmt.label(native=True)}, 8-bit attention",
                 fmt,
-                PassPlan(NATIVE, AttentionPlan(in_8_bits=True)),
+                PassPlan(NATIVE, PassAttention(in_8_bits=True)),
             )
 
 

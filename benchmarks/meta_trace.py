@@ -25,10 +25,9 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
-from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.codecs import VideoCodec
 from cosmos3.runtime.placement import Placement
-from cosmos3.runtime.residency import MemoryPlan
+from cosmos3.runtime.residency import STREAMED_BLOCKS, MemoryPlan
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
 PROMPT_TOKENS = 1500

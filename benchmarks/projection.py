@@ -21,7 +21,7 @@ from benchmarks.operations import Count, Rates, counted, flops, only, repeated, 
 from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.source import locate
-from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
+from cosmos3.model.attention.branch import BlockAttention, PassAttention
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Branch, Generator, PassPlan
@@ -133,7 +133,7 @@ class Projection:
             stream = Stream("vision", torch.empty(1, config.latent_channel, *grid), 24.0)
             keys = (torch.empty(PROMPT_TOKENS, config.num_key_value_heads, config.head_dim, dtype=DTYPE),)
         branch = Branch([stream], PromptKV(keys, keys), 500)
-        plan = PassPlan(precision, AttentionPlan(sparse_blocks=frozenset([0] if is_sparse else [])))
+        plan = PassPlan(precision, PassAttention(sparse_blocks=frozenset([0] if is_sparse else [])))
         return _growth(lambda blocks: Generator(config, heads, [block] * blocks)([branch], plan), 0)
 
     def _reading(self, fmt: Format, precision: Precision) -> Count:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
-from cosmos3.checkpoint.export import quantization_config, quantized_tensors, write_json, write_transformer
 from cosmos3.checkpoint.names import EMBEDDING, TOWERS, stored_name
-from cosmos3.checkpoint.shards import Entry, Shards
+from cosmos3.checkpoint.quantization import quantization_config, quantized_tensors
+from cosmos3.checkpoint.shards import Entry, Shards, write_json, write_transformer
 from cosmos3.checkpoint.source import BUILT_IN_FOLDER, Source, locate
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block

@@ -6,8 +6,8 @@ from typing import Any
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
-from cosmos3.model.attention import backends, kept_blocks
-from cosmos3.model.attention.plan import AttentionPlan
+from cosmos3.model.attention import backends, sparse
+from cosmos3.model.attention.branch import PassAttention
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
@@ -44,7 +44,7 @@ class AttentionSchedule:
         if placement.device.type == "cpu" or not placement.is_present:
             return schedule
         sizes = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        heads = backends.Heads(placement.device, placement.dtype, *sizes)
+        heads = backends.HeadLayout(placement.device, placement.dtype, *sizes)
         tokens, backend = backends.size_class(Footprint(checkpoint, placement, request, 0).tokens), schedule.backend
         if request.attention_backend == "auto":
             backend = backends.fastest(heads, tokens)
@@ -54,14 +54,14 @@ class AttentionSchedule:
             ratio = backends.seconds("8bit", heads, tokens) / backends.seconds(backend, heads, tokens)
             if ratio > 1:
                 warn(f"{request.name}: attention_8bit takes {ratio:.2f} times as long as {backend} here. Leave it off.")
-        if schedule.sparse_blocks and not kept_blocks.passes_check(*heads):
+        if schedule.sparse_blocks and not sparse.passes_check(*heads):
             return cls(schedule.in_8_bits, backend)
         return replace(schedule, backend=backend)
 
-    def at(self, step: int, precision: Precision) -> AttentionPlan:
+    def at(self, step: int, precision: Precision) -> PassAttention:
         """`step` counts from the start of its chunk."""
         sparse_blocks = self.sparse_blocks if step in self.sparse_steps else frozenset()
-        return AttentionPlan(self.backend, self.in_8_bits and precision.native, sparse_blocks)
+        return PassAttention(self.backend, self.in_8_bits and precision.native, sparse_blocks)
 
     def facts(self) -> dict[str, Any]:
         """For the run record."""

@@ -16,8 +16,8 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 from cosmos3.request.causal import MAX_REMEMBERED_FRAMES
 from cosmos3.request.schema import Request
-from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.residency import STREAMED_BLOCKS
 
 # Beyond tensors. A CPU process: Python and its libraries. A GPU: the CUDA context and library workspaces.
 OVERHEAD = {"cpu": 600 * 10**6, "cuda": 800 * 10**6}

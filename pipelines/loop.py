@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.model.generator import Branch, PassPlan
-from cosmos3.model.history import CleanPass, History, PastFrame
+from cosmos3.model.history import CachedFrame, CleanPass, History
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
@@ -206,7 +206,7 @@ def _run_clean_passes(model: Model, histories: Sequence[tuple[State, History | N
     if not any(history and history.pending() for _, history in histories):
         return
     with _committing:
-        groups: dict[tuple[PassPlan, Lora | None, int], dict[PastFrame, CleanPass]] = {}
+        groups: dict[tuple[PassPlan, Lora | None, int], dict[CachedFrame, CleanPass]] = {}
         for state, history in histories:
             pending = history.pending() if history else {}
             groups.setdefault((state.plan_clean_pass(), state.lora, state.memory.chunk_rows), {}).update(pending)

@@ -144,16 +144,3 @@ def swizzle(block_scale: Tensor) -> Tensor:
 def scale_sums(sums: Tensor, row_scale: Tensor, column_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Turn an integer matmul's int32 `[rows, out]` into values; the scales are `[rows, 1]` and `[out, 1]`."""
     return (sums * column_scale.T * row_scale).to(dtype)
-
-
-def round_queries_and_keys(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:  # [tokens, heads, head_dim] each
-    """As 8-bit attention sees them: INT8, scaled per token and head.
-
-    Keys lose their mean first: softmax does not notice, and their shared outliers go with it.
-    """
-
-    def rounded(x: Tensor) -> Tensor:
-        codes, scale, *_ = quantize(x.flatten(0, 1), InputFormat(Format.INT8, None))
-        return (codes * scale).view(x.shape).to(q.dtype)
-
-    return rounded(q), rounded(k.float() - k.float().mean(0))

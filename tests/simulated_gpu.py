@@ -363,7 +363,7 @@ def install():
     import torch._dynamo  # noqa: F401  (These look for a GPU as they load.)
     from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, Cosmos3OmniPipeline  # noqa: F401
 
-    from cosmos3.model.attention import backends, kept_blocks
+    from cosmos3.model.attention import backends, sparse
     from cosmos3.quant.kernels import dispatch, selfcheck, variants
     from cosmos3.runtime.placement import Placement
 
@@ -378,6 +378,6 @@ def install():
     threading.Thread.start, Placement.choose = start, choose
     variants.Variant.kernel = lambda variant: _as_kernel(selfcheck.reference(variant.op))
     dispatch._on_gpu, dispatch._trusted = lambda x: isinstance(x, GpuTensor), lambda *_: True
-    kept_blocks._compiled_flex = lambda: _flex_attention
+    sparse._compiled_flex = lambda: _flex_attention
     backends.seconds_per_call = lambda call, _: (call(), 1.0)[1]  # All tie, so that no test depends on a timing.
     _enter_mode()

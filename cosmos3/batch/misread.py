@@ -7,8 +7,7 @@ from pathlib import Path
 import av
 from PIL import ImageCms
 
-from cosmos3.checkpoint.lora import lora_file
-from cosmos3.checkpoint.lora_settings import IN_HEADER
+from cosmos3.checkpoint.lora import IN_HEADER, lora_file
 from cosmos3.checkpoint.shards import open_safetensors
 from cosmos3.media.colour import HDR_CURVES, WIDE_PRIMARIES, has_alpha, to_srgb
 from cosmos3.media.read import VIDEO_OPTIONS, is_mirrored

@@ -1,17 +1,17 @@
 """A checkpoint as its config files describe it. This is all that planning a run needs."""
 
 import functools
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cosmos3.checkpoint.manifest import MANIFEST, read_manifest
-from cosmos3.checkpoint.names import TOWERS, Place, linear_places
+from cosmos3.checkpoint.causal import MANIFEST, read_manifest
+from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
-from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, Source
-from cosmos3.checkpoint.supported import check_supported
-from cosmos3.checkpoint.validation import RESTORE, validated
+from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, RESTORE, Source, validated
 from cosmos3.errors import InputError
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
@@ -29,6 +29,30 @@ from cosmos3.request.trained import TrainedSize, nvidia_sizes
 Formats = dict[Tower, list[dict[str, Format]]]
 POLICY_MANIFEST = {"domain_name": "domain_name", "action_chunk_size": "action_chunk_size", "fps": "conditioning_fps"}
 SMALLEST_REAL_WIDTH = 1024
+# The values that we run. Absent or null is always one. A dot leads into a block.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "video_temporal_causal": (False,),
+    "joint_attn_implementation": ("two_way",),
+    "backbone_type": ("cosmos3_edge_nemotron_dense",),
+    "natten_parameter_list": ([],),
+    "use_sliding_window": (False,),
+    "qk_norm_for_diffusion": (True,),
+    "position_embedding_type": ("unified_3d_mrope",),
+    "rope_scaling.rope_type": ("default", "mrope"),
+    "rope_scaling.type": ("default", "mrope"),
+    "rope_scaling.mrope_interleaved": (True,),
+    "temporal_compression_factor": (4,),
+    "temporal_compression_factor_sound": (1,),
+}
+# With a manifest, these take the place of the values above, and the names are not those of other models.
+CAUSAL: dict[str, tuple[Any, ...]] = {"video_temporal_causal": (True,), "joint_attn_implementation": ("three_way",)}
+CAUSAL_NAMES = (MANIFEST, "Cosmos3NanoSimBimanualPipeline", "Cosmos3NanoSimTransferPipeline")
+OTHER_MODELS = re.compile(r"cosmos3_nano_sim_.*|cosmos_dreams|multiview|Cosmos3(NanoSim|Multiview).*")
+SUPPORTED = (
+    "Use nvidia/Cosmos3-Nano, -Super or -Edge; -Nano-Policy-DROID or -Edge-Policy-DROID; -Super-Text2Image or "
+    "-Super-Image2Video, or their -4Step; -Nano-Sim-Bimanual or -Nano-Sim-Transfer; or a fine-tuned or quantized "
+    "copy of one."
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +91,7 @@ class Checkpoint:
         return formats_of(self.model, self.quantization.format_of)
 
 
-def formats_of(config: ModelConfig, format_of: Callable[[str, Place], Format]) -> Formats:
+def formats_of(config: ModelConfig, format_of: Callable[[str, LinearSpec], Format]) -> Formats:
     formats: Formats = {tower: [{} for _ in range(config.num_hidden_layers)] for tower in TOWERS}
     for name, place in linear_places(config).items():
         formats[place.tower][place.block][place.linear] = format_of(name, place)
@@ -178,3 +202,21 @@ def _fixed_sigmas(scheduler: dict[str, Any], root: Path) -> tuple[float, ...]:
     if not (isinstance(sigmas, list) and all(type(sigma) in (int, float) and 0 <= sigma <= 1 for sigma in sigmas)):
         raise InputError(f"{file}: the distilled schedule is {sigmas!r:.80}, not a list of sigmas. {RESTORE}")
     return tuple(float(sigma) for sigma in sigmas if sigma > 0)
+
+
+def check_supported(stored: dict[str, Any], file: Path, is_causal: bool = False) -> None:
+    """For `transformer/config.json` and `model_index.json`. Names all that is wrong with one at once."""
+    flat = stored | {
+        f"{k}.{name}": v for k, block in stored.items() if type(block) is dict for name, v in block.items()
+    }
+    found = [
+        f"{name}: {json.dumps(flat[name]):.60}"
+        for name, values in (IMPLEMENTED | CAUSAL if is_causal else IMPLEMENTED).items()
+        if flat.get(name) not in (None, *values)
+    ]
+    own = CAUSAL_NAMES if is_causal else ()
+    found += [name for name, block in stored.items() if block and OTHER_MODELS.fullmatch(name) and name not in own]
+    if OTHER_MODELS.fullmatch(name := str(stored.get("_class_name"))) and name not in own:
+        found.append(f"_class_name: {name}")
+    if found:
+        raise InputError(f"{file}: cosmos3 does not implement {', '.join(found)}. {SUPPORTED}")

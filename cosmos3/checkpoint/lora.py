@@ -1,20 +1,52 @@
-"""Reading LoRA adapters as the usual trainers save them."""
+"""Reading LoRA adapters as the usual trainers save them: their tensors, names and strength."""
 
+import math
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import FiniteFloat
 from torch import Tensor, nn
 
-from cosmos3.checkpoint.lora_names import KEY, framework_name, plain
-from cosmos3.checkpoint.lora_settings import CONFIG_FILE, read_settings
 from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import open_safetensors
+from cosmos3.checkpoint.source import validated
 from cosmos3.errors import InputError, warn
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter
+from cosmos3.request.documents import as_mapping, parse_json, read_mapping
 
 FILE_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+KEY = re.compile(
+    r"(?:base_model\.model\.)?(?:transformer\.)?(?P<module>.+?)[._]"
+    r"(?:(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up))(?:(?:\.\w+)?\.weight)?|(?<=\.)alpha)"
+)
+# Of PEFT, diffusers, ComfyUI, kohya and musubi, LyCORIS, NVIDIA's framework, and torch's own wrappers.
+PREFIXES = re.compile(
+    r"^((base_model|transformer|diffusion_model|lora|unet|lycoris|net|language_model|model|module)_)+"
+)
+WRAPPERS = re.compile(r"_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\.")
+IN_FRAMEWORK = {
+    **{f"to_{part}": f"{part}_proj" for part in "qkv"},
+    **{f"add_{part}_proj": f"{part}_proj_moe_gen" for part in "qkv"},
+    "to_out": "o_proj",
+    "to_add_out": "o_proj_moe_gen",
+    "proj_in": "vae2llm",
+    "proj_out": "llm2vae",
+    "audio_proj_in": "sound2llm",
+    "audio_proj_out": "llm2sound",
+    "linear_1": "mlp.0",
+    "linear_2": "mlp.2",
+}
+CONFIG_FILE = "adapter_config.json"
+# Weakest first. Not kohya's `ss_network_alpha`: musubi's converter folds it into the factors, but keeps the header.
+IN_HEADER = {**dict.fromkeys(("alpha", "network_alpha", "lora_alpha"), "lora_alpha"), "use_rslora": "use_rslora"}
+# PEFT's variants whose tensors look like a plain adapter's, and its initialisations that alter the base weights.
+VARIANTS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora", "use_qalora")
+ALTERS_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
 
 
 def lora_file(path: str) -> Path:
@@ -36,11 +68,11 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
     """The checked adapters, by the stored name of the linear that each changes. Needs no model weights."""
     file, shapes, adapters = lora_file(path), _linear_shapes(config), {}
     header, parts = _read_parts(file)
-    settings, in_framework = read_settings(file, header), {plain(framework_name(name)): name for name in shapes}
-    names = {plain(name): name for name in shapes}
-    names |= {plain(place.serving_name): name for name, place in linear_places(config).items()}
+    settings, in_framework = _read_settings(file, header), {_plain(_framework_name(name)): name for name in shapes}
+    names = {_plain(name): name for name in shapes}
+    names |= {_plain(place.serving_name): name for name, place in linear_places(config).items()}
     for module, tensors in parts.items():
-        if (name := names.get(plain(module)) or in_framework.get(plain(module))) is None:
+        if (name := names.get(_plain(module)) or in_framework.get(_plain(module))) is None:
             raise InputError(
                 f"{file}: adapts {module}, which is none of the linears that this checkpoint generates with, such as "
                 f"{next(reversed(shapes))}. Use the checkpoint that it was trained on, or remove those tensors."
@@ -60,7 +92,7 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
             raise InputError(f"{file}: the factors of {module} are not finite. Save the adapter again.")
     if settings.lora_alpha is None and not any("alpha" in tensors for tensors in parts.values()):
         fix = f"so alpha is taken to equal the rank. Set lora_alpha in an {CONFIG_FILE} beside it"
-        if any(plain(module) not in names for module in parts):
+        if any(_plain(module) not in names for module in parts):
             warn(f"{file}: does not store its alpha, {fix}: NVIDIA's framework trains with 32 by default.")
         elif (trained := header.get("ss_network_alpha")) and trained.removesuffix(".0") != str(rank):
             warn(f"{file}: ss_network_alpha is {trained}, but converters fold that into the factors, {fix} if not.")
@@ -92,3 +124,52 @@ def _linear_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     with torch.device("meta"):
         heads = {n: (m.in_features, m.out_features) for n, m in Heads(config).named_modules() if type(m) is nn.Linear}
     return heads | {name: place.shape for name, place in linear_places(config).items()}
+
+
+def _plain(module: str) -> str:
+    """Without prefixes, and with underscores for dots: kohya writes them so, which cannot be undone."""
+    return PREFIXES.sub("", WRAPPERS.sub("", module).replace(".", "_"))
+
+
+def _framework_name(stored: str) -> str:
+    parent, dot, leaf = stored.rpartition(".")
+    return parent + dot + IN_FRAMEWORK.get(leaf, leaf)
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    lora_alpha: FiniteFloat | None = None
+    alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
+    use_rslora: bool | None = None
+
+    def scale(self, module: str, rank: int, own_alpha: float | None) -> float:
+        patterns = (self.alpha_pattern or {}).items()
+        matched = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key.pattern})", module))  # PEFT's rule.
+        alpha = next(alpha for alpha in (own_alpha, *matched, self.lora_alpha, rank) if alpha is not None)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _read_settings(file: Path, header: dict[str, str]) -> LoraSettings:
+    """The header is the file's own, so it beats a config that may be a neighbour's."""
+    beside = file.with_name(CONFIG_FILE)
+    in_config = read_mapping(beside) if beside.exists() else {}
+    if "lora_adapter_metadata" in header:  # diffusers' copy of the whole config.
+        stored = as_mapping(parse_json(header["lora_adapter_metadata"], str(file)), str(file))
+        settings = _checked({key.removeprefix("transformer."): value for key, value in stored.items()}, file)
+    else:
+        own = {field: header[key] for key, field in IN_HEADER.items() if key in header}
+        settings = replace(_checked(in_config, beside), **{key: getattr(_checked(own, file), key) for key in own})
+    if "lora_alpha" in in_config and _checked(in_config, beside).lora_alpha != settings.lora_alpha:
+        warn(f"{beside}: lora_alpha has no effect, as {file.name} has its own, {settings.lora_alpha}. Use lora_scale.")
+    return settings
+
+
+def _checked(stored: dict[str, Any], file: Path) -> LoraSettings:
+    if variant := next(filter(stored.get, VARIANTS), None):
+        raise InputError(f"{file}: {variant} is set, but only plain LoRA is implemented. Train without it.")
+    if str(start := stored.get("init_lora_weights")).lower().startswith(ALTERS_BASE):
+        raise InputError(
+            f"{file}: init_lora_weights is {start!r}, so the adapter fits only the base weights that it altered. "
+            "Save it with PEFT's path_initial_model_for_weight_conversion."
+        )
+    return validated(LoraSettings, stored, file, "Correct it, or save the adapter again.")

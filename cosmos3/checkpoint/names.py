@@ -36,7 +36,7 @@ def stored_name(tower: Tower, index: int, name: str) -> str:
     return ".".join((f"layers.{index}", _STORED[".".join(parts[:2])][TOWERS.index(tower)], *parts[2:]))
 
 
-class Place(NamedTuple):
+class LinearSpec(NamedTuple):
     tower: Tower
     block: int
     group: str
@@ -52,10 +52,10 @@ class Place(NamedTuple):
         return f"gen_{name.replace('self_attn', 'cross_attention')}"
 
 
-def linear_places(config: ModelConfig) -> dict[str, Place]:
+def linear_places(config: ModelConfig) -> dict[str, LinearSpec]:
     """Every linear of every block, by its stored name."""
     return {
-        stored_name(tower, block, f"{group}.{linear}"): Place(tower, block, group, linear, shape)
+        stored_name(tower, block, f"{group}.{linear}"): LinearSpec(tower, block, group, linear, shape)
         for tower in TOWERS
         for block in range(config.num_hidden_layers)
         for group, shapes in config.linear_shapes.items()

@@ -1,22 +1,29 @@
-"""The `quantization_config` of a checkpoint: its formats and its step policy."""
+"""The `quantization_config` of a checkpoint, read and written: its formats and its step policy."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Strict
+from torch import Tensor
 
-from cosmos3.checkpoint.names import Place
-from cosmos3.checkpoint.validation import validated
+from cosmos3.checkpoint.names import LinearSpec
+from cosmos3.checkpoint.source import validated
 from cosmos3.errors import InputError
-from cosmos3.quant.formats import Format
+from cosmos3.quant.formats import NVFP4_BLOCK, Format
+from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
 
 _METHODS = {fmt.name: linear.declaration["quant_method"] for fmt, linear in LINEARS.items() if fmt is not Format.DENSE}
 MODELOPT, OWN = (tuple(name for name in _METHODS if _METHODS[name] == method) for method in ("modelopt", "cosmos3"))
+DENSE_MODULES = (
+    *("proj_in", "proj_out", "time_embedder*", "audio_proj_in", "audio_proj_out", "action_proj_in"),
+    *("action_proj_out", "lm_head", "model.visual*", "visual*"),
+)
 
 
 class Window(BaseModel):
@@ -96,7 +103,7 @@ class Quantization:
     by_layer: dict[str, Format] = field(default_factory=dict)
     is_smoothed: bool = False  # Whether `quantize` folded factors into its norms.
 
-    def format_of(self, name: str, place: Place) -> Format:
+    def format_of(self, name: str, place: LinearSpec) -> Format:
         """What the config promises for a linear. Once the weights are at hand, their dtype is believed instead."""
         default = Format.DENSE if any(fnmatch(name, pattern) for pattern in self.ignore) else self.default
         return self.by_layer.get(place.serving_name, self.by_layer.get(name, default))
@@ -122,3 +129,33 @@ def read_quantization(config: Any, file: str) -> Quantization:
         policy = Cosmos3MixedPrecisionConfig(stored.first_steps.a16_steps, stored.last_steps.a16_steps, stored.reasoner)
     default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format[parsed.quant_algo]
     return Quantization(policy, default, tuple(parsed.ignore), layers, is_smoothed)
+
+
+def quantized_tensors(
+    name: str, weight: Tensor, input_amax: Tensor, fmt: Format, hessian: Hessian | None = None
+) -> dict[str, Tensor]:
+    return {f"{name}.{suffix}": tensor for suffix, tensor in LINEARS[fmt].export(weight, input_amax, hessian).items()}
+
+
+def quantization_config(fmt: Format, policy: Cosmos3MixedPrecisionConfig | None) -> dict[str, Any]:
+    config: dict[str, Any] = {"quant_algo": fmt.name, "producer": {"name": "cosmos3"}, "ignore": list(DENSE_MODULES)}
+    if policy is not None:
+        config["runtime"] = {"diffusion_step_policy": StepPolicy.of(policy).model_dump()}
+    if "quant_type" in LINEARS[fmt].declaration:  # diffusers' field, which comes with its own list of dense modules.
+        config["modules_to_not_convert"] = [name.rstrip("*") for name in DENSE_MODULES if "." not in name]
+    return config | LINEARS[fmt].declaration
+
+
+def declaration(formats: Mapping[str, Format], policy: Cosmos3MixedPrecisionConfig | None) -> dict[str, Any]:
+    """For linears in these formats, by `LinearSpec.serving_name`. Several make ModelOpt's mixed form."""
+    first, *others = used = dict.fromkeys(formats.values())
+    if not others:
+        return quantization_config(first, policy)
+    groups, layers = {}, dict[str, Any]()
+    for index, fmt in enumerate(used):
+        names = sorted(name for name in formats if formats[name] is fmt)
+        groups[f"group_{index}"] = LINEARS[fmt].declaration["config_groups"]["group_0"] | {"targets": names}
+        grouping = {"group_size": NVFP4_BLOCK} if fmt is Format.NVFP4 else {}
+        layers |= dict.fromkeys(names, {"quant_algo": fmt.name} | grouping)
+    mixed = {"quant_algo": "MIXED_PRECISION", "config_groups": groups, "quantized_layers": layers}
+    return quantization_config(Format.NVFP4, policy) | mixed

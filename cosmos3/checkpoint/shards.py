@@ -1,5 +1,6 @@
-"""The safetensors files of one component."""
+"""The safetensors files of one component, read without copying and written a shard at a time."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from cosmos3.checkpoint.source import Source
@@ -15,6 +17,7 @@ from cosmos3.request.documents import as_mapping, read_mapping
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+SHARD_BYTES = 2**30
 AGAIN = "Download or export the checkpoint again."
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 DTYPES = {
@@ -94,3 +97,36 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         raise InputError(
             f"{path}: is truncated or damaged ({error}). Download it again (in a git clone, run `git lfs pull`)."
         ) from None
+
+
+def write_transformer(folder: Path, config: dict[str, Any], parts: Iterable[dict[str, Tensor]]) -> None:
+    """`parts` is read lazily, and no more than a shard of it is held."""
+    folder.mkdir(parents=True)
+    written: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(pending, folder / str(len(written)), metadata={"format": "pt"})
+        written.append(list(pending))
+        pending.clear()
+
+    for part in parts:
+        if sum(tensor.nbytes for tensor in pending.values()) >= SHARD_BYTES:
+            flush()
+        pending.update({name: tensor.contiguous() for name, tensor in part.items()})
+        total += sum(tensor.nbytes for tensor in part.values())
+    flush()
+    weight_map: dict[str, str] = {}
+    write_json(folder / "config.json", config)
+    for index, names in enumerate(written):
+        numbered = WEIGHTS_FILE.replace(".", f"-{index + 1:05d}-of-{len(written):05d}.")
+        file = (folder / str(index)).rename(folder / (numbered if len(written) > 1 else WEIGHTS_FILE))
+        file.chmod((folder / "config.json").stat().st_mode)  # safetensors makes its files private.
+        weight_map |= dict.fromkeys(names, file.name)
+    if len(written) > 1:
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from: a folder, a built-in model, or the Hugging Face Hub."""
+"""Where a checkpoint's files come from (a folder, a built-in model, or the Hugging Face Hub), and checking one."""
 
 import functools
 import hashlib
@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError, warn
 
@@ -33,6 +35,8 @@ ESSENTIAL = re.compile(
     r"model_index\.json|(transformer|vae)/(config\.json|.*\.safetensors(\.index\.json)?)|(scheduler|text_tokenizer)/.*"
 )
 FINGERPRINT_SAMPLES = 256
+T = TypeVar("T")
+RESTORE = "Restore the file from the published checkpoint."
 
 
 @dataclass(frozen=True)
@@ -130,3 +134,13 @@ def _other_fp8_name(name: str, revision: str | None) -> str:
     if name.upper().endswith("-FP8"):
         return f" NVIDIA also publishes FP8 weights as revision 'fp8' of {name[:-4]}."
     return f" NVIDIA also publishes FP8 weights as {name}-FP8." if revision == "fp8" else ""
+
+
+def validated(schema: type[T], value: Any, file: object, fix: str, *parents: str) -> T:
+    try:
+        return TypeAdapter(schema).validate_python(value)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        name = ".".join(map(str, (*parents, *error["loc"])))
+        found = "is missing" if error["type"] == "missing" else f"is {error['input']!r:.80} ({error['msg']})"
+        raise InputError(f"{file}: {name} {found}. {fix}") from None

@@ -9,9 +9,8 @@ from cosmos3.errors import GenerationError
 from cosmos3.model.block import Tower
 from cosmos3.pipelines.footprint import OVERHEAD, block_bytes
 from cosmos3.pipelines.memory import HEADROOM
-from cosmos3.runtime.blocks import STREAMED_BLOCKS
 from cosmos3.runtime.model import Model
-from cosmos3.runtime.residency import MemoryPlan
+from cosmos3.runtime.residency import STREAMED_BLOCKS, MemoryPlan
 
 WORKING_SHARE = 0.1
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cosmos3.model.attention.branch import Context, attend_branch
-from cosmos3.model.attention.past import BlockHistory
-from cosmos3.model.attention.plan import AttentionPlan, BlockAttention
+from cosmos3.model.attention.branch import BlockAttention, BranchContext, PassAttention, attend_branch
+from cosmos3.model.attention.kv_cache import BlockHistory
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
-from cosmos3.model.history import History, PastFrame
+from cosmos3.model.history import CachedFrame, History
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
@@ -27,7 +26,7 @@ class PassPlan:
     """How one pass over the weights runs."""
 
     precision: Precision
-    attention: AttentionPlan = field(default_factory=AttentionPlan)
+    attention: PassAttention = field(default_factory=PassAttention)
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Branch:
     timestep: float
     control_weights: tuple[float, ...] = ()  # Of all streams but the last. Without them, every stream sees every other.
     history: History | None = None  # The earlier frames that it attends to, on a causal model.
-    written: PastFrame | None = None  # Where a clean pass stores its keys and values.
+    written: CachedFrame | None = None  # Where a clean pass stores its keys and values.
     paired: bool = False  # Whether native linears round it together with the branch before it, of the same request.
 
     def positions(self, config: ModelConfig) -> list[Tensor]:
@@ -61,11 +60,11 @@ class Branch:
             start += count
         return tuple(spans)
 
-    def contexts(self, config: ModelConfig) -> list[Context]:
+    def contexts(self, config: ModelConfig) -> list[BranchContext]:
         """One for each block of the tower."""
         own = sum(self.token_counts(config)), self.control_weights, self.exact_tokens(config)
         prompts = zip(self.prompt.keys, self.prompt.values, strict=True)
-        contexts = [Context(keys, values, *own) for keys, values in prompts]
+        contexts = [BranchContext(keys, values, *own) for keys, values in prompts]
         if self.history is None:
             return contexts
         first, is_full = self.streams[0], self.history.is_full_at(self.streams[-1].first_step)
@@ -119,7 +118,7 @@ class Generator:
         self,
         x: Tensor,  # [tokens of all branches, hidden]; overwritten
         rope: Rope,
-        contexts: Sequence[Sequence[Context]],  # [branch][block]
+        contexts: Sequence[Sequence[BranchContext]],  # [branch][block]
         plan: PassPlan,
         chunk_rows: int,
         lora: Lora | None,
@@ -137,7 +136,9 @@ class Generator:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], method: BlockAttention) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[BranchContext], method: BlockAttention
+    ) -> Tensor:
         """Each branch attends to its prompt and to itself. The result overwrites `q`, which is read only once."""
         lengths = [context.tokens for context in contexts]
         for context, queries, keys, values in zip(contexts, *(y.split(lengths) for y in (q, k, v)), strict=True):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cosmos3.errors import warn
-from cosmos3.model.attention.branch import Context
+from cosmos3.model.attention.branch import BranchContext
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
@@ -86,7 +86,7 @@ class GraphedGenerator(Generator):
         self,
         x: Tensor,
         rope: Rope,
-        contexts: Sequence[Sequence[Context]],
+        contexts: Sequence[Sequence[BranchContext]],
         plan: PassPlan,
         chunk_rows: int,
         lora: Lora | None,
@@ -154,7 +154,7 @@ class GraphedGenerator(Generator):
         return CapturedPass(buffers, graphs, self._clock)
 
     def _replay(
-        self, captured: CapturedPass, x: Tensor, rope: Rope, contexts: Sequence[Sequence[Context]], plan: PassPlan
+        self, captured: CapturedPass, x: Tensor, rope: Rope, contexts: Sequence[Sequence[BranchContext]], plan: PassPlan
     ) -> Tensor:
         buffers, captured.last_used = captured.buffers, self._clock
         for buffer, values in zip((buffers.x, buffers.cos, buffers.sin), (x, *rope), strict=True):

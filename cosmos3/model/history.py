@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cosmos3.model.attention.past import FrameKV
+from cosmos3.model.attention.kv_cache import FrameKV
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
 
@@ -18,7 +18,7 @@ class CleanPass(NamedTuple):
 
 
 @dataclass(eq=False)
-class PastFrame(FrameKV):
+class CachedFrame(FrameKV):
     index: int  # In latent frames.
     pending: CleanPass | None  # None once it has run.
 
@@ -30,7 +30,7 @@ class History:
     window: int | None  # In latent frames, with the sinks and the frame being made. None keeps everything.
     sinks: int
     prompt_length: int  # Of the first prompt. The clock starts after it, whichever prompts follow.
-    frames: tuple[PastFrame, ...] = ()
+    frames: tuple[CachedFrame, ...] = ()
 
     def seen_from(self, index: int) -> "History":
         """Without the frames that have left the window by frame `index`."""
@@ -40,7 +40,7 @@ class History:
     def is_full_at(self, index: int) -> bool:
         return self.window is not None and index >= self.window - 1
 
-    def pending(self) -> dict[PastFrame, CleanPass]:
+    def pending(self) -> dict[CachedFrame, CleanPass]:
         """The clean passes that have yet to run, in order."""
         return {frame: clean for frame in self.frames if (clean := frame.pending) is not None}
 
@@ -49,6 +49,6 @@ class History:
         history = self.seen_from(parts[0][-1].first_step)
         for streams in parts:
             index = streams[-1].first_step
-            frame = PastFrame(index, CleanPass(streams, prompt, history.seen_from(index)))
+            frame = CachedFrame(index, CleanPass(streams, prompt, history.seen_from(index)))
             history = replace(history, frames=(*history.frames, frame))
         return history

@@ -1,10 +1,93 @@
-"""Which blocks stay on the device. Callers name the work that they are about to do."""
+"""Which blocks stay on the device, and the streaming of the others."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from cosmos3.model.block import Tower
-from cosmos3.runtime.blocks import Blocks
+import torch
+
+from cosmos3.checkpoint.names import stored_name
+from cosmos3.checkpoint.weights import Weights
+from cosmos3.model.block import Block, Tower
+
+STREAMED_BLOCKS = 3  # On a GPU at once: the last, the running and the next.
+
+
+def load_block(weights: Weights, tower: Tower, index: int, device: torch.device, dtype: torch.dtype) -> Block:
+    block = weights.empty_block(tower, index)
+    wanted = {stored_name(tower, index, name): (name, tensor) for name, tensor in block.state_dict().items()}
+    tensors = {}
+    for key, tensor in weights.shards.read(wanted).items():
+        name, like = wanted[key]
+        # Weights stay as stored, unless that is wider than the run can use.
+        narrowed = tensor.dtype == torch.float32 and name.endswith(".weight")
+        tensors[name] = tensor.view(like.shape).to(device, dtype if narrowed else None)
+        if like.dtype == torch.float32:
+            tensors[name] = tensors[name].float()
+    block.assign(tensors)
+    return block
+
+
+class Blocks:
+    """Iterates over a tower. A block that does not stay is loaded while the one before it runs, and then dropped."""
+
+    def __init__(self, count: int, load: Callable[[int], Block], device: torch.device) -> None:
+        self.count, self.load, self.device = count, load, device
+        self._resident: dict[int, Block] = {}
+        self._limit = 0
+
+    def resident(self) -> list[Block]:
+        """The whole tower if all of it is on the device, else nothing."""
+        resident = self._resident
+        return [resident[index] for index in range(self.count)] if len(resident) == self.count else []
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    def keep(self, limit: int) -> None:
+        """Let the first `limit` blocks stay once they are loaded, and drop the others now."""
+        self._limit = limit
+        self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
+
+    def __iter__(self) -> Iterator[Block]:
+        if resident := self.resident():
+            yield from resident
+            return
+        with ThreadPoolExecutor(1) as loader:
+            upcoming: Future[Block] = loader.submit(self._prefetch, 0)
+            for index in range(self.count):
+                block = upcoming.result()
+                if index + 1 < self.count:
+                    upcoming = loader.submit(self._prefetch, index + 1)
+                if self.device.type == "cuda":
+                    # Its memory belongs to the copying stream, which would otherwise reuse it under running kernels.
+                    for tensor in block.buffers():
+                        tensor.record_stream(torch.cuda.current_stream(self.device))
+                yield block
+                if self.device.type == "cuda" and index not in self._resident:
+                    # Without this the host would run ahead of the GPU, and load every block.
+                    torch.cuda.current_stream(self.device).synchronize()
+
+    def _get(self, index: int) -> Block:
+        if (block := self._resident.get(index)) is None:
+            block = self.load(index)
+            if index < self._limit:
+                self._resident[index] = block
+        return block
+
+    def _prefetch(self, index: int) -> Block:
+        if self.device.type != "cuda":
+            return self._get(index)
+        with torch.cuda.stream(self._copying):
+            block = self._get(index)
+        self._copying.synchronize()
+        return block
+
+    @functools.cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
 
 @dataclass(frozen=True)
@@ -25,6 +108,8 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class Residency:
+    """It alone decides which blocks stay. Callers name the work that they are about to do."""
+
     towers: Mapping[Tower, Blocks]
 
     def for_preparing(self, plan: MemoryPlan) -> None:

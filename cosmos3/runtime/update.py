@@ -9,9 +9,8 @@ from torch import Tensor
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES
 from cosmos3.checkpoint.shards import Shards
-from cosmos3.checkpoint.smoothing import Smoothing
 from cosmos3.checkpoint.source import Source
-from cosmos3.checkpoint.weights import Weights
+from cosmos3.checkpoint.weights import Smoothing, Weights
 from cosmos3.errors import InputError
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS, format_of_weight

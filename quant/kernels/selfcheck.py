@@ -27,8 +27,21 @@ def _decode_matmul(x: Tensor, weight: StoredWeight) -> Tensor:
     return F.linear(x, values_of(Quantized(*weight[1:], x.dtype)).to(x.dtype))
 
 
+def round_queries_and_keys(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:  # [tokens, heads, head_dim] each
+    """As 8-bit attention sees them: INT8, scaled per token and head.
+
+    Keys lose their mean first: softmax does not notice, and their shared outliers go with it.
+    """
+
+    def rounded(x: Tensor) -> Tensor:
+        codes, scale, *_ = torch_ops.quantize(x.flatten(0, 1), InputFormat(Format.INT8, None))
+        return (codes * scale).view(x.shape).to(q.dtype)
+
+    return rounded(q), rounded(k.float() - k.float().mean(0))
+
+
 def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k = torch_ops.round_queries_and_keys(q, k)
+    q, k = round_queries_and_keys(q, k)
     keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), keys) / q.shape[-1] ** 0.5
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(v.dtype)

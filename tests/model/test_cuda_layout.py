@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu_timing import Workload, random_block, random_branches
 from cosmos3.model.attention import dense
+from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.attention.dense import attention
-from cosmos3.model.attention.plan import AttentionPlan
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
@@ -29,7 +29,7 @@ META, BF16, NANO = torch.device("meta"), torch.bfloat16, ModelConfig()
 VIDEO = Workload("720p, 189 frames", (48, 45, 80))
 TOKENS = 48 * 23 * 40
 NATIVE_MATMUL = {Format.FP8: "_scaled_mm_v2", Format.NVFP4: "_scaled_mm_v2", Format.INT8: "_int_mm"}
-ALL_8BIT = PassPlan(NATIVE, AttentionPlan(in_8_bits=True))
+ALL_8BIT = PassPlan(NATIVE, PassAttention(in_8_bits=True))
 
 
 class Calls(TorchDispatchMode):

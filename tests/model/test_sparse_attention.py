@@ -9,10 +9,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from benchmarks.meta_trace import LiveBytes
 from cosmos3.errors import Cosmos3Warning
-from cosmos3.model.attention import kept_blocks, sparse
-from cosmos3.model.attention.branch import Context, attend_branch
+from cosmos3.model.attention import sparse
+from cosmos3.model.attention.branch import BlockAttention, BranchContext, attend_branch
 from cosmos3.model.attention.dense import attention
-from cosmos3.model.attention.plan import BlockAttention
 from cosmos3.model.attention.sparse import sparse_attention_
 
 DENSE, SPARSE = (BlockAttention("sdpa", False, is_sparse) for is_sparse in (False, True))
@@ -76,7 +75,7 @@ def test_the_prompt_and_given_tokens_are_exact_as_keys_and_as_queries(weights):
     is_given[[index for span in exact for index in span]] = True
 
     def attend(method, k):
-        context = Context(k[:prompt], v[:prompt], len(q), weights, exact)
+        context = BranchContext(k[:prompt], v[:prompt], len(q), weights, exact)
         return attend_branch(method, context, q.clone(), k[prompt:], v[prompt:])
 
     result, expected = attend(SPARSE, k), attend(DENSE, k)
@@ -107,13 +106,12 @@ def flex(monkeypatch):
         block_mask.mask_mod = lambda batch, head, query, key: listed[head, query // 64, key // 64]
         return flex_attention(*qkv, block_mask=block_mask, **options)
 
-    monkeypatch.setattr(kept_blocks, "_compiled_flex", lambda: by_lists)
-    for module in (sparse, kept_blocks):
-        monkeypatch.setattr(module, "attend_to_kept", kept_blocks.by_flex)
+    monkeypatch.setattr(sparse, "_compiled_flex", lambda: by_lists)
+    monkeypatch.setattr(sparse, "attend_to_kept", sparse.by_flex)
 
 
 def check():
-    return kept_blocks.passes_check.__wrapped__(torch.device("cpu"), torch.bfloat16, 4, 2, 32)
+    return sparse.passes_check.__wrapped__(torch.device("cpu"), torch.bfloat16, 4, 2, 32)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -127,15 +125,15 @@ def test_flex_attention_equals_the_reference(flex):
 @pytest.mark.parametrize(
     "kernel",
     [
-        lambda q, k, v, kept, tokens: kept_blocks.by_gathering(q, k, v, kept, 64 * k.shape[1]),
-        lambda q, k, v, kept, tokens: kept_blocks.by_gathering(q, k, v, torch.ones_like(kept), tokens),
-        lambda *args: (kept_blocks.by_gathering(*args)[0], kept_blocks.by_gathering(*args)[1] * 1.4427),
+        lambda q, k, v, kept, tokens: sparse.by_gathering(q, k, v, kept, 64 * k.shape[1]),
+        lambda q, k, v, kept, tokens: sparse.by_gathering(q, k, v, torch.ones_like(kept), tokens),
+        lambda *args: (sparse.by_gathering(*args)[0], sparse.by_gathering(*args)[1] * 1.4427),
         lambda *args: 1 / 0,
     ],
     ids=["reads padding", "ignores the lists", "sums in base 2", "raises"],
 )
 def test_the_check_catches_a_faulty_kernel(monkeypatch, kernel):
-    monkeypatch.setattr(kept_blocks, "attend_to_kept", kernel)
+    monkeypatch.setattr(sparse, "attend_to_kept", kernel)
     with pytest.warns(Cosmos3Warning, match="dense attention runs instead"):
         assert not check()
 
@@ -144,10 +142,10 @@ def test_the_gpu_path_at_720p_reads_no_value_back_and_takes_less_memory_than_sdp
     """A meta tensor has none, so a wait for the GPU would raise."""
 
     def kernel(q, k, v, block_mask, **options):
-        return torch.empty_like(q), kept_blocks.AuxRequest(lse=q[..., 0].float())
+        return torch.empty_like(q), sparse.AuxRequest(lse=q[..., 0].float())
 
-    monkeypatch.setattr(kept_blocks, "_compiled_flex", lambda: kernel)
-    monkeypatch.setattr(sparse, "attend_to_kept", kept_blocks.by_flex)
+    monkeypatch.setattr(sparse, "_compiled_flex", lambda: kernel)
+    monkeypatch.setattr(sparse, "attend_to_kept", sparse.by_flex)
     q, k, v = (
         torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(44160, 32, 128), *[(44300, 8, 128)] * 2]
     )

@@ -11,7 +11,7 @@ from helpers import SMALL
 from oracle import relative_l2
 
 from cosmos3 import Cosmos3Warning, InputError
-from cosmos3.model.attention import backends, branch, kept_blocks
+from cosmos3.model.attention import backends, branch, sparse
 from cosmos3.model.attention.dense import attention
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.precision import A16, NATIVE
@@ -104,11 +104,11 @@ def gpu(monkeypatch):
             sys.modules[module].__spec__ = object()
         setattr(sys.modules[backend.module], backend.function, function)
 
-    real = backends.Heads.random
-    monkeypatch.setattr(backends.Heads, "random", lambda self, *sizes: real(self._replace(device="cpu"), *sizes))
+    real = backends.HeadLayout.random
+    monkeypatch.setattr(backends.HeadLayout, "random", lambda self, *sizes: real(self._replace(device="cpu"), *sizes))
     monkeypatch.setattr(backends, "grouped_backend", lambda *qkv, avoid_cudnn: "flash" if avoid_cudnn else "cudnn")
     monkeypatch.setattr(backends, "seconds", lambda name, heads, tokens: gpu.timed.append(name) or gpu.seconds[name])
-    monkeypatch.setattr(kept_blocks, "passes_check", lambda *args: gpu.flex_works)
+    monkeypatch.setattr(sparse, "passes_check", lambda *args: gpu.flex_works)
     monkeypatch.setattr(Placement, "is_present", True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     monkeypatch.setattr(torch.cuda, "device_of", nullcontext)

@@ -14,7 +14,7 @@ from masked_pass import MaskedPass, Part
 from oracle import relative_l2
 
 from cosmos3.errors import InputError
-from cosmos3.model.history import PastFrame
+from cosmos3.model.history import CachedFrame
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.causal_inputs import following
 from cosmos3.pipelines.footprint import Footprint
@@ -160,7 +160,7 @@ def test_an_interrupted_clean_pass_runs_again(model, monkeypatch):
 def test_a_long_episode_holds_what_was_planned_and_no_more(model):
     def held():
         gc.collect()
-        return [frame for frame in gc.get_objects() if type(frame) is PastFrame]
+        return [frame for frame in gc.get_objects() if type(frame) is CachedFrame]
 
     own, before, counts = model(), set(held()), []
     state = run(own, prepare(own, **OPENING))

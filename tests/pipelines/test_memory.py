@@ -22,8 +22,8 @@ from cosmos3.quant.formats import Format
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime import codecs
-from cosmos3.runtime.blocks import Blocks
 from cosmos3.runtime.placement import Placement, parse_bytes
+from cosmos3.runtime.residency import Blocks
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ pytest.importorskip("triton")
 
 import kernel_rig
 
+from cosmos3.model.attention.backends import attention_8bit
 from cosmos3.model.attention.dense import attention
-from cosmos3.model.attention.int8 import attention_8bit
 from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.selfcheck import difference, probe, reference, values_of

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.gpu_timing import Workload, random_block, random_branches
 from cosmos3.errors import Cosmos3Warning
-from cosmos3.model.attention.plan import AttentionPlan
+from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
@@ -157,7 +157,7 @@ def step_with_and_without_kernels(fmt):
     torch.manual_seed(0)
     config = ModelConfig(64, 128, 1, num_attention_heads=2, num_key_value_heads=1, head_dim=32, rope_axes_dim=(6, 5, 5))
     generator = Generator(config, Heads(config).place(CPU, torch.bfloat16), [random_block(config, fmt, CPU)])
-    args = random_branches(config, Workload("toy", (2, 4, 6), 5), CPU), PassPlan(NATIVE, AttentionPlan(in_8_bits=True))
+    args = random_branches(config, Workload("toy", (2, 4, 6), 5), CPU), PassPlan(NATIVE, PassAttention(in_8_bits=True))
     with (
         mock.patch.multiple(dispatch, _on_gpu=lambda x: True, _faults=(faults := {})),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),

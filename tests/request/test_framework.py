@@ -26,7 +26,7 @@ from oracle import frames
 from scipy.spatial.transform import Rotation
 
 from cosmos3.media import filters
-from cosmos3.model.attention.controls import attend_by_control
+from cosmos3.model.attention.branch import attend_by_control
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import Stream

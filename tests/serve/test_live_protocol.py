@@ -19,9 +19,8 @@ from PIL import Image
 from sglang_oracle import definitions
 
 from cosmos3 import InputError
+from cosmos3.checkpoint.causal import MANIFEST, idle_row
 from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.idle import idle_row
-from cosmos3.checkpoint.manifest import MANIFEST
 from cosmos3.checkpoint.source import locate
 from cosmos3.serve.live.actions import FreeRunning
 from cosmos3.serve.live.frames import FrameFormat
@@ -105,7 +104,8 @@ def with_conditioning(root, **fields):
     config = json.loads((file := root / "transformer" / "config.json").read_text())
     config[MANIFEST]["conditioning"] |= fields
     file.write_text(json.dumps(config))
-    return open_checkpoint(locate(root))
+    checkpoint = open_checkpoint(locate(root))
+    return checkpoint.source, checkpoint.profile
 
 
 def test_idle_rows_are_sglangs(tmp_path):
@@ -114,7 +114,7 @@ def test_idle_rows_are_sglangs(tmp_path):
     transform = {"type": "affine", "forward_clamp": False, "offset": [0] * 10, "scale": [1] * 10}
     raw = {"domain_id": 4, "raw_action_dim": 10, "layout": layout, "normalizer": {"transform": transform}}
     theirs = definitions(ADAPTER, "ROT6D_COLUMNS", "idle_action_row").idle_action_row(SimpleNamespace(**raw))
-    assert idle_row(with_conditioning(root, embodiments={"pusht": raw}), "pusht") == theirs != [0] * 10
+    assert idle_row(*with_conditioning(root, embodiments={"pusht": raw}), "pusht") == theirs != [0] * 10
 
     quantiles = np.sort(np.random.default_rng(0).normal(size=(2, 16)), 0).tolist()
     (root / "stats.json").write_text(json.dumps({"global": dict(zip(("q01", "q99"), quantiles, strict=True))}))
@@ -139,8 +139,8 @@ def test_idle_rows_are_sglangs(tmp_path):
         checkpoint = with_conditioning(root, layout={"fields": fields}, normalizer={"source": source}, **unified)
         layout = SimpleNamespace(fields=[SimpleNamespace(**field) for field in fields])
         for name in embodiments:
-            assert idle_row(checkpoint, name) == pytest.approx(normalizer.identity_row(layout, embodiment=name))
+            assert idle_row(*checkpoint, name) == pytest.approx(normalizer.identity_row(layout, embodiment=name))
 
     for path, message in (("../stats.json", "outside the checkpoint"), ("gone.json", "gone.json")):
         with pytest.raises(InputError, match=message):
-            idle_row(with_conditioning(root, normalizer={"source": {"artifact_path": path}}), "pusht")
+            idle_row(*with_conditioning(root, normalizer={"source": {"artifact_path": path}}), "pusht")

@@ -7,8 +7,6 @@ import pytest
 import torch
 from helpers import ALL_A16, SMALL, SMALL_FLAGS, edit_json, tensors_of
 
-from cosmos3.checkpoint import export
-
 # With these the command line makes the very run that diffusers makes by default.
 AS_DIFFUSERS = {
     "noise_source": "torch",
@@ -66,7 +64,7 @@ def test_int8_runs_close_to_dense_and_keeps_stored_defaults(editable, cli, load,
     dense = editable("dense")
     (dense / "cosmos3_defaults.json").write_text(json.dumps({"format_version": 1, "defaults": SMALL}))
     before = files_of(dense)
-    monkeypatch.setattr(export, "SHARD_BYTES", 2**17)
+    monkeypatch.setattr("cosmos3.checkpoint.shards.SHARD_BYTES", 2**17)
     assert cli("quantize", dense, "out", "--format", "int8", "--set", "cosmos3_mixed_precision.first_steps=1").code == 0
     assert files_of(dense) == before
     assert len(list((tmp_path / "out" / "transformer").glob("*-of-*.safetensors"))) > 1

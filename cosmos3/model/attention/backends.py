@@ -1,4 +1,4 @@
-"""The kernels that can run dense attention on a GPU, and the choice among them by timing."""
+"""The kernels that can attend to every key, exactly or in 8 bits, and the choice among them by timing."""
 
 import functools
 import math
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cosmos3.errors import warn
 from cosmos3.model.attention.dense import Attend, attention, grouped_backend
-from cosmos3.model.attention.int8 import attention_8bit
-from cosmos3.quant.kernels.selfcheck import fault_of
+from cosmos3.quant.kernels.dispatch import trusted_kernel
+from cosmos3.quant.kernels.selfcheck import fault_of, round_queries_and_keys
 from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 
 TIMED_TOKENS = (256, 16384)  # Past the second, every kernel has reached its peak rate.
@@ -39,7 +39,7 @@ BACKENDS = {
 }
 
 
-class Heads(NamedTuple):
+class HeadLayout(NamedTuple):
     """All that a kernel's support depends on."""
 
     device: torch.device
@@ -89,7 +89,7 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype, is_present: bo
 
 
 @functools.cache
-def fault(name: str, heads: Heads) -> str | None:
+def fault(name: str, heads: HeadLayout) -> str | None:
     """Why a backend cannot be trusted, from one run on seeded inputs."""
     q, k, v = heads.random(200, 333)
     if name in ("cudnn", "flash") and grouped_backend(q, k, v, avoid_cudnn=name == "flash") != name:
@@ -104,7 +104,7 @@ def fault(name: str, heads: Heads) -> str | None:
 
 
 @functools.cache
-def fastest(heads: Heads, tokens: int) -> str:
+def fastest(heads: HeadLayout, tokens: int) -> str:
     """Among the exact backends that work here. `tokens` is a `size_class`."""
     usable = []
     for name, backend in BACKENDS.items():
@@ -127,7 +127,7 @@ def size_class(tokens: int) -> int:
 
 
 @functools.cache
-def seconds(name: str, heads: Heads, tokens: int) -> float:
+def seconds(name: str, heads: HeadLayout, tokens: int) -> float:
     """Of one call. `name` may also be "8bit"."""
     attend, qkv = attention_8bit if name == "8bit" else dense_attention(name), heads.random(tokens, tokens)
     return seconds_per_call(lambda: attend(*qkv), heads.device)
@@ -139,3 +139,10 @@ def _is_installed(module: str) -> bool:
         return (not parent or find_spec(parent) is not None) and find_spec(module) is not None
     except ImportError:  # Looking for a submodule imports its parent, which may be built for another torch.
         return False
+
+
+def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Scores come from INT8 queries and keys. Values keep 16 bits."""
+    if kernel := trusted_kernel("attention_8bit", (q, k, v)):
+        return kernel(q, k, v)
+    return attention(*round_queries_and_keys(q, k), v)

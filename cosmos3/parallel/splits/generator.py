@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from cosmos3.errors import InputError
-from cosmos3.model.attention.branch import Context
-from cosmos3.model.attention.plan import BlockAttention
+from cosmos3.model.attention.branch import BlockAttention, BranchContext
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Branch, Generator, PassPlan
 from cosmos3.model.lora import Lora
@@ -44,7 +43,9 @@ class SplitGenerator(Generator):
 
         return split_tokens(self.mesh.sequence, run, x, rope)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[Context], method: BlockAttention) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[BranchContext], method: BlockAttention
+    ) -> Tensor:
         def own(x: Tensor) -> Tensor:
             return own_heads(self.mesh.sequence, own_heads(self.mesh.tensor, x))
 

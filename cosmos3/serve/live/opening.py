@@ -9,7 +9,7 @@ from PIL import Image
 from starlette.datastructures import UploadFile
 
 from cosmos3.api.engine import EngineSession
-from cosmos3.checkpoint.idle import idle_row
+from cosmos3.checkpoint.causal import idle_row
 from cosmos3.engine.interface import Stepped
 from cosmos3.errors import InputError, warn
 from cosmos3.media.read import read_image
@@ -78,7 +78,7 @@ def open_world(service: Service, init: Init, warnings: list[str]) -> tuple[World
 
 def _idle(service: Service, world: World) -> Row:
     try:
-        return idle_row(service.checkpoint, world.embodiment)
+        return idle_row(service.checkpoint.source, service.checkpoint.profile, world.embodiment)
     except InputError as error:
         raise InputError(f"{error} Or set lock_step, which needs no idle action.") from None
 

@@ -9,9 +9,9 @@ from accelerate.hooks import attach_align_device_hook
 from diffusers import Cosmos3OmniPipeline, Cosmos3OmniTransformer
 from torch import Tensor
 
-from cosmos3.checkpoint.manifest import MANIFEST
+from cosmos3.checkpoint.causal import MANIFEST
+from cosmos3.checkpoint.config import CAUSAL
 from cosmos3.checkpoint.shards import Shards
-from cosmos3.checkpoint.supported import CAUSAL
 from cosmos3.pipelines.solver import build_scheduler, settings_of
 from cosmos3.request.documents import read_mapping
 from cosmos3.runtime.model import Model

@@ -12,12 +12,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.export import declaration, quantized_tensors, write_json, write_transformer
 from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES, linear_places
-from cosmos3.checkpoint.shards import Shards
-from cosmos3.checkpoint.smoothing import write_smoothing
+from cosmos3.checkpoint.quantization import declaration, quantized_tensors
+from cosmos3.checkpoint.shards import Shards, write_json, write_transformer
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
-from cosmos3.checkpoint.weights import Weights
+from cosmos3.checkpoint.weights import Weights, write_smoothing
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic_folder, check_writable
 from cosmos3.quant.formats import NVFP4_BLOCK, Format

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cosmos3.checkpoint.export import quantized_tensors
 from cosmos3.checkpoint.names import TOWERS, stored_name
-from cosmos3.checkpoint.smoothing import NORMS
+from cosmos3.checkpoint.quantization import quantized_tensors
+from cosmos3.checkpoint.weights import NORMS
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.quant.formats import Format

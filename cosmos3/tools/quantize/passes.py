@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cosmos3.model.attention.branch import Context
+from cosmos3.model.attention.branch import BranchContext
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.block import Block
 from cosmos3.model.generator import Generator, PassPlan
@@ -42,7 +42,7 @@ class ReasonerPass(Pass):
 @dataclass(eq=False)
 class GeneratorPass(Pass):
     rope: Rope
-    contexts: Sequence[Context]  # One for each block.
+    contexts: Sequence[BranchContext]  # One for each block.
     chunk_rows: int
 
     def through(self, model: Model, block: Block, index: int) -> Tensor:
@@ -78,7 +78,7 @@ class RecordingGenerator(Generator):
         self,
         x: Tensor,
         rope: Rope,
-        contexts: Sequence[Sequence[Context]],
+        contexts: Sequence[Sequence[BranchContext]],
         plan: PassPlan,
         chunk_rows: int,
         lora: Lora | None,
@@ -93,7 +93,7 @@ class RecordingGenerator(Generator):
                 self._keep(rank, GeneratorPass(x_rows, lora, Rope(cos, sin), self._on_host(own), chunk_rows))
         return super().run_blocks(x, rope, contexts, plan, chunk_rows, lora)
 
-    def _on_host(self, contexts: Sequence[Context]) -> list[Context]:
+    def _on_host(self, contexts: Sequence[BranchContext]) -> list[BranchContext]:
         if (prompt := contexts[0].keys) not in self._prompts:
             last = dict(list(self._prompts.items())[-1:])  # Two serve a sample, and each one here stays on the device.
             self._prompts = last | {prompt: [(own.keys.cpu(), own.values.cpu()) for own in contexts]}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from cosmos3.errors import InputError
 from cosmos3.media.pixels import to_bytes
-from cosmos3.model.attention.plan import AttentionPlan
+from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import PassPlan
 from cosmos3.pipelines import loop
@@ -48,7 +48,7 @@ def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:
 
 def measure(model: Model, request: Request, tick: Callable[[], object]) -> dict[str, Tensor]:
     """Return the shares of squared error by step and by layer unit, and the all-A16 frames. `tick` counts steps."""
-    count, native = request.num_inference_steps, PassPlan(NATIVE, AttentionPlan(in_8_bits=request.attention_8bit))
+    count, native = request.num_inference_steps, PassPlan(NATIVE, PassAttention(in_8_bits=request.attention_8bit))
     state = loop.prepare(model, *read_inputs(exact(model, request), model.checkpoint))
     if state.total_steps != count:
         raise InputError(f"{request.name}: runs in several chunks. Tune on a sample of one chunk.")
