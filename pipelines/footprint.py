@@ -40,6 +40,7 @@ class Footprint:
     placement: Placement
     request: Request
     prompt_tokens: int
+    is_paired: bool = False  # All guidance branches go through one pass, however long they are.
 
     @property
     def on_cpu(self) -> bool:
@@ -132,10 +133,10 @@ class Footprint:
         return self._tower_activations("reasoner", self.prompt_tokens, self.prompt_tokens)
 
     def denoising(self, chunk_rows: int) -> int:
-        branches = 1 + (self.request.guidance_scale != 1) + (self.request.control_guidance != 1)
-        layout = self.placement.layout
-        branches = 1 if layout.pipeline > 1 else math.ceil(branches / layout.guidance)
-        branches = max(min(branches, chunk_rows // self.tokens), 1)
+        branches, layout = self.request.num_branches, self.placement.layout
+        if not self.is_paired:
+            branches = 1 if layout.pipeline > 1 else math.ceil(branches / layout.guidance)
+            branches = max(min(branches, chunk_rows // self.tokens), 1)
         gathered = self._frames_held * self.frame_history // self.checkpoint.model.num_hidden_layers  # For one block.
         return self._tower_activations("generator", branches * self.tokens, chunk_rows) + gathered
 

@@ -113,7 +113,7 @@ def velocities(model: Model, states: Sequence[State], plan: PassPlan) -> list[li
     model.residency.for_denoising(state.memory for state in states)
     _run_clean_passes(model, [(state, state.history) for state in states])
     rows = min(state.memory.chunk_rows for state in states)
-    branches = [state.branches() for state in states]
+    branches = [state.branches(plan.precision) for state in states]
     together = [branch for own in branches for branch in own]
     outputs = iter(model.generator.evaluate(together, plan, rows, states[0].lora))
     return [

@@ -1,5 +1,6 @@
 """The memory plan: the fastest arrangement of a run that fits the device."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 from cosmos3.checkpoint.config import Checkpoint
@@ -7,6 +8,7 @@ from cosmos3.errors import InputError
 from cosmos3.parallel.splits.generator import check_layout
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint
+from cosmos3.pipelines.precision import has_native_steps
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import MemoryPlan
@@ -20,11 +22,32 @@ CHARACTERS_PER_TOKEN = 4
 
 
 def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
-    """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
+    """This also settles `guidance_rounding`: paired branches need the memory of one pass over them all."""
     check_layout(placement.layout, checkpoint.model)
     AttentionSchedule.planned(checkpoint, placement, request)  # Every entry point comes here before weights load.
+    rounding = request.guidance_rounding
+    if rounding == "separate" or request.policy is None or request.num_branches == 1:
+        return _fit(checkpoint, placement, request, is_paired=False)
+    if placement.layout.guidance > 1:
+        if rounding == "paired":
+            raise InputError(
+                f"{request.name}: guidance_rounding is 'paired', but the guidance split puts each branch on its own "
+                "device. Split by sequence or tensor, or use 'auto'."
+            )
+        return _fit(checkpoint, placement, request, is_paired=False)
+    try:
+        paired = _fit(checkpoint, placement, request, has_native_steps(request, checkpoint, placement.device))
+    except InputError as error:
+        if rounding == "paired":
+            raise InputError(f"{error} With guidance_rounding 'auto' it may need less.") from None
+        return _fit(checkpoint, placement, request, is_paired=False)
+    return replace(paired, pairs_branches=True)
+
+
+def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_paired: bool) -> MemoryPlan:
+    """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
     text = max(map(len, request.prompts)) + len(request.negative_prompt) * (request.guidance_scale != 1)
-    need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128)
+    need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128, is_paired)
     budget, kind = placement.budget(), placement.device.type
     room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always
     reasoner, count = sum(need.blocks("reasoner")), len(need.blocks("generator"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cosmos3.checkpoint.config import Formats
+from cosmos3.checkpoint.config import Checkpoint, Formats
 from cosmos3.errors import warn
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines.skipping import SKIPPED
@@ -13,6 +13,15 @@ from cosmos3.quant.formats import Format, runs_natively
 from cosmos3.quant.precision import A16, NATIVE, Precision
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.schema import Request
+
+
+def has_native_steps(request: Request, checkpoint: Checkpoint, device: torch.device) -> bool:
+    """Whether any step really quantizes its activations on this device."""
+    policy, count = request.policy, request.num_inference_steps
+    if policy is None or all(policy.use_high_precision(step, count) for step in range(count)):
+        return False
+    stored = {fmt for block in checkpoint.declared_formats["generator"] for fmt in block.values()}
+    return any(runs_natively(fmt, device) for fmt in stored)
 
 
 @dataclass(frozen=True)

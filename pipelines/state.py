@@ -128,13 +128,15 @@ class State:
         precision = self.precision.at(last := self.request.num_inference_steps - 1)
         return PassPlan(precision, self.attention.at(last, precision))
 
-    def branches(self) -> list[Branch]:
+    def branches(self, precision: Precision) -> list[Branch]:
         streams, weights = [*self.controls, *self.streams], self.request.control_weights
         seen = self.history and self.history.seen_from(self.streams[0].first_step)
         prompted = Branch(streams, self.prompts[0], self.timestep, weights, seen)
+        paired = precision.native and self.memory.pairs_branches
         branches = [prompted]
         if self.guidance.without_controls:
-            branches.append(Branch([replace(self.streams[0], clips_before=0)], self.prompts[0], self.timestep))
+            alone = replace(self.streams[0], clips_before=0)
+            branches.append(Branch([alone], self.prompts[0], self.timestep, paired=paired))
         if self.guidance.negative:
-            branches.append(replace(prompted, prompt=self.prompts[1]))
+            branches.append(replace(prompted, prompt=self.prompts[1], paired=paired))
         return branches

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cosmos3.errors import suggest
@@ -39,7 +39,8 @@ class Cosmos3MixedPrecisionConfig:
             return False, None
         if POLICY_KEY not in check_mapping(additional_config, "additional_config"):
             return False, None
-        fields = dict(check_mapping(additional_config[POLICY_KEY], POLICY_KEY))
+        given = additional_config[POLICY_KEY]
+        fields = dict(vars(given) if isinstance(given, cls) else check_mapping(given, POLICY_KEY))
         check_fields(fields, ("enabled", "first_steps", "last_steps", "reasoner"), POLICY_KEY)
         enabled = fields.pop("enabled", True)
         if not isinstance(enabled, bool):
@@ -52,6 +53,23 @@ class Cosmos3MixedPrecisionConfig:
     @classmethod
     def from_additional_config(cls, additional_config: Mapping[str, Any] | None) -> Cosmos3MixedPrecisionConfig | None:
         return cls.resolve_additional_config(additional_config)[1]
+
+
+class PolicyChange(dict[str, Any]):
+    """Fields that were set one by one, as `--set cosmos3_mixed_precision.first_steps=5` does. The others stay."""
+
+    @property
+    def reasoner(self) -> Reasoner | None:
+        return parse_reasoner(self["reasoner"], POLICY_KEY) if "reasoner" in self else None
+
+    def applied_to(self, weaker: object) -> Cosmos3MixedPrecisionConfig | PolicyChange:
+        if isinstance(weaker, PolicyChange):
+            return PolicyChange(weaker | self)
+        fields = {name: value for name, value in self.items() if name != "enabled"}
+        switches_on = "enabled" in self and weaker == ALL_NATIVE
+        if switches_on or not isinstance(weaker, Cosmos3MixedPrecisionConfig):
+            return Cosmos3MixedPrecisionConfig(**fields)
+        return replace(weaker, **fields)
 
 
 def check_step(step_index: int, num_steps: int) -> None:

@@ -10,6 +10,7 @@ from cosmos3.quant.policy import (
     ALL_NATIVE,
     POLICY_KEY,
     Cosmos3MixedPrecisionConfig,
+    PolicyChange,
     Reasoner,
     check_count,
     check_fields,
@@ -60,14 +61,19 @@ class TunedPolicy:
 Policy = Cosmos3MixedPrecisionConfig | TunedPolicy
 
 
-def read_policy(config: Mapping[str, Any]) -> Policy | None:
+def read_policy(config: Mapping[str, Any]) -> Policy | PolicyChange | None:
     """The policy that one config source sets, if it sets one."""
     if all(key in config for key in POLICY_KEYS):
         raise ValueError(f"{POLICY_KEY} and {TUNED_KEY} are both set. Keep one of them.")
     if TUNED_KEY in config:
         return TunedPolicy.parse(config[TUNED_KEY])
     present, policy = Cosmos3MixedPrecisionConfig.resolve_additional_config(config)
-    return (policy or ALL_NATIVE) if present else None
+    if not present:
+        return None
+    given = config[POLICY_KEY]
+    if isinstance(given, PolicyChange) and given.get("enabled", True):
+        return given
+    return policy or ALL_NATIVE
 
 
 def write_policy(policy: Policy) -> dict[str, Any]:

@@ -5,11 +5,12 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionPlan, has_native_steps
 from cosmos3.request.files import FORMAT_VERSION
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import MemoryPlan
 
+SHOWN_ABOVE = ("peak_bytes", "pairs_branches")  # Of the memory plan.
 RESULTS_VERSION = 2  # Tells which of the corrections in cosmos3/batch/corrections.py a result was made with.
 
 
@@ -22,10 +23,13 @@ def make_record(
     **run: Any,
 ) -> dict[str, Any]:
     """It holds no times or dates, so that the same run gives the same file."""
-    source = checkpoint.source
+    source, fields = checkpoint.source, precision.request.to_fields()
+    if memory is not None:
+        was_paired = memory.pairs_branches and has_native_steps(precision.request, checkpoint, placement.device)
+        fields["guidance_rounding"] = "paired" if was_paired else "separate"
     return {
         "format_version": FORMAT_VERSION,
-        **precision.request.to_fields(),
+        **fields,
         "precision_trace": trace,
         "pinned_share": precision.pinned_share(checkpoint.model),
         "peak_bytes": memory and memory.peak_bytes,
@@ -36,7 +40,7 @@ def make_record(
             "device": str(placement.device),
             "dtype": placement.dtype_name,
             **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),
-            "memory_plan": memory and {key: value for key, value in vars(memory).items() if key != "peak_bytes"},
+            "memory_plan": memory and {key: value for key, value in vars(memory).items() if key not in SHOWN_ABOVE},
             "versions": {package: _version(package) for package in ("cosmos3", "torch")},
             "results_version": RESULTS_VERSION,
             **run,

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.quant.registry import LINEARS
     from cosmos3.request.files import Sample
     from cosmos3.request.schema import NO_SPEEDUPS
-    from cosmos3.request.sources import parse_source
+    from cosmos3.request.sources import ConfigSource, parse_source, stack
     from cosmos3.runtime.placement import parse_bytes
     from cosmos3.tools.quantize.calibrate import BUILT_IN_PROMPTS, read_texts
     from cosmos3.tools.quantize.convert import Recipe, check_quantizable, quantize
@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--format is {args.format!r}. {suggest(args.format, names)}")
     overrides, placement, fmt = options.overrides(args), options.placement(args), Format(args.format)
     placement.require_present()
-    policy = (overrides.config.fields | overrides.flags.fields).get("policy", Cosmos3MixedPrecisionConfig())
+    default = ConfigSource("the defaults", {"policy": Cosmos3MixedPrecisionConfig()})
+    policy = stack([default, overrides.config, overrides.flags], "the flags").fields["policy"]
     if not isinstance(policy, Cosmos3MixedPrecisionConfig):
         raise InputError("A checkpoint stores a first/last policy only. Pass a tuned one to `generate --config`.")
     if args.gptq and not LINEARS[fmt].is_calibrated:

@@ -28,12 +28,13 @@ def run(args: argparse.Namespace) -> int:
     options.placement(args)  # Checked now, but chosen on the machine that serves.
     overrides, loras = options.overrides(args), _loras(args.lora)
     checkpoint = open_checkpoint(source := locate(args.model, args.revision))
-    resolve_defaults(layer := stack([overrides.config, overrides.flags], "the defaults"), "http", checkpoint.profile)
+    layer = stack([overrides.config, overrides.flags], "the defaults")
+    resolved = resolve_defaults(layer, "http", checkpoint.profile)
     for path in loras.values():
         read_adapters(str(path), checkpoint.model)
     defaults = {k: v.model_dump(exclude_unset=True) if isinstance(v, Hint) else v for k, v in layer.fields.items()}
-    if defaults.pop("policy", None) is not None:
-        defaults |= write_policy(layer.fields["policy"])
+    if defaults.pop("policy", None) is not None and resolved.policy is not None:
+        defaults |= write_policy(resolved.policy)
     chosen = {name: getattr(args, name) for name in ("device", "dtype", "max_memory", "compile", "guardrails")}
     stored = Options(model=source.name, revision=source.revision, defaults=defaults, **chosen)
     print(write_model(args.repository, args.name, stored, loras))

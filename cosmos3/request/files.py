@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos3.errors import InputError, warn
+from cosmos3.quant.policy import POLICY_KEY, PolicyChange
 from cosmos3.request.deploy import DEPLOY_KEYS, deployed_fields
 from cosmos3.request.documents import (
     MAX_VALUES,
@@ -98,7 +99,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"--set {assignment}: write it as KEY=VALUE, such as num_frames=9.")
         target = fields
         for parent in parents:
-            target = as_mapping(target.setdefault(parent, {}), f"--set {parent}")
+            empty = PolicyChange() if parent == POLICY_KEY else {}
+            target = as_mapping(target.setdefault(parent, empty), f"--set {parent}")
         target[leaf] = text if leaf in TEXT_FIELDS or leaf.endswith("_path") else parse_yaml(text, f"--set {key}")
     return fields
 

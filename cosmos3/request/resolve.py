@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cosmos3.errors import warn
-from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY
+from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, PolicyChange
 from cosmos3.quant.tuned import TUNED_KEY, TunedPolicy
 from cosmos3.request.defaults import SHIFT_BY_TIER, SUPER_SHIFT, EntryPoint, defaults_for
 from cosmos3.request.embodiments import named_domain
@@ -174,6 +174,8 @@ def _resolve_speedups(pending: PendingRequest) -> None:
 def _resolve_precision(config: ConfigSource, model: ModelProfile) -> None:
     fields = config.fields
     policy = fields.setdefault("policy", model.policy)
+    if isinstance(policy, PolicyChange):
+        policy = fields["policy"] = policy.applied_to(model.policy)
     source = config.sources.get("policy", config.source)
     key = TUNED_KEY if isinstance(policy, TunedPolicy) else POLICY_KEY
     if model.policy is None:
@@ -182,6 +184,8 @@ def _resolve_precision(config: ConfigSource, model: ModelProfile) -> None:
             raise ConfigSource(source).error(key, f"is enabled, {fix}")
         if fields.get("attention_8bit"):
             raise config.error("attention_8bit", f"acts on native steps, {fix}")
+        if fields.get("guidance_rounding") == "paired":
+            warn(f"{config.sources['guidance_rounding']}: guidance_rounding has no effect, as {model.name} is dense.")
         fields["policy"] = None
     elif isinstance(policy, TunedPolicy):
         if unknown := sorted(set(policy.pinned_layers) - model.pinnable):

@@ -135,6 +135,7 @@ class Request(BaseModel):
     sink_frames: Annotated[Integer, Field(ge=0)] | None = None
 
     policy: InstanceOf[Cosmos3MixedPrecisionConfig] | InstanceOf[TunedPolicy] | None = None  # None: dense weights.
+    guidance_rounding: Annotated[Literal["auto", "paired", "separate"], spelled()] = "auto"
     lora_path: Text | None = None
     lora_scale: Number = 1.0
     attention_8bit: bool = False
@@ -219,6 +220,11 @@ class Request(BaseModel):
     @property
     def total_steps(self) -> int:
         return self.num_chunks * self.num_inference_steps
+
+    @property
+    def num_branches(self) -> int:
+        """Of guidance, in the steps that have the most."""
+        return 1 + (self.guidance_scale != 1) + (self.control_guidance != 1)
 
     @property
     def num_controls(self) -> int:

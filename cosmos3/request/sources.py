@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError, suggest, warn
-from cosmos3.quant.policy import check_fields, check_mapping
+from cosmos3.quant.policy import PolicyChange, check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
 from cosmos3.request.episodes import is_episode
 from cosmos3.request.hints import HINTS, Hint
@@ -118,15 +118,14 @@ def parse_source(given: Mapping[str, Any], source: str, folder: Path = Path()) -
 
 
 def stack(configs: Iterable[ConfigSource], source: str) -> ConfigSource:
-    """Merge layers, weakest first. A field is replaced whole, and so is a policy; a hint is amended key by key."""
+    """Merge layers, weakest first. A field is replaced whole, but a hint or a `PolicyChange` amends key by key."""
     fields: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for config in configs:
         for name in config.fields.keys() & SUPERSEDES.keys():
             fields = {key: value for key, value in fields.items() if key not in SUPERSEDES[name]}
         for name, value in config.fields.items():
-            is_amended = isinstance(value, Hint) and name in fields
-            fields[name] = fields[name].model_copy(update=value.model_dump(exclude_unset=True)) if is_amended else value
+            fields[name] = _on_top_of(fields[name], value) if name in fields else value
         sources |= config.sources
     return ConfigSource(source, fields, sources)
 
@@ -135,6 +134,14 @@ def json_types(name: str) -> frozenset[str]:
     """What a field takes, in JSON Schema's words."""
     schema = _adapter(name).json_schema()
     return frozenset(option.get("type", "object") for option in schema.get("anyOf", [schema]))
+
+
+def _on_top_of(weaker: Any, stronger: Any) -> Any:
+    if isinstance(stronger, PolicyChange):
+        return stronger.applied_to(weaker)
+    if isinstance(stronger, Hint):
+        return weaker.model_copy(update=stronger.model_dump(exclude_unset=True))
+    return stronger
 
 
 def _located(location: str, folder: Path) -> str:

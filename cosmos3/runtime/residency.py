@@ -100,6 +100,7 @@ class MemoryPlan:
     blocks_decoding: int
     chunk_rows: int
     vae_tile: int | None
+    pairs_branches: bool = False  # In native steps a request's guidance branches share a pass, and round together.
 
     @property
     def blocks_throughout(self) -> int:

@@ -85,7 +85,8 @@ def test_every_linear_matches_the_oracle_on_equal_inputs(checkpoints, load, shap
 def test_saturated_runs_reveal_the_schedule(checkpoints, load, variant, case):
     """With clipped input scales a native step is far from an A16 one, so a wrong boundary or tower shows."""
     path, tolerance = checkpoints("a", 0.1) / variant, {"fp8": 0.005, "nvfp4": 0.03}[variant]
-    ours, right = oracle.generate(load(path), **CASES[case]), oracle.run_mixed(path, **CASES[case])
+    ours = oracle.generate(load(path), **CASES[case], guidance_rounding="separate")
+    right = oracle.run_mixed(path, **CASES[case])
     assert relative_l2(ours.latents, right.latents) < tolerance
     for wrong in ({"last": 2}, {"last": 4}, {"reasoner": "native"}):
         assert relative_l2(ours.latents, oracle.run_mixed(path, **wrong, **CASES[case]).latents) > 2 * tolerance
@@ -101,7 +102,7 @@ def test_saturated_runs_reveal_the_schedule(checkpoints, load, variant, case):
 @pytest.mark.parametrize(("variant", "given"), [("fp8", policy(reasoner="native")), ("nvfp4-mixed", None)])
 def test_a_native_reasoner_matches_the_oracle(checkpoints, load, variant, given):
     path = checkpoints("a", 0.1) / variant
-    ours = oracle.generate(load(path), **CASES["t2i"], additional_config=given)
+    ours = oracle.generate(load(path), **CASES["t2i"], additional_config=given, guidance_rounding="separate")
     assert relative_l2(ours.latents, oracle.run_mixed(path, reasoner="native", **CASES["t2i"]).latents) < 0.03
     assert relative_l2(ours.latents, oracle.run_mixed(path, **CASES["t2i"]).latents) > 0.1
 
