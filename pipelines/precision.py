@@ -58,9 +58,6 @@ class PrecisionPlan:
     def pinned_share(self, config: ModelConfig) -> float:
         return round(sum(config.group_shares[name.rsplit(".", 1)[1]] for name in self.pinned), 6) + 0.0
 
-    def protects(self, step: int) -> bool:
-        return self.request.policy is not None and not self.at(step).native
-
     def label(self, step: int) -> str:
         return self.narrowest.label(self.at(step).native and self.runs_natively)
 

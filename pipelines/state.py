@@ -104,8 +104,7 @@ class State:
 
     @property
     def step(self) -> Step:
-        is_protected = self.precision.protects(self.index)
-        return Step(self.chunk_step, self.sigma, self.timestep, self.streams, self.guidance, is_protected)
+        return Step(self.chunk_step, self.sigma, self.timestep, self.streams, self.guidance)
 
     @cached_property
     def history_after(self) -> History | None:

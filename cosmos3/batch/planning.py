@@ -93,7 +93,7 @@ class Planner:
         digests = None if absent else input_digests(request, self._digest)
         passes = planned_passes(self.checkpoint, filled) * filled.num_chunks
         _check_guidance_ranks(self.placement.layout.guidance, passes)
-        facts = {"passes": None if filled.sea_cache or filled.step_cache else sum(passes), "input_sha256": digests}
+        facts = {"passes": None if filled.sea_cache else sum(passes), "input_sha256": digests}
         record = make_record(self.checkpoint, self.placement, precision, memory, precision.trace(passes), **facts)
         unknown = dict.fromkeys(request.media_decides if absent else ())
         return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]), is_complete=not absent)

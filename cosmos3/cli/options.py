@@ -61,7 +61,6 @@ FIELD_FLAGS = {
     "guidance_scale": "1 turns guidance off",
     "pass_budget": "run at most this share of the generator's passes; lossy, try 0.4",
     "sea_cache": "skip steps as diffusers' SeaCache does at this threshold; lossy, try 0.25",
-    "step_cache": "skip steps while the velocity drifts by less than this; --pass-budget is closer",
     "attention_backend": "cudnn, flash, fa3, fa4 or the lossy sage (default: the fastest exact one, by timing)",
 }
 SHORT_FLAGS = {"--input": ["-i"], "--num-inference-steps": ["--steps"], "--guidance-scale": ["--guidance"]}

@@ -1,6 +1,6 @@
 """Rank 0 leads, and the other ranks do what it sends them.
 
-Only rank 0 reads requests, draws noise, asks the policy and the step cache, and writes files. So ranks cannot
+Only rank 0 reads requests, draws noise, asks the policy and the skip rule, and writes files. So ranks cannot
 disagree, and whatever drives a model on one device, threads and schedulers included, drives it on many:
 
     worker group = WorkerGroup.join(device)  # On every rank, after `init_process_group` or under `torchrun`.

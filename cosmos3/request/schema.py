@@ -38,7 +38,7 @@ Tier = Annotated[Literal["256", "480", "704", "720", "768"], spelled(**{f"{n}p":
 ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
 Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax", "none"]
 StepIndices = Annotated[tuple[Annotated[Integer, Field(ge=0)], ...], Field(max_length=MAX_STEPS + 1)]
-SKIP_FIELDS = ("pass_budget", "sea_cache", "step_cache")
+SKIP_FIELDS = ("pass_budget", "sea_cache")
 # Beside the policy, what trades exactness for speed. Each is off by default.
 SPEEDUP_FIELDS = (*SKIP_FIELDS, "attention_8bit", "attention_backend", "sparse_attention", "dense_attention_layers")
 MEDIA_FIELDS = ("vision_path", "sound_path", "action_path", "action_stats_path", "lora_path")
@@ -144,7 +144,6 @@ class Request(BaseModel):
     dense_attention_layers: tuple[Annotated[Integer, Field(ge=0)], ...] = ()  # They stay exact under sparse attention.
     pass_budget: Annotated[Number, Field(gt=0, le=1)] = 1.0
     sea_cache: Annotated[Number, Field(ge=0, le=10)] = 0.0
-    step_cache: Annotated[Number, Field(ge=0, le=10)] = 0.0
 
     video_save_quality: Annotated[Integer, Field(ge=0, le=10)] = 10
     image_save_quality: Annotated[Integer, Field(ge=0, le=100)] = 95

@@ -8,7 +8,6 @@ from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.skipping.pass_budget import PassBudget, computed_steps
 from cosmos3.pipelines.skipping.rule import SkipRule
 from cosmos3.pipelines.skipping.sea_cache import SeaCache
-from cosmos3.pipelines.skipping.step_cache import StepCache
 from cosmos3.request.schema import Request
 
 SKIPPED = "cached"  # In a precision trace.
@@ -19,7 +18,7 @@ def skip_rule(request: Request, timesteps: list[float], heads: Heads) -> SkipRul
         return PassBudget(computed_steps(request, [Guidance.at(request, timestep) for timestep in timesteps]))
     if request.sea_cache:
         return SeaCache(request.sea_cache, len(timesteps), heads.bypass)
-    return StepCache(request.step_cache, len(timesteps)) if request.step_cache else SkipRule()
+    return SkipRule()
 
 
 def planned_passes(checkpoint: Checkpoint, request: Request) -> list[int]:

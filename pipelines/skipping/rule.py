@@ -18,7 +18,6 @@ class Step:
     timestep: float
     streams: Sequence[Stream]
     guidance: Guidance
-    is_protected: bool  # The precision policy keeps it at A16.
 
 
 class SkipRule:

@@ -52,7 +52,7 @@ def test_under_load_equals_alone(models, tmp_path, variant, shape):
     only_a = [{"enable_sound": True}, {"lora_path": adapter(tmp_path / "a.safetensors")}] if shape == "a" else []
     ids = []
     for seed, fields in enumerate(
-        [{}, {"num_frames": 1}, {"image": picture(), "guidance_scale": 1}, {"height": 48, "step_cache": 0.3}, *only_a]
+        [{}, {"num_frames": 1}, {"image": picture(), "guidance_scale": 1}, {"height": 48, "sea_cache": 0.3}, *only_a]
     ):
         ids.append(rig.media(LONG_PROMPT + str(seed % 2), seed=seed, **fields, **exact))
         rig.step()

@@ -50,7 +50,6 @@ CASES = {
     "sparse": SHORT | {"sparse_attention": True, "num_frames": 21, "height": 256, "width": 256, "guidance_scale": 1.0},
     "pass_budget": SHORT | {"num_inference_steps": 12, "pass_budget": 0.5},
     "sea_cache": SHORT | {"num_inference_steps": 6, "sea_cache": 10.0},
-    "step_cache": SHORT | {"num_inference_steps": 6, "step_cache": 10.0, "additional_config": policy(0, 0)},
 }
 
 
@@ -135,7 +134,7 @@ def generate(path, device, case):
     return [x.cpu().numpy() for x in (out.video, out.sound, *(out.action or ())) if x is not None]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "step_cache"])  # It never skips at A16.
+@pytest.mark.parametrize("case", CASES)
 def test_results_equal_the_cpus(on_gpu, fp8, case):
     results = on_gpu(generate, fp8, "cuda", case), strictly(generate, fp8, "cpu", case)
     for ours, expected in zip(*results, strict=True):
@@ -163,7 +162,7 @@ def test_a_step_waits_once_and_a_second_request_captures_nothing(on_gpu, fp8, ca
     steps, trace, captures, replays = on_gpu(waits_by_step, fp8, case)
     assert captures == 0 < replays
     assert len(steps) == CASES[case]["num_inference_steps"]
-    assert any(not label.startswith("W") for label in trace) == (case in ("pass_budget", "sea_cache", "step_cache"))
+    assert any(not label.startswith("W") for label in trace) == (case in ("pass_budget", "sea_cache"))
     for waits in steps:
         assert waits.pop("diffusers", 0) <= 1 + (case in ("sound", "actions"))  # UniPC solves a system per stream.
         files = Counter(line.split(":")[0] for line in waits.elements())

@@ -159,7 +159,7 @@ def unseeded_in_threads(path, call):
 
 
 def test_rank_0_decides_seeds_and_cached_steps_for_any_thread(two, load, variants):
-    call = SMALL | {"step_cache": 0.9, "output_type": "latent"}
+    call = SMALL | {"sea_cache": 10, "output_type": "latent"}
     for ours in two.call(unseeded_in_threads, variants["dense"], call):
         alone = load(variants["dense"])(ours.record["prompt"], seed=ours.record["seed"], **call)
         assert "cached" in ours.precision_trace

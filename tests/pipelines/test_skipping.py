@@ -1,4 +1,4 @@
-"""The rules for skipping steps: `step_cache`, `sea_cache` and `pass_budget`."""
+"""The rules for skipping steps: `sea_cache` and `pass_budget`."""
 
 import json
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import oracle
 import pytest
 import torch
 from diffusers import SeaCacheConfig
-from helpers import SMALL, SMALL_FLAGS, policy
+from helpers import SMALL_FLAGS
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import CASES, relative_l2
@@ -20,39 +20,7 @@ from cosmos3.model.streams import Stream
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.skipping.pass_budget import PassBudget, computed_steps
 from cosmos3.pipelines.skipping.rule import Step
-from cosmos3.pipelines.skipping.step_cache import StepCache
 from cosmos3.tools.metrics import psnr
-
-
-def test_step_cache_continues_the_line_until_it_has_moved_too_far():
-    def at(index, sigma):
-        return Step(index, sigma, 1000 * sigma, [], Guidance(False, True), is_protected=False)
-
-    cache = StepCache(0.1, num_steps=10)
-    cache.remember(at(2, 1.0), [torch.tensor([9.0])])
-    assert cache.computes(at(3, 0.9))
-    cache.remember(at(3, 0.8), [torch.tensor([10.0])])  # 10% of the velocity per 0.2 of sigma.
-    assert not cache.computes(at(4, 0.7))
-    torch.testing.assert_close(cache.predict(at(4, 0.7)), [torch.tensor([10.5])])
-    assert cache.computes(at(5, 0.55))
-
-
-def test_step_cache_is_opt_in_and_never_skips_an_a16_step(checkpoints, load, monkeypatch):
-    pipe, call = load(checkpoints() / "fp8"), SMALL | {"num_inference_steps": 14, "additional_config": policy(4, 4)}
-    assert "cached" not in pipe("a cube", **call).precision_trace
-    run, passes = Generator.__call__, []
-    monkeypatch.setattr(Generator, "__call__", lambda *args: passes.append(1) or run(*args))
-    trace = pipe("a cube", **call, step_cache=10).precision_trace
-    assert trace[:4] == trace[-4:] == ["W8A16"] * 4
-    assert len(passes) == 14 - trace.count("cached") <= 10
-
-
-def test_on_the_built_in_model_step_cache_skips_much_and_changes_little(load):
-    pipe = load("tiny-world", revision="fp8")
-    for seed, prompt in enumerate(["A green square moves right.", "A blue ball falls."]):
-        plain, cached = (pipe(prompt, seed=seed, step_cache=threshold) for threshold in (0, 0.2))
-        assert cached.precision_trace.count("cached") >= 0.4 * len(cached.precision_trace)
-        assert psnr(np.stack(cached.video), np.stack(plain.video)) >= 30
 
 
 @pytest.fixture
@@ -113,7 +81,7 @@ def test_a_large_budget_starts_exactly_and_a_small_one_crowds_both_ends():
 def test_a_skipped_step_follows_the_clean_estimate_as_far_as_its_line_has_held():
     def predicted_after(cleans):
         rule, stream = PassBudget(frozenset()), Stream("sound", torch.ones(1, 1), 25.0)
-        steps = [Step(0, sigma, 0, [stream], Guidance(False, True), False) for sigma in (0.9, 0.8, 0.7, 0.6)]
+        steps = [Step(0, sigma, 0, [stream], Guidance(False, True)) for sigma in (0.9, 0.8, 0.7, 0.6)]
         for step, clean in zip(steps, cleans, strict=False):
             rule.remember(step, [(stream.latents - clean) / step.sigma])
         return float(stream.latents - 0.6 * rule.predict(steps[-1])[0])
@@ -162,7 +130,6 @@ def test_a_dry_run_gives_the_passes_that_then_run(checkpoints, cli, tmp_path, br
         (["--pass-budget", 0.2], "allows 3 of 16 passes, but 4 cannot be skipped. Give at least 0.25"),
         (["--pass-budget", 0], "pass_budget"),
         (["--pass-budget", 0.5, "--sea-cache", 0.2], "sea_cache cannot go with pass_budget"),
-        (["--step-cache", 0.5, "--sea-cache", 0.2], "set step_cache to 0"),
     ],
 )
 def test_what_cannot_run_is_refused_before_weights_load(editable, cli, flags, message):

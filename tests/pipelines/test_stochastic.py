@@ -124,7 +124,6 @@ def test_only_the_latents_asked_for_are_kept(pipe):
     [
         ({"pass_budget": 0.5}, "pass_budget cannot go with rollout"),
         ({"sea_cache": 0.2}, "sea_cache cannot go with rollout"),
-        ({"step_cache": 0.2}, "step_cache cannot go with rollout"),
         ({"callback_on_step_end": lambda *_: {}}, "callback_on_step_end"),
         ({"rollout_sde_type": "cps"}, "last step draws no noise"),
         ({"rollout_sde_type": "cps", "rollout_noise_level": 1.5}, "replaces all the noise"),

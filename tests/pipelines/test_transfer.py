@@ -133,9 +133,9 @@ def test_a_hint_with_all_the_weight_acts_as_if_alone(checkpoints, load):
 
 
 def test_each_chunk_follows_the_policy_and_the_cache_anew(checkpoints, load):
-    call = BASE | TRANSFERS["chunks"] | dict(num_inference_steps=4, additional_config=policy(1, 1), step_cache=10)
+    call = BASE | TRANSFERS["chunks"] | dict(num_inference_steps=4, additional_config=policy(1, 1), sea_cache=10)
     out = load(checkpoints() / "fp8")(**call, seed=0)
-    assert out.precision_trace == ["W8A16", "W8A8", "cached", "W8A16"] * 3
+    assert out.precision_trace == ["W8A16", "cached", "cached", "W8A16"] * 3
     assert len(out.video) == 11
 
 
