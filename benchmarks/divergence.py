@@ -26,6 +26,7 @@ from cosmos3.engine.text.pictures import positions_of
 from cosmos3.quant.nvfp4 import Nvfp4Linear
 from cosmos3.quant.precision import A16, NATIVE, Precision
 from cosmos3.runtime.model import Model
+from cosmos3.tools.metrics import Estimate
 
 ROWS = {  # The characters of calibration text, and the flags.
     "plain": (36_000, "--format nvfp4"),
@@ -68,8 +69,7 @@ def last_states(model: Model, windows: list[list[int]], precision: Precision) ->
 def divergence(head: Language, dense: Tensor, other: Tensor) -> str:
     """The mean over tokens, and its standard error over windows. No format quantizes the head."""
     pairs = (head.logits(pair).log_softmax(-1) for pair in torch.stack((dense, other), 1))
-    each = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs])
-    return f"{each.mean():.4f} ± {each.std() / len(each) ** 0.5:.4f}"
+    return f"{Estimate(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs):.4f}"
 
 
 def weight_bytes(checkpoint: Path) -> int:

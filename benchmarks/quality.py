@@ -8,6 +8,7 @@ against plain rounding, under 3/3.
 
 import contextlib
 import functools
+import json
 import statistics
 import sys
 import tempfile
@@ -23,18 +24,19 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.quant.policy import ALL_NATIVE
+from cosmos3.quant.tuned import write_policy
+from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.compare.policies import parse_policy
-from cosmos3.tools.metrics import psnr
-from cosmos3.tools.trials import decoded
+from cosmos3.tools.metrics import Estimate, psnr
+from cosmos3.tools.trials import ALL_A16, decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
 PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10", "gptq-gain", "gptq-gain@6/10")
 TAKES = 5  # Seeds for each held-out prompt. With one, chance hides the gap between two FP8 policies.
-BATCH = 8  # Clips that share each step, which halves the time.
+BATCH = 20  # Clips that share each step, which halves the time.
 
 
 def cosmos3(*arguments: object) -> None:
@@ -51,11 +53,10 @@ def load(path: Path | str, revision: str | None = None) -> Model:
     return Model(open_checkpoint(locate(path, revision)), Placement.choose("cpu"))
 
 
-def denoise(model: Model, samples: Path, takes: int, fields: ConfigSource) -> Iterator[loop.State]:
+def denoise(model: Model, fields: dict[str, Any], takes: int, samples: Path = HELD_OUT) -> Iterator[loop.State]:
     """Each sample's finished state, for each of `takes` seeds."""
-    first = resolve_samples(
-        load_samples([str(samples)]), Overrides(ConfigSource("none"), fields), model.checkpoint.profile
-    )
+    overrides = Overrides(ConfigSource("none"), parse_source(fields, "the benchmark"))
+    first = resolve_samples(load_samples([str(samples)]), overrides, model.checkpoint.profile)
     requests = [one.model_copy(update={"seed": (one.seed or 0) + 100 * n}) for n in range(takes) for one in first]
     for start in range(0, len(requests), BATCH):
         states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
@@ -64,54 +65,52 @@ def denoise(model: Model, samples: Path, takes: int, fields: ConfigSource) -> It
         yield from states
 
 
-def generate(path: Path | str, policy: str, sampler: str) -> list[np.ndarray]:
-    model, fields = load(path), stack([parse_source(sampler_fields(sampler), sampler), parse_policy(policy)], policy)
-    return [decoded(model, state)[0] for state in denoise(model, HELD_OUT, TAKES, fields)]
+def generate(model: Model, fields: dict[str, Any], takes: int = TAKES) -> tuple[list[np.ndarray], float]:
+    """The held-out clips, and their mean count of passes."""
+    states = list(denoise(model, fields, takes))
+    return [decoded(model, state)[0] for state in states], statistics.fmean(state.passes for state in states)
 
 
 @functools.cache
 def dense_clips(sampler: str) -> list[np.ndarray]:
-    return generate("tiny-world", "checkpoint", sampler)
+    return generate(load("tiny-world"), sampler_fields(sampler))[0]
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.fmean(values):.2f} ± {statistics.stdev(values):.2f}"
-
-
-def gain(clips: list[np.ndarray], others: list[np.ndarray], references: list[np.ndarray]) -> str:
-    """How much closer `clips` are than `others`: the mean in dB, and its standard error."""
-    gains = [psnr(a, wanted) - psnr(b, wanted) for a, b, wanted in zip(clips, others, references, strict=True)]
-    return f"{statistics.fmean(gains):+.2f} ± {statistics.stdev(gains) / len(gains) ** 0.5:.2f}"
+def closeness(clips: list[np.ndarray], references: list[np.ndarray]) -> Estimate:
+    return Estimate(map(psnr, clips, references))
 
 
 def sample_flags(sampler: str) -> tuple[object, ...]:
     return "-i", TUNING, *(f"--set={name}={value}" for name, value in sampler_fields(sampler).items())
 
 
+def quantized(folder: Path, kind: str, sampler: str) -> Path:
+    """tiny-world in a format such as nvfp4+gptq, calibrated on the tuning samples."""
+    calibration = () if kind == "int8" else sample_flags(sampler)
+    cosmos3("quantize", "tiny-world", folder / kind, "--format", *kind.replace("+", " --").split(), *calibration)
+    return folder / kind
+
+
 def gptq_gain(part: str, folder: Path) -> None:
-    sampler, runs = part.partition("@")[2], []
-    for name, flags in (("plain", ()), ("gptq", ("--gptq",))):
-        cosmos3("quantize", "tiny-world", folder / name, "--format", "nvfp4", *flags, *sample_flags(sampler))
-        runs.append(generate(folder / name, "3/3", sampler))
-    (plain, fitted), dense = runs, dense_clips(sampler)
-    scores = [spread(list(map(psnr, clips, dense))) for clips in runs]
+    sampler = part.partition("@")[2]
+    models = [load(quantized(folder, kind, sampler)) for kind in ("nvfp4", "nvfp4+gptq")]
+    plain, fitted = (closeness(generate(model, sampler_fields(sampler))[0], dense_clips(sampler)) for model in models)
     print("| NVFP4 under 3/3 | plain | --gptq | its gain |")
-    print(f"| {part} | {' | '.join(scores)} | {gain(fitted, plain, dense)} |", flush=True)
+    print(f"| {part} | {plain:.2f} | {fitted:.2f} | {fitted - plain:+.2f} |", flush=True)
 
 
 def policies(part: str, folder: Path) -> None:
     kind, _, sampler = part.partition("@")
-    model, policy = folder / kind, folder / "tuned.yaml"
-    samples = sample_flags(sampler)
-    calibration = () if kind == "int8" else samples
-    cosmos3("quantize", "tiny-world", model, "--format", *kind.replace("+", " --").split(), *calibration)
-    cosmos3("tune", "--model", model, "--reference", "tiny-world", *samples, "--a16-steps", 6, "-o", policy)
-    runs = [generate(model, name, sampler) for name in ("native", "3/3", str(policy), "a16")]
-    (_, fixed, tuned, a16), dense = runs, dense_clips(sampler)
-    scores = [spread(list(map(psnr, clips, dense))) for clips in runs]
-    gains = [gain(tuned, fixed, dense), gain(a16, fixed, dense), gain(tuned, fixed, a16)]
+    path = quantized(folder, kind, sampler)
+    file = folder / "tuned.json"
+    cosmos3("tune", "--model", path, "--reference", "tiny-world", *sample_flags(sampler), "--a16-steps", 6, "-o", file)
+    settings = write_policy(ALL_NATIVE), {}, json.loads(file.read_text()), write_policy(ALL_A16)
+    runs = [generate(load(path), sampler_fields(sampler) | fields)[0] for fields in settings]
+    native, fixed, tuned, a16 = (closeness(clips, dense_clips(sampler)) for clips in runs)
+    against_a16 = closeness(runs[2], runs[3]) - closeness(runs[1], runs[3])
     print("| format | native | 3/3 | tuned | all-A16 | tuned's gain | all-A16's gain | tuned's, against all-A16 |")
-    print(f"| {part} | {' | '.join(scores + gains)} |", flush=True)
+    print(f"| {part} | {native:.2f} | {fixed:.2f} | {tuned:.2f} | {a16:.2f} ", end="")
+    print(f"| {tuned - fixed:+.2f} | {a16 - fixed:+.2f} | {against_a16:+.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ clips of 40 other prompts, with the plan and with every step at A16, each in a p
 import argparse
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ import av
 import numpy as np
 
 from benchmarks.quality import HELD_OUT, TUNING, cosmos3, sampler_fields
-from cosmos3.tools.metrics import psnr
+from cosmos3.tools.metrics import Estimate, psnr
 
 TAKES = 3
 
@@ -52,7 +51,8 @@ def check(part: str, floor: float, plan: Path | None, folder: Path) -> None:
     model = ("--model", "tiny-world", *(() if weights == "dense" else ("--revision", weights)))
     settings = [f"--set={name}={value}" for name, value in sampler_fields(sampler).items()]
     if plan is None:
-        cosmos3("tune", *model, "-i", TUNING, *settings, "--min-psnr", floor, "-o", plan := folder / "plan.yaml")
+        plan = folder / "plan.yaml"
+        cosmos3("tune", *model, "-i", TUNING, *settings, "--min-psnr", floor, "-o", plan)
     if weights != "dense":
         settings.append("--set=cosmos3_mixed_precision.first_steps=1000")
 
@@ -63,12 +63,13 @@ def check(part: str, floor: float, plan: Path | None, folder: Path) -> None:
     slow = generate(full, *model, "-i", samples, *settings)
     fast = generate(planned, *model, "-i", samples, "--config", plan)
 
-    scores = [psnr(*(frames(run / take["name"] / "vision.mp4") for run in (planned, full))) for take in takes]
+    files = [Path(take["name"], "vision.mp4") for take in takes]
+    scores = Estimate(psnr(frames(planned / file), frames(full / file)) for file in files)
     wall, cpu = (f"{a:.1f} s / {b:.1f} s = {a / b:.2f}x" for a, b in zip(slow, fast, strict=True))
     print(
         f"{part}: {passes(planned) / passes(full):.0%} of the passes; "
-        f"{statistics.fmean(scores):.1f} ± {statistics.stdev(scores) / len(scores) ** 0.5:.1f} dB, "
-        f"worst {min(scores):.1f}, over {len(scores)} MP4 files; {wall} on the clock, {cpu} of CPU",
+        f"{scores:.1f} dB, "
+        f"worst {scores.lowest:.1f}, over {scores.count} MP4 files; {wall} on the clock, {cpu} of CPU",
         flush=True,
     )
 
