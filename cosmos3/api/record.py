@@ -6,7 +6,7 @@ from typing import Any
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.pipelines.precision import PrecisionPlan, has_native_steps
-from cosmos3.request.files import FORMAT_VERSION
+from cosmos3.request.migrations import FORMAT_VERSION
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import MemoryPlan
 

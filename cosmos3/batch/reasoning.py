@@ -12,7 +12,8 @@ from cosmos3.engine.text.upsample import take_upsampling
 from cosmos3.errors import warn
 from cosmos3.media.read import read_image
 from cosmos3.quant.tuned import write_policy
-from cosmos3.request.files import FORMAT_VERSION, Sample
+from cosmos3.request.files import Sample
+from cosmos3.request.migrations import FORMAT_VERSION
 from cosmos3.request.reasoning import REASONER, TEXT_FIELDS, UPSAMPLING, reasoning_of, without_reasoning
 from cosmos3.request.sampling import DEFAULT_MAX_TOKENS, parse_sampling
 from cosmos3.request.schema import Request

@@ -19,8 +19,9 @@ from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, group_name
 from cosmos3.request.documents import as_mapping, read_mapping
-from cosmos3.request.files import read_prompt, without_version
+from cosmos3.request.files import read_prompt
 from cosmos3.request.hints import HINTS
+from cosmos3.request.migrations import drop_step_cache, upgrade
 from cosmos3.request.resolve import ModelProfile
 from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
 from cosmos3.request.trained import TrainedSize, nvidia_sizes
@@ -177,8 +178,9 @@ def _trained_sizes(model: ModelConfig, defaults: ConfigSource, is_causal: bool) 
 def _read_defaults(file: Path) -> ConfigSource:
     if not file.exists():
         return ConfigSource(str(file))
-    defaults = without_version(read_mapping(file), str(file)).get("defaults")
-    config = parse_source(as_mapping(defaults, f"{file}: defaults"), str(file))
+    stored = upgrade(read_mapping(file), str(file))
+    defaults = as_mapping(stored.get("defaults"), f"{file}: defaults")
+    config = parse_source(drop_step_cache(defaults, str(file)), str(file))
     if paths := config.fields.keys() & {*PATH_FIELDS, *HINTS}:
         raise config.error(paths.pop(), "is refused: a checkpoint may not name files to read. Remove it.")
     return config

@@ -22,11 +22,11 @@ from cosmos3.request.documents import (
     read_mapping,
     read_text,
 )
+from cosmos3.request.migrations import upgrade
 from cosmos3.request.reasoning import split_reasoning
 from cosmos3.request.sources import FLAG_NAMES, PATH_FIELDS, ConfigSource, parse_source, stack
 from cosmos3.request.tables import TABLE_SUFFIXES, table_rows
 
-FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
 SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", *TABLE_SUFFIXES)
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
@@ -71,7 +71,7 @@ def read_config(path: Path) -> ConfigSource:
         warn(f"{path}: is empty, so it changes nothing.")
     if fields.keys() & DEPLOY_KEYS:
         fields = deployed_fields(path)
-    return parse_fields(without_version(fields, str(path)), str(path), path.parent)
+    return parse_fields(upgrade(fields, str(path)), str(path), path.parent)
 
 
 def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) -> ConfigSource:
@@ -105,14 +105,6 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return fields
 
 
-def without_version(fields: dict[str, Any], source: str) -> dict[str, Any]:
-    if (version := fields.get("format_version", FORMAT_VERSION)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise InputError(
-            f"{source}: format_version is {version!r}, but this release reads {FORMAT_VERSION}. Upgrade cosmos3."
-        )
-    return {key: value for key, value in fields.items() if key != "format_version"}
-
-
 def _json_lines(path: Path) -> list[tuple[str, Callable[[], Any]]]:
     if (text := read_text(path)).count("\n") > MAX_VALUES:
         raise InputError(f"{path}: has more than {MAX_VALUES:,} lines. Split it.")
@@ -128,7 +120,7 @@ def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample
         raise InputError(
             f"{source}: holds a list, but a sample is one object. Write several as lines of a .jsonl file."
         )
-    fields = without_version(as_mapping(document, source), source)
+    fields = upgrade(as_mapping(document, source), source)
     if "run" not in fields:
         return Sample(parse_fields(fields, source, path.parent), default_name, path)
     run = as_mapping(fields["run"], f"{source}: run")

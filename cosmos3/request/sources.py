@@ -37,7 +37,6 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".apn
 WITHOUT_EFFECT = {
     "output_dir": "the output goes where -o says",
     "model": "--model chooses the checkpoint",
-    "step_cache": "that rule was removed. Use pass_budget",
     "sigma_max": "it belongs to the EDM sampler, which Cosmos3 checkpoints do not use",
     "autoregressive": "the checkpoints denoise a whole clip at once",
 }

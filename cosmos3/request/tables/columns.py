@@ -7,6 +7,7 @@ from typing import Any
 
 from cosmos3.errors import InputError, suggest
 from cosmos3.quant.tuned import POLICY_KEYS
+from cosmos3.request.migrations import STEP_CACHE
 from cosmos3.request.reasoning import is_reasoning
 from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT
 
@@ -42,7 +43,7 @@ def column_name(heading: str) -> str:
 
 def is_known(name: str) -> bool:
     field = name.partition(".")[0]
-    return field in KNOWN or field in WITHOUT_EFFECT or field in REFUSED or is_reasoning(field)
+    return field in (*KNOWN, *WITHOUT_EFFECT, *REFUSED, STEP_CACHE) or is_reasoning(field)
 
 
 def named_columns(table: Table) -> dict[int, str]:
