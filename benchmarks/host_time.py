@@ -31,12 +31,12 @@ CPU, CONFIG = torch.device("cpu"), ModelConfig(32, 64, 36, 2, 1, 16)
 class Replaying(GraphedGenerator):
     captured = None
 
-    def run_blocks(self, x: Any, rope: Any, contexts: Any, plan: PassPlan, *_: Any) -> torch.Tensor:
+    def run_blocks(self, x: Any, rope: Any, contexts: Any, plan: PassPlan, packing: Any, _: Any) -> torch.Tensor:
         if self.captured is None:
             buffers = Buffers(*(buffer[: len(x)] for buffer in Buffers.of(CONFIG, x, rope)))
             graphs: Any = [SimpleNamespace(replay=lambda: None)] * (CONFIG.num_hidden_layers + 1)
             self.captured = CapturedPass(buffers, graphs, 0)
-        return self._replay(self.captured, x, rope, contexts, plan)
+        return self._replay(self.captured, x, rope, contexts, plan, packing)
 
 
 @no_type_check  # It replaces parts of torch and triton.
@@ -46,7 +46,7 @@ def take_the_gpus_path() -> None:
     jit.driver = SimpleNamespace(active=SimpleNamespace(**driver))
     jit.JITFunction.run = lambda self, *args, warmup, **options: launch(self, *args, warmup=True, **options)
     dispatch._on_gpu, dispatch._trusted, dense._grouped_backend = lambda _: True, lambda *_: True, lambda *_: "cuDNN"
-    F.scaled_mm = lambda a, b, *_, output_dtype: torch.empty(len(a), b.shape[1], dtype=output_dtype)
+    F.scaled_mm = lambda a, b, *_, output_dtype, **__: torch.empty(len(a), b.shape[1], dtype=output_dtype)
     F.scaled_dot_product_attention = lambda q, *_, **__: torch.empty_like(q)
     Linear.a16 = lambda self, x: x.new_empty(len(x), len(self.decode(slice(None), x.dtype)))
     Fp8Linear.native = Fp8Linear.scaled_mm

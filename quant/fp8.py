@@ -9,7 +9,7 @@ from cosmos3.quant import gptq, ops, torch_ops
 from cosmos3.quant.formats import FP8_MAX, Format
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.torch_ops import Quantized
+from cosmos3.quant.torch_ops import Quantized, Rows
 
 
 def static_scale(amax: Tensor, largest_code: float) -> Tensor:
@@ -58,10 +58,10 @@ class Fp8Linear(Linear):
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_fp8(self.weight[rows], self.weight_scale, dtype)
 
-    def native(self, x: Quantized) -> Tensor:
+    def native(self, x: Quantized) -> Rows:
         if x.codes.is_cpu:
-            return self.a16(ops.decode_fp8(x.codes, x.scale, torch.float32)).to(x.dtype)
-        return self.scaled_mm(x)
+            return x.output(self.a16(ops.decode_fp8(x.codes, x.scale, torch.float32)).to(x.dtype))
+        return x.output(self.scaled_mm(x))
 
     def scaled_mm(self, x: Quantized) -> Tensor:
         return scaled_matmul(x.codes, self.weight, [x.scale], [self.weight_scale], x.dtype)

@@ -9,7 +9,7 @@ from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.fp8 import static_scale
 from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.torch_ops import Quantized
+from cosmos3.quant.torch_ops import Quantized, Rows, unpair_
 
 MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
 
@@ -37,13 +37,16 @@ class Int8Linear(Linear):
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_int8(self.weight[rows], self.weight_scale[rows], dtype)
 
-    def native(self, x: Quantized) -> Tensor:
-        if x.codes.is_cpu:
-            multiply, count = fastest_kernel()(x.codes), len(x.codes)
-            return self.by_tiles(
-                lambda rows: multiply(self.weight[rows]).mul_(self.weight_scale[rows].T).mul_(x.scale), count, x.dtype
-            )
-        return self.scaled_mm(x)
+    def native(self, x: Quantized) -> Rows:
+        if not x.codes.is_cpu:
+            return x.output(self.scaled_mm(x))
+        multiply = fastest_kernel()(x.codes)
+
+        def tile(rows: slice) -> Tensor:
+            values = multiply(self.weight[rows]).mul_(self.weight_scale[rows].T).mul_(x.scale)
+            return unpair_(values, x.branches)  # Here it is still in the cache.
+
+        return self.by_tiles(tile, len(x.codes), x.dtype)
 
     def scaled_mm(self, x: Quantized) -> Tensor:
         count = x.codes.shape[0]

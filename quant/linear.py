@@ -17,7 +17,7 @@ from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.kernels.dispatch import trusted_kernel
 from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
-from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, Rows, StoredWeight
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
 # Between FEW_ROWS and this, decoding inside the matmul may beat decoding first, so both are timed.
@@ -70,10 +70,10 @@ class Linear(nn.Module):
     def stored(self) -> StoredWeight:
         return StoredWeight(self.format, self.weight, self.weight_scale)
 
-    def input_format(self) -> InputFormat:
-        return InputFormat(self.format, self.input_scale if self.is_calibrated else None)
+    def input_format(self, branches: int = 1) -> InputFormat:
+        return InputFormat(self.format, self.input_scale if self.is_calibrated else None, branches)
 
-    def native(self, x: Quantized) -> Tensor:
+    def native(self, x: Quantized) -> Rows:
         raise NotImplementedError("A dense linear has no native path.")
 
     def a16(self, x: Tensor) -> Tensor:
@@ -110,11 +110,12 @@ class Linear(nn.Module):
             out[:, rows] = multiply(rows)
         return out
 
-    def forward(self, x: Tensor | Quantized, native: bool = False) -> Tensor:  # [rows, in] -> [rows, out]
+    def forward(self, x: Tensor | Quantized, native: bool = False, branches: int = 1) -> Rows:
+        """From `[rows, in]` to `[rows, out]`."""
         if isinstance(x, Quantized):
             return self.native(x)
         if native and runs_natively(self.format, x.device):
-            return self.native(ops.quantize(x, self.input_format()))
+            return ops.plain(self.native(ops.quantize(x, self.input_format(branches))))
         return self.a16(x)
 
 
@@ -137,14 +138,15 @@ class LinearGroup(nn.Module):
             scales = [linear.input_format().scale for linear in self]
             self.shares_input = len({float(s) for s in scales if s is not None and not s.is_meta}) <= 1
 
-    def shared_format(self, native: bool) -> InputFormat | None:
+    def shared_format(self, native: bool, branches: int) -> InputFormat | None:
         """The format in which every member takes its input, if there is one: the producer can then quantize."""
         first = next(iter(self))
         if native and self.shares_input and runs_natively(first.format, first.weight.device):
-            return first.input_format()
+            return first.input_format(branches)
         return None
 
-    def forward(self, x: Tensor | Quantized, native: bool) -> list[Tensor]:
-        if isinstance(x, Tensor) and (target := self.shared_format(native)):
+    def forward(self, x: Tensor | Quantized, native: bool, branches: int = 1) -> list[Rows]:
+        """Either all outputs are `Paired`, or none is."""
+        if isinstance(x, Tensor) and (target := self.shared_format(native, branches)):
             x = ops.quantize(x, target)
-        return [linear(x, native) for linear in self]
+        return [linear(x, native, branches) for linear in self]

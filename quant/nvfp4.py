@@ -8,7 +8,7 @@ from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.fp8 import modelopt_declaration, static_scale
 from cosmos3.quant.kernels.cublas import scaled_matmul
 from cosmos3.quant.linear import Linear
-from cosmos3.quant.torch_ops import Quantized, StoredWeight
+from cosmos3.quant.torch_ops import Quantized, Rows, StoredWeight
 
 SMALLEST_E4M3 = 2.0**-9
 # The block scales that GPTQ tries, counted from the smallest that clips nothing. E4M3 has eight to an octave.
@@ -65,11 +65,11 @@ class Nvfp4Linear(Linear):
     def stored(self) -> StoredWeight:
         return StoredWeight(self.format, self.weight, self.weight_scale_2, self.weight_scale)
 
-    def native(self, x: Quantized) -> Tensor:
+    def native(self, x: Quantized) -> Rows:
         assert x.block_scale is not None
         if x.codes.is_cpu:
-            return self.a16(ops.decode_nvfp4(x.codes, x.block_scale, x.scale, torch.float32)).to(x.dtype)
-        return self.scaled_mm(x)
+            return x.output(self.a16(ops.decode_nvfp4(x.codes, x.block_scale, x.scale, torch.float32)).to(x.dtype))
+        return x.output(self.scaled_mm(x))
 
     def scaled_mm(self, x: Quantized) -> Tensor:
         assert x.block_scale is not None

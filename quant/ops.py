@@ -6,6 +6,7 @@ from torch import Tensor
 from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.dispatch import with_kernel
+from cosmos3.quant.torch_ops import Paired, Rows
 
 quantize = with_kernel(torch_ops.quantize)
 rms_norm = with_kernel(torch_ops.rms_norm)
@@ -13,10 +14,19 @@ rms_norm_quantize = with_kernel(torch_ops.rms_norm_quantize)
 activate = with_kernel(torch_ops.activate)
 activate_quantize = with_kernel(torch_ops.activate_quantize)
 norm_rope = with_kernel(torch_ops.norm_rope)
+unpair = with_kernel(torch_ops.unpair)
 decode_fp8 = with_kernel(torch_ops.decode_fp8)
 decode_nvfp4 = with_kernel(torch_ops.decode_nvfp4)
 decode_int8 = with_kernel(torch_ops.decode_int8)
 scale_sums = with_kernel(torch_ops.scale_sums)
+
+
+def plain(y: Rows) -> Tensor:
+    return unpair(y, None) if isinstance(y, Paired) else y
+
+
+def add(residual: Tensor, y: Rows) -> Tensor:
+    return unpair(y, residual) if isinstance(y, Paired) else residual + y
 
 
 @with_kernel

@@ -18,6 +18,7 @@ class BlockPrecision(NamedTuple):
     out: bool
     up: bool
     down: bool
+    branches: int = 1  # How many rows in turn they round together. See `torch_ops.Paired`.
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,9 @@ class Precision:
     native: bool
     pinned: frozenset[str] = frozenset()  # Groups of linears that stay at A16 in a native step.
 
-    def of_block(self, index: int) -> BlockPrecision:
+    def of_block(self, index: int, branches: int = 1) -> BlockPrecision:
         qkv, out, up, down = (self.native and group_name(index, group) not in self.pinned for group in LINEAR_GROUPS)
-        return BlockPrecision(qkv, out, up, down)
+        return BlockPrecision(qkv, out, up, down, branches)
 
 
 A16 = Precision(native=False)

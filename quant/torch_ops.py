@@ -1,4 +1,9 @@
-"""The operations around the matmuls, in plain torch. They define the rounding of every format."""
+"""The operations around the matmuls, in plain torch. They define the rounding of every format.
+
+Guidance amplifies whatever differs between its branches, rounding errors included. **Paired rounding** therefore
+quantizes the branches' mean, whose error they all share, and their differences from it, which are small. A linear
+maps these to the mean and the differences of its outputs, so the matmul has as many rows as before.
+"""
 
 from typing import NamedTuple
 
@@ -16,6 +21,25 @@ class InputFormat(NamedTuple):
 
     format: Format
     scale: Tensor | None  # [] float32, calibrated; INT8 scales each token as it comes
+    branches: int = 1  # So many rows in turn are one token, in the guidance branches that are paired.
+
+
+class Paired(NamedTuple):
+    """A linear's output for paired rows. Whichever operation reads it recovers the branches on the way."""
+
+    rows: Tensor  # For each token: every branch but the last, less the mean of all; then that mean.
+    branches: int
+
+    def unflatten(self, dim: int, sizes: tuple[int, ...]) -> "Paired":
+        return Paired(self.rows.unflatten(dim, sizes), self.branches)
+
+
+Rows = Tensor | Paired
+
+
+def as_stored(y: Rows) -> tuple[Tensor, int]:
+    """The tensor, and how many branches are paired in it."""
+    return y if isinstance(y, Paired) else (y, 1)
 
 
 class Quantized(NamedTuple):
@@ -25,6 +49,11 @@ class Quantized(NamedTuple):
     scale: Tensor  # [] float32; INT8: [rows, 1]
     block_scale: Tensor | None  # NVFP4: [rows, in // 16] float8_e4m3fn, row-major
     dtype: torch.dtype  # what they were, and so what the matmul returns
+    branches: int = 1
+
+    def output(self, product: Tensor) -> Rows:
+        """What the `product` of these activations and a weight stands for."""
+        return product if self.branches == 1 else Paired(product, self.branches)
 
 
 class StoredWeight(NamedTuple):
@@ -55,18 +84,62 @@ def pack_e2m1(x: Tensor) -> Tensor:
     return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
+def pair(x: Tensor, branches: int) -> Tensor:
+    """A float32 copy of `x`, laid out as `Paired.rows`."""
+    values = x.to(torch.float32, copy=True)
+    if branches > 1:
+        others, mean = _by_branch(values, branches)
+        for other in others:
+            mean += other
+        mean *= 1 / branches
+        for other in others:
+            other -= mean
+    return values
+
+
+def unpair_(values: Tensor, branches: int) -> Tensor:
+    """The inverse of `pair`, in place."""
+    if branches > 1:
+        differences, last = _by_branch(values, branches)
+        mean = last.clone()
+        for difference in differences:
+            last -= difference
+            difference += mean
+    return values
+
+
+def _by_branch(values: Tensor, branches: int) -> tuple[list[Tensor], Tensor]:
+    """Views of the rows of each branch but the last, and of the last."""
+    tokens = values.unflatten(0, (-1, branches))
+    return [tokens[:, branch] for branch in range(branches - 1)], tokens[:, -1]
+
+
+def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:
+    """Each branch's own rows, added to `residual`."""
+    if isinstance(y, Paired):
+        y = unpair_(y.rows.to(torch.float32, copy=True), y.branches).to(y.rows.dtype)
+    return y if residual is None else residual + y
+
+
+def int8_codes(values: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and scales for float32 rows whose magnitudes go up to `reach` `[rows, 1]`. It overwrites `values`."""
+    scale = (reach / INT8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+    return values.div_(scale).round_().to(torch.int8), scale
+
+
 def quantize(x: Tensor, target: InputFormat) -> Quantized:
-    values = x.float()
-    if target.scale is None:
-        scale = (values.abs().amax(-1, keepdim=True) / INT8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-        return Quantized((values / scale).round().to(torch.int8), scale, None, x.dtype)
-    if target.format is Format.FP8:
-        return Quantized(to_e4m3(values, target.scale), target.scale, None, x.dtype)
-    blocks = values.unflatten(-1, (-1, NVFP4_BLOCK))
-    block_scale = to_e4m3(blocks.abs().amax(-1), FP4_MAX * target.scale)
-    step = (block_scale.float() * target.scale)[..., None]
-    codes = pack_e2m1(torch.where(step > 0, blocks / step, 0).flatten(-2))
-    return Quantized(codes, target.scale, block_scale, x.dtype)
+    values = pair(x, target.branches)
+    scale, block_scale = target.scale, None
+    if scale is None:
+        codes, scale = int8_codes(values, values.abs().amax(-1, keepdim=True))
+    elif target.format is Format.FP8:
+        codes = to_e4m3(values, scale)
+    else:
+        blocks = values.unflatten(-1, (-1, NVFP4_BLOCK))
+        block_scale = to_e4m3(blocks.abs().amax(-1), FP4_MAX * scale)
+        step = (block_scale.float() * scale)[..., None]
+        codes = pack_e2m1(torch.where(step > 0, blocks / step, 0).flatten(-2))
+    return Quantized(codes, scale, block_scale, x.dtype, target.branches)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -77,23 +150,24 @@ def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float, target: InputFormat
     return quantize(rms_norm(x, weight, eps), target)
 
 
-def activate(up: Tensor, gate: Tensor | None) -> Tensor:
+def activate(up: Rows, gate: Rows | None) -> Tensor:
     """SiLU(gate) x up, or ReLU(up) squared in a model without gates."""
-    return F.relu(up).square() if gate is None else F.silu(gate) * up
+    return F.relu(unpair(up)).square() if gate is None else F.silu(unpair(gate)) * unpair(up)
 
 
-def activate_quantize(up: Tensor, gate: Tensor | None, target: InputFormat) -> Quantized:
+def activate_quantize(up: Rows, gate: Rows | None, target: InputFormat) -> Quantized:
     return quantize(activate(up, gate), target)
 
 
 def norm_rope(
-    x: Tensor,  # [tokens, heads, head_dim]
+    x: Rows,  # [tokens, heads, head_dim]
     weight: Tensor | None,  # [head_dim]; None skips the norm
     eps: float,
     cos: Tensor,  # [tokens, head_dim // 2] float32
     sin: Tensor,
 ) -> Tensor:
     """Normalise each head, then rotate channel j with channel j + head_dim / 2."""
+    x = unpair(x)
     values = x.float() if weight is None else rms_norm(x.float(), weight, eps)
     (low, high), cos, sin = values.chunk(2, -1), cos[:, None], sin[:, None]
     return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(x.dtype)

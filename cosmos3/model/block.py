@@ -14,13 +14,13 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.linear import LinearGroup
 from cosmos3.quant.precision import BlockPrecision
 from cosmos3.quant.registry import LINEARS
-from cosmos3.quant.torch_ops import InputFormat, Quantized
+from cosmos3.quant.torch_ops import InputFormat, Quantized, Rows
 
 Tower = Literal["reasoner", "generator"]
 
 
 class Block(nn.Module):
-    """The halves on either side of attention work row by row, so any sequences can be packed into `x`."""
+    """The halves on either side of attention work token by token, so any sequences can be packed into `x`."""
 
     attention_norm: Tensor
     mlp_norm: Tensor
@@ -56,24 +56,25 @@ class Block(nn.Module):
         self, x: Tensor, rope: Rope, precision: BlockPrecision, lora: BlockLora | None = None
     ) -> tuple[Tensor, ...]:
         """Queries, keys, values, and the keys that the generator sees: `[tokens, heads, head_dim]` each."""
-        projected = self._project("qkv", self._norm(x, self.attention_norm, "qkv", precision, lora), precision, lora)
-        q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in projected)
+        normed = self._norm(x, self.attention_norm, "qkv", precision, lora)
+        q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for y in self._project("qkv", normed, precision, lora))
         keys = ops.norm_rope(k, self.k_norm, self.eps, *rope)
         shared_keys = keys if self.shared_k_norm is None else ops.norm_rope(k, self.shared_k_norm, self.eps, *rope)
-        return ops.norm_rope(q, self.q_norm, self.eps, *rope), keys, v, shared_keys
+        return ops.norm_rope(q, self.q_norm, self.eps, *rope), keys, ops.plain(v), shared_keys
 
     def after_attention(
         self, x: Tensor, attended: Tensor, precision: BlockPrecision, lora: BlockLora | None = None
     ) -> Tensor:
-        x = x + self._project("out", attended.flatten(1), precision, lora)[0]
-        up, *gates = self._project("up", self._norm(x, self.mlp_norm, "up", precision, lora), precision, lora)
-        gate, target = gates[0] if gates else None, self._fused_format("down", precision, lora)
-        hidden = ops.activate_quantize(up, gate, target) if target else ops.activate(up, gate)
-        return x + self._project("down", hidden, precision, lora)[0]
+        x = ops.add(x, *self._project("out", attended.flatten(1), precision, lora))
+        normed = self._norm(x, self.mlp_norm, "up", precision, lora)
+        hidden = self._activate(self._project("up", normed, precision, lora), precision, lora)
+        return ops.add(x, *self._project("down", hidden, precision, lora))
 
     def _fused_format(self, group: str, precision: BlockPrecision, lora: BlockLora | None) -> InputFormat | None:
         """The format in which a group's input can be produced at once. An adapter needs it at 16 bits."""
-        return None if lora and group in lora else getattr(self, group).shared_format(getattr(precision, group))
+        if lora and group in lora:
+            return None
+        return getattr(self, group).shared_format(getattr(precision, group), precision.branches)
 
     def _norm(
         self, x: Tensor, weight: Tensor, group: str, precision: BlockPrecision, lora: BlockLora | None
@@ -81,15 +82,24 @@ class Block(nn.Module):
         target = self._fused_format(group, precision, lora)
         return ops.rms_norm_quantize(x, weight, self.eps, target) if target else ops.rms_norm(x, weight, self.eps)
 
-    def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Tensor]:
-        return getattr(self, group)(x, getattr(precision, group))
+    def _activate(self, projected: list[Rows], precision: BlockPrecision, lora: BlockLora | None) -> Tensor | Quantized:
+        up, *gates = projected
+        gate = gates[0] if gates else None
+        target = self._fused_format("down", precision, lora)
+        return ops.activate_quantize(up, gate, target) if target else ops.activate(up, gate)
+
+    def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Rows]:
+        return getattr(self, group)(x, getattr(precision, group), precision.branches)
 
     def _project(
         self, group: str, x: Tensor | Quantized, precision: BlockPrecision, lora: BlockLora | None
-    ) -> list[Tensor]:
+    ) -> list[Rows]:
         outputs = self._multiply(group, x, precision)
         if not lora or group not in lora:
             return outputs
         assert isinstance(x, Tensor)
         adapters = (lora[group].get(name) for name, _ in getattr(self, group).named_children())
-        return [y if adapter is None else y + adapter(x) for y, adapter in zip(outputs, adapters, strict=True)]
+        return [
+            ops.plain(y) if adapter is None else ops.add(adapter(x), y)
+            for y, adapter in zip(outputs, adapters, strict=True)
+        ]

@@ -15,6 +15,7 @@ from cosmos3.model.heads import Heads
 from cosmos3.model.history import CachedFrame, History
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
+from cosmos3.model.packing import Packing
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.rope import Rope, rope_at
 from cosmos3.model.streams import Stream
@@ -48,6 +49,14 @@ class Branch:
     def token_counts(self, config: ModelConfig) -> list[int]:
         return [math.prod(stream.grid(config)) for stream in self.streams]
 
+    def embed(self, heads: Heads) -> Tensor:
+        return torch.cat([heads.embed(stream, self.timestep) for stream in self.streams])
+
+    def velocities(self, heads: Heads, x: Tensor) -> list[Tensor]:
+        """Of each stream, from the tower's output."""
+        outputs = x.split(self.token_counts(heads.config))
+        return [heads.velocity(stream, output) for stream, output in zip(self.streams, outputs, strict=True)]
+
     def exact_tokens(self, config: ModelConfig) -> tuple[range, ...]:
         """Given frames, sound and actions: all but the video that is being denoised."""
         spans, start = [], 0
@@ -72,6 +81,16 @@ class Branch:
         return [context._replace(history=BlockHistory(block, *past)) for block, context in enumerate(contexts)]
 
 
+def paired_groups(branches: Sequence[Branch], precision: Precision) -> list[list[Branch]]:
+    """The branches that must share a pass. A step that rounds no activations pairs none."""
+    groups: list[list[Branch]] = []
+    for branch in branches:
+        if not (branch.paired and precision.native):
+            groups.append([])
+        groups[-1].append(branch)
+    return groups
+
+
 @dataclass
 class Generator:
     config: ModelConfig
@@ -89,30 +108,26 @@ class Generator:
         """The velocity of each stream of each branch, in as many passes as their sizes call for."""
         passes: list[list[Branch]] = []
         filled = chunk_rows
-        for branch in branches:
-            tokens = sum(branch.token_counts(self.config))
+        for group in paired_groups(branches, plan.precision):
+            tokens = sum(self._tokens(group))
             if filled + tokens > chunk_rows:  # Past one chunk, sharing a pass saves no weight traffic and costs memory.
                 passes.append([])
                 filled = 0
-            passes[-1].append(branch)
+            passes[-1] += group
             filled += tokens
         return [velocities for packed in passes for velocities in self(packed, plan, chunk_rows, lora)]
 
     def __call__(
         self, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int = 2**14, lora: Lora | None = None
     ) -> list[list[Tensor]]:
-        """The velocity of each stream of each branch. Branches share one pass over the weights.
-
-        `chunk_rows` bounds how many tokens go through the linears at once, which is where activations are widest.
-        """
+        """The velocity of each stream of each branch. Branches share one pass over the weights."""
         heads = self.heads if lora is None or lora.heads is None else lora.heads
-        streams = [(branch, stream) for branch in branches for stream in branch.streams]
-        x = torch.cat([heads.embed(stream, branch.timestep) for branch, stream in streams])
-        positions = torch.cat([own for branch in branches for own in branch.positions(self.config)])
-        rope = rope_at(positions, self.config)
-        x = self.run_blocks(x, rope, [branch.contexts(self.config) for branch in branches], plan, chunk_rows, lora)
-        outputs = iter(x.split([tokens for branch in branches for tokens in branch.token_counts(self.config)]))
-        return [[heads.velocity(stream, next(outputs)) for stream in branch.streams] for branch in branches]
+        packing = Packing.of([self._tokens(group) for group in paired_groups(branches, plan.precision)], chunk_rows)
+        x = packing.pack([branch.embed(heads) for branch in branches])
+        positions = packing.pack([torch.cat(branch.positions(self.config)) for branch in branches])
+        contexts = [branch.contexts(self.config) for branch in branches]
+        x = self.run_blocks(x, rope_at(positions, self.config), contexts, plan, packing, lora)
+        return [branch.velocities(heads, packing.read(x, index)) for index, branch in enumerate(branches)]
 
     def run_blocks(
         self,
@@ -120,28 +135,37 @@ class Generator:
         rope: Rope,
         contexts: Sequence[Sequence[BranchContext]],  # [branch][block]
         plan: PassPlan,
-        chunk_rows: int,
+        packing: Packing,
         lora: Lora | None,
     ) -> Tensor:
-        chunks = [slice(start, start + chunk_rows) for start in range(0, len(x), chunk_rows)]
         heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
         q, k, v = (x.new_empty(len(x), count, self.config.head_dim) for count in heads)
         for index, block in enumerate(self.blocks, self.first_block):
             check_interrupt(x)
-            mode, adapters = plan.precision.of_block(index), lora.generator[index] if lora else None
-            for rows in chunks:
+            adapters = lora.generator[index] if lora else None
+            chunks = [(rows, plan.precision.of_block(index, branches)) for rows, branches in packing.chunks]
+            for rows, mode in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
-            q = self.attend(q, k, v, [own[index] for own in contexts], plan.attention.of_block(index))
-            for rows in chunks:
+            q = self.attend(q, k, v, [own[index] for own in contexts], plan.attention.of_block(index), packing)
+            for rows, mode in chunks:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[BranchContext], method: BlockAttention
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        contexts: Sequence[BranchContext],
+        method: BlockAttention,
+        packing: Packing,
     ) -> Tensor:
         """Each branch attends to its prompt and to itself. The result overwrites `q`, which is read only once."""
-        lengths = [context.tokens for context in contexts]
-        for context, queries, keys, values in zip(contexts, *(y.split(lengths) for y in (q, k, v)), strict=True):
+        for index, context in enumerate(contexts):
+            queries, keys, values = (packing.read(y, index) for y in (q, k, v))
             check_interrupt(queries)
-            queries.copy_(attend_branch(method, context, queries, keys, values))
+            packing.write(q, index, attend_branch(method, context, queries, keys, values))
         return q
+
+    def _tokens(self, branches: Sequence[Branch]) -> list[int]:
+        return [sum(branch.token_counts(self.config)) for branch in branches]

@@ -20,13 +20,14 @@ from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.lora import Lora
+from cosmos3.model.packing import Packing
 from cosmos3.model.rope import Rope
 from cosmos3.quant.precision import Precision
 
 SWITCH = "COSMOS3_CUDA_GRAPHS"  # 0 turns them off.
 MAX_TOKENS = 2048  # Above this, kernels outlast their launches, and graphs would only hold memory.
-MAX_KINDS = 16  # Of pass: a count of tokens, a precision and an adapter.
-IDLE_PASSES = 500  # A kind gives way only after so many without it, as a capture costs several passes.
+MAX_KINDS = 16  # Of pass: a count of tokens, their pairing, a precision and an adapter.
+IDLE_PASSES = 500  # A full set of kinds gives way only once one has gone unused for so many: captures are slow.
 TOLERANCE = 1e-2  # Relative L2. A replay should be exact, but cuBLAS is free to sum in another order.
 
 
@@ -62,7 +63,11 @@ class CapturedPass:
 
 @dataclass
 class Captures:
-    """The graphs of one set of blocks."""
+    """The graphs of one set of blocks. They are only ever dropped all at once.
+
+    Destroying a graph frees the cuBLAS workspace of the stream that captured it, which the others still use
+    (pytorch/pytorch#193402).
+    """
 
     buffers: Buffers
     pool: "torch.cuda._POOL_HANDLE"
@@ -88,54 +93,63 @@ class GraphedGenerator(Generator):
         rope: Rope,
         contexts: Sequence[Sequence[BranchContext]],
         plan: PassPlan,
-        chunk_rows: int,
+        packing: Packing,
         lora: Lora | None,
     ) -> Tensor:
-        run = functools.partial(super().run_blocks, x, rope, contexts, plan, chunk_rows, lora)
-        if not (self._is_on and x.is_cuda and len(x) <= min(MAX_TOKENS, chunk_rows)) or torch.is_grad_enabled():
+        run = functools.partial(super().run_blocks, x, rope, contexts, plan, packing, lora)
+        if not (self._is_on and x.is_cuda and len(x) <= min(MAX_TOKENS, packing.chunk_rows)) or torch.is_grad_enabled():
             return run()
-        kind = len(x), plan.precision, lora and weakref.ref(lora)
+        kind = packing.spans, plan.precision, lora and weakref.ref(lora)
         with self._lock, torch.cuda.device(x.device):
             self._clock += 1
             captures = self._captures.get(blocks[-1]) if (blocks := self.resident()) else None
             if captures and kind in captures.passes:
-                return self._replay(captures.passes[kind], x, rope, contexts, plan)
+                return self._replay(captures.passes[kind], x, rope, contexts, plan, packing)
             start, expected = x.clone(), run()  # This also loads the blocks, and compiles and checks the kernels.
             if not (blocks := self.resident()) or _has_hooks(blocks):
                 return expected
             try:
-                if (captures := self._captures.get(blocks[-1])) is None:
-                    captures = Captures(Buffers.of(self.config, x, rope), torch.cuda.graph_pool_handle())
-                    self._captures[blocks[-1]] = captures
-                passes = captures.passes
-                stalest = min(passes, key=lambda kind: passes[kind].last_used, default=None)
-                is_full = len(passes) == MAX_KINDS
-                if (is_full and self._clock - passes[stalest].last_used < IDLE_PASSES) or not expected.isfinite().all():
-                    return expected
-                captured = self._capture(captures, blocks, len(x), plan.precision, lora)
-                _require_close(self._replay(captured, start, rope, contexts, plan), expected)
-                passes[kind] = captured
-                if is_full:
-                    del passes[stalest]
+                if (captures := self._room_for_a_kind(blocks, x, rope)) and expected.isfinite().all():
+                    captured = self._capture(captures, blocks, packing, plan.precision, lora)
+                    _require_close(self._replay(captured, start, rope, contexts, plan, packing), expected)
+                    captures.passes[kind] = captured
             except RuntimeError as error:  # CUDA's errors, and running out of memory.
                 self._is_on = False
                 self._captures.clear()
                 warn(f"CUDA graphs failed on {x.device} ({error}). Short passes run without them, more slowly.")
             return expected
 
-    def _capture(
-        self, captures: Captures, blocks: Sequence[Block], tokens: int, precision: Precision, lora: Lora | None
-    ) -> CapturedPass:
-        x, q, k, v, cos, sin = buffers = Buffers(*(buffer[:tokens] for buffer in captures.buffers))
+    def _room_for_a_kind(self, blocks: Sequence[Block], x: Tensor, rope: Rope) -> Captures | None:
+        captures = self._captures.get(blocks[-1])
+        if captures is not None:
+            if len(captures.passes) < MAX_KINDS:
+                return captures
+            if all(self._clock - captured.last_used < IDLE_PASSES for captured in captures.passes.values()):
+                return None
+        for stale in self._captures.values():  # Also of blocks that have left the device, but are not yet collected.
+            stale.passes.clear()
+        captures = self._captures[blocks[-1]] = Captures(
+            Buffers.of(self.config, x, rope), torch.cuda.graph_pool_handle()
+        )
+        return captures
 
-        def options(index: int) -> tuple:
-            return precision.of_block(index), lora.generator[index] if lora else None
+    def _capture(
+        self, captures: Captures, blocks: Sequence[Block], packing: Packing, precision: Precision, lora: Lora | None
+    ) -> CapturedPass:
+        x, q, k, v, cos, sin = buffers = Buffers(*(buffer[: len(packing.held)] for buffer in captures.buffers))
+
+        def options(index: int, branches: int) -> tuple:
+            return precision.of_block(index, branches), lora.generator[index] if lora else None
 
         def up_to_attention(index: int) -> None:
-            if index > 0:
-                x[:] = self.after_attention(blocks[index - 1], x, q, *options(index - 1))
-            if index < len(blocks):
-                q[:], k[:], v[:] = self.before_attention(blocks[index], x, Rope(cos, sin), *options(index))[:3]
+            for rows, branches in packing.chunks:
+                if index > 0:
+                    x[rows] = self.after_attention(blocks[index - 1], x[rows], q[rows], *options(index - 1, branches))
+                if index < len(blocks):
+                    projected = self.before_attention(
+                        blocks[index], x[rows], Rope(cos, sin).of(rows), *options(index, branches)
+                    )
+                    q[rows], k[rows], v[rows] = projected[:3]
 
         graphs = [torch.cuda.CUDAGraph() for _ in range(len(blocks) + 1)]
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -154,14 +168,20 @@ class GraphedGenerator(Generator):
         return CapturedPass(buffers, graphs, self._clock)
 
     def _replay(
-        self, captured: CapturedPass, x: Tensor, rope: Rope, contexts: Sequence[Sequence[BranchContext]], plan: PassPlan
+        self,
+        captured: CapturedPass,
+        x: Tensor,
+        rope: Rope,
+        contexts: Sequence[Sequence[BranchContext]],
+        plan: PassPlan,
+        packing: Packing,
     ) -> Tensor:
         buffers, captured.last_used = captured.buffers, self._clock
         for buffer, values in zip((buffers.x, buffers.cos, buffers.sin), (x, *rope), strict=True):
             buffer.copy_(values)
         for index, graph in enumerate(captured.graphs[:-1]):
             graph.replay()
-            self.attend(*buffers[1:4], [own[index] for own in contexts], plan.attention.of_block(index))
+            self.attend(*buffers[1:4], [own[index] for own in contexts], plan.attention.of_block(index), packing)
         captured.graphs[-1].replay()
         return x.copy_(buffers.x)
 

@@ -28,7 +28,10 @@ def _scaled_mm(
     codes = codes.contiguous().flatten().view(codes.shape)  # A lone row is contiguous under any stride.
     whole = F.ScalingType.TensorWise
     if codes.dtype == torch.float8_e4m3fn:
-        return F.scaled_mm(codes, weight.T, scales, whole, weight_scales, whole, output_dtype=dtype)
+        # Tensor cores keep their own, narrower sums, as in NVIDIA's framework and ModelOpt.
+        return F.scaled_mm(
+            codes, weight.T, scales, whole, weight_scales, whole, output_dtype=dtype, use_fast_accum=True
+        )
     a, b = codes.view(torch.float4_e2m1fn_x2), weight.view(torch.float4_e2m1fn_x2).T
     levels = [F.ScalingType.BlockWise1x16, whole]
     swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]  # CUDA insists on one for each level.

@@ -14,6 +14,7 @@ from cosmos3.errors import warn
 from cosmos3.quant.formats import runs_natively
 from cosmos3.quant.kernels import selfcheck
 from cosmos3.quant.kernels.variants import HOMES, Variant, all_variants
+from cosmos3.quant.torch_ops import as_stored
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,17 +41,18 @@ def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
 
 def trusted_kernel(op: str, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
     """The Triton kernel of `op`, if it can take these inputs and has passed its check."""
-    if torch.compiler.is_compiling() or not (_on_gpu(inputs[0]) and inputs[0].numel()) or _needs_gradient(inputs):
+    x, _ = as_stored(inputs[0])
+    if torch.compiler.is_compiling() or not (_on_gpu(x) and x.numel()) or _needs_gradient((x, *inputs)):
         return None
     variant = Variant.of_call(op, inputs)
-    on_their_gpu = torch.cuda.device_of(inputs[0])  # Triton launches on the current GPU, wherever the tensors are.
+    on_their_gpu = torch.cuda.device_of(x)  # Triton launches on the current GPU, wherever the tensors are.
 
     def launch(*inputs: Any) -> Any:
         with on_their_gpu:
             return variant.kernel()(*inputs)
 
     with on_their_gpu:
-        return launch if variant.has_kernel and _trusted(variant, inputs[0].device) else None
+        return launch if variant.has_kernel and _trusted(variant, x.device) else None
 
 
 def kernel_report(device: torch.device | str) -> dict[str, str]:

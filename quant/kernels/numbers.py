@@ -1,4 +1,4 @@
-"""What the kernels share: 64-bit indices, and conversions that round exactly as `cosmos3.quant.ops` does."""
+"""What the kernels share: 64-bit indices, reading paired rows, and conversions that round exactly as torch's."""
 
 import triton
 import triton.language as tl
@@ -18,6 +18,16 @@ def indices(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def round_like(x: tl.tensor, pointer: tl.tensor) -> tl.tensor:
     return x.to(pointer.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def load_branch(first: tl.tensor, mask: tl.tensor, branch: tl.tensor, stride: int, BRANCHES: tl.constexpr) -> tl.tensor:
+    """One branch's values in float32, from paired rows. `first` points into their token's first row."""
+    x = tl.load(first + (BRANCHES - 1) * stride, mask, other=0.0).to(tl.float32)
+    for index in tl.static_range(BRANCHES - 1):
+        difference = tl.load(first + index * stride, mask, other=0.0).to(tl.float32)
+        x = tl.where(branch == index, x + difference, tl.where(branch == BRANCHES - 1, x - difference, x))
+    return round_like(x, first)
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""Kernels that read activations once: an optional norm or activation, then an optional quantization."""
+"""Kernels that read activations once: an optional norm, activation or sum, then an optional quantization.
+
+A program holds its tokens in all paired branches, so pairing and unpairing happen in registers.
+"""
 
 import torch
 import triton
@@ -6,17 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
-from cosmos3.quant.kernels.numbers import indices, magnitude, round_like, to_e2m1, to_e4m3, to_int8
-from cosmos3.quant.torch_ops import InputFormat, Quantized
+from cosmos3.quant.kernels.numbers import indices, load_branch, magnitude, round_like, to_e2m1, to_e4m3, to_int8
+from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, as_stored
 
-TILE = 2048  # Elements for one program, unless a row that must stay whole is longer.
+TILE = 2048  # Elements of each branch for one program, unless a row that must stay whole is longer.
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
+DENSE = InputFormat(Format.DENSE, None)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _transform_rows(
     source: tl.tensor,
-    other: tl.tensor,  # The norm's weight, or the gate.
+    other: tl.tensor,  # The norm's weight, the gate, or the residual.
     out: tl.tensor,
     scale: tl.tensor,  # Read for FP8 and NVFP4, written for INT8.
     block_scale: tl.tensor,
@@ -25,27 +29,71 @@ def _transform_rows(
     WIDTH: tl.constexpr,
     STAGE: tl.constexpr,
     FORMAT: tl.constexpr,
+    BRANCHES: tl.constexpr,
+    READS_PAIRED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = indices(tl.program_id(0), TOKENS)[:, None] * BRANCHES  # Of the first branch.
+    columns = indices(tl.program_id(1), COLUMNS)[None, :]
+    offsets, mask = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
+
+    tiles = ()
+    for branch in tl.static_range(BRANCHES):
+        x = _load(source + offsets, mask, branch, WIDTH, BRANCHES, READS_PAIRED)
+        # Each stage rounds where torch does, so that fusing it with the quantization changes no code.
+        if STAGE == "rms_norm":
+            weight = tl.load(other + columns, columns < WIDTH, other=0.0).to(tl.float32)
+            x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * weight
+        elif STAGE == "silu":
+            gate = _load(other + offsets, mask, branch, WIDTH, BRANCHES, READS_PAIRED)
+            x = round_like(gate / (1.0 + tl.exp(-gate)), source) * x
+        elif STAGE == "relu2":
+            x = tl.where(x < 0, 0.0, x * x)
+        elif STAGE == "add":
+            x += _load(other + offsets, mask, branch, WIDTH, BRANCHES, False)
+        tiles += (round_like(x, source),)
+
+    if FORMAT == "dense":
+        for branch in tl.static_range(BRANCHES):
+            tl.store(out + offsets + branch * WIDTH, tiles[branch].to(out.dtype.element_ty), mask)
+    else:
+        total = tiles[BRANCHES - 1]
+        for branch in tl.static_range(BRANCHES - 1):
+            total += tiles[branch]
+        mean = total * (1.0 / BRANCHES)
+        for branch in tl.static_range(BRANCHES):
+            x = mean if branch == BRANCHES - 1 else tiles[branch] - mean
+            _store_codes(x, out, scale, block_scale, rows + branch, count, WIDTH, FORMAT, TOKENS, COLUMNS)
+
+
+@triton.jit
+def _load(
+    first: tl.tensor, mask: tl.tensor, branch: int, WIDTH: tl.constexpr, BRANCHES: tl.constexpr, PAIRED: tl.constexpr
+) -> tl.tensor:
+    if PAIRED:
+        x = load_branch(first, mask, branch, WIDTH, BRANCHES)
+    else:
+        x = tl.load(first + branch * WIDTH, mask, other=0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _store_codes(
+    x: tl.tensor,  # [ROWS, COLUMNS] float32
+    out: tl.tensor,
+    scale: tl.tensor,
+    block_scale: tl.tensor,
+    rows: tl.tensor,  # [ROWS, 1]
+    count: int,
+    WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    rows = indices(tl.program_id(0), ROWS)[:, None]
     columns = indices(tl.program_id(1), COLUMNS)[None, :]
     offsets, mask = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
-    x = tl.load(source + offsets, mask, other=0.0).to(tl.float32)
-
-    # Each stage rounds where torch does, so that fusing it with the quantization changes no code.
-    if STAGE == "rms_norm":
-        weight = tl.load(other + columns, columns < WIDTH, other=0.0).to(tl.float32)
-        x = round_like(x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * weight, source)
-    elif STAGE == "silu":
-        gate = tl.load(other + offsets, mask, other=0.0).to(tl.float32)
-        x = round_like(round_like(gate / (1.0 + tl.exp(-gate)), source) * x, source)
-    elif STAGE == "relu2":
-        x = round_like(tl.where(x < 0, 0.0, x * x), source)
-
-    if FORMAT == "dense":
-        tl.store(out + offsets, x.to(out.dtype.element_ty), mask)
-    elif FORMAT == "fp8":
+    if FORMAT == "fp8":
         tl.store(out + offsets, to_e4m3(x, tl.load(scale)), mask)
     elif FORMAT == "int8":
         row_scale = tl.maximum(tl.div_rn(tl.max(magnitude(x), 1, keep_dims=True), 127.0), TINY)
@@ -64,33 +112,39 @@ def _transform_rows(
         tl.store(out + rows * (WIDTH // 2) + pairs, even | (odd << 4), (rows < count) & (pairs < WIDTH // 2))
 
 
-def _launch(stage: str, x: Tensor, other: Tensor | None, eps: float, fmt: Format, *outputs: Tensor | None) -> None:
+def _launch(stage: str, y: Rows, other: Rows | None, eps: float, target: InputFormat, *outputs: Tensor | None) -> None:
+    x, branches_read = as_stored(y)
+    branches = max(branches_read, target.branches)
     width = x.shape[-1]
     count, whole_row = x.numel() // width, triton.next_power_of_2(width)
-    columns = whole_row if stage == "rms_norm" or fmt is Format.INT8 else min(whole_row, TILE)
-    rows = max(TILE // columns, 1)
-    _transform_rows[triton.cdiv(count, rows), triton.cdiv(width, columns)](
+    columns = whole_row if stage == "rms_norm" or target.format is Format.INT8 else min(whole_row, TILE)
+    tokens = max(TILE // columns, 1)
+    _transform_rows[triton.cdiv(count, tokens * branches), triton.cdiv(width, columns)](
         x.contiguous(),
-        None if other is None else other.contiguous(),
+        None if other is None else as_stored(other)[0].contiguous(),
         *outputs,
         count,
         float(eps),
         WIDTH=width,
         STAGE=stage,
-        FORMAT=fmt.value,
-        ROWS=rows,
+        FORMAT=target.format.value,
+        BRANCHES=branches,
+        READS_PAIRED=branches_read > 1,
+        TOKENS=tokens,
         COLUMNS=columns,
-        num_warps=min(rows * columns // 512, 16),
+        num_warps=min(tokens * columns // (512 if branches == 1 else 256), 16),
     )
 
 
-def _dense(stage: str, x: Tensor, other: Tensor | None, eps: float) -> Tensor:
+def _dense(stage: str, y: Rows, other: Rows | None, eps: float) -> Tensor:
+    x, _ = as_stored(y)
     out = x.new_empty(x.shape)
-    _launch(stage, x, other, eps, Format.DENSE, out, None, None)
+    _launch(stage, y, other, eps, DENSE, out, None, None)
     return out
 
 
-def _quantized(stage: str, x: Tensor, other: Tensor | None, eps: float, target: InputFormat) -> Quantized:
+def _quantized(stage: str, y: Rows, other: Rows | None, eps: float, target: InputFormat) -> Quantized:
+    x, _ = as_stored(y)
     *rows, width = x.shape
     scale, block_scale = target.scale, None
     if scale is None:
@@ -100,8 +154,8 @@ def _quantized(stage: str, x: Tensor, other: Tensor | None, eps: float, target: 
     else:
         codes = x.new_empty(*rows, width // 2, dtype=torch.uint8)
         block_scale = x.new_empty(*rows, width // NVFP4_BLOCK, dtype=torch.float8_e4m3fn)
-    _launch(stage, x, other, eps, target.format, codes, scale, block_scale)
-    return Quantized(codes, scale, block_scale, x.dtype)
+    _launch(stage, y, other, eps, target, codes, scale, block_scale)
+    return Quantized(codes, scale, block_scale, x.dtype, target.branches)
 
 
 def quantize(x: Tensor, target: InputFormat) -> Quantized:
@@ -116,9 +170,14 @@ def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float, target: InputFormat
     return _quantized("rms_norm", x, weight, eps, target)
 
 
-def activate(up: Tensor, gate: Tensor | None) -> Tensor:
+def activate(up: Rows, gate: Rows | None) -> Tensor:
     return _dense("relu2" if gate is None else "silu", up, gate, 0.0)
 
 
-def activate_quantize(up: Tensor, gate: Tensor | None, target: InputFormat) -> Quantized:
+def activate_quantize(up: Rows, gate: Rows | None, target: InputFormat) -> Quantized:
     return _quantized("relu2" if gate is None else "silu", up, gate, 0.0, target)
+
+
+def unpair(y: Paired, residual: Tensor | None) -> Tensor:
+    rows = Paired(y.rows.flatten(1), y.branches)
+    return _dense("none" if residual is None else "add", rows, residual, 0.0).view(y.rows.shape)

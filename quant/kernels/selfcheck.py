@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.kernels.variants import FEW_ROWS, Variant
-from cosmos3.quant.torch_ops import InputFormat, Quantized, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, StoredWeight
 
 ROWS = 37  # No tile divides it.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}  # Of a value plus its row's RMS.
@@ -49,8 +49,8 @@ def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
     """Arguments for `variant` on the CPU. Rows differ in scale; one holds a NaN, one an infinity and one only zeros."""
-    op, dtype, width, fmt, bare, kv_heads, tall = variant
-    rows += 2 * FEW_ROWS * tall
+    op, dtype, width, fmt, bare, kv_heads, tall, branches, reads_paired = variant
+    rows = (rows + 2 * FEW_ROWS * tall) * branches
     rng = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
@@ -65,6 +65,9 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
         flat[1:2, -1], flat[2:3, 0], flat[3:4] = torch.nan, torch.inf, 0
         return x.to(dtype)
 
+    def output(x: Tensor) -> Rows:
+        return Paired(x, branches) if reads_paired else x
+
     def stored(fmt: Format, count: int, columns: int) -> StoredWeight:
         byte = torch.randint(256, (count, columns * fmt.bits // 8), generator=rng, dtype=torch.uint8)
         if fmt is Format.INT8:
@@ -77,17 +80,21 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
 
     # These scales clip the largest activations.
     static = {Format.FP8: torch.tensor(5 / FP8_MAX), Format.NVFP4: torch.tensor(5 / (FP4_MAX * FP8_MAX))}
-    target = () if fmt is None else (InputFormat(fmt, static.get(fmt)),)
+    target = () if fmt is None else (InputFormat(fmt, static.get(fmt), branches),)
     match op:
         case "quantize":
             return activations(width), *target
         case "rms_norm" | "rms_norm_quantize":
             return activations(width), scales(width).to(dtype), 1e-2, *target
         case "activate" | "activate_quantize":
-            return activations(width), None if bare else (2 * normal(rows, width)).to(dtype), *target
+            up = output(activations(width))
+            return up, None if bare else output((2 * normal(rows, width)).to(dtype)), *target
+        case "unpair":
+            return output(activations(width)), None if bare else normal(rows, width).to(dtype)
         case "norm_rope":
             angles = 3 * normal(rows, width // 2)
-            return activations(3, width), None if bare else scales(width).to(dtype), 1e-2, angles.cos(), angles.sin()
+            heads = output(activations(3, width))
+            return heads, None if bare else scales(width).to(dtype), 1e-2, angles.cos(), angles.sin()
         case "decode_fp8" | "decode_int8":
             return *stored(Format(op.removeprefix("decode_")), rows, width)[1:3], dtype
         case "decode_nvfp4":

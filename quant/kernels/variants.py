@@ -1,12 +1,14 @@
 """The operations that have a kernel, and what tells one compiled form of a kernel from another."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 
 from cosmos3.quant.formats import Format
+from cosmos3.quant.torch_ops import as_stored
 
 QUANTIZED = (Format.FP8, Format.INT8, Format.NVFP4)
 FEW_ROWS = 64  # Up to here a GPU spends its time on reading the weight, so it decodes inside the matmul.
@@ -18,6 +20,7 @@ HOMES = {
     "rms_norm_quantize": "rowwise",
     "activate": "rowwise",
     "activate_quantize": "rowwise",
+    "unpair": "rowwise",
     "norm_rope": "rope",
     "decode_fp8": "weights",
     "decode_int8": "weights",
@@ -33,23 +36,30 @@ class Variant(NamedTuple):
     dtype: torch.dtype  # Of the activations.
     width: int  # The last axis of the first argument.
     format: Format | None = None
-    bare: bool = False  # The optional argument, a gate or a norm's weight, is None.
+    bare: bool = False  # The optional argument, a gate, a residual or a norm's weight, is None.
     kv_heads: int = 0
     tall: bool = False  # `decode_matmul` with more than FEW_ROWS rows, which takes larger tiles.
+    branches: int = 1  # That it pairs or unpairs.
+    reads_paired: bool = False
 
     @classmethod
     def of_call(cls, op: str, args: tuple[Any, ...]) -> "Variant":
-        dtype = args[-1] if isinstance(args[-1], torch.dtype) else args[0].dtype
+        x, branches_read = as_stored(args[0])
+        dtype = args[-1] if isinstance(args[-1], torch.dtype) else x.dtype
+        fmt = getattr(args[-1], "format", None)
+        branches = max(branches_read, getattr(args[-1], "branches", 1))
         kv_heads = args[1].shape[1] if op == "attention_8bit" else 0
         tall = op == "decode_matmul" and len(args[0]) > FEW_ROWS
-        return cls(op, dtype, args[0].shape[-1], getattr(args[-1], "format", None), args[1] is None, kv_heads, tall)
+        return cls(op, dtype, x.shape[-1], fmt, args[1] is None, kv_heads, tall, branches, branches_read > 1)
 
     def __str__(self) -> str:
         details = [self.format, str(self.dtype).removeprefix("torch."), f"width {self.width}"]
         if self.bare:
-            details.append("no norm" if self.op == "norm_rope" else "relu2")
+            details.append({"norm_rope": "no norm", "unpair": "no residual"}.get(self.op, "relu2"))
         if self.tall:
             details.append("many rows")
+        if self.branches > 1:
+            details.append(f"{'from' if self.reads_paired else 'to'} {self.branches} paired branches")
         return f"{self.op} ({', '.join(filter(None, details))})"
 
     @property
@@ -85,5 +95,19 @@ def all_variants(
         yield from (Variant("activate_quantize", dtype, mlp, fmt, bare) for bare in (False, True))
         yield Variant(f"decode_{fmt}", dtype, hidden * fmt.bits // 8)
         yield from (Variant("decode_matmul", dtype, hidden, fmt, tall=tall) for tall in (False, True))
+    yield from paired_variants(2, dtype, hidden, mlp, head_dim)
     yield Variant("scale_sums", dtype, hidden)
     yield Variant("attention_8bit", dtype, head_dim, kv_heads=kv_heads)
+
+
+def paired_variants(branches: int, dtype: torch.dtype, hidden: int, mlp: int, head_dim: int) -> Iterator[Variant]:
+    """Those that a paired step takes."""
+    reading = partial(Variant, branches=branches, reads_paired=True)
+    yield reading("norm_rope", dtype, head_dim)
+    yield reading("unpair", dtype, head_dim, bare=True)
+    yield reading("unpair", dtype, hidden)
+    yield reading("activate", dtype, mlp)
+    for fmt in QUANTIZED:
+        yield Variant("quantize", dtype, hidden, fmt, branches=branches)
+        yield Variant("rms_norm_quantize", dtype, hidden, fmt, branches=branches)
+        yield reading("activate_quantize", dtype, mlp, fmt)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from cosmos3.errors import InputError
 from cosmos3.model.attention.branch import BlockAttention, BranchContext
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Branch, Generator, PassPlan
+from cosmos3.model.generator import Branch, Generator, PassPlan, paired_groups
 from cosmos3.model.lora import Lora
+from cosmos3.model.packing import Packing
 from cosmos3.model.rope import Rope
 from cosmos3.parallel.layout import Layout
 from cosmos3.parallel.mesh import Mesh
@@ -35,23 +35,40 @@ class SplitGenerator(Generator):
         self, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int, lora: Lora | None
     ) -> list[list[Tensor]]:
         evaluate = partial(super().evaluate, plan=plan, chunk_rows=chunk_rows, lora=lora)
-        return deal_branches(self.mesh.guidance, partial(feed_stages, self.mesh.pipeline, evaluate), branches)
+        groups = paired_groups(branches, plan.precision)
+        return deal_branches(self.mesh.guidance, partial(feed_stages, self.mesh.pipeline, evaluate), groups)
 
-    def run_blocks(self, x: Tensor, rope: Rope, *rest: Any) -> Tensor:
-        def run(x: Tensor, rope: Rope) -> Tensor:
-            return run_stage(self.mesh.pipeline, lambda x: Generator.run_blocks(self, x, rope, *rest), x)
+    def run_blocks(
+        self,
+        x: Tensor,
+        rope: Rope,
+        contexts: Sequence[Sequence[BranchContext]],
+        plan: PassPlan,
+        packing: Packing,
+        lora: Lora | None,
+    ) -> Tensor:
+        def run(x: Tensor, rope: Rope, packing: Packing) -> Tensor:
+            return run_stage(
+                self.mesh.pipeline, lambda x: Generator.run_blocks(self, x, rope, contexts, plan, packing, lora), x
+            )
 
-        return split_tokens(self.mesh.sequence, run, x, rope)
+        return split_tokens(self.mesh.sequence, run, x, rope, packing)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, contexts: Sequence[BranchContext], method: BlockAttention
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        contexts: Sequence[BranchContext],
+        method: BlockAttention,
+        packing: Packing,
     ) -> Tensor:
         def own(x: Tensor) -> Tensor:
             return own_heads(self.mesh.sequence, own_heads(self.mesh.tensor, x))
 
         contexts = [context._replace(keys=own(context.keys), values=own(context.values)) for context in contexts]
-        attend = partial(super().attend, contexts=contexts, method=method)
-        return attend_by_heads(self.mesh.sequence, attend, sum(context.tokens for context in contexts), q, k, v)
+        attend = partial(super().attend, contexts=contexts, method=method, packing=packing)
+        return attend_by_heads(self.mesh.sequence, attend, packing, q, k, v)
 
 
 def check_layout(layout: Layout, config: ModelConfig) -> None:

@@ -6,37 +6,49 @@ unequal numbers of tokens, so nothing is padded or masked.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 
 from torch import Tensor
 
+from cosmos3.model.packing import Packing
 from cosmos3.model.rope import Rope
 from cosmos3.parallel.group import Group
 from cosmos3.parallel.layout import portions
 
 
-def split_tokens(group: Group, run_blocks: Callable[[Tensor, Rope], Tensor], x: Tensor, rope: Rope) -> Tensor:
+def split_tokens(
+    group: Group, run_blocks: Callable[[Tensor, Rope, Packing], Tensor], x: Tensor, rope: Rope, packing: Packing
+) -> Tensor:
     """Run the blocks on this rank's rows of `x`, and overwrite it with the results of all ranks."""
     if group.size == 1:
-        return run_blocks(x, rope)
-    parts = [slice(rows.start, rows.stop) for rows in portions(len(x), group.size)]
-    own = parts[group.rank]
-    x[own] = run_blocks(x[own], rope.of(own))
+        return run_blocks(x, rope, packing)
+    parts = _rows_by_rank(packing, group.size)
+    held = parts[group.rank]
+    own = slice(held.start, held.stop)
+    x[own] = run_blocks(x[own], rope.of(own), replace(packing, held=held))
     for rank, rows in enumerate(parts):
-        group.broadcast(x[rows], rank)
+        group.broadcast(x[rows.start : rows.stop], rank)
     return x
+
+
+def _rows_by_rank(packing: Packing, ranks: int) -> list[range]:
+    total = packing.spans[-1].stop
+    starts = [packing.token_start(rows.start) for rows in portions(total, ranks)]
+    return [range(start, stop) for start, stop in pairwise([*starts, total])]
 
 
 def attend_by_heads(
     group: Group,
     attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-    tokens: int,  # Of all ranks together.
+    packing: Packing,
     q: Tensor,  # [this rank's tokens, heads, head_dim]
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
     if group.size == 1:
         return attend(q, k, v)
-    theirs, own = [len(rows) for rows in portions(tokens, group.size)], [len(q)] * group.size
+    theirs, own = [len(rows) for rows in _rows_by_rank(packing, group.size)], [len(q)] * group.size
 
     def to_heads(x: Tensor) -> Tensor:  # -> [tokens, heads / ranks, head_dim]
         return group.exchange(_by_rank(x, group.size).transpose(0, 1).flatten(0, 1), own, theirs)

@@ -19,9 +19,9 @@ def run_stage(group: Group, run_blocks: Callable[[Tensor], Tensor], x: Tensor) -
     return x
 
 
-def feed_stages(group: Group, evaluate: Evaluate, branches: Sequence[Branch]) -> list[list[Tensor]]:
-    """Branches enter one by one, so that a stage starts on the next while later stages work on this one."""
+def feed_stages(group: Group, evaluate: Evaluate, paired: Sequence[Sequence[Branch]]) -> list[list[Tensor]]:
+    """Branches or pairs enter one by one, so that a stage starts on the next while later stages work on this one."""
     if group.size == 1:
-        return evaluate(branches)
-    velocities = [evaluate([branch])[0] for branch in branches]
+        return evaluate([branch for branches in paired for branch in branches])
+    velocities = [parts for branches in paired for parts in evaluate(branches)]
     return [[group.broadcast(part.contiguous(), group.size - 1) for part in parts] for parts in velocities]

@@ -10,9 +10,9 @@ from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import Adapter, BlockLora
 from cosmos3.parallel.group import Group
-from cosmos3.quant.formats import INT8_MAX, Format
+from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, BlockPrecision
-from cosmos3.quant.torch_ops import InputFormat, Quantized
+from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, int8_codes, pair
 
 # These read a part of their input, so each rank's output is one term of a sum. The others write a part of their output.
 SUMMED = ("out", "down")
@@ -48,24 +48,27 @@ class PartialBlock(Block):
     def _fused_format(self, group: str, precision: BlockPrecision, lora: BlockLora | None) -> InputFormat | None:
         return None if self._scales_tokens(group, precision) else super()._fused_format(group, precision, lora)
 
-    def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Tensor]:
+    def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Rows]:
         if isinstance(x, Tensor) and self._scales_tokens(group, precision):
-            reach = self.peers.max(x.abs().amax(-1, keepdim=True).float())
-            scale = (reach / INT8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-            x = Quantized((x / scale).round().to(torch.int8), scale, None, x.dtype)
+            values = pair(x, precision.branches)
+            reach = self.peers.max(values.abs().amax(-1, keepdim=True))
+            x = Quantized(*int8_codes(values, reach), None, x.dtype, precision.branches)
         return super()._multiply(group, x, precision)
 
     def _project(
         self, group: str, x: Tensor | Quantized, precision: BlockPrecision, lora: BlockLora | None
-    ) -> list[Tensor]:
+    ) -> list[Rows]:
         if lora and group in lora:
             lora = {group: {name: self._own_part(group, adapter) for name, adapter in lora[group].items()}}
         outputs = super()._project(group, x, precision, lora)
-        return [self.peers.sum(y) for y in outputs] if group in SUMMED else outputs
+        return [self._sum(y) for y in outputs] if group in SUMMED else outputs
+
+    def _sum(self, y: Rows) -> Rows:
+        return y._replace(rows=self.peers.sum(y.rows)) if isinstance(y, Paired) else self.peers.sum(y)
 
     def _scales_tokens(self, group: str, precision: BlockPrecision) -> bool:
         """INT8 scales a token by its largest channel, which here may lie on another rank."""
-        target = getattr(self, group).shared_format(getattr(precision, group))
+        target = super()._fused_format(group, precision, None)
         return group in SUMMED and target is not None and target.scale is None
 
     def _own_part(self, group: str, adapter: Adapter) -> Adapter:

@@ -11,6 +11,7 @@ from cosmos3.model.attention.dense import attention
 from cosmos3.model.block import Block
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.lora import Lora
+from cosmos3.model.packing import Packing
 from cosmos3.model.rope import Rope, rope_at
 from cosmos3.quant.precision import A16
 from cosmos3.runtime.model import Model
@@ -51,7 +52,8 @@ class GeneratorPass(Pass):
         contexts[index] = own._replace(keys=own.keys.to(device), values=own.values.to(device))
         x, rope = self.x.to(device, copy=True), Rope(*(table.to(device) for table in self.rope))
         alone = Generator(model.config, model.generator.heads, [block], first_block=index)
-        return alone.run_blocks(x, rope, [contexts], PassPlan(A16), self.chunk_rows, self.lora)
+        packing = Packing.of([[len(x)]], self.chunk_rows)
+        return alone.run_blocks(x, rope, [contexts], PassPlan(A16), packing, self.lora)
 
     def held(self) -> dict[int, int]:
         """The bytes that it keeps alive, by the identity of their owner: passes share prompts and past frames."""
@@ -80,18 +82,16 @@ class RecordingGenerator(Generator):
         rope: Rope,
         contexts: Sequence[Sequence[BranchContext]],
         plan: PassPlan,
-        chunk_rows: int,
+        packing: Packing,
         lora: Lora | None,
     ) -> Tensor:
-        start = 0
-        for own in contexts:
-            rows = slice(start, start := start + own[0].tokens)
+        for index, own in enumerate(contexts):
             self._count += 1
             # Multiples of the golden ratio never bunch up, so any cutoff leaves evenly spaced passes.
             if (rank := self._count * GOLDEN_RATIO % 1) < self._cutoff:
-                x_rows, cos, sin = (tensor.to("cpu", copy=True) for tensor in (x[rows], *rope.of(rows)))
-                self._keep(rank, GeneratorPass(x_rows, lora, Rope(cos, sin), self._on_host(own), chunk_rows))
-        return super().run_blocks(x, rope, contexts, plan, chunk_rows, lora)
+                x_rows, cos, sin = (packing.read(tensor, index).to("cpu", copy=True) for tensor in (x, *rope))
+                self._keep(rank, GeneratorPass(x_rows, lora, Rope(cos, sin), self._on_host(own), packing.chunk_rows))
+        return super().run_blocks(x, rope, contexts, plan, packing, lora)
 
     def _on_host(self, contexts: Sequence[BranchContext]) -> list[BranchContext]:
         if (prompt := contexts[0].keys) not in self._prompts:

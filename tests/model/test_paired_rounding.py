@@ -1,0 +1,168 @@
+"""Paired rounding in the generator, against a plain restatement of its three steps."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cosmos3.model.block import Block
+from cosmos3.model.config import ModelConfig
+from cosmos3.model.generator import Branch, Generator, PassPlan
+from cosmos3.model.heads import Heads
+from cosmos3.model.lora import Adapter, Lora
+from cosmos3.model.packing import Packing
+from cosmos3.model.reasoner import PromptKV
+from cosmos3.model.streams import Stream
+from cosmos3.quant import ops, torch_ops
+from cosmos3.quant.formats import Format
+from cosmos3.quant.kernels.selfcheck import values_of
+from cosmos3.quant.precision import A16, NATIVE, Precision
+from cosmos3.quant.registry import LINEARS
+
+CPU, FORMATS = torch.device("cpu"), [Format.FP8, Format.INT8, Format.NVFP4]
+CONFIG = ModelConfig(64, 128, 2, 2, 1, 32, rope_axes_dim=(6, 5, 5), latent_channel=4)
+
+
+def generator_in(fmt, **others):
+    torch.manual_seed(0)
+    shapes = {name: (group, shape) for group, own in CONFIG.linear_shapes.items() for name, shape in own.items()}
+    formats = dict.fromkeys(shapes, fmt) | others
+    blocks = [Block(CONFIG, "generator", formats) for _ in range(CONFIG.num_hidden_layers)]
+    for block in blocks:
+        tensors = block.state_dict()
+        for name, (group, (inputs, outputs)) in shapes.items():
+            stored = LINEARS[formats[name]].pack(torch.randn(outputs, inputs) / inputs**0.5, torch.tensor(16.0))
+            tensors |= {f"{group}.{name}.{key}": value for key, value in stored.items()}
+        block.assign(tensors)
+    return Generator(CONFIG, Heads(CONFIG).place(CPU, torch.float32), blocks)
+
+
+def request(kind="guided", seed=0):
+    """Its branches, all paired."""
+    torch.manual_seed(seed)
+    video, control = (Stream("vision", torch.randn(1, 4, 3, 6, 10), 24.0, clean) for clean in ((), (0, 1, 2)))
+    prompt, negative = (PromptKV(*(tuple(torch.randn(2, length, 1, 32)) for _ in "kv")) for length in (2, 3))
+    streams = [video] if kind in ("guided", "unguided") else [control, video]
+    branches = [Branch(streams, prompt, 500)]
+    if kind in ("control", "three"):
+        branches.append(Branch([video], prompt, 500, paired=True))
+    if kind in ("guided", "three"):
+        branches.append(Branch(streams, negative, 500, paired=True))
+    return branches
+
+
+def separate(branches):
+    return [replace(branch, paired=False) for branch in branches]
+
+
+@torch.no_grad()
+def velocities(generator, branches, precision=NATIVE, rows=2**14, lora=None):
+    return torch.stack([own[-1] for own in generator.evaluate(branches, PassPlan(precision), rows, lora)])
+
+
+def distance(x, y):
+    return float((x - y).norm() / y.norm())
+
+
+def guided(velocity):
+    return velocity[-1] + 6 * (velocity[0] - velocity[-1])
+
+
+def adapter():
+    torch.manual_seed(1)
+    shapes = CONFIG.linear_shapes
+    block = {
+        group: {name: Adapter(torch.randn(2, shapes[group][name][0]) / 8, torch.randn(shapes[group][name][1], 2) / 4)}
+        for group, name in (("qkv", "q"), ("up", "gate"), ("down", "down"))
+    }
+    return Lora([], [block, {}], None)
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_a_linear_rounds_the_mean_and_the_half_difference(fmt):
+    linear = next(iter(generator_in(fmt).blocks[0].up))
+    c, u = torch.randn(2, 7, 64).mul(64).round().div(64)  # Their sums are exact.
+    rounded = [values_of(ops.quantize(x, linear.input_format())) for x in ((c + u) / 2, (c - u) / 2)]
+    mean, half = (x @ linear.decode(slice(None), torch.float32).T for x in rounded)
+    result = linear(torch.stack((c, u), 1).flatten(0, 1), native=True, branches=2)
+    torch.testing.assert_close(result, torch.stack((mean + half, mean - half), 1).flatten(0, 1))
+
+
+@pytest.mark.parametrize("kind", ["guided", "control", "three"])
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_guidance_amplifies_paired_rounding_less(fmt, kind):
+    generator, branches = generator_in(fmt), request(kind)
+    exact = guided(velocities(generator, branches, A16))
+    paired, apart = (distance(guided(velocities(generator, own)), exact) for own in (branches, separate(branches)))
+    assert 0 < paired < 0.7 * apart
+
+
+@pytest.mark.parametrize("kind", ["guided", "control", "three"])
+@pytest.mark.parametrize(
+    ("others", "pinned", "lora"),
+    [
+        ({}, (), None),
+        ({}, (), adapter()),
+        ({}, ("layers.0.up", "layers.0.out", "layers.1.down", "layers.1.qkv"), None),
+        ({"k": Format.DENSE, "gate": Format.DENSE}, (), adapter()),
+    ],
+    ids=["plain", "adapter", "pinned", "mixed"],
+)
+def test_without_rounding_pairing_changes_nothing(monkeypatch, kind, others, pinned, lora):
+    generator, branches = generator_in(Format.FP8, **others), request(kind)
+    expected = velocities(generator, branches, A16, lora=lora)
+    monkeypatch.setattr(torch_ops, "to_e4m3", lambda x, scale: x / scale)
+    monkeypatch.setattr(ops, "decode_fp8", lambda codes, scale, dtype: codes.float() * scale)
+    assert distance(velocities(generator, branches, Precision(True, frozenset(pinned)), 10, lora), expected) < 1e-5
+
+
+def test_linears_of_a_group_in_different_formats_are_each_paired():
+    generator, branches = generator_in(Format.FP8, k=Format.INT8, gate=Format.NVFP4), request()
+    exact = guided(velocities(generator, branches, A16))
+    paired, apart = (distance(guided(velocities(generator, own)), exact) for own in (branches, separate(branches)))
+    assert paired < 0.7 * apart
+
+
+def test_steps_that_round_nothing_ignore_pairing():
+    generator, branches = generator_in(Format.FP8), request("three")
+    assert torch.equal(velocities(generator, branches, A16), velocities(generator, separate(branches), A16))
+
+
+@pytest.mark.parametrize("rows", [1, 7, 64, 2**14])
+def test_a_request_depends_neither_on_its_company_nor_on_chunks(rows):
+    generator = generator_in(Format.INT8)  # Its sums are exact in any order.
+    kinds = ["guided", "guided", "unguided", "unguided", "three", "control"]
+    requests = [request(kind, seed) for seed, kind in enumerate(kinds)]
+    requests.append(separate(request()))
+    alone = torch.cat([velocities(generator, branches) for branches in requests])
+    together = velocities(generator, [branch for branches in requests for branch in branches], rows=rows)
+    assert distance(together, alone) < 1e-3  # Rounding with another's rows would give over 1e-2.
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_equal_branches_stay_equal_and_finite(fmt):
+    first, _ = request()
+    prompted, again = velocities(generator_in(fmt), [first, replace(first, paired=True)])
+    assert torch.equal(prompted, again) and prompted.isfinite().all()
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=3), min_size=1, max_size=4), st.integers(1, 9), st.data()
+)
+def test_every_chunk_holds_whole_tokens_of_one_request(groups, chunk_rows, data):
+    packing = Packing.of(groups, chunk_rows)
+    tokens = [100 * group + torch.arange(-count, 0) for group, counts in enumerate(groups) for count in counts]
+    packed = packing.pack(tokens)
+    assert all(torch.equal(packing.read(packed, index), own) for index, own in enumerate(tokens))
+    cut = packing.token_start(data.draw(st.integers(0, len(packed))))
+    seen = []
+    for held in (range(cut), range(cut, len(packed))):
+        for rows, branches in replace(packing, held=held).chunks:
+            chunk = packed[held.start :][rows].view(-1, branches)
+            assert chunk.numel() <= max(chunk_rows, branches)
+            assert (chunk == chunk[:, :1]).all()
+            assert all((packed == token).sum() == branches for token in chunk[:, 0])
+            seen.append(chunk.flatten())
+    assert torch.equal(torch.cat(seen), packed)
