@@ -38,7 +38,8 @@ TIMED_CHUNKS = 3  # Of decoding: from the third on, all are alike.
 NOTES = """
 *  Extrapolated. The whole loop ran, but each kind of pass only once, and the VAE on three latent frames.
    Their times stand for the others.
-Weights are random. That changes no pass's work, but real ones will give sea_cache another count of passes."""
+Peak memory is what torch reserved. Weights are random.
+That changes no pass's work, but real ones will give sea_cache another count of passes."""
 
 
 class Row(NamedTuple):
@@ -178,7 +179,7 @@ def time_clip(engine: Ours | Diffusers, call: dict[str, Any], shortcuts: Shortcu
         torch.cuda.reset_peak_memory_stats()
         start, passes = now(), engine.clip(call)
         seconds = now() - start + (shortcuts.saved if shortcuts else 0)
-    return Timing(seconds, passes, torch.cuda.max_memory_allocated(), shortcuts is None)
+    return Timing(seconds, passes, torch.cuda.max_memory_reserved(), shortcuts is None)
 
 
 def time_row(engine: Ours | Diffusers, call: dict[str, Any], warm_up: Shortcuts, until: float) -> Timing:

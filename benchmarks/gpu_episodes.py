@@ -107,7 +107,7 @@ def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int,
             [(_, history)] = loop.decode(model, [state.streams[0].latents], [history], state.memory)
             ends.append(now())
     rate = FRAMES_PER_LATENT * size * timed_chunks / (ends[-1] - ends[-1 - timed_chunks])
-    return rate, torch.cuda.max_memory_allocated(), state.memory.peak_bytes
+    return rate, torch.cuda.max_memory_reserved(), state.memory.peak_bytes
 
 
 def episode_table(job: Job, device: torch.device, deadline: float) -> Iterator[str]:

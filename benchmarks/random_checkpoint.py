@@ -86,7 +86,7 @@ def held_checkpoints(
         (folder / fmt / "vae").symlink_to(folder / "vae")
         with device:
             tensors = {name: tensor for part in _tensors(config, fmt) for name, tensor in part.items()}
-        to_host = functools.cache(lambda x: x.cpu().pin_memory() if x.is_cuda else x)
+        to_host = functools.cache(Tensor.cpu)  # Pageable, as a mapped file is.
         checkpoint = open_checkpoint(locate(folder / fmt))
         held[fmt] = checkpoint, _HeldWeights(checkpoint, {name: to_host(tensor) for name, tensor in tensors.items()})
     return held

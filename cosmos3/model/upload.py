@@ -1,4 +1,4 @@
-"""Copying small tensors to the device without stalling it."""
+"""Copying tensors to the device without stalling it."""
 
 import torch
 from torch import Tensor

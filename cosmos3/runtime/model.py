@@ -120,6 +120,7 @@ class SpreadGenerator(SplitGenerator):
         self, resident: int, branches: Sequence[Branch], plan: PassPlan, chunk_rows: int, lora: Lora | None
     ) -> list[list[Tensor]]:
         self.blocks.keep(resident)
+        self.blocks.release_freed()
         return super().evaluate(branches, plan, chunk_rows, lora)
 
 

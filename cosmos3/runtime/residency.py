@@ -10,6 +10,7 @@ import torch
 from cosmos3.checkpoint.names import stored_name
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block, Tower
+from cosmos3.model.upload import upload
 
 STREAMED_BLOCKS = 3  # On a GPU at once: the last, the running and the next.
 
@@ -20,11 +21,12 @@ def load_block(weights: Weights, tower: Tower, index: int, device: torch.device,
     tensors = {}
     for key, tensor in weights.shards.read(wanted).items():
         name, like = wanted[key]
-        # Weights stay as stored, unless that is wider than the run can use.
-        narrowed = tensor.dtype == torch.float32 and name.endswith(".weight")
-        tensors[name] = tensor.view(like.shape).to(device, dtype if narrowed else None)
+        tensor = upload(tensor.view(like.shape), device)
         if like.dtype == torch.float32:
-            tensors[name] = tensors[name].float()
+            tensor = tensor.float()
+        elif tensor.dtype == torch.float32 and name.endswith(".weight"):
+            tensor = tensor.to(dtype)  # Weights stay as stored, unless that is wider than the run can use.
+        tensors[name] = tensor
     block.assign(tensors)
     return block
 
@@ -36,6 +38,7 @@ class Blocks:
         self.count, self.load, self.device = count, load, device
         self._resident: dict[int, Block] = {}
         self._limit = 0
+        self._has_freed = False
 
     def resident(self) -> list[Block]:
         """The whole tower if all of it is on the device, else nothing."""
@@ -49,12 +52,17 @@ class Blocks:
     def keep(self, limit: int) -> None:
         """Let the first `limit` blocks stay once they are loaded, and drop the others now."""
         self._limit = limit
-        self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
+        if max(self._resident.copy(), default=-1) >= limit:
+            self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
+            self._has_freed = True
 
     def __iter__(self) -> Iterator[Block]:
         if resident := self.resident():
             yield from resident
             return
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # What activations left is of no use to the copying stream.
+        self._has_freed |= self._limit < self.count
         with ThreadPoolExecutor(1) as loader:
             upcoming: Future[Block] = loader.submit(self._prefetch, 0)
             for index in range(self.count):
@@ -84,6 +92,12 @@ class Blocks:
             block = self._get(index)
         self._copying.synchronize()
         return block
+
+    def release_freed(self) -> None:
+        """torch reuses memory only on the stream that allocated it, so activations could not take what blocks left."""
+        if self._has_freed and self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self._has_freed = False
 
     @functools.cached_property
     def _copying(self) -> torch.cuda.Stream:
@@ -115,22 +129,27 @@ class Residency:
 
     def for_preparing(self, plan: MemoryPlan) -> None:
         self.for_text(plan.reasoner_stays)
-        self.towers["generator"].keep(plan.blocks_preparing)
+        self._keep("generator", plan.blocks_preparing)
 
     def for_denoising(self, plans: Iterable[MemoryPlan]) -> None:
-        self.towers["generator"].keep(min(plan.blocks_denoising for plan in plans))
+        self._keep("generator", min(plan.blocks_denoising for plan in plans))
 
     def for_next_chunk(self, plan: MemoryPlan) -> None:
         """A chunk may begin by decoding the last one, and then by encoding."""
-        self.towers["generator"].keep(plan.blocks_throughout)
+        self._keep("generator", plan.blocks_throughout)
 
     def for_decoding(self, plan: MemoryPlan) -> None:
-        self.towers["generator"].keep(plan.blocks_decoding)
+        self._keep("generator", plan.blocks_decoding)
 
     def for_text(self, reasoner_stays: bool) -> None:
-        self.towers["reasoner"].keep(self.towers["reasoner"].count if reasoner_stays else 0)
+        self._keep("reasoner", self.towers["reasoner"].count if reasoner_stays else 0)
 
     def evict(self, *towers: Tower) -> None:
         """By default, both."""
         for tower in towers or self.towers:
-            self.towers[tower].keep(0)
+            self._keep(tower, 0)
+
+    def _keep(self, tower: Tower, limit: int) -> None:
+        self.towers[tower].keep(limit)
+        for blocks in self.towers.values():
+            blocks.release_freed()

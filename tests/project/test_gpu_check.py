@@ -123,7 +123,7 @@ def test_an_extrapolated_clip_takes_the_time_of_a_whole_one(monkeypatch, tmp_pat
         engine.pipe.transformer.forward = ticking(engine.pipe.transformer.forward, 100)
         engine.pipe.vae.decoder.forward = ticking(engine.pipe.vae.decoder.forward, 1)
     monkeypatch.setattr(gpu_clips, "now", lambda: sum(ticks))
-    for name in ("reset_peak_memory_stats", "max_memory_allocated"):
+    for name in ("reset_peak_memory_stats", "max_memory_reserved"):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
     call = {"prompt": "a ball", "num_frames": 17, "height": 32, "width": 32, "num_inference_steps": 4}
     assert gpu_clips.time_clip(engine, call, gpu_clips.Shortcuts()) == (805, 8, 0, False)
