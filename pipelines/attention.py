@@ -8,7 +8,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
 from cosmos3.model.attention import backends, sparse
 from cosmos3.model.attention.branch import PassAttention
-from cosmos3.pipelines.footprint import Footprint
+from cosmos3.pipelines.footprint import Footprint, estimated_tokens
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
@@ -16,6 +16,7 @@ from cosmos3.runtime.placement import Placement
 # With fewer video tokens to denoise, dense attention is about as fast. Measured on a CPU, published for a GPU.
 MIN_SPARSE_TOKENS = {"cpu": 2048, "cuda": 12000}
 MAX_DENSE_STEPS = 10  # The early steps lay out the scene, so up to a third of the steps stay exact.
+EPISODE_CHUNKS = 100  # Assumed when choosing a backend: an episode's length is not known when it begins.
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,14 @@ class AttentionSchedule:
             return schedule
         sizes = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         heads = backends.HeadLayout(placement.device, placement.dtype, *sizes)
-        tokens, backend = backends.size_class(Footprint(checkpoint, placement, request, 0).tokens), schedule.backend
+        work = _work(checkpoint, placement, request)
+        backend = schedule.backend
         if request.attention_backend == "auto":
-            backend = backends.fastest(heads, tokens)
+            backend = backends.fastest(heads, work)
         elif fault := backends.fault(backend, heads):
             raise InputError(f"{request.name}: attention_backend {backend!r} failed its check: {fault}. Use 'auto'.")
         if request.attention_8bit:
-            ratio = backends.seconds("8bit", heads, tokens) / backends.seconds(backend, heads, tokens)
+            ratio = backends.seconds("8bit", heads, work) / backends.seconds(backend, heads, work)
             if ratio > 1:
                 warn(f"{request.name}: attention_8bit takes {ratio:.2f} times as long as {backend} here. Leave it off.")
         if schedule.sparse_blocks and not sparse.passes_check(*heads):
@@ -67,6 +69,14 @@ class AttentionSchedule:
         """For the run record."""
         first_sparse = self.sparse_steps[0] if self.sparse_steps else None
         return {"attention_backend": self.backend, "sparse_attention_from_step": first_sparse}
+
+
+def _work(checkpoint: Checkpoint, placement: Placement, request: Request) -> backends.AttentionWork:
+    footprint = Footprint(checkpoint, placement, request, 0)
+    prompt = estimated_tokens(max(map(len, request.prompts)))
+    chunks = EPISODE_CHUNKS if footprint.history_tokens else request.num_chunks
+    calls = chunks * request.num_inference_steps * checkpoint.model.num_hidden_layers
+    return backends.AttentionWork(footprint.tokens, prompt, footprint.history_tokens, calls)
 
 
 def _check_backend(placement: Placement, request: Request) -> None:

@@ -27,6 +27,12 @@ ULYSSES_COPIES = 4  # Of a rank's queries, keys and values, exchanged and in use
 # Of a VAE stage's widest frame, alive inside one residual block: for each frame of a chunk, and besides.
 # A GPU's are fitted to traces, with a tenth to spare. A CPU's are measured, as its convolutions make copies too.
 VAE_WORKING_COPIES = {"decoder": (5, 1), "encoder": (6, 1), "cpu": (7, 4)}
+CHARACTERS_PER_TOKEN = 4
+
+
+def estimated_tokens(characters: int) -> int:
+    """Of a prompt in its template."""
+    return characters // CHARACTERS_PER_TOKEN + 128
 
 
 def block_bytes(config: ModelConfig, formats: Mapping[str, Format]) -> int:
@@ -67,6 +73,10 @@ class Footprint:
         """The keys and values of one latent frame, with its actions or its control."""
         size = self.request.latent_chunk_size
         return 0 if size is None else self._token_history * self.tokens // size
+
+    @property
+    def history_tokens(self) -> int:
+        return self._frames_held * self.frame_history // self._token_history
 
     @property
     def history(self) -> int:

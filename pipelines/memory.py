@@ -7,7 +7,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
 from cosmos3.parallel.splits.generator import check_layout
 from cosmos3.pipelines.attention import AttentionSchedule
-from cosmos3.pipelines.footprint import Footprint
+from cosmos3.pipelines.footprint import Footprint, estimated_tokens
 from cosmos3.pipelines.precision import has_native_steps
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
@@ -18,7 +18,6 @@ CHUNK_ROWS = {"cpu": (4096, 1024, 256), "cuda": (16384, 4096, 1024)}
 TILES = (None, 32, 24, 16, 12, 8)  # The side of a VAE tile, in latents.
 HEADROOM = {"cpu": 0.9, "cuda": 0.95}  # The share of the budget that is planned; allocators waste the rest.
 SMALL_REASONER = 2**28  # On a CPU a larger one always leaves: it comes back from the page cache at no cost.
-CHARACTERS_PER_TOKEN = 4
 
 
 def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
@@ -47,7 +46,7 @@ def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) 
 def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_paired: bool) -> MemoryPlan:
     """Concessions come in order of cost: the reasoner leaves, blocks stream, chunks shrink, and last, tiles."""
     text = max(map(len, request.prompts)) + len(request.negative_prompt) * (request.guidance_scale != 1)
-    need = Footprint(checkpoint, placement, request, text // CHARACTERS_PER_TOKEN + 128, is_paired)
+    need = Footprint(checkpoint, placement, request, estimated_tokens(text), is_paired)
     budget, kind = placement.budget(), placement.device.type
     room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always
     reasoner, count = sum(need.blocks("reasoner")), len(need.blocks("generator"))

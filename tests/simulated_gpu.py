@@ -29,9 +29,14 @@ GPU, CPU, MEMORY = torch.device("cuda", 0), torch.device("cpu"), 80 * 10**9
 INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
 READS_BACK = {"_local_scalar_dense", "nonzero", "equal", "allclose", "masked_select", "_linalg_check_errors"}
 READS_BACK |= {"_unique2", "unique_consecutive", "bincount"}
+PLANNING_SECONDS, CUDNN_FLOPS, FLASH_FLOPS = 0.06, 650e12, 350e12
 COMPOSITE = {"to", "is_nonzero", "item", "linear", "reshape", "contiguous", "matmul"}  # Whole, in inference mode.
 
 seen = SimpleNamespace(waits=Counter(), cudnn_shapes=set(), captures=0, replays=0, bytes=0, peak_bytes=0)
+seen.seconds = 0.0  # Only attention advances this clock.
+seen.reserved = Counter()  # By stream: freed memory serves only the stream that allocated it, until `empty_cache`.
+seen.peak_reserved = 0
+_live = Counter()
 graphs = weakref.WeakSet()
 _thread = threading.local()
 _allocations = weakref.WeakValueDictionary()
@@ -46,11 +51,15 @@ class Allocation:
     """It lives as long as the product holds a tensor on its memory."""
 
     def __init__(self, size):
-        self.size = size
+        self.size, self.stream = size, getattr(_thread, "stream", None)
+        _live[self.stream] += size
+        seen.reserved[self.stream] = max(seen.reserved[self.stream], _live[self.stream])
+        seen.peak_reserved = max(seen.peak_reserved, seen.reserved.total())
         seen.bytes += size
         seen.peak_bytes = max(seen.peak_bytes, seen.bytes)
 
-    def __del__(self, seen=seen):
+    def __del__(self, seen=seen, live=_live):
+        live[self.stream] -= self.size
         seen.bytes -= self.size
 
 
@@ -244,8 +253,22 @@ def _widened(op):
     return run
 
 
+def _flash_attention(q, k, v):
+    assert q.dtype != torch.float32, "FlashAttention only supports fp16 and bf16"
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q.float(), k.float(), v.float())
+    return out.to(q.dtype), lse, None, None, 0, 0, *(torch.empty(0) for _ in range(3))
+
+
+def _efficient_attention(q, k, v, bias, with_lse):
+    assert q.shape[1] == k.shape[1], "It has no grouped heads."
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+    return out, F.pad(lse, (0, -lse.shape[-1] % 32)), torch.empty(0), torch.empty(0)
+
+
 REPLACED = {name: _widened(getattr(torch.ops.aten, name)) for name in ("mm", "addmm", "bmm", "convolution")}
 REPLACED |= {"_scaled_mm_v2": _scaled_mm, "_int_mm": _int_mm}
+REPLACED["_scaled_dot_product_flash_attention"] = _flash_attention
+REPLACED["_scaled_dot_product_efficient_attention"] = _efficient_attention
 
 
 def _as_kernel(function):
@@ -268,8 +291,11 @@ def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **o
     if not isinstance(query, GpuTensor):
         return torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, **options)
     assert query.dtype == key.dtype == value.dtype
-    if query.dtype != torch.float32 and torch._C._get_sdp_priority_order()[0] == int(SDPBackend.CUDNN_ATTENTION):
-        seen.cudnn_shapes.add((query.shape, key.shape, is_causal))  # It builds a plan for each.
+    by_cudnn = query.dtype != torch.float32 and torch._C._get_sdp_priority_order()[0] == int(SDPBackend.CUDNN_ATTENTION)
+    seen.seconds += 4 * query.numel() * key.shape[-2] / (CUDNN_FLOPS if by_cudnn else FLASH_FLOPS)
+    if by_cudnn and (shape := (query.shape, key.shape, is_causal)) not in seen.cudnn_shapes:
+        seen.cudnn_shapes.add(shape)  # It builds a plan for each.
+        seen.seconds += PLANNING_SECONDS
     return _as_kernel(attend)(query, key, value, attn_mask)
 
 
@@ -312,12 +338,16 @@ class _Guard(contextlib.nullcontext):
     pass
 
 
+def _reset_peaks(*_):
+    seen.peak_bytes, seen.peak_reserved = seen.bytes, seen.reserved.total()
+
+
 def _patch_torch():
     def nothing(*args, **kwargs):
         pass
 
     h100 = SimpleNamespace(name="simulated H100", major=9, minor=0, total_memory=MEMORY)
-    for name in ("_lazy_init", "set_device", "empty_cache", "graph_pool_handle"):
+    for name in ("_lazy_init", "set_device", "graph_pool_handle"):
         setattr(torch.cuda, name, nothing)
     vars(torch.cuda).update(
         is_available=lambda: True,
@@ -326,11 +356,14 @@ def _patch_torch():
         get_device_properties=lambda *_: h100,
         get_device_capability=lambda *_: (h100.major, h100.minor),
         get_device_name=lambda *_: h100.name,
-        mem_get_info=lambda *_: (MEMORY - seen.bytes, MEMORY),
-        memory_reserved=lambda *_: seen.bytes,
-        max_memory_reserved=lambda *_: seen.peak_bytes,
+        mem_get_info=lambda *_: (MEMORY - seen.reserved.total(), MEMORY),
+        empty_cache=lambda: setattr(seen, "reserved", +_live),
+        memory_reserved=lambda *_: seen.reserved.total(),
+        max_memory_reserved=lambda *_: seen.peak_reserved,
         max_memory_allocated=lambda *_: seen.peak_bytes,
-        reset_peak_memory_stats=lambda *_: setattr(seen, "peak_bytes", seen.bytes),
+        reset_peak_memory_stats=lambda *_: vars(seen).update(
+            peak_bytes=seen.bytes, peak_reserved=seen.reserved.total()
+        ),
         synchronize=lambda *_: _wait(),
         is_current_stream_capturing=lambda: bool(getattr(_thread, "graph", None)),
         Stream=_Stream,
@@ -380,4 +413,5 @@ def install():
     dispatch._on_gpu, dispatch._trusted = lambda x: isinstance(x, GpuTensor), lambda *_: True
     sparse._compiled_flex = lambda: _flex_attention
     backends.seconds_per_call = lambda call, _: (call(), 1.0)[1]  # All tie, so that no test depends on a timing.
+    backends.time = SimpleNamespace(perf_counter=lambda: seen.seconds)
     _enter_mode()

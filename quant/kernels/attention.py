@@ -14,6 +14,7 @@ from cosmos3.quant.torch_ops import InputFormat
 
 QUERIES, KEYS = 128, 64  # Per tile. With three stages, heads of 128 fit the 99 KB of the smallest GPUs.
 MIN_CHANNELS = 32  # Of the INT8 matmul instruction.
+LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -35,13 +36,15 @@ def _attend_to_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     channels = tl.arange(0, CHANNELS)[None, :]
     present = keys < key_count if RAGGED else tl.full(keys.shape, True, tl.int1)
-    offsets, mask = keys[:, None] * (KV_HEADS * HEAD_DIM) + channels, present[:, None] & (channels < HEAD_DIM)
+    offsets = keys[:, None] * (KV_HEADS * HEAD_DIM) + channels
+    mask = present[:, None] & (channels < HEAD_DIM)
     sums = tl.dot(queries, tl.trans(tl.load(k + offsets, mask, other=0)), out_dtype=tl.int32)
     scores = sums.to(tl.float32) * tl.load(k_scale + keys, present, other=0.0)[None, :] * query_scale[:, None]
     if RAGGED:
         scores = tl.where(present[None, :], scores, -INF)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
     values = tl.load(v + offsets, mask, other=0.0)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
     return new_peak, total * decay + tl.sum(weights, 1), mixed
@@ -55,6 +58,7 @@ def _attention(
     k_scale: tl.tensor,  # [kv_heads, keys]
     v: tl.tensor,
     out: tl.tensor,
+    lse: tl.tensor,  # [queries, heads]
     query_count: int,
     key_count: int,
     heads: int,
@@ -67,15 +71,21 @@ def _attention(
 ) -> None:
     head = tl.program_id(1).to(tl.int64)
     kv_head = head // (heads // KV_HEADS)  # The heads of a group read the same memory.
-    k, v, k_scale = k + kv_head * HEAD_DIM, v + kv_head * HEAD_DIM, k_scale + kv_head * key_count
+    k += kv_head * HEAD_DIM
+    v += kv_head * HEAD_DIM
+    k_scale += kv_head * key_count
 
-    tokens, channels = indices(tl.program_id(0), QUERIES), tl.arange(0, CHANNELS)[None, :]
-    rows, present = tokens * heads + head, tokens < query_count
-    offsets, mask = rows[:, None] * HEAD_DIM + channels, present[:, None] & (channels < HEAD_DIM)
+    tokens = indices(tl.program_id(0), QUERIES)
+    channels = tl.arange(0, CHANNELS)[None, :]
+    rows = tokens * heads + head
+    present = tokens < query_count
+    offsets = rows[:, None] * HEAD_DIM + channels
+    mask = present[:, None] & (channels < HEAD_DIM)
     queries = tl.load(q + offsets, mask, other=0)
     scale = tl.load(q_scale + rows, present, other=0.0) * temperature
 
-    peak, total = tl.full((QUERIES,), -INF, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    peak = tl.full((QUERIES,), -INF, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, CHANNELS), tl.float32)
     # Only the last tile pays for a mask. It goes first: after the loop, it makes ptxas serialise sm_90's matmuls.
     last = (key_count - 1) // KEYS
@@ -89,13 +99,17 @@ def _attention(
             queries, scale, peak, total, mixed, k, k_scale, v, keys, key_count, KV_HEADS, HEAD_DIM, CHANNELS, False
         )
     tl.store(out + offsets, (mixed / total[:, None]).to(out.dtype.element_ty), mask)
+    tl.store(lse + rows, (peak + tl.log2(total)) * LN_2, present)
 
 
-def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    (query_count, heads, head_dim), (key_count, kv_heads, _) = q.shape, k.shape
+def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp of each query's scores."""
+    query_count, heads, head_dim = q.shape
+    key_count, kv_heads, _ = k.shape
     per_row = InputFormat(Format.INT8, None)
-    queries, keys = quantize(q, per_row), quantize(k - k.mean(0, dtype=torch.float32), per_row)
+    queries, keys = quantize(q, per_row), quantize(k, per_row)
     out = v.new_empty(q.shape)
+    lse = v.new_empty(query_count, heads, dtype=torch.float32)
     _attention[triton.cdiv(query_count, QUERIES), heads](
         queries.codes,
         queries.scale,
@@ -103,6 +117,7 @@ def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys.scale[..., 0].T.contiguous(),
         v.contiguous(),
         out,
+        lse,
         query_count,
         key_count,
         heads,
@@ -115,4 +130,4 @@ def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         num_warps=8,
         num_stages=3,
     )
-    return out
+    return out, lse

@@ -27,24 +27,16 @@ def _decode_matmul(x: Tensor, weight: StoredWeight) -> Tensor:
     return F.linear(x, values_of(Quantized(*weight[1:], x.dtype)).to(x.dtype))
 
 
-def round_queries_and_keys(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:  # [tokens, heads, head_dim] each
-    """As 8-bit attention sees them: INT8, scaled per token and head.
-
-    Keys lose their mean first: softmax does not notice, and their shared outliers go with it.
-    """
-
-    def rounded(x: Tensor) -> Tensor:
-        codes, scale, *_ = torch_ops.quantize(x.flatten(0, 1), InputFormat(Format.INT8, None))
-        return (codes * scale).view(x.shape).to(q.dtype)
-
-    return rounded(q), rounded(k.float() - k.float().mean(0))
+def rounded_to_int8(x: Tensor) -> Tensor:
+    """Queries or keys as 8-bit attention sees them, scaled per token and head. In float32."""
+    codes, scale, *_ = torch_ops.quantize(x.flatten(0, 1), InputFormat(Format.INT8, None))
+    return (codes * scale).view(x.shape)
 
 
-def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k = round_queries_and_keys(q, k)
-    keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), keys) / q.shape[-1] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(v.dtype)
+def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (rounded_to_int8(k), v.float()))
+    scores = torch.einsum("qhd,khd->qhk", rounded_to_int8(q), keys) / q.shape[-1] ** 0.5
+    return torch.einsum("qhk,khd->qhd", scores.softmax(-1), values).to(v.dtype), scores.logsumexp(-1)
 
 
 def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
@@ -125,8 +117,10 @@ def moved(tensors: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(device), tensors)
 
 
-def difference(result: Tensor | Quantized, expected: Tensor | Quantized) -> str | None:
+def difference(result: Any, expected: Any) -> str | None:
     """How `result` departs from `expected` by more than rounding, if it does."""
+    if type(expected) is tuple:  # Attention, and the log-sum-exp of its scores.
+        return difference(result[0], expected[0]) or difference(result[1].half(), expected[1].half())
     got, wanted = values_of(result), values_of(expected)
     if (got.shape, result.dtype) != (wanted.shape, expected.dtype):
         return f"it gives {result.dtype} {list(got.shape)} for {expected.dtype} {list(wanted.shape)}"

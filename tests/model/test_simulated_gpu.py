@@ -5,11 +5,13 @@ import gc
 import io
 import os
 import re
+import sys
 import warnings
 from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import episodes
@@ -33,10 +35,13 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model import graphs
+from cosmos3.model.attention import backends, dense
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines import attention, loop
 from cosmos3.quant.formats import Format
+from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
+from cosmos3.runtime.residency import MemoryPlan
 from cosmos3.runtime.update import UpdatableWeights
 
 SHORT = SMALL | {"num_inference_steps": 3, "additional_config": policy(1, 0)}
@@ -235,6 +240,96 @@ def test_graphs_leave_the_gpu_with_their_blocks(on_gpu, fp8):
     results, counts = on_gpu(live_graphs_as_blocks_leave, fp8)
     assert counts == [6, 0, 6]  # Two precisions, and two attentions that cut each pass in three.
     assert np.array_equal(*results)
+
+
+def memory_as_weights_move(path, stays):
+    """The prompt is read, a step runs, and the generator leaves, with activations between. Peak bytes, and waits."""
+    model = Model(open_checkpoint(locate(path)), Placement.choose("cuda"))
+    plan = MemoryPlan(0, False, 0, stays, 0, 1024, None)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    seen.waits.clear()
+    model.residency.for_preparing(plan)
+    list(model.blocks["reasoner"])
+    model.residency.for_denoising([plan])
+    torch.empty(2**20, device=GPU)
+    list(model.blocks["generator"])
+    model.residency.for_decoding(plan)
+    torch.empty(2**20, device=GPU)
+    return seen.peak_reserved, seen.peak_bytes, seen.waits
+
+
+@pytest.mark.parametrize("stays", [0, 2])
+def test_weights_come_from_pinned_memory_and_leave_nothing_reserved(on_gpu, checkpoints, stays):
+    reserved, allocated, waits = on_gpu(memory_as_weights_move, checkpoints() / "dense", stays)
+    assert reserved == allocated
+    assert waits.total() == 4 + (4 - stays)  # Once for each block's copies, and once before a streamed one is dropped.
+
+
+def chosen_backend(queries, prompt, history, calls):
+    def by_its_clock(call, device):
+        start = seen.seconds
+        call()
+        return seen.seconds - start
+
+    layout = backends.HeadLayout(GPU, torch.bfloat16, 2, 1, 16)
+    backends._timed.cache_clear()
+    seen.cudnn_shapes.clear()
+    with mock.patch.object(backends, "seconds_per_call", by_its_clock):
+        name = backends.fastest(layout, backends.AttentionWork(queries, prompt, history, calls))
+    backends._timed.cache_clear()
+    return name, {(q[2], k[2]) for q, k, _ in seen.cudnn_shapes}
+
+
+def test_auto_times_the_real_shape_and_counts_cudnns_planning(on_gpu):
+    name, shapes = on_gpu(chosen_backend, 60, 1500, 250, calls=100)
+    assert name == "flash" and (60, 2048 + 256 + 60) in shapes
+    assert on_gpu(chosen_backend, 60, 1500, 250, calls=10**8)[0] == "cudnn"
+
+
+def with_package(name, module, major):
+    """Why the backend cannot run, or else how far it is from SDPA where the prompt's keys and values are outliers."""
+
+    def sageattn(q, k, v, tensor_layout, return_lse):
+        step = v.abs().amax(1) / 127  # Like the real one, it scales each channel of the values as a whole.
+        out, lse = backends.attention_8bit(q[0], k[0], ((v / step).round() * step)[0])
+        return out[None], lse.T[None]
+
+    package = SimpleNamespace(__spec__=object(), sageattn=sageattn)
+    package.flash_attn_func = lambda q, k, v: dense.attention(q[0], k[0], v[0])[None]
+    backends._installed.cache_clear()
+    with (
+        mock.patch.dict(sys.modules, {module: package}),
+        mock.patch.object(torch.cuda.get_device_properties(), "major", major),
+    ):
+        q, k, v = backends.HeadLayout(GPU, torch.bfloat16, 2, 1, 16).random(100, 140)
+        q[..., 0], k[:40, :, 0], v[:40] = 2, -40, 100 * v[:40]
+        outcome = backends.obstacle(name, GPU, torch.bfloat16)
+        outcome = outcome or relative_l2(backends.dense_attention(name, 40)(q, k, v), dense.attention(q, k, v))
+    backends._installed.cache_clear()
+    return outcome
+
+
+@pytest.mark.parametrize(
+    "module", ["flash_attn_interface", "flash_attn_3_nv.flash_attn_interface", "fa3_fwd_interface"]
+)
+def test_flash_attention_3_is_found_under_each_name(on_gpu, module):
+    assert on_gpu(with_package, "fa3", module, 9) == 0
+
+
+def test_sage_never_rounds_the_prompt_and_is_not_offered_on_sm_100(on_gpu):
+    assert 0 < on_gpu(with_package, "sage", "sageattention", 12) < 0.03
+    assert on_gpu(with_package, "sage", "sageattention", 10) == "does not run on sm_100"
+
+
+def float32_in_8_bits(device):
+    q, k, v = backends.HeadLayout(torch.device(device), torch.float32, 4, 2, 16).random(50, 70)
+    return backends.dense_attention("8bit", 20)(q, k, v).cpu()
+
+
+def test_8_bit_attention_in_float32_equals_the_cpus(on_gpu):
+    torch.testing.assert_close(on_gpu(float32_in_8_bits, "cuda:0"), float32_in_8_bits("cpu"))
 
 
 def captures_by_width(path, widths):

@@ -1,4 +1,4 @@
-"""Sparse attention against comfy-kitchen's reference and SDPA, and the lists that a GPU's kernel reads."""
+"""Sparse and 8-bit attention against comfy-kitchen's reference and SDPA, and the lists that a GPU's kernel reads."""
 
 import comfy_kitchen
 import pytest
@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from benchmarks.attention import sol
 from benchmarks.meta_trace import LiveBytes
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model.attention import sparse
+from cosmos3.model.attention.backends import _with_exact_prompt, dense_attention
 from cosmos3.model.attention.branch import BlockAttention, BranchContext, attend_branch
-from cosmos3.model.attention.dense import attention
+from cosmos3.model.attention.dense import attention, attention_with_lse
 from cosmos3.model.attention.sparse import sparse_attention_
 
 DENSE, SPARSE = (BlockAttention("sdpa", False, is_sparse) for is_sparse in (False, True))
@@ -26,6 +28,15 @@ def clip(queries, prompt, heads=4, kv_heads=2, head_dim=128):
         return scenes[:count] + torch.randn(count, heads, head_dim, generator=rng)
 
     return tokens(queries, heads), tokens(prompt + queries, kv_heads) + 2, tokens(prompt + queries, kv_heads)
+
+
+def like_the_video(k, exact):
+    """The reference takes the mean and spread of all blocks. Give the first `exact` keys' blocks those of the rest."""
+    blocks, count = k.split(64), -(-exact // 64)
+    own, others = torch.stack([block.mean(0) for block in blocks]).split([count, len(blocks) - count])
+    wanted = (own - own.mean(0)) / own.std(0, correction=0) * others.std(0, correction=0) + others.mean(0)
+    for block, shift in zip(blocks, wanted - own, strict=False):
+        block += shift
 
 
 def reference(q, k, v, given=0):
@@ -45,6 +56,8 @@ def error(value, expected):
 )
 def test_it_equals_the_reference(queries, prompt, given, heads, kv_heads):
     q, k, v = clip(queries, prompt, heads, kv_heads)
+    if prompt:
+        like_the_video(k, prompt + given)
     expected = reference(q, k, v, given)
     assert error(expected, attention(q, k, v)) > 0.05
     torch.testing.assert_close(sparse_attention_(q, k, v, [range(given)]), expected, atol=5e-5, rtol=0)
@@ -52,7 +65,9 @@ def test_it_equals_the_reference(queries, prompt, given, heads, kv_heads):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bits_only_round(dtype):
-    q, k, v = (x.to(dtype) for x in clip(700, 70))
+    q, k, v = clip(700, 70)
+    like_the_video(k, 70)
+    q, k, v = (x.to(dtype) for x in (q, k, v))
     expected = reference(q.float(), k.float(), v.float())
     result = sparse_attention_(q, k, v)
     assert result.dtype == dtype and error(result, expected) < 0.01
@@ -87,12 +102,44 @@ def test_the_prompt_and_given_tokens_are_exact_as_keys_and_as_queries(weights):
     torch.testing.assert_close(attend(SPARSE, k), attend(DENSE, k), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("deviations", [3, 8])
+def test_offset_prompt_keys_do_not_change_which_blocks_are_kept(deviations):
+    q, k, v = clip(2560, 500, 2, 1, 32)
+    before = sol(q, k, v)[1][..., 8:]
+    k[:500] += deviations * k.std() * k[0].sub(2).sign()
+    assert 0.15 < before.float().mean() < 0.3
+    assert torch.equal(sol(q, k, v)[1][..., 8:], before)
+
+
+@pytest.mark.parametrize("deviations", [3, 8])
+def test_offset_keys_do_not_change_the_error_of_8_bits(deviations):
+    def error_of(q, k):
+        return error(dense_attention("8bit", 500)(q, k, v), attention(q, k, v))
+
+    q, k, v = clip(700, 500, head_dim=32)
+    offset = torch.zeros_like(k)
+    offset[:500, :, :8] = deviations * k.std()
+    assert 1e-3 < error_of(q, k) < 0.03
+    assert error_of(q, k + offset) < 1.1 * error_of(q, k)  # It falls, as some queries now read only the prompt.
+    q[..., :8] = 0  # The exact result no longer depends on the offset.
+    assert error_of(q, k + offset) == pytest.approx(error_of(q, k), rel=0.1)
+    assert error_of(q, k + 50) == pytest.approx(error_of(q, k), rel=0.1)  # An outlier that all keys share.
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([(1, 1), (4, 2)]))
+def test_merging_two_exact_parts_is_sdpa(queries, prompt, heads):
+    q, k, v = clip(queries, prompt, *heads, head_dim=16)
+    merged = _with_exact_prompt(attention_with_lse, prompt, q, k, v)
+    torch.testing.assert_close(merged, attention(q, k, v), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("operand", range(3), ids="qkv".__getitem__)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_keeps_non_finite_values(dtype, operand, bad):
     qkv = [x.to(dtype) for x in clip(600, 10, 1, 1, 16)]
     qkv[operand][300, 0, 7] = bad
+    assert not dense_attention("8bit", 10)(*qkv).isfinite().all()
     assert not sparse_attention_(*qkv).isfinite().all()
 
 
@@ -117,6 +164,7 @@ def check():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_equals_the_reference(flex):
     q, k, v = clip(700, 77)
+    like_the_video(k, 177)
     expected = reference(q, k, v, 100)
     torch.testing.assert_close(sparse_attention_(q, k, v, [range(100)]), expected, atol=5e-5, rtol=0)
     assert check()

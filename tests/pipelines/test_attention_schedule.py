@@ -1,5 +1,6 @@
 """Which attention each step and layer of a request gets, and what is refused before weights load."""
 
+import functools
 import sys
 from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
@@ -12,7 +13,7 @@ from oracle import relative_l2
 
 from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.model.attention import backends, branch, sparse
-from cosmos3.model.attention.dense import attention
+from cosmos3.model.attention.dense import attention, attention_with_lse
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.request.resolve import resolve
@@ -99,15 +100,17 @@ def gpu(monkeypatch):
 
     def install(name, function):
         backend = backends.BACKENDS[name]
-        for module in (backend.module.partition(".")[0], backend.module):
+        for module in (backend.modules[0].partition(".")[0], backend.modules[0]):
             monkeypatch.setitem(sys.modules, module, ModuleType(module))
             sys.modules[module].__spec__ = object()
-        setattr(sys.modules[backend.module], backend.function, function)
+        setattr(sys.modules[backend.modules[0]], backend.function, function)
+        backends._installed.cache_clear()
 
     real = backends.HeadLayout.random
     monkeypatch.setattr(backends.HeadLayout, "random", lambda self, *sizes: real(self._replace(device="cpu"), *sizes))
     monkeypatch.setattr(backends, "grouped_backend", lambda *qkv, avoid_cudnn: "flash" if avoid_cudnn else "cudnn")
-    monkeypatch.setattr(backends, "seconds", lambda name, heads, tokens: gpu.timed.append(name) or gpu.seconds[name])
+    timed = functools.cache(lambda name, *shape: gpu.timed.append(name) or (0, gpu.seconds[name]))
+    monkeypatch.setattr(backends, "_timed", timed)
     monkeypatch.setattr(sparse, "passes_check", lambda *args: gpu.flex_works)
     monkeypatch.setattr(Placement, "is_present", True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
@@ -115,16 +118,18 @@ def gpu(monkeypatch):
     gpu.install = install
     yield gpu
     backends.fault.cache_clear()
-    backends.fastest.cache_clear()
+    backends._exact_backends.cache_clear()
+    backends._installed.cache_clear()
 
 
 def flash_attn_func(q, k, v):
     return attention(q[0], k[0], v[0])[None]
 
 
-def sageattn(q, k, v, tensor_layout="HND"):
-    assert tensor_layout == "NHD"
-    return 1.05 * flash_attn_func(q, k, v)
+def sageattn(q, k, v, tensor_layout="HND", return_lse=False):
+    assert tensor_layout == "NHD" and return_lse
+    out, lse = attention_with_lse(q[0], k[0], v[0])
+    return 1.05 * out[None], lse.T[None]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +144,7 @@ def test_the_fastest_exact_backend_runs_and_is_timed_once_per_size(schedule, gpu
     made = schedule(GPU)
     assert made.at(0, A16).backend == made.facts()["attention_backend"] == chosen
     gpu.timed.clear()
-    assert schedule(GPU, num_frames=37).backend == chosen and not gpu.timed
+    assert schedule(GPU, prompt="another cube").backend == chosen and not gpu.timed
     assert schedule(GPU, attention_backend="sage").backend == "sage" and not gpu.timed
     assert schedule(GPU, num_frames=1).backend == chosen and gpu.timed
 
@@ -167,6 +172,7 @@ def test_8_bits_warn_only_where_they_are_slower(schedule, gpu):
     gpu.seconds["8bit"] = 0.9
     schedule(GPU, attention_8bit=True)
     gpu.seconds["8bit"] = 1.25
+    backends._timed.cache_clear()
     with pytest.warns(Cosmos3Warning, match="1.25 times as long as cudnn"):
         assert schedule(GPU, attention_8bit=True).at(0, NATIVE).in_8_bits
 

@@ -148,7 +148,11 @@ def test_each_probe_is_of_its_variant_and_exposes_a_small_error(variant):
     args = probe(variant)
     assert Variant.of_call(variant.op, args) == variant
     expected = reference(variant.op)(*args)
-    wrong = expected * 1.1 if isinstance(expected, torch.Tensor) else expected._replace(scale=expected.scale * 1.1)
+    if type(expected) is tuple:
+        assert "values differ" in difference((expected[0], expected[1] * 1.1), expected)
+        wrong = expected[0] * 1.1, expected[1]
+    else:
+        wrong = expected * 1.1 if isinstance(expected, torch.Tensor) else expected._replace(scale=expected.scale * 1.1)
     assert difference(expected, expected) is None
     assert "values differ" in difference(wrong, expected)
 

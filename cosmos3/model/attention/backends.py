@@ -1,8 +1,11 @@
-"""The kernels that can attend to every key, exactly or in 8 bits, and the choice among them by timing."""
+"""The kernels that attend to every key, exactly or in 8 bits, and the choice among them by timing."""
 
 import functools
 import math
 import sys
+import time
+from collections.abc import Callable, Container
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -11,32 +14,84 @@ import torch
 from torch import Tensor
 
 from cosmos3.errors import warn
-from cosmos3.model.attention.dense import Attend, attention, grouped_backend
+from cosmos3.model.attention.dense import Attend, attention, attention_with_lse, grouped_backend
 from cosmos3.quant.kernels.dispatch import trusted_kernel
-from cosmos3.quant.kernels.selfcheck import fault_of, round_queries_and_keys
+from cosmos3.quant.kernels.selfcheck import fault_of, rounded_to_int8
 from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 
-TIMED_TOKENS = (256, 16384)  # Past the second, every kernel has reached its peak rate.
+MAX_TIMED_TOKENS = 16384  # By then every kernel has reached its peak rate.
+CHECKED_SIZE = (200, 333)  # Queries and keys. No tile divides them.
+MERGED_PARTS = 4  # The prompt's share is added to a part of the queries at a time, which bounds its memory.
 
 
 class Backend(NamedTuple):
     """Another package's function takes `[batch, tokens, heads, head_dim]`, with grouped heads and longer keys."""
 
-    majors: range  # Of the compute capabilities that it runs on.
-    module: str = "torch"
+    majors: Container[int]  # Of the compute capabilities that it runs on.
+    modules: tuple[str, ...] = ("torch",)  # The first that is installed is used.
     function: str = ""
-    options: dict[str, Any] | None = None
     source: str = ""
-    is_lossy: bool = False
+    options: dict[str, Any] | None = None
+    is_lossy: bool = False  # If so, it must also return the log-sum-exp.
 
 
+FA3_MODULES = ("flash_attn_interface", "flash_attn_3_nv.flash_attn_interface", "fa3_fwd_interface")
+SAGE_OPTIONS = {"tensor_layout": "NHD", "return_lse": True}
 BACKENDS = {
     "cudnn": Backend(range(8, sys.maxsize)),
     "flash": Backend(range(8, sys.maxsize)),
-    "fa3": Backend(range(8, 10), "flash_attn_interface", "flash_attn_func", None, "flash-attention's hopper folder"),
-    "fa4": Backend(range(8, 13), "flash_attn.cute", "flash_attn_func", None, "flash-attn-4, a pre-release on PyPI"),
-    "sage": Backend(range(8, 13), "sageattention", "sageattn", {"tensor_layout": "NHD"}, "thu-ml/SageAttention", True),
+    "fa3": Backend((8, 9), FA3_MODULES, "flash_attn_func", "flash-attention's hopper folder"),
+    "fa4": Backend(range(8, 13), ("flash_attn.cute",), "flash_attn_func", "flash-attn-4, a pre-release on PyPI"),
+    "sage": Backend((8, 9, 12), ("sageattention",), "sageattn", "thu-ml/SageAttention", SAGE_OPTIONS, is_lossy=True),
 }
+
+
+def dense_attention(name: str, prompt: int) -> Attend:
+    """`name` is one of BACKENDS, "8bit", or "sdpa" for torch's own choice. The first `prompt` keys are the prompt's."""
+    if name in ("sdpa", "cudnn", "flash"):
+        return functools.partial(attention, avoid_cudnn=name == "flash")
+    if name == "8bit":
+        return functools.partial(_with_exact_prompt, attention_8bit, prompt)
+    backend = BACKENDS[name]
+    function = getattr(import_module(_installed(backend.modules) or backend.modules[0]), backend.function)
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        with torch.cuda.device_of(q):
+            return function(q[None], k[None], v[None], **backend.options or {})
+
+    def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = call(q, k, v)
+        return out[0][0] if isinstance(out, tuple) else out[0]  # Some versions add the log-sum-exp.
+
+    def lossy(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = call(q, k, v)
+        return out[0], lse[0].T
+
+    return functools.partial(_with_exact_prompt, lossy, prompt) if backend.is_lossy else exact
+
+
+def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """As `attention_with_lse`, but scores come from INT8 queries and keys. Values keep 16 bits."""
+    if kernel := trusted_kernel("attention_8bit", (q, k, v)):
+        return kernel(q, k, v)
+    return attention_with_lse(rounded_to_int8(q).to(q.dtype), rounded_to_int8(k).to(k.dtype), v)
+
+
+def _with_exact_prompt(
+    lossy: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]], prompt: int, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """The prompt's keys and values come from the other tower's weights, so they share no mean or range with the rest.
+
+    A history's come from the same weights, and are most of an episode's keys, so they are rounded.
+    """
+    k = k - k[prompt:].mean(0)  # Softmax does not notice, and the outliers that these keys share go with it.
+    out, lse = lossy(q, k[prompt:], v[prompt:])
+    parts = (x.chunk(MERGED_PARTS) for x in (q, out, lse))
+    for queries, attended, own_lse in zip(*parts, strict=True):
+        from_prompt, prompt_lse = attention_with_lse(queries, k[:prompt], v[:prompt])
+        share = (prompt_lse - own_lse).sigmoid()  # Of each query's softmax.
+        attended.lerp_(from_prompt, share[..., None].to(out.dtype))
+    return out
 
 
 class HeadLayout(NamedTuple):
@@ -58,19 +113,13 @@ class HeadLayout(NamedTuple):
         return [draw(queries, self.heads), draw(keys, self.kv_heads), draw(keys, self.kv_heads)]
 
 
-def dense_attention(name: str) -> Attend:
-    """`name` is one of BACKENDS, or "sdpa" for torch's own choice."""
-    if name in ("sdpa", "cudnn", "flash"):
-        return functools.partial(attention, avoid_cudnn=name == "flash")
-    backend = BACKENDS[name]
+class AttentionWork(NamedTuple):
+    """What one guidance branch of a request asks of a backend."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        function = getattr(import_module(backend.module), backend.function)
-        with torch.cuda.device_of(q):
-            out = function(q[None], k[None], v[None], **backend.options or {})
-        return (out[0] if isinstance(out, tuple) else out)[0]  # Some versions add the log-sum-exp.
-
-    return attend
+    queries: int
+    prompt_keys: int
+    history_keys: int
+    calls: int
 
 
 def obstacle(name: str, device: torch.device, dtype: torch.dtype, is_present: bool = True) -> str | None:
@@ -82,67 +131,82 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype, is_present: bo
         return "needs dtype bfloat16 or float16"
     if not is_present:
         return None
-    if not _is_installed(backend.module):
-        return f"is not installed (it comes from {backend.source})"
     gpu = torch.cuda.get_device_properties(device)
-    return None if gpu.major in backend.majors else f"does not run on sm_{gpu.major}{gpu.minor}"
+    if gpu.major not in backend.majors:
+        return f"does not run on sm_{gpu.major}{gpu.minor}"
+    return None if _installed(backend.modules) else f"is not installed (it comes from {backend.source})"
 
 
 @functools.cache
-def fault(name: str, heads: HeadLayout) -> str | None:
+def fault(name: str, layout: HeadLayout) -> str | None:
     """Why a backend cannot be trusted, from one run on seeded inputs."""
-    q, k, v = heads.random(200, 333)
+    q, k, v = layout.random(*CHECKED_SIZE)
     if name in ("cudnn", "flash") and grouped_backend(q, k, v, avoid_cudnn=name == "flash") != name:
         return "torch's SDPA cannot use it for this model on this GPU"
     expected = attention(q.cpu().float(), k.cpu().float(), v.cpu().float())
+    tolerance = 0.1 if BACKENDS[name].is_lossy else 0.02
 
     def compare() -> str | None:
-        error = float((dense_attention(name)(q, k, v).cpu().float() - expected).norm() / expected.norm())
-        return None if error < (0.1 if BACKENDS[name].is_lossy else 0.02) else f"it is {error:.0%} from torch's result"
+        result = dense_attention(name, len(k) - len(q))(q, k, v)
+        error = float((result.cpu().float() - expected).norm() / expected.norm())
+        return None if error < tolerance else f"it is {error:.0%} from torch's result"
 
     return fault_of(compare)
 
 
-@functools.cache
-def fastest(heads: HeadLayout, tokens: int) -> str:
-    """Among the exact backends that work here. `tokens` is a `size_class`."""
-    usable = []
-    for name, backend in BACKENDS.items():
-        if backend.is_lossy or obstacle(name, heads.device, heads.dtype):
-            continue
-        if (found := fault(name, heads)) is None:
-            usable.append(name)
-        elif backend.function:
-            warn(f"Attention backend {name} failed its check on {heads.device}, so it is not used: {found}.")
-    best, *others = usable or ["sdpa"]
+def fastest(layout: HeadLayout, work: AttentionWork) -> str:
+    best, *others = _exact_backends(layout) or ["sdpa"]
     for name in others:
-        if MARGIN * seconds(name, heads, tokens) < seconds(best, heads, tokens):
+        if MARGIN * seconds(name, layout, work) < seconds(best, layout, work):
             best = name
     return best
 
 
-def size_class(tokens: int) -> int:
-    least, most = TIMED_TOKENS
-    return min(max(1 << tokens.bit_length() - 1, least), most)
+def seconds(name: str, layout: HeadLayout, work: AttentionWork) -> float:
+    """Of all the calls. Prompts seldom repeat their length, so this counts cuDNN's planning for a new one."""
+    queries = min(work.queries, MAX_TIMED_TOKENS)
+    planning, each = _timed(name, layout, queries, _size_class(work.prompt_keys), _size_class(work.history_keys))
+    return planning + work.calls * each
 
 
 @functools.cache
-def seconds(name: str, heads: HeadLayout, tokens: int) -> float:
-    """Of one call. `name` may also be "8bit"."""
-    attend, qkv = attention_8bit if name == "8bit" else dense_attention(name), heads.random(tokens, tokens)
-    return seconds_per_call(lambda: attend(*qkv), heads.device)
+def _exact_backends(layout: HeadLayout) -> list[str]:
+    """Those that work here."""
+    usable = []
+    for name, backend in BACKENDS.items():
+        if backend.is_lossy or obstacle(name, layout.device, layout.dtype):
+            continue
+        if (found := fault(name, layout)) is None:
+            usable.append(name)
+        elif backend.function:
+            warn(f"Attention backend {name} failed its check on {layout.device}, so it is not used: {found}.")
+    return usable
 
 
-def _is_installed(module: str) -> bool:
-    parent = module.rpartition(".")[0]
-    try:
-        return (not parent or find_spec(parent) is not None) and find_spec(module) is not None
-    except ImportError:  # Looking for a submodule imports its parent, which may be built for another torch.
-        return False
+@functools.cache
+def _timed(name: str, layout: HeadLayout, queries: int, prompt: int, history: int) -> tuple[float, float]:
+    """The seconds that the first call of a new shape adds, and those of each call."""
+    dense_attention(name, 1)(*layout.random(*CHECKED_SIZE))  # Loading and compiling are paid once for all shapes.
+    qkv = layout.random(queries, prompt + history + queries)
+    call = functools.partial(dense_attention(name, prompt), *qkv)
+    torch.cuda.synchronize(layout.device)
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize(layout.device)
+    first = time.perf_counter() - start
+    each = seconds_per_call(call, layout.device)
+    return max(first - each, 0), each
 
 
-def attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Scores come from INT8 queries and keys. Values keep 16 bits."""
-    if kernel := trusted_kernel("attention_8bit", (q, k, v)):
-        return kernel(q, k, v)
-    return attention(*round_queries_and_keys(q, k), v)
+def _size_class(keys: int) -> int:
+    """The nearest power of two, so that few prompts cause a new timing."""
+    return min(2 ** round(math.log2(keys)), MAX_TIMED_TOKENS) if keys else 0
+
+
+@functools.cache
+def _installed(modules: tuple[str, ...]) -> str | None:
+    for module in modules:
+        with suppress(ImportError):  # Its parent is absent, or built for another torch.
+            if find_spec(module):
+                return module
+    return None

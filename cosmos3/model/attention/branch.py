@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cosmos3.model.attention.backends import attention_8bit, dense_attention
+from cosmos3.model.attention.backends import dense_attention
 from cosmos3.model.attention.dense import Attend
 from cosmos3.model.attention.kv_cache import BlockHistory
 from cosmos3.model.attention.sparse import sparse_attention_
@@ -44,11 +44,12 @@ class BranchContext(NamedTuple):
 def attend_branch(method: BlockAttention, context: BranchContext, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """It may overwrite `q`."""
     later_keys, later_values = ([k], [v]) if context.history is None else context.history.with_own(k, v)
-    keys, values = torch.cat((context.keys, *later_keys)), torch.cat((context.values, *later_values))
+    keys = torch.cat((context.keys, *later_keys))
+    values = torch.cat((context.values, *later_values))
     backend = method.backend
     if backend in ("cudnn", "sdpa") and context.history is not None and not context.history.is_full:
         backend = "flash"  # cuDNN would build a plan for each length.
-    attend = attention_8bit if method.in_8_bits else dense_attention(backend)
+    attend = dense_attention("8bit" if method.in_8_bits else backend, len(context.keys))
     if method.is_sparse:
         exact = spans_of_pair(context.exact, len(q), len(context.control_weights))
         attend = partial(sparse_attention_, exact=exact, dense=attend)

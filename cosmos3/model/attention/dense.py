@@ -47,6 +47,25 @@ def attention(
     return out[0].transpose(0, 1).to(dtype)
 
 
+def attention_with_lse(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Also the log-sum-exp of each query's scores, float32 `[queries, heads]`. SDPA itself does not return it."""
+    dtype = q.dtype
+    q, k, v = (x.to(working_dtype(q)).transpose(0, 1)[None] for x in (q, k, v))
+    if q.is_cpu:
+        parts = []
+        for queries in q.split(CPU_QUERIES * torch.get_num_threads(), 2):
+            check_interrupt()
+            parts.append(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(queries, k, v))
+        out, lse = (torch.cat(each, 2) for each in zip(*parts, strict=True))
+        out += nan_unless_finite(q, k)
+    elif q.is_meta or _grouped_backend(q, k, v, causal=False, avoid_cudnn=True):
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)
+    else:
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*_by_group(q, k, v), None, True)
+        lse = lse[..., : q.shape[2]]  # It is padded.
+    return out.flatten(0, 1).transpose(0, 1).to(dtype), lse.flatten(0, 1).T
+
+
 def working_dtype(x: Tensor) -> torch.dtype:
     return torch.float32 if x.is_cpu and not (x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()) else x.dtype
 
@@ -93,8 +112,14 @@ def _on_gpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) ->
     with sdpa_priority(avoid_cudnn):
         if _grouped_backend(q, k, v, causal, avoid_cudnn):
             return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-        # Float32, or an old GPU. With `enable_gqa` SDPA would copy keys and form every score. Instead each group
-        # is a batch entry whose heads view the same keys, which the memory-efficient backend takes.
-        groups = q[0].unflatten(0, (k.shape[1], -1))
-        k, v = (x[0, :, None].expand(-1, groups.shape[1], -1, -1) for x in (k, v))
-        return F.scaled_dot_product_attention(groups, k, v, is_causal=causal).flatten(0, 1)[None]
+        return F.scaled_dot_product_attention(*_by_group(q, k, v), is_causal=causal).flatten(0, 1)[None]
+
+
+def _by_group(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For float32 or an old GPU, where `enable_gqa` would copy keys and form every score.
+
+    Each group becomes a batch entry whose heads view the same keys, which the memory-efficient backend takes.
+    """
+    groups = q[0].unflatten(0, (k.shape[1], -1))
+    k, v = (x[0, :, None].expand(-1, groups.shape[1], -1, -1) for x in (k, v))
+    return groups, k, v

@@ -31,21 +31,30 @@ MAX_GRAPHS = 64  # Sizes of one, and sizes that happen to be equal, each get a g
 _compile_lock = threading.Lock()
 
 
-class Keys(NamedTuple):
+class KeyBlocks(NamedTuple):
     """Keys that have lost their mean, which softmax does not notice, with their values and a summary of each block."""
 
     keys: Tensor  # [kv_heads, blocks, BLOCK, head_dim], padded
     values: Tensor
     mean_keys: Tensor  # [kv_heads, 1, blocks, head_dim] float32
     mean_values: Tensor
+    variance: Tensor  # [kv_heads, 1, 1, head_dim], of the mean keys
+    is_exact: Tensor  # [blocks] bool
     tokens: int
 
     @classmethod
-    def of(cls, k: Tensor, v: Tensor) -> "Keys":
+    def of(cls, k: Tensor, v: Tensor, exact: Sequence[range]) -> "KeyBlocks":
+        """The `exact` blocks count in neither the mean nor the variance: the prompt's come from other weights."""
         keys, values = (in_blocks(x, working_dtype(x)) for x in (k, v))
         mean_keys, mean_values = (_block_means(x, len(k))[:, None] for x in (keys, values))
-        centre = mean_keys.mean(2, keepdim=True)
-        return cls(keys.sub_(centre), values, mean_keys - centre, mean_values, len(k))
+        is_exact = torch.zeros(keys.shape[1], dtype=torch.bool, device=k.device)
+        for blocks in exact:
+            is_exact[blocks.start : blocks.stop].fill_(True)
+        weights = (~is_exact / (~is_exact).sum().clamp(min=1))[:, None]  # Indexing by a mask would wait for a GPU.
+        centre = (weights * mean_keys).sum(2, keepdim=True)
+        mean_keys -= centre
+        variance = (weights * mean_keys.square()).sum(2, keepdim=True)
+        return cls(keys.sub_(centre), values, mean_keys, mean_values, variance, is_exact, len(k))
 
 
 def sparse_attention_(
@@ -56,7 +65,8 @@ def sparse_attention_(
     dense: Attend = attention,
     tau: float = TAU,
 ) -> Tensor:
-    prompt, group = len(k) - len(q), q.shape[1] // k.shape[1]
+    prompt = len(k) - len(q)
+    group = q.shape[1] // k.shape[1]
     exact_keys = [_blocks(span, prompt) for span in (range(-prompt, 0), *exact)]
     exact_queries = {block for span in exact for block in _blocks(span, 0)}
     sparse_rows = []
@@ -69,26 +79,24 @@ def sparse_attention_(
             sparse_rows.append(rows)
     step = math.ceil(k.shape[1] / HEAD_CHUNKS)
     for queries, *pair in zip(q.split(step * group, 1), k.split(step, 1), v.split(step, 1), strict=True):
-        keys = Keys.of(*pair)
+        keys = KeyBlocks.of(*pair, exact_keys)
         for rows in sparse_rows:
-            queries[rows] = _approximate(queries[rows], keys, prompt + rows.start, exact_keys, tau)
+            queries[rows] = _approximate(queries[rows], keys, prompt + rows.start, tau)
     return q
 
 
-def _approximate(q: Tensor, keys: Keys, position: int, exact_keys: Sequence[range], tau: float) -> Tensor:
+def _approximate(q: Tensor, keys: KeyBlocks, position: int, tau: float) -> Tensor:
     """`position` is that of the first query's own key."""
     queries = in_blocks(q, keys.keys.dtype)
     means = _block_means(queries, len(q)).unflatten(0, (len(keys.keys), -1)) / math.sqrt(q.shape[-1])
     scores = means @ keys.mean_keys.mT  # [kv_heads, group, query blocks, key blocks]
-    variance = (means.square() * keys.mean_keys.square().mean(2, keepdim=True)).sum(-1, keepdim=True)
-    kept = (scores > tau * (variance + EPSILON).sqrt()) | _neighbours(
-        scores.shape[2], scores.shape[3], position, q.device
-    )
-    for blocks in exact_keys:
-        kept[..., blocks.start : blocks.stop].fill_(True)
-    # Not minus infinity, which gives NaN where every block is kept.
-    scores.add_(_block_lengths(keys.tokens, q.device).log()).masked_fill_(kept, torch.finfo(scores.dtype).min)
-    rest, rest_lse = (scores.softmax(-1) @ keys.mean_values).flatten(0, 1), scores.logsumexp(-1).flatten(0, 1)
+    variance = (means.square() * keys.variance).sum(-1, keepdim=True)
+    kept = scores > tau * (variance + EPSILON).sqrt()
+    kept |= keys.is_exact | _neighbours(scores.shape[2], scores.shape[3], position, q.device)
+    scores += _block_lengths(keys.tokens, q.device).log()
+    scores.masked_fill_(kept, torch.finfo(scores.dtype).min)  # Minus infinity gives NaN where every block is kept.
+    rest = (scores.softmax(-1) @ keys.mean_values).flatten(0, 1)
+    rest_lse = scores.logsumexp(-1).flatten(0, 1)
     del scores
     out, lse = attend_to_kept(queries, keys.keys, keys.values, kept.flatten(0, 1), keys.tokens)
     share = (rest_lse[..., None] - lse).sigmoid()  # Of each query's softmax, for the blocks that were not kept.
@@ -143,11 +151,13 @@ def by_gathering(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, tokens: int) -> 
     rows, queries, keys, values = (x.flatten(0, 1) for x in (kept, q, k, v))
     first_key_block = torch.arange(len(k)).repeat_interleave(len(rows) // len(k))[:, None] * k.shape[1]
     lengths = rows.count_nonzero(-1) * BLOCK - rows[:, -1] * (-tokens % BLOCK)
-    out, lse = torch.empty_like(queries), torch.empty(queries.shape[:-1], dtype=torch.float32)
+    out = torch.empty_like(queries)
+    lse = torch.empty(queries.shape[:-1], dtype=torch.float32)
     budget = GATHERED_KEYS * torch.get_num_threads()
     scratch = k.new_empty(2, max(budget // BLOCK, k.shape[1]), *k.shape[2:])
     for length in lengths.unique().tolist():
-        alike, count = (lengths == length).nonzero()[:, 0], math.ceil(length / BLOCK)
+        alike = (lengths == length).nonzero()[:, 0]
+        count = math.ceil(length / BLOCK)
         chosen = rows[alike].nonzero()[:, 1].view(-1, count) + first_key_block[alike]
         size = max(budget // (count * BLOCK), 1)
         for batch, blocks in zip(alike.split(size), chosen.split(size), strict=True):
@@ -196,7 +206,9 @@ def _compiled_flex() -> Callable[..., Any]:
 @functools.cache
 def passes_check(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
     """Whether FlexAttention compiles on this GPU and agrees with the CPU. It warns once if not."""
-    rng, tokens, group = torch.Generator().manual_seed(0), 10 * BLOCK + 37, heads // kv_heads
+    rng = torch.Generator().manual_seed(0)
+    tokens = 10 * BLOCK + 37
+    group = heads // kv_heads
     with torch.device("cpu"):
         sizes = (5 * BLOCK, 2 * group), (tokens, 2), (tokens, 2)
         q, k, v = (in_blocks(torch.randn(*size, head_dim, generator=rng), dtype) for size in sizes)
@@ -204,8 +216,8 @@ def passes_check(device: torch.device, dtype: torch.dtype, heads: int, kv_heads:
         out, lse = by_gathering(q.float(), k.float(), v.float(), kept, tokens)
 
     def compare() -> str | None:
-        got, got_lse = attend_to_kept(q.to(device), k.to(device), v.to(device), kept.to(device), tokens)
-        return difference(got, out.to(dtype)) or difference(got_lse.half(), lse.half())
+        result = attend_to_kept(q.to(device), k.to(device), v.to(device), kept.to(device), tokens)
+        return difference(result, (out.to(dtype), lse))
 
     if fault := fault_of(compare):
         warn(f"Sparse attention failed its check on {device}: {fault}. The slower dense attention runs instead.")
