@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,8 +17,18 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
-from cosmos3 import Cosmos3Pipeline
+from cosmos3 import Cosmos3MixedPrecisionConfig, Cosmos3Pipeline
+from cosmos3.checkpoint.config import open_checkpoint
+from cosmos3.checkpoint.source import locate
+from cosmos3.model.generator import PassPlan
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import Format
+from cosmos3.quant.precision import Precision
+from cosmos3.request.resolve import resolve
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 from cosmos3.tools.bench.timing import time_engine
 
@@ -29,9 +40,11 @@ CASES: dict[str, dict[str, Any]] = {
     "image-35": IMAGE | {"num_inference_steps": 35},
     "clip-10": CLIP | {"num_inference_steps": 10},
     "main-job": CLIP | {"num_inference_steps": 35},
+    "main-job-short": CLIP | {"num_inference_steps": 35},
     "formats": CLIP | {"num_inference_steps": 4},
 }
 A16, NATIVE = ({"cosmos3_mixed_precision": {"first_steps": first, "last_steps": 0}} for first in (1000, 0))
+MAIN_JOB: dict[str, Any] = {"pass_budget": 0.4, "cosmos3_mixed_precision": Cosmos3MixedPrecisionConfig(3, 3)}
 
 
 def checkpoint(fmt: Format) -> Path:
@@ -59,13 +72,51 @@ def main_job(call: dict[str, Any], placement: Placement) -> None:
     runs: dict[str, tuple[str, Format, dict[str, Any]]] = {
         "diffusers, SeaCache": ("diffusers", Format.DENSE, sea_cache),
         "dense, pass_budget": ("cosmos3", Format.DENSE, {"pass_budget": 0.4}),
-        "INT8 3/3, pass_budget": ("cosmos3", Format.INT8, {"pass_budget": 0.4}),
+        "INT8 3/3, pass_budget": ("cosmos3", Format.INT8, MAIN_JOB),
     }
     theirs = None
     for name, (engine, fmt, more) in runs.items():
         timing = time_engine(engine, str(checkpoint(fmt)), None, placement, call | more)
         theirs = theirs or timing
         print(f"{name}: {timing.passes} passes, {timing.total:.1f} s, {theirs.total / timing.total:.2f}x", flush=True)
+
+
+def main_job_short(call: dict[str, Any], placement: Placement) -> None:
+    """The main job with both roundings, extrapolated from the processor time of one step of each kind."""
+    from diffusers import Cosmos3OmniPipeline
+
+    seed = call.pop("seed")
+    options = {"dtype": placement.dtype, "enable_safety_checker": False}
+    peer = Cosmos3OmniPipeline.from_pretrained(checkpoint(Format.DENSE), **options)
+    peer.set_progress_bar_config(disable=True)
+    their_step = processor_seconds(peer, **call | {"num_inference_steps": 1}, output_type="latent")
+    del peer
+
+    model = Model(open_checkpoint(locate(checkpoint(Format.INT8))), placement)
+    fields = parse_source(call | MAIN_JOB | {"seed": seed, "guidance_rounding": "paired"}, "the main job")
+    request, inputs = read_inputs(resolve(fields, "python", model.checkpoint.profile), model.checkpoint)
+    start = time.process_time()
+    state = loop.prepare(model, request, inputs)
+    once = time.process_time() - start
+    once += processor_seconds(lambda: list(model.video.decode(state.streams[0].latents)))
+    computed = [step for step, passes in enumerate(planned_passes(model.checkpoint, request)) if passes]
+    native = sum(state.precision.at(step).native for step in computed)
+    a16_step = processor_seconds(loop.velocities, model, [state], PassPlan(Precision(native=False)))
+
+    theirs = len(computed) * their_step  # Its skipped steps and its decoding are left out, in its favour.
+    print(f"diffusers, SeaCache: {len(computed)} x {their_step:.1f} s = {theirs:.0f} s", flush=True)
+    for rounding in ("paired", "separate"):
+        own = replace(state, memory=replace(state.memory, pairs_branches=rounding == "paired"))
+        native_step = processor_seconds(loop.velocities, model, [own], PassPlan(Precision(native=True)))
+        ours = once + (len(computed) - native) * a16_step + native * native_step
+        terms = f"{once:.1f} s + {len(computed) - native} x {a16_step:.1f} s + {native} x {native_step:.1f} s"
+        print(f"INT8 3/3, pass_budget, {rounding}: {terms} = {ours:.0f} s, {theirs / ours:.2f}x", flush=True)
+
+
+def processor_seconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+    start = time.process_time()
+    function(*args, **kwargs)
+    return time.process_time() - start
 
 
 def step_by_format(call: dict[str, Any], placement: Placement) -> None:
@@ -97,4 +148,5 @@ if __name__ == "__main__":
     for name in args.cases:
         print(name)
         call = call_for(name, args.samples)
-        {"formats": step_by_format, "main-job": main_job}.get(name, beside_diffusers)(call, placement)
+        special = {"formats": step_by_format, "main-job": main_job, "main-job-short": main_job_short}
+        special.get(name, beside_diffusers)(call, placement)
