@@ -19,10 +19,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks import transplant
 from benchmarks.quality import cosmos3, load
 from cosmos3.checkpoint.names import linear_places
-from cosmos3.engine.cache import Chunk, PagedReasoner
-from cosmos3.engine.pool import blocks_for
-from cosmos3.engine.text.language import Language
-from cosmos3.engine.text.pictures import positions_of
+from cosmos3.engine.cache import PagedReasoner, Segment, blocks_for
+from cosmos3.engine.text.language import Language, positions_of
 from cosmos3.quant.nvfp4 import Nvfp4Linear
 from cosmos3.quant.precision import A16, NATIVE, Precision
 from cosmos3.runtime.model import Model
@@ -62,7 +60,7 @@ def last_states(model: Model, windows: list[list[int]], precision: Precision) ->
     for tokens in windows:
         context = reasoner.open(tokens, blocks_for(len(tokens)), precision, None, reuse=False)
         assert context is not None
-        chunks.append(Chunk(context, reasoner.embed(tokens), positions_of(len(tokens), {})))
+        chunks.append(Segment(context, reasoner.embed(tokens), positions_of(len(tokens), {})))
     return torch.stack(list(reasoner.run(chunks, precision, None)))
 
 

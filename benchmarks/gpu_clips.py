@@ -18,17 +18,16 @@ from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransfor
 from torch import Tensor
 
 from benchmarks.random_checkpoint import NANO, WAN_VAE, held_checkpoints
-from cosmos3.api.guardrail import Guardrail
 from cosmos3.api.pipeline import Cosmos3Pipeline
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Weights
+from cosmos3.engine.local import InlineEngine
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines.solver import build_scheduler, settings_of
 from cosmos3.quant.formats import Format
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.sizes import SIZES
-from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
@@ -109,7 +108,7 @@ class Shortcuts:
 class Ours:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, placement: Placement) -> None:
         self.model = Model(checkpoint, placement, weights)
-        self.pipe = Cosmos3Pipeline(self.model, parse_source({}, "gpu_check"), Guardrail())
+        self.pipe = Cosmos3Pipeline(InlineEngine(self.model))
         self.pipe.set_progress_bar_config(disable=True)
 
     def clip(self, call: dict[str, Any]) -> int:

@@ -13,12 +13,11 @@ from PIL import Image
 
 from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
 from cosmos3 import Cosmos3Engine
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import BUILT_IN, locate
-from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Ended, Event, MediaJob, Progress
+from cosmos3.engine.interface import MediaJob
+from cosmos3.engine.loader import Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.quant.formats import Format
 from cosmos3.request.resolve import resolve
@@ -57,35 +56,31 @@ def throughput(name: str, start: Callable[[int], Future[Any]]) -> None:
 def steps_waited(model: os.PathLike[str], trials: int = 12) -> list[int]:
     """For each action request, how many steps a long video finished between its arrival and its answer."""
     checkpoint = open_checkpoint(locate(model))
-    client = Client(start_engine(Loader(checkpoint, Placement.choose(), guardrails=False)))
+    engine = start_engine(Loader(checkpoint, Placement.choose(), guardrails=False))
 
     def job(frames: list[Any] | None, **fields: Any) -> MediaJob:
         given = parse_source(fields | {"prompt": "A ball rolls.", "seed": 0}, "the benchmark")
         request = resolve(given, "http", checkpoint.profile, "image" if frames else None)
         return MediaJob(*read_inputs(request, checkpoint, Inputs(frames=frames)))
 
-    step, waited = 0, []
-
-    def follow(event: Event) -> None:
-        nonlocal step
-        step = event.step if isinstance(event, Progress) else step
-
-    client.submit(job(None, height=256, width=256, num_frames=49, num_inference_steps=1000), follow)
+    video = engine.submit(job(None, height=256, width=256, num_frames=49, num_inference_steps=1000))
     action = job([Image.new("RGB", (64, 64))], mode="policy", domain_name="av")
+
+    def step() -> int:
+        return video.progress.step if video.progress else 0
+
+    waited = []
     for _ in range(trials):
-        resumed_at = step + 2
-        while step < resumed_at:
+        resumed_at = step() + 2
+        while step() < resumed_at:
             time.sleep(0.01)
-        answered: Future[int] = Future()
-
-        def note(event: Event, answered: Future[int] = answered) -> None:
-            if isinstance(event, Ended):
-                answered.set_exception(event.error) if event.error else answered.set_result(step)
-
-        before = step
-        client.submit(action, note)
-        waited.append(answered.result() - before)
-    client.close()
+        step_at_answer: Future[int] = Future()
+        before = step()
+        answer = engine.submit(action)
+        answer.add_done_callback(lambda _, noted=step_at_answer: noted.set_result(step()))  # type: ignore[misc]
+        answer.result()
+        waited.append(step_at_answer.result() - before)
+    engine.close()
     return waited
 
 

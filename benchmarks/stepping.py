@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from cosmos3 import Cosmos3Pipeline
-from cosmos3.api.session import Session
+from cosmos3.api.rollout import Rollout
 from training.scenes import Scene, render
 
 
@@ -34,7 +34,7 @@ def memory() -> str:
     return f"{tensors:,} bytes in tensors, {psutil.Process().memory_info().rss / 1e6:.0f} MB resident"
 
 
-def on_forks(rollout: Session, plans: np.ndarray) -> None:
+def on_forks(rollout: Rollout, plans: np.ndarray) -> None:
     for plan in plans:
         rollout.fork().step(plan)
 

@@ -5,13 +5,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cosmos3.api.engine import Cosmos3Engine
+    from cosmos3.api.engine import Cosmos3Engine, Cosmos3Output
     from cosmos3.api.environment import Cosmos3Env, Cosmos3VectorEnv
-    from cosmos3.api.output import Cosmos3Output
     from cosmos3.api.pipeline import Cosmos3Pipeline
+    from cosmos3.api.replicas import Cosmos3Replicas
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-    from cosmos3.serve.replicas import Cosmos3Replicas
     from cosmos3.tools.review.api import Cosmos3Review
 
 __all__ = [
@@ -33,9 +32,9 @@ _HOMES = {
     "Cosmos3Engine": "cosmos3.api.engine",
     "Cosmos3Env": "cosmos3.api.environment",
     "Cosmos3MixedPrecisionConfig": "cosmos3.quant.policy",
-    "Cosmos3Output": "cosmos3.api.output",
+    "Cosmos3Output": "cosmos3.api.engine",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",
-    "Cosmos3Replicas": "cosmos3.serve.replicas",
+    "Cosmos3Replicas": "cosmos3.api.replicas",
     "Cosmos3Review": "cosmos3.tools.review.api",
     "Cosmos3VectorEnv": "cosmos3.api.environment",
     "Cosmos3Warning": "cosmos3.errors",

@@ -6,6 +6,7 @@ import shutil
 import socket
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,19 +18,18 @@ from helpers import SMALL
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from cosmos3.api.engine import GuardedDelivery, start_engine
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
-from cosmos3.engine.admission import MemoryBudget
 from cosmos3.engine.cache import PagedReasoner
-from cosmos3.engine.interface import Ended, MediaJob, TextJob
-from cosmos3.engine.local import Capacity
-from cosmos3.engine.media import MediaTask
-from cosmos3.engine.scheduler import Scheduler
+from cosmos3.engine.guardrail import Guardrail
+from cosmos3.engine.interface import JobFuture, MediaJob, TextJob, outcome_of
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import start_engine
+from cosmos3.engine.scheduler import MemoryBudget, Scheduler
+from cosmos3.engine.tasks import MediaTask, Resources
 from cosmos3.engine.text.language import Language
 from cosmos3.engine.text.task import TextTask
+from cosmos3.errors import collect_warnings
 from cosmos3.media.write import Clip, encode
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.request.resolve import resolve
@@ -80,18 +80,14 @@ class Rig:
     """The engine without its threads, so that a test takes each step itself."""
 
     def __init__(self, model, cache_tokens=2048):
-        self.model, self.events, self.tasks = model, [], {}
+        self.model, self.events, self.tasks, self.ended = model, defaultdict(list), {}, {}
         self.cache, self.budget = PagedReasoner(model.reasoner, cache_tokens), MemoryBudget(model, Language(model))
-        self.scheduler = Scheduler(Capacity.batch_tokens, Inline(), self.events.append, lambda: None)
+        self.scheduler = Scheduler(Capacity.batch_tokens, Inline(), lambda: None)
         self.step_seconds, self.scheduler.clock = {}, self.now
 
     def now(self):
         """Only steps take time: a second each, or what `step_seconds` says of their task."""
         return sum(task.steps * self.step_seconds.get(id, 1) for id, task in self.tasks.items())
-
-    @property
-    def ended(self):
-        return {event.id: event for event in self.events if isinstance(event, Ended)}
 
     def media(self, prompt="a cat", *, image=None, n=1, timeout=None, output="latents", **fields):
         fields = {"prompt": prompt, "seed": 0} | ({} if "domain_name" in fields else SMALL) | fields
@@ -104,11 +100,20 @@ class Rig:
         return self.add(replace(TextJob(prompt, sampling, n), **options or {}))
 
     def add(self, job):
-        id, shared = str(len(self.tasks)), (self.cache, self.budget)
+        def note_ending(future):
+            error = future.exception()
+            with collect_warnings([]):
+                outputs = [] if error else future.result()
+            self.ended[id] = SimpleNamespace(status=outcome_of(error), error=error, outputs=outputs)
+
+        id = str(len(self.tasks))
+        future = JobFuture(self.events[id].append)
+        future.add_done_callback(note_ending)
         if isinstance(job, MediaJob):
-            task = MediaTask(id, job, *shared, GuardedDelivery(self.model, Guardrail()), self.events.append)
+            task = MediaTask(job, future, Resources(self.model, Guardrail(), self.budget, self.cache.read))
         else:
-            task = TextTask(id, job, *shared, self.events.append)
+            task = TextTask(job, future, self.budget.language, self.cache, self.budget)
+        assert task.claim.own > 0
         self.tasks[id] = task
         self.scheduler.add(task)
         return id

@@ -39,12 +39,11 @@ from engine_rig import adapter, eventually, mp4, picture, png, with_vision
 from fastapi.testclient import TestClient
 from helpers import policy
 
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.request.deploy import RENAMED
 from cosmos3.request.reasoning import TEXT_FIELDS
 from cosmos3.request.sampling import Sampling

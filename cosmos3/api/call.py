@@ -15,7 +15,7 @@ from cosmos3.media.pixels import Frame, as_frames
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.pipelines.solver import settings_of
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, Cosmos3MixedPrecisionConfig
-from cosmos3.quant.tuned import Policy
+from cosmos3.quant.tuned import Policy, read_policy
 from cosmos3.request.hints import HINTS
 from cosmos3.request.resolve import resolve
 from cosmos3.request.schema import Request
@@ -24,6 +24,17 @@ from cosmos3.request.sources import PROMPT_FIELDS, ConfigSource, parse_source, s
 SOURCE = "the call"
 INTERVAL_MARGIN = 0.001
 DIFFUSERS_REASONERS = {"high_precision": "a16", "base_precision": "native"}
+
+
+def policy_source(additional_config: Any, source: str) -> ConfigSource:
+    if isinstance(additional_config, Mapping):
+        read_policy(additional_config)  # In Python a bad policy raises what `Cosmos3MixedPrecisionConfig` raises.
+    return parse_source({"additional_config": additional_config}, source)
+
+
+def parse_call(fields: dict[str, Any]) -> ConfigSource:
+    policy_source(fields.get("additional_config"), SOURCE)
+    return parse_source(fields, SOURCE)
 
 
 def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | None, list[Frame] | None]:
@@ -45,7 +56,7 @@ def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | No
     return kind, frames
 
 
-class Media(NamedTuple):
+class PromptMedia(NamedTuple):
     """What one prompt starts from."""
 
     path: ConfigSource
@@ -53,14 +64,15 @@ class Media(NamedTuple):
     frames: list[Frame] | None
 
 
-def media_per_prompt(fields: dict[str, Any], image: Any, video: Any, prompt: Any) -> list[Media]:
+def media_per_prompt(fields: dict[str, Any], image: Any, video: Any, prompt: Any) -> list[PromptMedia]:
     """Several images, or several videos, go with the prompts in turn. One serves them all."""
     count = len(prompt) if isinstance(prompt, list | tuple) else 1
     images, videos = _entries(image, count, "image"), _entries(video, count, "video")
     taken = []
     for pair in product(images, videos):
-        kind, frames = take_media(own := dict(fields), *pair)
-        taken.append(Media(parse_source({"vision_path": own.get("vision_path")}, SOURCE), kind, frames))
+        own = dict(fields)
+        kind, frames = take_media(own, *pair)
+        taken.append(PromptMedia(parse_source({"vision_path": own.get("vision_path")}, SOURCE), kind, frames))
     return taken * (count // len(taken))
 
 
@@ -69,7 +81,8 @@ def _entries(media: Any, count: int, kind: str) -> list[Any]:
     if not (isinstance(media, list | tuple) or getattr(media, "ndim", 0) > 3) or not len(media):
         return [media]
     is_clip = isinstance(media[0], list | tuple) or getattr(media[0], "ndim", 0) > 3
-    if isinstance(media[0], str | os.PathLike) or (count > 1 and len(media) > 1 and (kind == "image" or is_clip)):
+    is_several = count > 1 and len(media) > 1 and (kind == "image" or is_clip)
+    if is_several or isinstance(media[0], str | os.PathLike):
         return per_prompt(list(media), count, kind)
     return [media]
 
@@ -154,7 +167,7 @@ def samples(
     negative_prompt: Any,
     generator: Any,
     given: ConfigSource,
-    media: list[Media],
+    media: list[PromptMedia],
     inputs: Inputs,
 ) -> list[tuple[Request, Inputs]]:
     """Resolve and check every prompt's request before the first one runs."""
@@ -173,17 +186,16 @@ def samples(
     given = replace(given, fields={name: value for name, value in given.fields.items() if name != "seed"})
     checked = []
     for index, (text, negative, rng, start) in enumerate(zip(prompts, negatives, generators, media, strict=True)):
-        seed = first_seed + index if rng is None else None if rng in generators[:index] else seed_of(rng)
+        seed = first_seed + index
+        if rng is not None:
+            seed = None if rng in generators[:index] else seed_of(rng)  # Only its first use follows from a seed.
         if inputs.start:  # No seed gives the caller's own latents, so the record names none.
-            seed, rng = None, rng or torch.Generator().manual_seed(first_seed + index)
+            rng = rng or torch.Generator().manual_seed(first_seed + index)
+            seed = None
         own = parse_source({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
         request = resolve(stack([given, start.path, own], SOURCE), "python", checkpoint.profile, start.kind)
         checked.append(read_inputs(request, checkpoint, replace(inputs, frames=start.frames, generator=rng)))
     return checked
-
-
-def rollout_source(prompt: str | None, seed: int | None, fields: Mapping[str, Any]) -> ConfigSource:
-    return parse_source({**fields, "prompt": prompt, "seed": random_seed() if seed is None else seed}, SOURCE)
 
 
 def random_seed() -> int:

@@ -1,139 +1,108 @@
-"""The Python entry point to the engine, and what the engine needs from this layer: guardrails, records and files."""
+"""The calls that a pipeline, an engine and replicas share, and what they return."""
 
-import io
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from cosmos3.api import call
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.api.loader import Loader
-from cosmos3.api.output import clip_of
-from cosmos3.api.run import conclude, conclude_steps, screen_move
-from cosmos3.api.session import Session
-from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.weights import Weights
-from cosmos3.engine.cache import bytes_per_token
-from cosmos3.engine.client import Client
-from cosmos3.engine.interface import (
-    Completion,
-    Conversation,
-    Engine,
-    Media,
-    MediaJob,
-    Picture,
-    StepJob,
-    Stepped,
-    TextJob,
-)
-from cosmos3.engine.local import Capacity, LocalEngine
-from cosmos3.engine.pool import BLOCK_TOKENS
-from cosmos3.errors import GenerationError, InputError, suggest
+from cosmos3.api.call import SOURCE
+from cosmos3.api.rollout import Rollout
+from cosmos3.engine.interface import Conversation, Engine, JobFuture, MediaJob, Output, Picture, TextJob
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import start_engine
+from cosmos3.engine.tasks import clip_of
+from cosmos3.errors import InputError, suggest
+from cosmos3.media.atomic import atomic, check_writable, write_text
 from cosmos3.media.pixels import to_bytes
-from cosmos3.media.write import SUFFIXES, Clip, check_format, encode
-from cosmos3.pipelines import loop
+from cosmos3.media.write import SUFFIXES, check_format, encode
+from cosmos3.parallel.workers import lead_or_follow
 from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.pipelines.stepping import Continuation, Move
-from cosmos3.request.resolve import resolve
+from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+from cosmos3.request.resolve import resolve, resolve_defaults
 from cosmos3.request.sampling import parse_sampling
-from cosmos3.request.sources import ConfigSource, parse_source
-from cosmos3.runtime.model import Model
+from cosmos3.request.sources import ConfigSource, stack
 from cosmos3.runtime.placement import Placement
 
-CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, or this share of the memory if less.
-ARRAYS = ("frames", "latents")
+if TYPE_CHECKING:  # It imports diffusers, which is slow.
+    from cosmos3.pipelines.stochastic import Trajectory
 
-
-def start_engine(
-    loader: Loader,
-    seed: int | None = None,
-    weights: Weights | None = None,
-    delivery: "type[GuardedDelivery] | None" = None,
-) -> LocalEngine:
-    """The cache's memory is set aside first, and requests are planned within the rest."""
-    checkpoint, placement, capacity, guardrail = loader.checkpoint, loader.placement, loader.capacity, loader.guardrail
-    placement.require_present()
-    budget, per_token = placement.budget() or 0, bytes_per_token(checkpoint.model, placement.dtype)
-    if (tokens := capacity.cache_tokens) is None:
-        tokens = min(CACHE_TOKENS, int(CACHE_SHARE * budget / per_token))
-    if not BLOCK_TOKENS <= tokens < budget / per_token:
-        raise InputError(f"cache_tokens is {tokens}, but must be from {BLOCK_TOKENS} to {budget // per_token} here.")
-    if not capacity.exclusive_media:  # Else it gives way to each clip.
-        placement = replace(placement, max_memory=budget - tokens * per_token)
-    model, capacity = Model(checkpoint, placement, weights), replace(capacity, cache_tokens=tokens)
-    return LocalEngine(model, (delivery or GuardedDelivery)(model, guardrail), capacity, seed)
+OUTPUTS = ("frames", "latents", *SUFFIXES)
 
 
 @dataclass
-class GuardedDelivery:
-    model: Model
-    guardrail: Guardrail
+class Cosmos3Output:
+    """One result. Calling a pipeline gives `video`, `sound` and `action` as diffusers does; `generate` gives arrays."""
 
-    def screen(self, job: MediaJob) -> None:
-        if job.output not in (*ARRAYS, *SUFFIXES):
-            raise InputError(f"output is {job.output!r}. {suggest(job.output, (*ARRAYS, *SUFFIXES))}")
-        if job.output in SUFFIXES:
-            check_format(Path(f"output{job.output}"), job.request.num_frames, job.request.enable_sound)
-        if job.guardrails:
-            self.guardrail.check_prompt(job.request)
-
-    def deliver(self, job: MediaJob, state: loop.State, is_unwanted: Callable[[], bool]) -> Media:
-        result, record = conclude(self.model, state, self.guardrail if job.guardrails else Guardrail())
-        action = None if result.action is None else result.action.numpy()
-
-        def chunks() -> Iterator[np.ndarray]:
-            for frames in result.frames:
-                if is_unwanted():
-                    raise GenerationError("The decoding was stopped.")
-                yield to_bytes(frames)
-
-        if job.output in ARRAYS:
-            content = result.latents.cpu().numpy() if job.output == "latents" else np.concatenate(list(chunks()))
-            sound = None if result.sound is None else result.sound.float().cpu().numpy()
-            return Media(content, sound, action, record, result.trajectory)
-        file = self.encode(clip_of(chunks(), result.sound, record), job.output)
-        return Media(file, None, action, record, result.trajectory)
-
-    def screen_move(self, move: Move) -> None:
-        screen_move(move, self.guardrail)
-
-    def deliver_steps(self, continuations: Sequence[Continuation]) -> list[Stepped]:
-        return conclude_steps(self.model, continuations, self.guardrail)
-
-    def encode(self, clip: Clip, suffix: str) -> Any:
-        encode(clip, file := io.BytesIO(), suffix)
-        return file.getvalue()
-
-
-class EngineSession(Session):
-    """Its steps block, and wait for room in the queue. Those of sessions on other threads share their passes."""
-
-    def __init__(
-        self, client: Client, checkpoint: Checkpoint, given: ConfigSource, image: Any, timeout: float | None = None
-    ) -> None:
-        super().__init__(checkpoint, given, image)
-        self._client, self._timeout = client, timeout
-        if image is not None or checkpoint.profile.causal:
-            self._current()
+    video: Any
+    sound: Any
+    action: Any
+    record: dict[str, Any] = field(repr=False)
+    trajectory: "Trajectory | None" = field(default=None, repr=False)  # With `rollout=True`.
+    suffix: str | None = None  # If `video` is a file's bytes.
 
     @classmethod
-    def _run(cls, sessions: Sequence[Self], moves: Sequence[Move]) -> list[Sequence[Stepped]]:
-        jobs = [StepJob(move, session._timeout) for session, move in zip(sessions, moves, strict=True)]
-        return sessions[0]._client.run(jobs, lambda: [session._require_open() for session in sessions])
+    def of(cls, output: Output, suffix: str | None = None) -> Self:
+        return cls(output.content, output.sound, output.action, output.record, output.trajectory, suffix)
+
+    @property
+    def content(self) -> Any:
+        return self.video
+
+    @property
+    def precision_trace(self) -> list[str]:
+        return self.record["precision_trace"]
+
+    def __getitem__(self, key: str | int) -> Any:
+        """As diffusers' outputs allow: by name, or by position among the parts that are present."""
+        parts = {"video": self.video, "sound": self.sound, "action": self.action}
+        present = {name: part for name, part in parts.items() if part is not None}
+        return present[key] if isinstance(key, str) else tuple(present.values())[key]
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write an MP4, GIF, PNG or JPEG, by the name's ending; `.json` writes the run record."""
+        path = Path(path)
+        check_writable(path, overwrite, "overwrite=True")
+        if path.suffix.lower() == ".json":
+            write_text(path, json.dumps(self.record, indent=2, ensure_ascii=False) + "\n")
+            return path
+        if getattr(self.video, "ndim", 0) == 5:
+            raise InputError(f"{path}: latents cannot be saved as pictures. Call with another output_type.")
+        if self.suffix is None:
+            check_format(path, len(self.video), self.sound is not None)
+        elif path.suffix.lower() != self.suffix:
+            raise InputError(f"{path}: this output is a {self.suffix} file already. Give a name with that ending.")
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            if self.suffix is None:
+                sound = self.sound.float().cpu().numpy() if isinstance(self.sound, Tensor) else self.sound
+                encode(clip_of(self._chunks(), sound, self.record), file, path.suffix)
+            else:
+                file.write(self.video)
+        return path
+
+    def _chunks(self) -> Iterator[np.ndarray]:
+        for frame in self.video:
+            if isinstance(frame, Tensor):
+                yield to_bytes(frame[None])
+            elif isinstance(frame, np.ndarray) and frame.dtype != np.uint8:
+                yield to_bytes(torch.tensor(frame).permute(2, 0, 1)[None])
+            else:
+                yield np.asarray(frame)[None]
 
 
-class Cosmos3Engine:
-    """Runs many requests at once on one model. Calls return futures at once; cancelling one stops its work."""
+class Frontend:
+    """Python's side of an engine: it turns keywords into jobs. `defaults` apply to every call."""
 
-    def __init__(self, engine: Engine, checkpoint: Checkpoint) -> None:
-        self._client, self._checkpoint = Client(engine), checkpoint
+    def __init__(self, engine: Engine, loader: Loader | None = None, defaults: ConfigSource | None = None) -> None:
+        self.engine, self.loader = engine, loader
+        self.defaults = defaults or ConfigSource("from_pretrained")
 
     @classmethod
     def from_pretrained(
@@ -143,15 +112,39 @@ class Cosmos3Engine:
         revision: str | None = None,
         device: str | int | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        max_memory: str | int | None = None,
+        additional_config: Mapping[str, Any] | Cosmos3MixedPrecisionConfig | None = None,
         enable_safety_checker: bool | None = None,
+        safety_checker: Any = None,
+        max_memory: str | int | None = None,
+        compile: bool = False,
+        parallel: str | Mapping[str, int] | None = None,
         max_queue: int = Capacity.max_queue,
         cache_tokens: int | None = None,
+        torch_dtype: torch.dtype | None = None,
+        device_map: str | None = None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
+        cache_dir: str | os.PathLike[str] | None = None,
+        **hosting: Any,
     ) -> Self:
-        placement = Placement.choose(device, dtype, max_memory)
+        """Load a folder, a Hub repository, "tiny-world" or "tiny-sim". With no name, load tiny-world in FP8.
+
+        With `parallel`, under `torchrun`, this returns only on rank 0. The others work for it, and exit when it does.
+        `hosting` is for replicas: see docs/cluster.md.
+        """
+        if device_map not in (None, "auto", "cpu") and not str(device_map).startswith("cuda"):
+            raise InputError(f"device_map is {device_map!r}. Name one device, and pass max_memory= to fit it.")
+        device = device_map if device is None else device
+        placement = Placement.choose(device, dtype or torch_dtype, max_memory, compile, parallel)
+        start = cls._host(placement, **hosting)
+        defaults = call.policy_source(additional_config, "from_pretrained")
         capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
-        loader = Loader.open(path_or_hub_name, revision, placement, enable_safety_checker, capacity)
-        return cls(start_engine(loader), loader.checkpoint)
+        hub = {"token": token, "local_files_only": local_files_only, "cache_dir": cache_dir}
+        loader = Loader.open(
+            path_or_hub_name, revision, placement, enable_safety_checker, capacity, safety_checker, **hub
+        )
+        resolve_defaults(defaults, "python", loader.checkpoint.profile)  # Refuses a policy that does not suit it.
+        return cls(start(loader), loader, defaults)
 
     def generate(
         self,
@@ -163,27 +156,31 @@ class Cosmos3Engine:
         output: str = "frames",
         timeout: float | None = None,
         **fields: Any,
-    ) -> Future[Sequence[Media]]:
-        """Takes the fields of docs/requests.md, with the pipeline's defaults. `output` may be a file's suffix."""
+    ) -> JobFuture:
+        """A future of `n` of `Cosmos3Output`. It takes any request field; `output` may be a file's suffix."""
+        if output not in OUTPUTS:
+            raise InputError(f"output is {output!r}. {suggest(output, OUTPUTS)}")
         kind, frames = call.take_media(fields, image, video)
-        given = parse_source(fields | {"prompt": prompt}, call.SOURCE)
+        given = self._over_defaults(call.parse_call(fields | {"prompt": prompt}))
         if "num_outputs" in given.fields:
             raise given.error("num_outputs", "belongs to sample files. Use n.")
-        request = resolve(given, "python", self._checkpoint.profile, kind)
-        request, inputs = read_inputs(request, self._checkpoint, Inputs(frames=frames))
-        return self._client.start(MediaJob(request, inputs, n, output, timeout=timeout))
+        request = resolve(given, "python", self.engine.checkpoint.profile, kind)
+        request, inputs = read_inputs(request, self.engine.checkpoint, Inputs(frames=frames))
+        future = self.engine.submit(MediaJob(request, inputs, n, output, timeout=timeout))
+        future.wrap = lambda made: Cosmos3Output.of(made, output if output in SUFFIXES else None)
+        return future
 
     def chat(
         self, messages: str | Sequence[Mapping[str, Any]], *, n: int = 1, timeout: float | None = None, **sampling: Any
-    ) -> Future[Sequence[Completion]]:
-        """A message's `content` is a text, or a list of texts and PIL images."""
+    ) -> JobFuture:
+        """A future of `n` completions. A message's `content` is a text, or a list of texts and PIL images."""
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         turns: list[dict[str, Any]] = [dict(turn) for turn in given]
         for turn in turns:
-            if isinstance(parts := turn.get("content"), list):
+            parts = turn.get("content")
+            if isinstance(parts, list):
                 turn["content"] = [Picture([part]) if isinstance(part, Image.Image) else part for part in parts]
-        job = TextJob(Conversation(turns), parse_sampling(sampling, call.SOURCE), n, timeout=timeout)
-        return self._client.start(job)
+        return self._write(Conversation(turns), sampling, n, timeout)
 
     def rollout(
         self,
@@ -193,20 +190,42 @@ class Cosmos3Engine:
         seed: int | None = None,
         timeout: float | None = None,
         **fields: Any,
-    ) -> Session:
-        """Step a world, as with the pipeline's `rollout`. `timeout` bounds each step, waiting included."""
-        given = call.rollout_source(prompt, seed, fields)
-        return EngineSession(self._client, self._checkpoint, given, image, timeout)
+    ) -> Rollout:
+        """Run one prompt chunk after chunk. It takes any field; `timeout` bounds each step, waiting included."""
+        seed = call.random_seed() if seed is None else seed
+        given = call.parse_call({**fields, "prompt": prompt, "seed": seed})
+        return Rollout(self.engine, self._over_defaults(given), image, timeout)
 
     def stats(self) -> dict[str, int]:
-        return self._client.engine.stats()
+        return self.engine.stats()
 
     def close(self) -> None:
         """Cancel what still runs, and stop."""
-        self._client.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @classmethod
+    def _host(cls, placement: Placement, **hosting: Any) -> Callable[[Loader], Engine]:
+        """Check where the model is to run before anything is fetched, and return what starts it there."""
+        for name in hosting:
+            raise TypeError(f"{cls.__name__}.from_pretrained() got an unexpected keyword argument {name!r}")
+        placement.require_present()
+        lead_or_follow(placement.layout, placement.device)
+        return start_engine
+
+    def _over_defaults(self, given: ConfigSource) -> ConfigSource:
+        return stack([self.defaults, given], SOURCE)
+
+    def _write(self, prompt: Any, sampling: dict[str, Any], n: int, timeout: float | None) -> JobFuture:
+        policy = self.defaults.fields.get("policy")
+        job = TextJob(prompt, parse_sampling(sampling, SOURCE), n, policy and policy.reasoner, timeout=timeout)
+        return self.engine.submit(job)
+
+
+class Cosmos3Engine(Frontend):
+    """Runs many requests at once on one model. Calls return futures at once; cancelling one stops its work."""

@@ -10,9 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from cosmos3.api.call import SOURCE
-from cosmos3.api.engine import Cosmos3Engine
-from cosmos3.api.pipeline import Cosmos3Pipeline
-from cosmos3.api.session import step_together
+from cosmos3.api.engine import Frontend
+from cosmos3.api.rollout import step_together
 from cosmos3.errors import InputError, suggest
 
 Info = dict[str, Any]
@@ -26,7 +25,7 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
 
     def __init__(
         self,
-        pipe: Cosmos3Pipeline | Cosmos3Engine,
+        pipe: Frontend,
         prompt: str,
         *,
         image: Any = None,
@@ -71,7 +70,8 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
             prompt=options.get("prompt", self._prompt),
             seed=int(self.np_random.integers(2**31)) if seed is None else seed,
         )
-        if frame.shape != (shape := self.observation_space.shape):
+        shape = self.observation_space.shape
+        if frame.shape != shape:
             raise InputError(f"{SOURCE}: image gives frames of {frame.shape}, but observations are {shape}. Resize it.")
         self.rollout, self._steps = rollout, 0
         return frame, {}
@@ -100,15 +100,16 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
     def _judge(self, action: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
         assert self._steps is not None
         self._steps += 1
-        observation, is_truncated = frames[-1].copy(), self._steps == self._max_steps
-        reward, is_over = float(self._reward(observation, action)), bool(self._terminated(observation))
-        return observation, reward, is_over, is_truncated, {"frames": frames}
+        observation = frames[-1].copy()
+        reward = float(self._reward(observation, action))
+        is_over = bool(self._terminated(observation))
+        return observation, reward, is_over, self._steps == self._max_steps, {"frames": frames}
 
 
 class Cosmos3VectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     """`num_envs` of `Cosmos3Env`, whose steps share passes. One that has ended is reset by the next step."""
 
-    def __init__(self, pipe: Cosmos3Pipeline | Cosmos3Engine, prompt: str, *, num_envs: int, **settings: Any) -> None:
+    def __init__(self, pipe: Frontend, prompt: str, *, num_envs: int, **settings: Any) -> None:
         if not (isinstance(num_envs, int) and num_envs > 0):
             raise InputError(f"{SOURCE}: num_envs is {num_envs!r}. Give a whole number from 1 up.")
         self.envs = [Cosmos3Env(pipe, prompt, **settings) for _ in range(num_envs)]
@@ -137,7 +138,8 @@ class Cosmos3VectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             raise InputError(f"{SOURCE}: actions have shape {shape}, but must have {self.action_space.shape}.")
         going = {index: env for index, env in enumerate(self.envs) if not self._has_ended[index]}
         rows = [env._rows(actions[index]) for index, env in going.items()]
-        frames = dict(zip(going, step_together([env.rollout for env in going.values()], rows), strict=True))
+        rollouts = [env.rollout for env in going.values()]
+        frames = dict(zip(going, step_together(rollouts, rows), strict=True))
         results, infos = [], Info()
         for index, env in enumerate(self.envs):
             if index in going:

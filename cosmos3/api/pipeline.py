@@ -1,107 +1,71 @@
-"""The Python entry point."""
+"""The pipeline: diffusers' call and surface, over an engine that runs on the caller's thread."""
 
-import functools
-import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from cosmos3.api import call
-from cosmos3.api.compat import DiffusersSurface
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.api.loader import Loader
-from cosmos3.api.output import OUTPUT_TYPES, Cosmos3Output, Cosmos3Outputs, as_output_type
-from cosmos3.api.rollout import Rollout
-from cosmos3.api.run import run
-from cosmos3.errors import InputError, suggest
-from cosmos3.parallel.workers import lead_or_follow
+from cosmos3.api.engine import Cosmos3Output, Frontend
+from cosmos3.engine.interface import Engine, MediaJob
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import InlineEngine
+from cosmos3.errors import InputError, suggest, warn
 from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.loop import State
 from cosmos3.pipelines.solver import build_scheduler
-from cosmos3.quant.tuned import read_policy
-from cosmos3.request.resolve import resolve_defaults
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.runtime.codecs import SoundCodec
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
+OUTPUT_TYPES = {"pil": "pil", "np": "np", "pt": "pt", "latent": "latents"}  # diffusers' names, and the engine's.
+_MEMORY = "pass max_memory= to from_pretrained: the memory plan then offloads and tiles as needed"
+DONE_ANOTHER_WAY = {
+    "enable_model_cpu_offload": _MEMORY,
+    "enable_sequential_cpu_offload": _MEMORY,
+    "enable_group_offload": _MEMORY,
+    "enable_vae_tiling": _MEMORY,
+    "enable_attention_slicing": _MEMORY,
+    "vae": _MEMORY,
+    "enable_cache": "pass sea_cache= to the call",
+    "transformer": "pass sea_cache= to the call for caching, and compile=True or max_memory= to from_pretrained",
+}
 
-class Cosmos3Pipeline(DiffusersSurface):
+
+class Cosmos3Outputs(list[Cosmos3Output]):
+    """One output for each of a list of prompts. A list of one also reads as its output, as in diffusers."""
+
+    def __getattr__(self, name: str) -> Any:
+        if len(self) == 1 and not name.startswith("__"):
+            return getattr(self[0], name)
+        raise AttributeError(f"A list of prompts gives a list of outputs. Use outputs[i].{name}.")
+
+
+class _Callback(threading.local):
+    """What a step callback reads and sets on the pipeline. Each thread sees its own call."""
+
+    state: State | None = None
+    interrupt = False
+
+
+class Cosmos3Pipeline(Frontend):
     """Generates video, images, sound and actions. Make one with `from_pretrained`; threads may share it."""
 
-    def __init__(self, model: Model, standing: ConfigSource, guardrail: Guardrail) -> None:
-        super().__init__()
-        self._model, self._standing, self._guardrail = model, standing, guardrail
-        self.scheduler = build_scheduler(model.checkpoint.scheduler)
+    engine: InlineEngine
+
+    def __init__(
+        self, engine: InlineEngine, loader: Loader | None = None, defaults: ConfigSource | None = None
+    ) -> None:
+        super().__init__(engine, loader, defaults)
+        self.scheduler = build_scheduler(engine.checkpoint.scheduler)
         self._own_scheduler = call.scheduler_config(self.scheduler)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        path_or_hub_name: str | os.PathLike[str] | None = None,
-        *,
-        revision: str | None = None,
-        device: str | int | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
-        additional_config: Mapping[str, Any] | None = None,
-        enable_safety_checker: bool | None = None,
-        max_memory: str | int | None = None,
-        compile: bool = False,
-        parallel: str | Mapping[str, int] | None = None,
-        safety_checker: Any = None,
-        torch_dtype: torch.dtype | None = None,
-        device_map: str | None = None,
-        token: str | bool | None = None,
-        local_files_only: bool = False,
-        cache_dir: str | os.PathLike[str] | None = None,
-    ) -> Self:
-        """Load a folder, a Hub repository, "tiny-world" or "tiny-sim". With no name, load tiny-world in FP8.
-
-        With `parallel`, under `torchrun`, this returns only on rank 0. The others work for it, and exit when it does.
-        """
-        if device_map not in (None, "auto", "cpu") and not str(device_map).startswith("cuda"):
-            raise InputError(f"device_map is {device_map!r}. Name one device, and pass max_memory= to fit it.")
-        placement = Placement.choose(
-            device_map if device is None else device, dtype or torch_dtype, max_memory, compile, parallel
-        )
-        placement.require_present()
-        lead_or_follow(placement.layout, placement.device)
-        standing = _policy_source(additional_config, "from_pretrained")
-        hub = {"token": token, "local_files_only": local_files_only, "cache_dir": cache_dir}
-        loader = Loader.open(path_or_hub_name, revision, placement, enable_safety_checker, None, safety_checker, **hub)
-        resolve_defaults(standing, "python", loader.checkpoint.profile)  # Refuses a policy that does not suit it.
-        guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
-        return cls(Model(loader.checkpoint, placement), standing, guardrail)
-
-    @property
-    def device(self) -> torch.device:
-        return self._model.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._model.placement.dtype
-
-    @property
-    def sound_tokenizer(self) -> SoundCodec | None:
-        """Its `config` holds the `sampling_rate`."""
-        return self._model.sound
-
-    def to(
-        self, device: str | int | torch.device | torch.dtype | None = None, dtype: torch.dtype | None = None
-    ) -> Self:
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        old = self._model.placement
-        new = Placement.choose(
-            old.device if device is None else device, dtype or old.dtype, old.max_memory, old.compile, old.layout
-        )
-        new.require_present()
-        if new != old:
-            self._model = Model(self._model.checkpoint, new)
-            self._guardrail.device = new.device
-        return self
+        self._callback = _Callback()
+        self._progress: dict[str, Any] = {}
 
     def __call__(
         self,
@@ -170,54 +134,152 @@ class Cosmos3Pipeline(DiffusersSurface):
             image, video = action.image, action.video
         hints, controls = call.take_controls(control_videos)
         media = call.media_per_prompt(fields, image, video, prompt)
+        checkpoint = self.engine.checkpoint
         amended = call.policy_from_keywords(
-            self._standing.fields.get("policy", self._model.checkpoint.profile.policy),
+            self.defaults.fields.get("policy", checkpoint.profile.policy),
             mixed_precision_format,
             mixed_precision_first_steps,
             mixed_precision_last_steps,
             mixed_precision_reasoner_policy,
         )
-        _policy_source(additional_config, call.SOURCE)
-        given = parse_source(fields | amended | {"additional_config": additional_config}, call.SOURCE)
+        given = call.parse_call(fields | amended | {"additional_config": additional_config})
         inputs = replace(inputs, control_videos=controls)
-        given = self._under_standing(call.with_controls(given, hints))
-        samples = call.samples(self._model.checkpoint, prompt, negative_prompt, generator, given, media, inputs)
+        given = self._over_defaults(call.with_controls(given, hints))
+        samples = call.samples(checkpoint, prompt, negative_prompt, generator, given, media, inputs)
         if samples[0][0].rollout and (callback_on_step_end or not return_dict):
             raise InputError(
                 f"{call.SOURCE}: rollout cannot go with callback_on_step_end, which may change the latents, or with "
                 "return_dict=False, which has no place for the trajectory. Remove one."
             )
 
-        guardrail = self._guardrail if enable_safety_check else Guardrail()
-        after_step = functools.partial(self._call_back, callback_on_step_end, names) if callback_on_step_end else None
         outputs: list[Any] = []
         for request, inputs in samples:
-            result, record = run(self._model, request, inputs, guardrail, self._progress, after_step)
-            pictures = result.latents if output_type == "latent" else as_output_type(result.frames, output_type)
-            actions = None if result.action is None else [result.action]
-            output = Cosmos3Output(
-                pictures, result.sound, actions, record["precision_trace"], record, result.trajectory
-            )
-            outputs.append(output if return_dict else (pictures, result.sound, actions)[: 3 if action else 2])
+            job = MediaJob(request, inputs, output=OUTPUT_TYPES[output_type], guardrails=enable_safety_check)
+            output = self._run(job, callback_on_step_end, names)
+            as_tuple = (output.video, output.sound, output.action) if action else (output.video, output.sound)
+            outputs.append(output if return_dict else as_tuple)
         return Cosmos3Outputs(outputs) if isinstance(prompt, list | tuple) else outputs[0]
 
-    def rollout(
-        self, prompt: str | None = None, *, image: Any = None, seed: int | None = None, **fields: Any
-    ) -> Rollout:
-        """Run one prompt chunk after chunk: a simulator, a robot's closed loop, or a long clip. It takes any field."""
-        _policy_source(fields.get("additional_config"), call.SOURCE)
-        given = self._under_standing(call.rollout_source(prompt, seed, fields))
-        return Rollout(self._model, self._guardrail, given, image)
+    def to(
+        self, device: str | int | torch.device | torch.dtype | None = None, dtype: torch.dtype | None = None
+    ) -> Self:
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        engine, old = self.engine, self.engine.model.placement
+        device = old.device if device is None else device
+        new = Placement.choose(device, dtype or old.dtype, old.max_memory, old.compile, old.layout)
+        new.require_present()
+        if new != old:
+            self.engine = InlineEngine(Model(engine.checkpoint, new), engine.guardrail, engine.capacity)
+            self.loader = self.loader and replace(self.loader, placement=new)
+            engine.guardrail.device = new.device
+        return self
 
-    def _under_standing(self, given: ConfigSource) -> ConfigSource:
-        """`given` on top of what was set on the pipeline: its policy, and a scheduler if one was assigned."""
+    @classmethod
+    def _host(cls, placement: Placement, **hosting: Any) -> Callable[[Loader], Engine]:
+        super()._host(placement, **hosting)
+        return _start_inline
+
+    def _over_defaults(self, given: ConfigSource) -> ConfigSource:
+        """A scheduler that was assigned to the pipeline is a default too."""
         assigned = {}
-        if (config := call.scheduler_config(self.scheduler)) != self._own_scheduler:
+        config = call.scheduler_config(self.scheduler)
+        if config != self._own_scheduler:
             assigned = {"scheduler": config, "flow_shift": config.get("flow_shift", config.get("shift"))}
-        return stack([self._standing, parse_source(assigned, "pipe.scheduler"), given], call.SOURCE)
+        return stack([self.defaults, parse_source(assigned, "pipe.scheduler"), given], call.SOURCE)
+
+    def _run(self, job: MediaJob, callback: Callable[..., Any] | None, names: list[str]) -> Cosmos3Output:
+        """With a progress bar, and with tensors where diffusers returns them."""
+
+        def after_step(state: State) -> bool:
+            if state.trace:
+                bar.set_postfix_str(state.trace[-1], refresh=False)
+            bar.update()
+            return callback is not None and self._call_back(callback, names, state)
+
+        options: dict[str, Any] = {"total": job.request.total_steps, "unit": "step", "desc": job.request.name}
+        with tqdm(**options | self._progress) as bar:
+            output = Cosmos3Output.of(self.engine.generate(job, after_step))
+        if job.output == "latents":
+            output.video = torch.from_numpy(output.video).to(self.device)
+        if output.sound is not None and self.sound_tokenizer is not None:
+            output.sound = torch.from_numpy(output.sound).to(self.device, self.sound_tokenizer.tokenizer.dtype)
+        if output.action is not None:
+            output.action = [torch.from_numpy(output.action)]
+        return output
+
+    def _call_back(self, callback: Callable[..., Any], names: list[str], state: State) -> bool:
+        """Run `callback_on_step_end`, and return whether it asked to stop."""
+        vision = state.streams[0]
+        self._callback.state = state
+        try:
+            changed = callback(self, state.index - 1, self.current_timestep, dict.fromkeys(names, vision.latents))
+            if changed and "latents" in changed:
+                state.streams = [replace(vision, latents=changed["latents"].float()), *state.streams[1:]]
+            return self.interrupt
+        finally:
+            self._callback.state = None
+            self._callback.interrupt = False
+
+    # The rest is what scripts and callbacks for diffusers expect of a pipeline.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        instead = f" Instead, {DONE_ANOTHER_WAY[name]}." if name in DONE_ANOTHER_WAY else ""
+        raise AttributeError(f"Cosmos3Pipeline has no {name}.{instead}")
+
+    def set_progress_bar_config(self, **options: Any) -> None:
+        """Options for tqdm, such as `disable=True`."""
+        self._progress = options
+
+    @property
+    def device(self) -> torch.device:
+        return self.engine.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.engine.model.placement.dtype
+
+    @property
+    def sound_tokenizer(self) -> SoundCodec | None:
+        """Its `config` holds the `sampling_rate`."""
+        return self.engine.model.sound
+
+    @property
+    def num_timesteps(self) -> int | None:
+        state = self._callback.state
+        return None if state is None else state.total_steps
+
+    @property
+    def current_timestep(self) -> Tensor | None:
+        state = self._callback.state
+        return None if state is None else state.solvers[0].timesteps[state.chunk_step - 1]
+
+    @property
+    def do_classifier_free_guidance(self) -> bool:
+        return self.guidance_scale not in (None, 1)
+
+    @property
+    def guidance_scale(self) -> float | None:
+        state = self._callback.state
+        return None if state is None else state.request.guidance_scale
+
+    @guidance_scale.setter
+    def guidance_scale(self, value: float) -> None:
+        raise InputError("Guidance cannot be changed during a call. Pass guidance_interval=(low, high) to the call.")
+
+    @property
+    def interrupt(self) -> bool:
+        return self._callback.interrupt
+
+    @interrupt.setter
+    def interrupt(self, value: bool) -> None:
+        self._callback.interrupt = value
+
+    _guidance_scale, _interrupt = guidance_scale, interrupt  # diffusers' callbacks set these.
 
 
-def _policy_source(additional_config: Mapping[str, Any] | None, source: str) -> ConfigSource:
-    if isinstance(additional_config, Mapping):
-        read_policy(additional_config)  # In Python a bad policy raises what `Cosmos3MixedPrecisionConfig` raises.
-    return parse_source({"additional_config": additional_config}, source)
+def _start_inline(loader: Loader) -> InlineEngine:
+    if loader.capacity.max_queue != Capacity.max_queue:
+        warn("from_pretrained: max_queue has no effect, as a pipeline runs each call at once.")
+    guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
+    return InlineEngine(Model(loader.checkpoint, loader.placement), guardrail, loader.capacity)

@@ -1,188 +1,347 @@
-"""One prompt, run chunk after chunk."""
+"""One prompt, run chunk after chunk on any engine: a simulator, a robot's closed loop, or a long clip."""
 
 import copy
+import math
 import os
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
-from cosmos3.api import call
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.api.output import clip_of
-from cosmos3.api.run import run, run_moves
-from cosmos3.api.session import Session
-from cosmos3.engine.interface import Stepped
+from cosmos3.api.call import SOURCE, take_media
+from cosmos3.engine.cache import PromptMemo
+from cosmos3.engine.interface import DecodeJob, Engine, MediaJob, Output, StepJob
+from cosmos3.engine.tasks import clip_of
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, check_writable
-from cosmos3.media.pixels import Frame, to_bytes
+from cosmos3.media.read import MAX_HELD_PIXELS
 from cosmos3.media.write import check_format, encode
-from cosmos3.model.interrupt import interrupt_when
-from cosmos3.model.lora import Lora
-from cosmos3.model.reasoner import PromptKV, Reasoner
-from cosmos3.pipelines import droid
-from cosmos3.pipelines.canvas import keeping_size
+from cosmos3.pipelines import droid, stepping
 from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
-from cosmos3.pipelines.loop import Result
-from cosmos3.pipelines.stepping import Move
-from cosmos3.quant.precision import Precision
+from cosmos3.pipelines.stepping import RolloutState
+from cosmos3.request.hints import HINTS
 from cosmos3.request.resolve import resolve
 from cosmos3.request.rules.scene import CLEAN_FRAMES
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
-from cosmos3.runtime.model import Model
+from cosmos3.request.types import MAX_FRAMES
+
+SET_BY_THE_ROLLOUT = (
+    *("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", "rollout", *HINTS),
+    *("num_chunks", "chunk_prompts", "num_video_frames_per_chunk"),
+)
+MAX_ROWS = MAX_FRAMES - 1  # Of one step or plan.
+MAX_PLANS = 1024
 
 
-class LatestPrompts:
-    """A `PromptReader` for one rollout, whose precision and adapter are the same for every chunk."""
+class Rollout:
+    """What `rollout` returns. It begins on first use, so one that only acts needs no image. See docs/simulation.md."""
 
-    def __init__(self, reasoner: Reasoner) -> None:
-        self._reasoner = reasoner
-        self._read: tuple[Sequence[Sequence[int]], list[PromptKV]] = ((), [])
+    def __init__(
+        self,
+        engine: Engine,
+        config: ConfigSource,
+        image: Any = None,
+        timeout: float | None = None,
+        check: Callable[[Request], object] = lambda request: None,
+    ) -> None:
+        """`config` holds a seed. `check` may refuse a request before it runs."""
+        for name in SET_BY_THE_ROLLOUT:
+            if config.fields.get(name):
+                raise config.error(name, "does not apply to a rollout. Remove it, or call the pipeline itself.")
+        self.record: dict[str, Any] = {}  # Of the latest chunk.
+        self._engine, self._config, self._image = engine, config, _copy_of(image)
+        self._timeout, self._check = timeout, check
+        self._state: RolloutState | None = None
+        self._prompt_memo = PromptMemo()
+        self._calls = 0  # Chunks of `act` and `frames`. Chunk i takes seed + i.
+        self._prediction: DecodeJob | list[Image.Image] = []
+        self._lock = threading.RLock()
+        self._is_closed = False
 
-    def __call__(self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
-        if prompts != (read := self._read)[0]:
-            self._read = read = prompts, self._reasoner.read(prompts, precision, lora)
-        return read[1]
+    @property
+    def request(self) -> Request:
+        return self._current().request
 
+    @property
+    def frame(self) -> np.ndarray:
+        """The latest frame, uint8 `[height, width, 3]`. Before any step, the first."""
+        frame = self._current().frame
+        assert frame is not None
+        return frame.copy()
 
-class Rollout(Session):
-    """Make one with `Cosmos3Pipeline.rollout`. Chunk i takes seed + i, and the reasoner reads the prompt only once."""
+    @property
+    def chunk_shape(self) -> tuple[int, int]:
+        """How many rows of actions are turned into frames together, and the width of a row."""
+        state = self._current()
+        return stepping.chunk_rows(state.request), state.pending.shape[1]
 
-    def __init__(self, model: Model, guardrail: Guardrail, given: ConfigSource, image: Any = None) -> None:
-        super().__init__(model.checkpoint, given, image)
-        self._model, self._guardrail = model, guardrail
-        self._count = 0  # Chunks of `act` and `frames`.
-        self._read_prompts = LatestPrompts(model.reasoner)
-        self._undecoded: Iterator[Any] = iter(())
-        self._predicted: list[Image.Image] = []
+    @property
+    def fps(self) -> float:
+        return self.request.fps
 
-    def reset(self, image: Any = None, *, prompt: str | None = None, seed: int | None = None) -> np.ndarray:
-        frame = super().reset(image, prompt=prompt, seed=seed)
-        self._count, self._undecoded, self._predicted = 0, iter(()), []
-        return frame
+    def step(self, actions: Any, prompt: str | None = None) -> np.ndarray:
+        """Take any number of rows, and return the frames now finished, uint8 `[frames, height, width, 3]`.
 
-    def fork(self) -> Self:
-        forked = super().fork()
-        forked._read_prompts = copy.copy(self._read_prompts)
-        forked._undecoded, forked._predicted = iter(()), []
-        return forked
+        Each row leads to one frame. Rows that do not fill a chunk wait. `prompt` holds from the next chunk on.
+        """
+        return step_together([self], [actions], prompt)[0]
 
-    def close(self) -> None:
-        super().close()
-        self._read_prompts, self._undecoded = LatestPrompts(self._model.reasoner), iter(())
+    def predict(self, plans: Any, only_last: bool = False) -> np.ndarray:
+        """What each of `[plans, rows, width]` would lead to from here, as one batch. The rollout stays where it is.
+
+        Returns `[plans, frames, height, width, 3]`, or with `only_last`, `[plans, height, width, 3]`.
+        """
+        state = self._current()
+        plans = list(plans) if isinstance(plans, list | tuple) or getattr(plans, "ndim", 0) > 0 else []
+        if not 0 < len(plans) <= MAX_PLANS:
+            raise InputError(f"{SOURCE}: plans must be 1 to {MAX_PLANS} arrays of rows, not {len(plans)}.")
+        plans = [self.check_actions(plan, f"plans[{index}]") for index, plan in enumerate(plans)]
+        lengths = {len(plan) for plan in plans}
+        if len(lengths) > 1:
+            raise InputError(f"{SOURCE}: plans have {min(lengths)} to {max(lengths)} rows. Give them one length.")
+        rows = torch.stack([torch.cat([state.pending, plan]) for plan in plans])
+        chunk = stepping.chunk_rows(state.request)
+        left_over = rows.shape[1] % chunk
+        if left_over or not rows.shape[1]:
+            raise InputError(
+                f"{SOURCE}: plans end {left_over} rows into a chunk of {chunk}, counting the "
+                f"{len(state.pending)} that wait. Add {chunk - left_over} rows to each."
+            )
+        outputs = self._run(self._step_job(state, rows, is_trial=True, only_last=only_last))
+        return np.stack([output.content[0] if only_last else output.content for output in outputs])
 
     def act(self, observation: Any, state: Any = None) -> np.ndarray:
         """The next `[chunk, width]` actions, for an image and perhaps the robot's state, or for a DROID observation."""
-        if not isinstance(observation, Mapping):
-            rows = None if state is None else np.atleast_2d(state)
-            result = self._run_chunk(*self._resolve({"mode": "policy", "action_state": rows}, observation, None))
-            assert result.action is not None
-            return result.action.numpy()
-        if state is not None:
-            raise InputError(f"{call.SOURCE}: state is given, but a DROID observation holds its own. Remove it.")
-        request, inputs = droid.observe(observation, self._model.checkpoint, self._next({}))
-        result = self._run_chunk(request, inputs)
-        assert result.action is not None
-        return droid.actions(request, result.action)
+        is_droid = isinstance(observation, Mapping)
+        if is_droid and state is not None:
+            raise InputError(f"{SOURCE}: state is given, but a DROID observation holds its own. Remove it.")
+        if is_droid:
+            request, inputs = droid.observe(observation, self._engine.checkpoint, self._next_config({}))
+        else:
+            fields = {"mode": "policy", "action_state": None if state is None else np.atleast_2d(state)}
+            request, inputs = self._next_request(fields, observation, None)
+        output = self._generate(request, inputs, "latents")
+        assert output.action is not None
+        self._prediction = DecodeJob(request, output.content, self._timeout)
+        return droid.actions(request, torch.from_numpy(output.action)) if is_droid else output.action
 
     def predicted_video(self) -> list[Image.Image]:
         """What the model expects its latest actions to bring about. Nothing is decoded until this is called."""
-        self._predicted += [Image.fromarray(frame) for part in self._undecoded for frame in to_bytes(part)]
-        return list(self._predicted)
+        if isinstance(self._prediction, DecodeJob):
+            [output] = self._run(self._prediction)
+            self._prediction = [Image.fromarray(frame) for frame in output.content]
+        return list(self._prediction)
 
     def frames(self, chunks: int | Iterable[Any], image: Any = None) -> Iterator[Image.Image]:
         """A long clip, made as it is read. `chunks` is their number, or the actions of each, for forward dynamics."""
         image = self._image if image is None else image
-        if self._checkpoint.profile.causal:
-            yield from self._stepped_frames(chunks, image)
-            return
-        tail: deque[Frame] = deque(maxlen=self._tail_length(chunks))
-        for actions in [None] * chunks if isinstance(chunks, int) else chunks:
-            fields = {} if actions is None else {"mode": "forward_dynamics", "actions": actions}
-            if tail:
-                request, inputs = self._resolve(fields | {"fps": self.record["fps"]}, None, list(tail))
-                if actions is not None:
-                    request = request.model_copy(update={name: self.record[name] for name in ("height", "width")})
-                    request = keeping_size(request, self._checkpoint.profile.pixels_per_latent)
-            else:
-                request, inputs = self._resolve(fields, image, None, without=CLEAN_FRAMES)
-            repeated = len(tail)
-            made = (frame for part in self._run_chunk(request, inputs).frames for frame in to_bytes(part))
-            for index, frame in enumerate(made):
-                if index >= repeated:
-                    tail.append(frame)
-                    yield Image.fromarray(frame)
+        made = self._continued(chunks, image) if isinstance(chunks, int) else self._stepped(chunks, image)
+        return map(Image.fromarray, made)
 
     def save(
         self, path: str | os.PathLike[str], chunks: int | Iterable[Any], image: Any = None, *, overwrite: bool = False
     ) -> Path:
         """Write `frames(chunks, image)` to an MP4 while they are made."""
-        check_writable(path := Path(path), overwrite, "overwrite=True")
+        path = Path(path)
+        check_writable(path, overwrite, "overwrite=True")
         check_format(path, num_frames=2, has_sound=False)
         frames = (np.asarray(frame)[None] for frame in self.frames(chunks, image))
-        if (first := next(frames, None)) is None:  # Also fills in the record, which holds the rate.
-            raise InputError(f"{call.SOURCE}: chunks is empty. Ask for one or more.")
+        first = next(frames, None)  # Also fills in the record, which holds the rate.
+        if first is None:
+            raise InputError(f"{SOURCE}: chunks is empty. Ask for one or more.")
         with atomic(path) as scratch, scratch.open("wb") as file:
             encode(clip_of(chain([first], frames), None, self.record), file, path.suffix)
         return path
 
-    def _stepped_frames(self, chunks: int | Iterable[Any], image: Any) -> Iterator[Image.Image]:
-        """A causal checkpoint goes on from its history, and not from the last frame."""
-        if isinstance(chunks, int):
-            name = self._checkpoint.profile.name
-            raise InputError(f"{call.SOURCE}: {name} is causal. Give actions as chunks, or call it with num_frames.")
-        with self.fork() as episode:
-            frames, self.record = episode.reset(image)[None], episode.record
-            yield Image.fromarray(frames[0])
-            for actions in chunks:
-                frames, self.record = episode.step(actions), episode.record
-                yield from map(Image.fromarray, frames)
-            if waiting := len(episode._current().pending):
-                warn(f"{call.SOURCE}: the last {waiting} rows do not fill a chunk, so they made no frames.")
+    def reset(self, image: Any = None, *, prompt: str | None = None, seed: int | None = None) -> np.ndarray:
+        """Go back to the start, and return the first frame. What is given replaces what the rollout was made with."""
+        with self._lock:
+            self._require_open()
+            config = stack([self._config, parse_source({"prompt": prompt, "seed": seed}, SOURCE)], SOURCE)
+            image = self._image if image is None else _copy_of(image)
+            self._begin(config, image)
+            self._config, self._image = config, image
+            self._calls, self._prediction = 0, []
+            return self.frame
 
-    def _tail_length(self, chunks: int | Iterable[Any]) -> int:
-        """How many of a chunk's last frames the next one starts from."""
-        if not isinstance(chunks, int):
-            return 1
-        given = self._next({})
-        request = resolve(given, "python", self._model.checkpoint.profile, "video")
-        if request.condition_frame_indexes_vision != tuple(range(len(request.condition_frame_indexes_vision))):
-            raise given.error(CLEAN_FRAMES, "must be the first latent frames in a long clip. Use [0] or [0, 1].")
-        return frames_needed(request)
-
-    def _next(self, fields: dict[str, Any]) -> ConfigSource:
-        own = parse_source({"seed": self._given.fields["seed"] + self._count} | fields, call.SOURCE)
-        return stack([self._given, own], call.SOURCE)
-
-    def _resolve(self, fields: dict[str, Any], image: Any, video: Any, without: str = "") -> tuple[Request, Inputs]:
-        kind, frames = call.take_media(fields, image, video)
-        given = self._next(fields)
-        given.fields.pop(without, None)
-        request = resolve(given, "python", self._model.checkpoint.profile, kind)
-        return read_inputs(request, self._model.checkpoint, Inputs(frames=frames))
-
-    @classmethod
-    def _run(cls, sessions: Sequence[Self], moves: Sequence[Move]) -> list[Sequence[Stepped]]:
-        def check() -> bool:
-            for session in sessions:
-                session._require_open()
-            return False
-
-        with interrupt_when(check):
-            readers = [session._read_prompts for session in sessions]
-            return run_moves(sessions[0]._model, moves, sessions[0]._guardrail, readers)
-
-    def _run_chunk(self, request: Request, inputs: Inputs) -> Result:
+    def fork(self) -> Self:
+        """A rollout that goes on from here by itself. It copies nothing, and draws the same noise as this one."""
         self._require_open()
-        if request.prompt != self.record.get("prompt"):
-            self._guardrail.screen([request])
-        options = {"disable": True}
-        result, self.record = run(self._model, request, inputs, self._guardrail, options, None, self._read_prompts)
-        self._count += 1
-        self._undecoded, self._predicted = result.frames, []
-        return result
+        forked = copy.copy(self)
+        forked._lock = threading.RLock()
+        forked._prompt_memo = copy.copy(self._prompt_memo)
+        forked._prediction = []
+        return forked
+
+    def close(self) -> None:
+        """Free what it holds, as dropping it does. A step that runs on another thread stops. Forks stay open."""
+        self._is_closed = True
+        self._state, self._prompt_memo, self._prediction = None, PromptMemo(), []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def check_actions(self, actions: Any, name: str = "actions") -> Tensor:  # [rows, width]
+        """One row or several, as lists, arrays or tensors."""
+        source = f"{SOURCE}: {name}"
+        if hasattr(actions, "__len__") and getattr(actions, "ndim", 1) > 0 and len(actions) > MAX_ROWS:
+            raise InputError(f"{source}: has {len(actions)} rows, but the limit is {MAX_ROWS}. Give them in parts.")
+        rows = _as_lists(actions)
+        if isinstance(rows, list) and rows and not isinstance(rows[0], list):
+            rows = [rows]
+        return stepping.check_actions(self._engine.checkpoint, self.request, rows, source)
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InputError("This rollout is closed. Make a new one, or fork it before you close it.")
+
+    def _run(self, job: MediaJob | DecodeJob | StepJob) -> list[Output]:
+        self._require_open()
+        return self._engine.run([job], self._require_open)[0]
+
+    def _current(self) -> RolloutState:
+        self._require_open()
+        state = self._state
+        if state is not None:
+            return state
+        with self._lock:
+            return self._state or self._begin(self._config, self._image)
+
+    def _begin(self, config: ConfigSource, image: Any) -> RolloutState:
+        path: dict[str, Any] = {}
+        _, frames = take_media(path, image, None)
+        config = stack([config, parse_source(path, SOURCE)], SOURCE)
+        state = stepping.first_state(self._engine.checkpoint, config, frames[0] if frames else None)
+        self._check(state.request)
+        start = Output(None, state=state)
+        if state.frame is None:
+            [start] = self._run(self._step_job(state, state.pending[None]))
+        return self._move_to(start)
+
+    def _move_to(self, output: Output) -> RolloutState:
+        assert output.state is not None
+        self._state, self.record = output.state, output.record
+        if self._is_closed:  # Meanwhile, on another thread.
+            self._state = None
+        return output.state
+
+    def _feed(self, actions: Any, prompt: str | None) -> StepJob:
+        """The step of as many whole chunks as there are now, which may be none. The other rows wait in its state."""
+        state = self._current()
+        rows = torch.cat([state.pending, self.check_actions(actions)])
+        if prompt is not None and prompt != state.request.prompt:
+            changed = parse_source({"prompt": prompt}, SOURCE).fields
+            state = replace(state, request=state.request.model_copy(update=changed))
+        whole = len(rows) - len(rows) % stepping.chunk_rows(state.request)
+        return self._step_job(replace(state, pending=rows[whole:]), rows[None, :whole])
+
+    def _step_job(self, state: RolloutState, plans: Tensor, is_trial: bool = False, only_last: bool = False) -> StepJob:
+        job = StepJob(state, plans, is_trial, only_last, self._timeout, self._prompt_memo)
+        request = state.request
+        self._check(request)
+        frames = len(plans) * (1 if only_last else plans.shape[1])
+        if frames * math.prod(request.size) > MAX_HELD_PIXELS:
+            raise InputError(f"{SOURCE}: {frames} frames are over the limit of {MAX_HELD_PIXELS:,} pixels at once.")
+        bits = 32 if request.noise_source == "numpy" else 64
+        if request.action_chunk_size and (request.seed or 0) + state.chunks + job.chunks > 2**bits:
+            raise InputError(f"{SOURCE}: seed is {request.seed}, which takes this chunk's past 2**{bits}. Lower it.")
+        return job
+
+    def _stepped(self, chunks: Iterable[Any], image: Any) -> Iterator[np.ndarray]:
+        """The first frame, and those that the actions lead to."""
+        with self.fork() as fork:
+            unsent = [fork.reset(image)]
+            for actions in chain([np.zeros(0)], chunks):
+                unsent += list(fork.step(actions))
+                if fork.record:  # The first frame waits for it, as `save` needs both.
+                    self.record = fork.record
+                    yield from unsent
+                    unsent = []
+            if waiting := len(fork._current().pending):
+                warn(f"{SOURCE}: the last {waiting} rows do not fill a chunk, so they made no frames.")
+
+    def _continued(self, chunks: int, image: Any) -> Iterator[np.ndarray]:
+        """Each chunk is a request that starts from the last frames of the one before."""
+        config = self._next_config({})
+        later = resolve(config, "python", self._engine.checkpoint.profile, "video")
+        if later.condition_frame_indexes_vision != tuple(range(len(later.condition_frame_indexes_vision))):
+            raise config.error(CLEAN_FRAMES, "must be the first latent frames in a long clip. Use [0] or [0, 1].")
+        tail: deque[np.ndarray] = deque(maxlen=frames_needed(later))
+        for _ in range(chunks):
+            if tail:
+                request, inputs = self._next_request({"fps": self.record["fps"]}, None, list(tail))
+            else:
+                request, inputs = self._next_request({}, image, None, without=CLEAN_FRAMES)
+            new = self._generate(request, inputs, "frames").content[len(tail) :]
+            tail.extend(new)
+            yield from new
+
+    def _next_config(self, fields: dict[str, Any]) -> ConfigSource:
+        seed = self._config.fields["seed"] + self._calls
+        return stack([self._config, parse_source({"seed": seed} | fields, SOURCE)], SOURCE)
+
+    def _next_request(
+        self, fields: dict[str, Any], image: Any, video: Any, without: str = ""
+    ) -> tuple[Request, Inputs]:
+        kind, frames = take_media(fields, image, video)
+        config = self._next_config(fields)
+        config.fields.pop(without, None)
+        request = resolve(config, "python", self._engine.checkpoint.profile, kind)
+        return read_inputs(request, self._engine.checkpoint, Inputs(frames=frames))
+
+    def _generate(self, request: Request, inputs: Inputs, form: str) -> Output:
+        self._check(request)
+        shared: dict[str, Any] = {"checked_prompt": self.record.get("prompt"), "prompt_memo": self._prompt_memo}
+        [output] = self._run(MediaJob(request, inputs, output=form, timeout=self._timeout, **shared))
+        self.record = output.record
+        self._calls += 1
+        self._prediction = []
+        return output
+
+
+def step_together(rollouts: Sequence[Rollout], actions: Sequence[Any], prompt: str | None = None) -> list[np.ndarray]:
+    """`step` for rollouts of one engine and equally many rows, in shared passes. If any fails, none has moved."""
+
+    def require_open() -> None:
+        for rollout in rollouts:
+            rollout._require_open()
+
+    with ExitStack() as locks:
+        for rollout in rollouts:
+            locks.enter_context(rollout._lock)
+        jobs = [rollout._feed(rows, prompt) for rollout, rows in zip(rollouts, actions, strict=True)]
+        due = [job for job in jobs if job.chunks]
+        outputs = iter(rollouts[0]._engine.run(due, require_open) if due else [])
+        made = []
+        for rollout, job in zip(rollouts, jobs, strict=True):
+            if job.chunks:
+                [output] = next(outputs)
+            else:
+                output = Output(rollout.frame[None][:0], record=rollout.record, state=job.state)
+            rollout._move_to(output)
+            made.append(output.content)
+        return made
+
+
+def _as_lists(value: Any, depth: int = 2) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [_as_lists(item, depth - 1) for item in value] if depth and isinstance(value, list | tuple) else value
+
+
+def _copy_of(image: Any) -> Any:
+    """Simulators and cameras write each new picture into the same array."""
+    return image.detach().clone() if isinstance(image, Tensor) else copy.deepcopy(image)

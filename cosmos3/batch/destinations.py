@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-from cosmos3.api.output import clip_of
 from cosmos3.batch.corrections import corrections_since
 from cosmos3.batch.planning import Plan
 from cosmos3.batch.replacements import Replacements
 from cosmos3.batch.results import RECORD, SUMMARY
-from cosmos3.engine.interface import Completion, Job, Media, MediaJob
+from cosmos3.engine.interface import Completion, Job, MediaJob, Output
+from cosmos3.engine.tasks import clip_of
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, atomic_group, check_writable
 from cosmos3.media.fetch import digest
@@ -165,7 +165,7 @@ class Unfinished:
                 _dump(read_mapping(to.summary) | {"args": record}, scratch[to.summary])
             _dump(record, scratch[to.record])
 
-    def write(self, job: Job, output: Media | Completion, facts: dict[str, Any]) -> None:
+    def write(self, job: Job, output: Output | Completion, facts: dict[str, Any]) -> None:
         """`facts` go into the record's `run`."""
         to = self.destination
         if isinstance(output, Completion):

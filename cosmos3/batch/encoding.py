@@ -8,26 +8,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from cosmos3.api.engine import GuardedDelivery
-from cosmos3.api.guardrail import Guardrail
+from cosmos3.engine.tasks import encode_clip
 from cosmos3.media.write import Clip
-from cosmos3.runtime.model import Model
 
 MAX_WAITING_BYTES = 256 * 2**20  # Of frames that are decoded but not yet encoded.
 
 
-class BackgroundDelivery(GuardedDelivery):
+class BackgroundEncoder:
     """A job ends once it is decoded, and its content is the future of its file."""
 
-    def __init__(self, model: Model, guardrail: Guardrail) -> None:
-        super().__init__(model, guardrail)
+    def __init__(self) -> None:
         self._encoder = ThreadPoolExecutor(1, "encoder")
         self._encoding: list[Future[bytes]] = []
 
-    def encode(self, clip: Clip, suffix: str) -> Future[bytes]:
+    def __call__(self, clip: Clip, suffix: str) -> Future[bytes]:
         wait(self._encoding)  # One clip at a time bounds the memory.
         relay = Relay()
-        self._encoding = [file := self._encoder.submit(super().encode, replace(clip, chunks=relay.receive()), suffix)]
+        self._encoding = [file := self._encoder.submit(encode_clip, replace(clip, chunks=relay.receive()), suffix)]
         file.add_done_callback(lambda _: relay.close())
         relay.send(clip.chunks)
         return file

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cosmos3.api.record import make_record
 from cosmos3.batch.corrections import corrections_since
 from cosmos3.batch.samples import Resolver
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_file
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.engine.interface import TextJob
+from cosmos3.engine.record import make_record
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
 from cosmos3.media.lerobot import ACTION, open_episode

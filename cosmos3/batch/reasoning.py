@@ -3,11 +3,11 @@
 import json
 from dataclasses import replace
 
-from cosmos3.api.record import RESULTS_VERSION
 from cosmos3.batch.planning import Plan, Planner, input_digests
 from cosmos3.batch.samples import Overrides, Resolver
 from cosmos3.engine.interface import Conversation, Picture, TextJob
-from cosmos3.engine.text.pictures import VIDEO_FPS, sample_video
+from cosmos3.engine.record import RESULTS_VERSION
+from cosmos3.engine.text.language import VIDEO_FPS, sample_video
 from cosmos3.engine.text.upsample import take_upsampling
 from cosmos3.errors import warn
 from cosmos3.media.read import read_image

@@ -13,15 +13,14 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from cosmos3.api.loader import Loader
 from cosmos3.batch.destinations import Unfinished
 from cosmos3.batch.index import Index
 from cosmos3.batch.planning import Plan, Planner, input_digests
 from cosmos3.batch.reasoning import read_question
 from cosmos3.batch.samples import Faults
 from cosmos3.batch.tally import Tally
-from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Engine, MediaJob, Progress
+from cosmos3.engine.loader import Loader
 from cosmos3.engine.text.upsample import caption_job, with_caption
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import locked
@@ -39,19 +38,19 @@ class Runner:
 
     def __init__(self, loader: Loader, start: Callable[[int], Engine], replicas: int, tally: Tally) -> None:
         self.loader, self._start, self.replicas, self.tally = loader, start, replicas, tally
-        self._client: Client | None = None
+        self._engine: Engine | None = None
         self._disk_is_full = False
         self._locks: set[ExitStack] = set()
 
     def close(self) -> None:
         while self._locks:  # Of samples that were interrupted.
             self._locks.pop().close()
-        if self._client is not None:
-            self._client.close()
+        if self._engine is not None:
+            self._engine.close()
 
     def upsample(self, plans: Sequence[Plan], planner: Planner, faults: Faults) -> list[Plan]:
         """Captions follow from their seed, so a second run finds its outputs finished."""
-        client, by_name = self._connect(len(plans)), {plan.request.name: plan for plan in plans}
+        engine, by_name = self._connect(len(plans)), {plan.request.name: plan for plan in plans}
 
         def fail(request: Request, error: Exception) -> None:
             del by_name[request.name]
@@ -63,7 +62,7 @@ class Runner:
                     if plan.upsampling is not None:
                         media = MediaJob(*read_inputs(plan.request, self.loader.checkpoint))
                         if job := caption_job(media, plan.upsampling):
-                            yield client.start(job), plan.request
+                            yield engine.submit(job), plan.request
                 except InputError as error:
                     fail(plan.request, error)
 
@@ -117,14 +116,14 @@ class Runner:
         elif missing and total > 1:
             _say(f"error: {missing} of {total} samples failed. Running again retries only those.")
 
-    def _connect(self, most: int) -> Client:
-        self._client = self._client or Client(self._start(most))
-        return self._client
+    def _connect(self, most: int) -> Engine:
+        self._engine = self._engine or self._start(most)
+        return self._engine
 
     def _begin_all(self, samples: Sequence[Unfinished], taken: list[Unfinished]) -> Iterator[tuple[Future[Any], Write]]:
         """Those that another command has locked go to `taken`."""
         for number, sample in enumerate(samples, 1):
-            if self._disk_is_full or (self._client and self._client.failure):  # It would be computed only to be lost.
+            if self._disk_is_full or (self._engine and self._engine.failure):  # It would be computed only to be lost.
                 return
             self._locks.add(lock := ExitStack())
             try:
@@ -159,7 +158,7 @@ class Runner:
     def _begin(self, sample: Unfinished, count: str, lock: ExitStack) -> tuple[Future[Any], Write]:
         """The future of its outputs, and what to do once that has ended."""
         plan, suffix = sample.plan, sample.destination.media.suffix.lower()
-        future: Future[Sequence[Any]] = Future()
+        future: Future[list[Any]] = Future()
         steps, hidden = plan.request.total_steps, plan.is_text or self.replicas > 1
         bar = tqdm(desc=plan.request.name + count, total=steps, unit="step", leave=not count, disable=hidden or None)
         try:
@@ -169,7 +168,7 @@ class Runner:
                 job: Any = read_question(plan)
             else:
                 job = MediaJob(*read_inputs(plan.request, self.loader.checkpoint), output=suffix)
-            future = self._connect(1).start(job, partial(_show, bar))
+            future = self._connect(1).submit(job, partial(_show, bar))
         except Exception as error:
             future.set_exception(error)
         future.add_done_callback(lambda _: bar.close())
@@ -204,7 +203,9 @@ def as_ended(started: Iterator[tuple[Future[Any], T]], at_once: int, in_order: b
         yield future, running.pop(future)
 
 
-def _show(bar: tqdm, progress: Progress) -> None:
+def _show(bar: tqdm, progress: object) -> None:
+    if not isinstance(progress, Progress):
+        return
     bar.total = progress.total  # Its media may have set its length.
     bar.set_postfix_str(progress.label, refresh=False)
     bar.update(progress.step - bar.n)

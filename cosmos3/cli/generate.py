@@ -108,18 +108,17 @@ def _pass_over(faults: Faults, valid: int) -> None:
 
 
 def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, tally: Tally) -> Runner:
-    from cosmos3.api.engine import start_engine
-    from cosmos3.api.loader import Loader
-    from cosmos3.batch.encoding import BackgroundDelivery
+    from cosmos3.batch.encoding import BackgroundEncoder
     from cosmos3.batch.runner import Runner
-    from cosmos3.engine.local import Capacity
+    from cosmos3.engine.loader import Capacity, Loader
+    from cosmos3.engine.local import start_engine
 
     loader = Loader(checkpoint, placement, args.guardrails, Capacity(exclusive_media=True))
     if options.wants_replicas(args):  # They get a copy without this process's guardrail, and load their own.
         return Runner(
             loader, lambda most: options.start_replicas(args, replace(loader), most), args.replicas or 1, tally
         )
-    return Runner(loader, lambda _: start_engine(loader, delivery=BackgroundDelivery), 1, tally)
+    return Runner(loader, lambda _: start_engine(loader, encode=BackgroundEncoder()), 1, tally)
 
 
 def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:

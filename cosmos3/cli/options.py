@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
-    from cosmos3.api.loader import Loader
     from cosmos3.batch.samples import Overrides
     from cosmos3.checkpoint.config import Checkpoint
     from cosmos3.cluster.router import Router
+    from cosmos3.engine.loader import Loader
     from cosmos3.runtime.placement import Placement
 
 

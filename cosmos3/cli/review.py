@@ -68,7 +68,7 @@ def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[Clip]) ->
         raise InputError(f"--threshold is {threshold:g}, but must be a probability from 0 to 1.")
     from tqdm import tqdm
 
-    from cosmos3.api.loader import Loader
+    from cosmos3.engine.loader import Loader
     from cosmos3.request.sources import parse_source
     from cosmos3.tools.review.judge import Judge
 

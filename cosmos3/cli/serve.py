@@ -46,9 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra("Serving")
-    from cosmos3.api.engine import start_engine
-    from cosmos3.api.loader import Loader
-    from cosmos3.engine.local import Capacity
+    from cosmos3.engine.loader import Capacity, Loader
+    from cosmos3.engine.local import start_engine
     from cosmos3.serve.app import create_app
     from cosmos3.serve.guard import is_loopback
     from cosmos3.serve.server import Server, connections_allowed
@@ -73,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         server = Server(app, listener, limits)
 
         async def exit_without_engine() -> None:
-            if (failure := app.state.client.failure) is not None:
+            if (failure := app.state.engine.failure) is not None:
                 failures.append(failure)
                 server.should_exit = True
 

@@ -1,25 +1,41 @@
-"""The factory: it starts replicas on Ray, and returns them as one engine."""
+"""Starting replicas as one engine, on a Ray that we join, or on our own, which talks to nothing beyond this machine."""
 
+import logging
+import os
 import secrets
-from collections.abc import Callable
-from contextlib import ExitStack
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
+import psutil
 import torch
 
-from cosmos3.api.loader import Loader
 from cosmos3.cluster.replica import Replica
 from cosmos3.cluster.router import Router
-from cosmos3.cluster.session import cores, ray_session
-from cosmos3.errors import InputError, warn
+from cosmos3.engine.loader import Loader
+from cosmos3.errors import GenerationError, InputError, warn
+
+# Ray has no setting for what the patches in `_own_ray` do. This is the release whose source they were checked
+# against: read the next one's for new outside contacts before moving it, here and in pyproject.toml.
+PATCHED_RAY = "2.61.0"
+CONNECT_SECONDS = 10
+LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this is what keeps a node on loopback.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_worker_niceness": "0",  # By default any other busy process would starve the replicas.
+}
 
 
 @dataclass(frozen=True)
 class Hosting:
     """How many replicas there are, and where. A replica has a process for each rank of its parallel layout."""
 
-    replicas: int
+    replicas: int = 1
     ray_address: str | None = None
     placement_group: Any = None
     num_gpus: float | None = None  # Of each process. None: 1 on a GPU, else 0.
@@ -44,21 +60,25 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
     device, ranks = loader.placement.device, loader.placement.layout.ranks
     if device.index is not None:
         raise InputError(f"device is '{device}', but Ray chooses each replica's GPU. Use 'cuda'.")
-    count, seed = hosting.replicas * ranks, secrets.randbits(63) if seed is None else seed
+    count = hosting.replicas * ranks
+    seed = secrets.randbits(63) if seed is None else seed
     with ExitStack() as stack:
-        is_ours = stack.enter_context(ray_session(hosting.ray_address, max(cores(), count)))
+        is_ours = stack.enter_context(ray_session(hosting.ray_address, max(_cores(), count)))
 
-        from cosmos3.cluster.bundles import Needs, reserve
-        from cosmos3.cluster.remote import ReplicaActors, fetch, wait
+        import ray
 
-        cpus = max(cores() // count, 1) if is_ours else 1  # Ray gives a process a thread for each.
-        gpus = 1 if device.type == "cuda" else 0
-        needs = Needs(cpus if hosting.num_cpus is None else hosting.num_cpus, hosting.num_gpus or gpus)
-        if is_ours and needs.gpus * count > (present := torch.cuda.device_count()):
+        from cosmos3.cluster.actors import ReplicaActors, fetch, reserve
+
+        cpus = hosting.num_cpus
+        if cpus is None:
+            cpus = max(_cores() // count, 1) if is_ours else 1  # Ray gives a process a thread for each.
+        gpus = hosting.num_gpus or int(device.type == "cuda")
+        if is_ours and gpus * count > torch.cuda.device_count():
             raise InputError(
-                f"replicas is {hosting.replicas}, which takes {needs.gpus * count:g} GPU(s), but this machine has "
-                f"{present}. Ask for fewer, or join a cluster with ray_address."
+                f"replicas is {hosting.replicas}, which takes {gpus * count:g} GPU(s), but this machine has "
+                f"{torch.cuda.device_count()}. Ask for fewer, or join a cluster with ray_address."
             )
+        needs = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
         bundles = stack.enter_context(reserve(count, needs, hosting.placement_group, hosting.placement_timeout))
         groups = [ReplicaActors(needs, bundles[start : start + ranks]) for start in range(0, count, ranks)]
         for group in groups:
@@ -66,19 +86,95 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
             group.spawn()
 
         def respawn(index: int, is_unwanted: Callable[[], bool]) -> Replica:
-            (group := groups[index]).kill()  # Some of its ranks may be left.
-            group.spawn()
-            try:
-                wait(group.hosts(), is_unwanted, hosting.placement_timeout)  # Their node may be gone.
-                wait([loading := group.load(loader, index, secrets.randbits(63))], is_unwanted)
-                fetch(loading)
-            except BaseException:
-                group.kill()
-                raise
-            return group.replica
+            return groups[index].respawn(loader, index, secrets.randbits(63), hosting.placement_timeout, is_unwanted)
 
         loading = [group.load(loader, index, seed) for index, group in enumerate(groups)]
         for message in dict.fromkeys(message for answer in loading for message in fetch(answer)):
             warn(message)
-        replicas, close = [group.replica for group in groups], stack.pop_all().close
-        return Router(replicas, loader.capacity.max_queue, close, respawn if hosting.replaces_dead else None)
+        replicas = [group.replica for group in groups]
+        host = ray.util.get_node_ip_address()
+        return Router(replicas, loader, stack.pop_all().close, respawn if hosting.replaces_dead else None, host)
+
+
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        raise InputError("Replicas need Ray. Install the extra: pip install 'cosmos3[ray]'.")
+
+
+@contextmanager
+def ray_session(address: str | None, cpus: int, gpus: int | None = None) -> Iterator[bool]:
+    """Yield whether a Ray was started, with these resources. One that the caller has joined is left as it is."""
+    require_ray()
+    is_local = address is None or address.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]")
+    with patch.dict(os.environ, LOCAL_ENVIRONMENT if is_local else {}):  # Ray reads some of them on import.
+        import ray
+
+    if ray.is_initialized():
+        if address is not None:
+            warn(f"ray_address {address} has no effect, as this process has already joined a Ray.")
+        yield False
+        return
+    with ExitStack() as patches:
+        try:
+            if address is None:
+                _own_ray(cpus, gpus, patches)
+            else:
+                _join(address, is_local)
+            yield address is None
+        finally:
+            ray.shutdown()
+
+
+def _own_ray(cpus: int, gpus: int | None, lasting_patches: ExitStack) -> None:
+    import ray
+
+    if ray.__version__ != PATCHED_RAY:
+        raise InputError(
+            f"Ray is at {ray.__version__}, but only {PATCHED_RAY} is known to stay on this machine when cosmos3 starts "
+            f"it. Install ray=={PATCHED_RAY}, or start Ray yourself and give ray_address."
+        )
+    # Ray reports a dead worker on stdout, where `generate` lists its files, even without `log_to_driver`.
+    show = ray._private.worker.print_to_stdstream
+
+    def show_on_stderr(data: dict[str, Any], *args: Any, **options: Any) -> None:
+        show(data | {"is_err": True}, *args, **options)
+
+    lasting_patches.enter_context(patch("ray._private.worker.print_to_stdstream", show_on_stderr))
+    try:
+        with (
+            patch.dict(os.environ, LOCAL_ENVIRONMENT),
+            # The caller may have imported Ray already. It would then listen on the machine's outward address.
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            # With the dashboard and statistics off, its process still asks three clouds' metadata services where it is.
+            patch("ray._private.node.Node.start_api_server"),
+        ):
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                resources={"TPU": 0},  # Finding one would ask a metadata service too.
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+    except Exception as error:  # It raises the base class.
+        raise GenerationError(f"Ray did not start ({error}). Its logs are in ray/ under $TMPDIR.") from error
+
+
+def _join(address: str, is_local: bool) -> None:
+    import ray
+
+    host, _, port = address.rpartition(":")
+    if address != "auto" and (not host or "/" in host or not port.isdecimal() or int(port) >= 2**16):
+        raise InputError(f"ray_address is {address!r}. Give the head's HOST:PORT, or 'auto' on one of its nodes.")
+    try:
+        if address != "auto":  # Ray itself would go on trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        with patch.dict(os.environ, LOCAL_ENVIRONMENT if is_local else {}):
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ray.exceptions.RayError) as error:
+        raise InputError(f"ray_address: cannot join {address} ({error}). Check it with `ray status`.") from None
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1

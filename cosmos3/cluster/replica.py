@@ -1,40 +1,111 @@
-"""An engine that can sleep and take new weights. It does both by stopping, and starting again from its weights."""
+"""An engine that can sleep and take new weights, and the process group that carries them to it."""
 
 import gc
 import queue
 import random
+import socket
 import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
-from cosmos3.cluster.channel import Channel, Header, Rendezvous
-from cosmos3.cluster.histories import GONE, history_of, with_histories, with_history
-from cosmos3.engine.interface import Ended, Event, Job, Media, Progress, Stepped
-from cosmos3.engine.local import LocalEngine
-from cosmos3.errors import GenerationError
+from cosmos3.engine.interface import EngineStopped, Job, JobFuture, Output, Progress, StepJob, TextDelta, outcome_of
+from cosmos3.engine.loader import Loader
+from cosmos3.engine.local import LocalEngine, start_engine
+from cosmos3.errors import GenerationError, collect_warnings
 from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.runtime.update import UpdatableWeights
 
-POLL_SECONDS = 0.1
 PROGRESS_SECONDS = 0.25  # Progress waits this long for other events: a Ray call for each short step costs too much.
+HISTORY_GONE = "This rollout's history is gone: the replica that held it {}. Call reset, perhaps with the latest frame."
+
+TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # Those of an update, in the order of sending.
 
 
 class Lost(GenerationError):
     """The replica will never answer again."""
 
 
+@dataclass(frozen=True)
+class Ended:
+    """What a job's future held, on its way to the router's future."""
+
+    outputs: list[Any]
+    error: Exception | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where `size` processes meet. The one that listens is rank 0."""
+
+    host: str
+    port: int
+    size: int
+    timeout: float
+
+    @classmethod
+    def open(cls, host: str, size: int, timeout: float) -> tuple[Self, dist.Store]:
+        """Given only a port, the store would listen on every interface."""
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        meeting = cls(host, listener.getsockname()[1], size, timeout)
+        return meeting, meeting.store(is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+    def store(self, **options: Any) -> dist.Store:
+        return dist.TCPStore(self.host, self.port, self.size, timeout=timedelta(seconds=self.timeout), **options)
+
+
+class WeightChannel:
+    """A process group apart from torch's default one, which is the trainer's own.
+
+    It runs over gloo, as weights go to host memory, and NCCL cannot join a trainer and a replica that share a GPU.
+    """
+
+    def __init__(self, meeting: Rendezvous, rank: int, host: str, store: dist.Store | None = None) -> None:
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._timeout = timedelta(seconds=meeting.timeout)
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+        try:
+            self._store = store or meeting.store()
+            self._group: Any = dist.ProcessGroupGloo(self._store, rank, meeting.size, options)
+        except RuntimeError as error:
+            raise _broken(error) from None
+
+    def send_all(self, tensors: Iterable[Tensor]) -> None:
+        try:
+            for tensor in tensors:
+                self._broadcast(tensor.cpu().contiguous())
+        except BaseException:
+            self.close()
+            raise
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype)
+        self._broadcast(tensor)
+        return tensor
+
+    def close(self) -> None:
+        """Closing the sockets also frees the ranks that wait for this one."""
+        self._group = None
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        try:
+            self._group.broadcast(tensor.view(-1).view(torch.uint8), 0).wait()
+        except RuntimeError as error:
+            raise _broken(error) from None
+
+
 class Replica:
-    """It implements `Engine`. Call the further methods only while it has no jobs; see `Router.quiet`."""
+    """It sleeps and takes weights by stopping its engine, and starting another. The router first lets its jobs end."""
 
     def __init__(self, loader: Loader, index: int, seed: int, host: str = "127.0.0.1") -> None:
         self.loader, self.index, self.host = loader.reopen(), index, host
@@ -42,20 +113,23 @@ class Replica:
         self._workers = WorkerGroup.current if loader.placement.layout.ranks > 1 else None
         self.version = 0  # How many updates it has taken.
         self._seeds = random.Random(f"{seed}/{index}")
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[str, Progress | TextDelta | None]] = (
+            queue.SimpleQueue()
+        )  # None: it ended.
+        self._futures: dict[str, JobFuture] = {}
         self._earlier: Counter[str] = Counter()  # The totals of engines that have stopped.
         self._staged: dict[str, Tensor] = {}
         self._histories: dict[str, Any] = {}  # Of rollouts, which know them by name.
-        self._channel: Channel | None = None
+        self._channel: WeightChannel | None = None
         self._engine: LocalEngine | None = None
-        self._ending: str | None = None
+        self._why_lost: str | None = None
         self._is_asleep = False
         self._lock = threading.RLock()
         self._start()
 
     def submit(self, id: str, job: Job) -> None:
-        if self._ending is not None:
-            raise Lost(self._ending)
+        if self._why_lost is not None:
+            raise Lost(self._why_lost)
         if missing := self.weights.missing:
             raise GenerationError(
                 f"A level-2 sleep dropped the weights, and {len(missing)} have not been sent again, such as "
@@ -63,11 +137,13 @@ class Replica:
             )
         if self._is_asleep:
             raise GenerationError("The replicas are asleep. Call wake_up.")
-        if (name := history_of(job)) is not None:
-            if name not in self._histories:
-                raise GenerationError(GONE.format("slept, or took new weights"))
-            job = with_history(job, self._histories[name])
-        self._start().submit(id, job)
+        job = swap_history(job, self._history_named)
+        try:
+            future = self._start().submit(job, lambda event: self._events.put((id, event)))
+        except EngineStopped as error:
+            raise Lost(str(error)) from None
+        self._futures[id] = future
+        future.add_done_callback(lambda _: self._events.put((id, None)))
 
     def forget(self, names: Iterable[str]) -> None:
         """No rollout refers to these histories any more."""
@@ -75,22 +151,24 @@ class Replica:
             self._histories.pop(name, None)
 
     def cancel(self, id: str) -> None:
-        if (engine := self._engine) is not None:
-            engine.cancel(id)
+        future = self._futures.get(id)
+        if future is not None:
+            future.stop()
 
-    def poll(self, timeout: float) -> list[Event]:
-        ending = self._ending
-        try:
-            events = [self._events.get(ending is None, timeout)]
-        except queue.Empty:
-            if ending is None:
-                return []
-            raise Lost(ending) from None
-        deadline = time.monotonic() + PROGRESS_SECONDS
+    def poll(self, timeout: float) -> list[tuple[str, Progress | TextDelta | Ended]]:
+        """What has happened to which job since the last call, waiting up to `timeout` seconds for something."""
+        why_lost = self._why_lost
+        events = []
         with suppress(queue.Empty):
-            while isinstance(events[-1], Progress):
+            events.append(self._events.get(why_lost is None, timeout))
+            deadline = time.monotonic() + PROGRESS_SECONDS
+            while isinstance(events[-1][1], Progress):
                 events.append(self._events.get(timeout=max(deadline - time.monotonic(), 0)))
-        return [*events, *(self._events.get() for _ in range(self._events.qsize()))]
+            while True:
+                events.append(self._events.get_nowait())
+        if why_lost is not None and not events:
+            raise Lost(why_lost)
+        return [(id, event or self._ended(self._futures.pop(id))) for id, event in events]
 
     def stats(self) -> dict[str, int]:
         with self._lock:
@@ -100,7 +178,7 @@ class Replica:
 
     def close(self) -> None:
         self._stop()
-        self._ending = "It was closed."
+        self._why_lost = "It was closed."
 
     def reset_prefix_cache(self) -> None:
         if self._engine is not None:
@@ -117,16 +195,16 @@ class Replica:
         self._is_asleep = False
 
     def connect(self, meeting: Rendezvous, rank: int) -> None:
-        self._channel = Channel(meeting, rank, self.host)
+        self._channel = WeightChannel(meeting, rank, self.host)
 
-    def check(self, header: Header) -> None:
-        self.weights.check({name: shape for name, (shape, _) in header.items()})
+    def check(self, specs: TensorSpecs) -> None:
+        self.weights.check({name: shape for name, (shape, _) in specs.items()})
 
-    def stage(self, header: Header) -> None:
+    def stage(self, specs: TensorSpecs) -> None:
         """Receive and requantize an update. Until `commit` it changes nothing, so jobs may run meanwhile."""
         assert self._channel is not None
         try:
-            for name, (shape, dtype) in header.items():
+            for name, (shape, dtype) in specs.items():
                 self._staged |= self.weights.pack(name, self._channel.receive(shape, dtype))
         except BaseException:
             self._channel.close()
@@ -149,8 +227,8 @@ class Replica:
         try:
             self._workers.run(function, *args)
         except Exception as error:
-            self._ending = str(error)
-            raise Lost(self._ending) from None
+            self._why_lost = str(error)
+            raise Lost(self._why_lost) from None
 
     def _require_ranks(self) -> None:
         self._on_every_rank(int)  # Any call will do.
@@ -160,51 +238,67 @@ class Replica:
             if self._engine is None:
                 self._require_ranks()
                 self._engine = start_engine(self.loader, self._seeds.getrandbits(63), self.weights)
-                self._forwarder = threading.Thread(target=self._forward, args=(self._engine,), daemon=True)
-                self._forwarder.start()
             return self._engine
 
     def _stop(self) -> None:
         """The model, the codecs, the K/V cache and rollouts' histories all go with the engine."""
         with self._lock:
-            if (engine := self._engine) is None:
+            engine, self._engine = self._engine, None
+            if engine is None:
                 return
-            self._engine = None
             engine.close()
-            self._forwarder.join()
             self._histories.clear()
-            self._earlier.update({name: n * name.endswith("_total") for name, n in engine.stats().items()})
+            for name, count in engine.stats().items():
+                self._earlier[name] += count if name.endswith("_total") else 0
         del engine
         gc.collect()  # The other ranks let go of their parts once this one has.
         self._on_every_rank(_free_memory)
 
-    def _forward(self, engine: LocalEngine) -> None:
-        try:
-            while True:
-                self._pass_on(engine.poll(POLL_SECONDS))
-        except GenerationError as error:
-            if engine is self._engine:
-                self._ending = str(error)
-
-    def _pass_on(self, events: Sequence[Event]) -> None:
-        for event in events:
-            if isinstance(event, Ended):
-                if event.status == "failed":
-                    self._require_ranks()  # If a dead rank is why, the job is to move and not to fail.
-                event = with_histories(self._signed(event), self._keep)
-            self._events.put(event)
+    def _ended(self, future: JobFuture) -> Ended:
+        error: Any = future.exception()
+        if isinstance(error, EngineStopped):
+            raise Lost(str(error))
+        if outcome_of(error) == "failed":
+            self._require_ranks()  # If a dead rank is why, the job is to move and not to fail.
+        with collect_warnings([]):  # They are for the router's caller.
+            outputs = [] if error else future.result()
+        outputs = [swap_history(self._signed(output), self._keep) for output in outputs]
+        return Ended(outputs, error, tuple(future.warnings))
 
     def _keep(self, history: Any) -> str:
-        self._histories[name := uuid.uuid4().hex] = history
+        name = uuid.uuid4().hex
+        self._histories[name] = history
         return name
 
-    def _signed(self, ended: Ended) -> Ended:
-        facts = {"replica": self.index} | ({"weight_version": self.version} if self.version else {})
-        outputs = list(ended.outputs)
-        for index, out in enumerate(outputs):
-            if isinstance(out, Media | Stepped) and out.record:
-                outputs[index] = replace(out, record=out.record | {"run": out.record["run"] | facts})
-        return replace(ended, outputs=outputs)
+    def _history_named(self, name: str) -> Any:
+        if name not in self._histories:
+            raise GenerationError(HISTORY_GONE.format("slept, or took new weights"))
+        return self._histories[name]
+
+    def _signed(self, output: Any) -> Any:
+        if not isinstance(output, Output) or not output.record:
+            return output
+        run = output.record["run"] | {"replica": self.index}
+        if self.version:
+            run["weight_version"] = self.version
+        return replace(output, record=output.record | {"run": run})
+
+
+def history_in(message: object) -> Any:
+    """The history in a step's job or output. It stays on its replica's device, and a name travels in its place."""
+    return message.state.history if isinstance(message, StepJob | Output) and message.state else None
+
+
+def swap_history(message: Any, swap: Callable[[Any], Any]) -> Any:
+    history = history_in(message)
+    return message if history is None else replace(message, state=replace(message.state, history=swap(history)))
+
+
+def _broken(error: RuntimeError) -> GenerationError:
+    reason = " ".join(str(error).split())[:200]
+    return GenerationError(
+        f"The weights' process group broke ({reason}). No weight changed. Call init_weight_update_communicator again."
+    )
 
 
 def _free_memory() -> None:

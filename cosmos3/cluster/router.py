@@ -1,23 +1,43 @@
 """Replicas as one engine: it deals out jobs, holds them back when asked, and moves those of a replica that dies."""
 
+import functools
 import itertools
 import logging
-import queue
 import threading
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+import time
+import uuid
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from cosmos3.cluster.affinity import Prefixes, prefix_of
-from cosmos3.cluster.histories import GONE, with_histories, with_history
-from cosmos3.cluster.replica import Lost, Replica
-from cosmos3.cluster.routing import MAX_LOSSES, Held, Member, RoutedJob
-from cosmos3.engine.interface import Ended, EngineStopped, Event, Job, Overloaded, Piece, Status
+from cosmos3.cluster.replica import HISTORY_GONE, Ended, Lost, Replica, history_in, swap_history
+from cosmos3.engine.cache import HashChain
+from cosmos3.engine.interface import (
+    Cancelled,
+    Conversation,
+    Engine,
+    EngineStopped,
+    Job,
+    JobFuture,
+    OnProgress,
+    Overloaded,
+    Picture,
+    Progress,
+    TextDelta,
+    TextJob,
+    TimedOut,
+    outcome_of,
+)
+from cosmos3.engine.loader import Loader
 from cosmos3.engine.scheduler import reportable
 from cosmos3.errors import GenerationError
 
 POLL_SECONDS = 0.2
+MAX_LOSSES = 3  # A job that was on this many dying replicas may be what kills them.
+PREFIX_LENGTH = 8192  # In bytes or token ids. Prompts that agree this far count as the same.
+REMEMBERED_BLOCKS = 16_384  # Of 16 bytes each: about twice the text that the default cache holds.
 
 # Starts the replica of that index anew. It gives up, and raises, when the function that it is handed says so.
 Respawn = Callable[[int, Callable[[], bool]], Replica]
@@ -25,23 +45,92 @@ Respawn = Callable[[int, Callable[[], bool]], Replica]
 logger = logging.getLogger("cosmos3")
 
 
-class Router:
-    """It implements `Engine`. `on_close` frees what the replicas ran on. With `respawn`, dead ones are replaced."""
+@dataclass(eq=False)
+class Member:
+    """What the router knows of a replica."""
+
+    index: int
+    replica: Replica
+    is_replaceable: bool = False  # If it dies, another will be started in its place.
+    is_alive: bool = True
+    load: int = 0  # Samples, of all its jobs.
+    last_turn: int = -1
+    totals: dict[str, int] = field(default_factory=dict)  # As last seen. They outlive it, as totals only grow.
+    unused: deque[str] = field(default_factory=deque)  # Histories that it is yet to be told to forget.
+    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # A guess at its cache, oldest first.
+
+    def shared_blocks(self, prefix: Sequence[bytes]) -> int:
+        return len(list(itertools.takewhile(self.prefixes.__contains__, prefix)))
+
+    def remember(self, prefix: Sequence[bytes]) -> None:
+        for block in reversed(prefix):  # The tail is forgotten first, as in the cache.
+            self.prefixes[block] = None
+            self.prefixes.move_to_end(block)
+        while len(self.prefixes) > REMEMBERED_BLOCKS:
+            self.prefixes.popitem(last=False)
+
+
+class HistoryHandle:
+    """Stands in for a history in a replica, which forgets it once this is dropped."""
+
+    def __init__(self, member: Member, name: str) -> None:
+        self.member, self.name = member, name
+        weakref.finalize(self, member.unused.append, name)  # It may run inside any lock, so it must take none.
+
+
+@dataclass(eq=False)
+class RoutedJob:
+    job: Job
+    future: JobFuture
+    prefix: list[bytes]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    since: float = field(default_factory=time.monotonic)
+    member: Member | None = None  # None while it waits here.
+    is_placing: bool = True  # It is still in the hands of whoever submitted it.
+    has_spoken: bool = False  # Some of its text has gone out, which another replica would repeat.
+    losses: int = 0
+
+    @property
+    def home(self) -> Member | None:
+        """With a history, it can run only where that lies."""
+        handle = history_in(self.job)
+        return handle and handle.member
+
+    @property
+    def weight(self) -> int:
+        return max(self.job.n, 1)
+
+    @property
+    def runs_alone(self) -> bool:
+        """On its last attempt, so that no job fails for another's fault."""
+        return self.losses >= MAX_LOSSES - 1
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self.job.timeout is None else self.job.timeout - (time.monotonic() - self.since)
+
+
+class Router(Engine):
+    """`on_close` frees what the replicas ran on. With `respawn`, dead ones are replaced."""
 
     def __init__(
         self,
         replicas: Sequence[Replica],
-        max_queue: int,
+        loader: Loader,
         on_close: Callable[[], object] = lambda: None,
         respawn: Respawn | None = None,
+        host: str = "127.0.0.1",  # This machine, as the replicas reach it.
     ) -> None:
+        self.checkpoint, self.host = loader.checkpoint, host
         self.members = [Member(index, replica, respawn is not None) for index, replica in enumerate(replicas)]
-        self._max_queue, self._on_close, self._respawn = max_queue * len(replicas), on_close, respawn
+        self._max_queue = loader.capacity.max_queue * len(replicas)
+        self._on_close, self._respawn = on_close, respawn
         self._routed: dict[str, RoutedJob] = {}
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._counts: Counter[str] = Counter()
-        self._turns, self._changed = itertools.count(), threading.Condition()
-        self._holds, self._is_closed = 0, False
+        self._turns = itertools.count()
+        self._changed = threading.Condition()
+        self._holds = 0
+        self._is_closed = False
         self._threads = [threading.Thread(target=self._follow, args=(m,), daemon=True) for m in self.members]
         self._threads.append(threading.Thread(target=self._tend, daemon=True))
         for thread in self._threads:
@@ -51,40 +140,31 @@ class Router:
     def alive(self) -> list[Member]:
         return [member for member in self.members if member.is_alive]
 
-    def submit(self, id: str, job: Job) -> None:
-        """A job that has to wait here is checked when it leaves, so its `InputError` comes in its `Ended`."""
-        routed = RoutedJob(id, job, prefix_of(job))
+    @property
+    def failure(self) -> EngineStopped | None:
+        if self._is_closed:
+            return EngineStopped("The replicas were closed.")
+        if not any(member.is_alive or member.is_replaceable for member in self.members):
+            return EngineStopped("Every replica has stopped.")
+        return None
+
+    def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
+        """A job that has to wait here is checked when it leaves, so its `InputError` comes in its future."""
+        routed = RoutedJob(job, JobFuture(on_progress), _prefix_of(job))
+        routed.future.on_stop = functools.partial(self._stop, routed.id)
         with self._changed:
             self.require_running()
             if len(self._routed) >= self._max_queue:
                 raise Overloaded(f"The queue is full, with {self._max_queue} requests. Try again later.")
-            self._routed[id] = routed
+            self._routed[routed.id] = routed
         try:
             self._place(routed)
         except BaseException:
             with self._changed:
-                self._routed.pop(id, None)
+                self._routed.pop(routed.id, None)
             raise
         routed.is_placing = False
-
-    def cancel(self, id: str) -> None:
-        with self._changed:
-            if (routed := self._routed.get(id)) is None:
-                return
-            routed.is_cancelled, member = True, routed.member
-            self._changed.notify_all()
-        if member is not None:
-            member.replica.cancel(id)
-
-    def poll(self, timeout: float) -> list[Event]:
-        is_running = any(thread.is_alive() for thread in self._threads)
-        try:
-            first = self._events.get(is_running, timeout)
-        except queue.Empty:
-            if is_running:
-                return []
-            raise GenerationError(self._why_stopped) from None
-        return [first, *(self._events.get() for _ in range(self._events.qsize()))]
+        return routed.future
 
     def stats(self) -> dict[str, int]:
         with self._changed:
@@ -113,10 +193,6 @@ class Router:
         finally:
             self._on_close()
 
-    def require_running(self) -> None:
-        if self._is_closed or not self._can_run:
-            raise EngineStopped(self._why_stopped)
-
     def hold(self) -> None:
         """Keep new jobs here until `release`, and return once the replicas have finished theirs."""
         with self._changed:
@@ -132,17 +208,9 @@ class Router:
             self._holds -= 1
             self._changed.notify_all()
 
-    @contextmanager
-    def quiet(self) -> Iterator[None]:
-        self.hold()
-        try:
-            yield
-        finally:
-            self.release()
-
     def forget_prefixes(self) -> None:
         for member in self.members:
-            member.prefixes = Prefixes()
+            member.prefixes = OrderedDict()
 
     def retire(self, member: Member, reason: object) -> None:
         """Its jobs go to the others."""
@@ -155,18 +223,17 @@ class Router:
                 routed.losses += 1
             self._changed.notify_all()
 
-    @property
-    def _can_run(self) -> bool:
-        return any(member.is_alive or member.is_replaceable for member in self.members)
-
-    @property
-    def _why_stopped(self) -> str:
-        return "The replicas were closed." if self._is_closed else "Every replica has stopped."
+    def _stop(self, id: str) -> None:
+        with self._changed:
+            member = self._routed[id].member if id in self._routed else None
+            self._changed.notify_all()
+        if member is not None:
+            member.replica.cancel(id)
 
     def _place(self, routed: RoutedJob) -> None:
         """Hand it to a replica, or leave it to `_tend`. The lock is free meanwhile, as checking a job takes time."""
         full: set[Member] = set()
-        job = routed.job if routed.held is None else with_history(routed.job, routed.held.name)
+        job = swap_history(routed.job, lambda handle: handle.name)
         while member := self._assign(routed, full):
             try:
                 self._forget_unused(member)  # Their memory may be what this job needs.
@@ -180,22 +247,25 @@ class Router:
                     raise
                 full.add(member)
             else:
-                if routed.is_cancelled:  # The replica may have been told before it knew the job.
+                if routed.future.is_stopping:  # The replica may have been told before it knew the job.
                     member.replica.cancel(routed.id)
                 return
 
     def _assign(self, routed: RoutedJob, full: Collection[Member]) -> Member | None:
         with self._changed:
-            if self._holds or not (members := [member for member in self._open_to(routed) if member not in full]):
+            members = [member for member in self._open_to(routed) if member not in full]
+            if self._holds or not members:
                 return None
-            member = min(members, key=lambda m: (m.load, -m.prefixes.shared(routed.prefix), m.last_turn))
-            member.prefixes.add(routed.prefix)
-            member.load, member.last_turn, routed.member = member.load + routed.weight, next(self._turns), member
+            member = min(members, key=lambda m: (m.load, -m.shared_blocks(routed.prefix), m.last_turn))
+            member.remember(routed.prefix)
+            member.load += routed.weight
+            member.last_turn = next(self._turns)
+            routed.member = member
             return member
 
     def _open_to(self, routed: RoutedJob) -> list[Member]:
-        if routed.held is not None:
-            return [routed.held.member] if routed.held.member.is_alive else []
+        if routed.home is not None:
+            return [routed.home] if routed.home.is_alive else []
         if routed.runs_alone:
             return [member for member in self.alive if not member.load]
         taken = {other.member for other in self._routed.values() if other.runs_alone}
@@ -235,8 +305,9 @@ class Router:
         try:
             while member.is_alive:
                 self._forget_unused(member)
-                for event in member.replica.poll(POLL_SECONDS):
-                    self._pass_on(member, event)
+                events = member.replica.poll(POLL_SECONDS)
+                while events:  # No variable is left with an output.
+                    self._pass_on(member, *events.pop(0))
         except Exception as error:
             self.retire(member, error)
 
@@ -246,48 +317,68 @@ class Router:
         if names:
             member.replica.forget(names)
 
-    def _pass_on(self, member: Member, event: Event) -> None:
+    def _pass_on(self, member: Member, id: str, event: Progress | TextDelta | Ended) -> None:
         with self._changed:
-            if (routed := self._routed.get(event.id)) is None or routed.member is not member:
+            routed = self._routed.get(id)
+            if routed is None or routed.member is not member:
                 return  # The last words of a replica whose jobs have moved.
-            routed.has_spoken |= isinstance(event, Piece)
+            routed.has_spoken |= isinstance(event, TextDelta)
             if isinstance(event, Ended):
-                self._unassign(self._routed.pop(event.id))
-                event = with_histories(event, lambda name: Held(member, name))
-            self._events.put(event)
+                self._unassign(self._routed.pop(id))
+        if isinstance(event, Ended):
+            outputs = [swap_history(output, functools.partial(HistoryHandle, member)) for output in event.outputs]
+            routed.future.warnings += event.warnings
+            routed.future.end(outputs, event.error)
+        else:
+            routed.future.report(event)
 
     def _tend(self) -> None:
         """Place or end the jobs that wait here, oldest first."""
-        while self._routed or (self._can_run and not self._is_closed):
+        while self._routed or self.failure is None:
             with self._changed:
                 self._changed.wait(POLL_SECONDS)
-                waiting = [t for t in self._routed.values() if t.member is None and not t.is_placing]
+                waiting = [each for each in self._routed.values() if each.member is None and not each.is_placing]
             while waiting:  # No variable is left with a job, and so with a rollout's history.
                 self._place_or_end(waiting.pop(0))
 
     def _place_or_end(self, routed: RoutedJob) -> None:
-        if (ending := self._ending(routed)) is not None:
-            return self._end(routed, *ending)
-        try:
-            self._place(routed)
-        except Exception as error:
-            self._end(routed, "failed", reportable(error))
-
-    def _ending(self, routed: RoutedJob) -> tuple[Status, Exception] | None:
-        if routed.is_cancelled or self._is_closed:
-            return "cancelled", GenerationError("The request was cancelled.")
-        if (left := routed.time_left) is not None and left <= 0:
-            return "timed_out", GenerationError("The request timed out.")
-        if not self._can_run:
-            return "failed", EngineStopped(self._why_stopped)
-        if routed.held is not None and not routed.held.member.is_alive:
-            return "failed", GenerationError(GONE.format("has stopped"))
-        if routed.has_spoken or routed.losses >= MAX_LOSSES:
-            return "failed", GenerationError("The replica that ran this request has stopped. Send it again.")
-        return None
-
-    def _end(self, routed: RoutedJob, status: Status, error: Exception) -> None:
+        error = self._reason_to_end(routed)
+        if error is None:
+            try:
+                return self._place(routed)
+            except Exception as raised:
+                error = reportable(raised)
         with self._changed:
             del self._routed[routed.id]
-            self._counts[f"requests_{status}_total"] += 1
-        self._events.put(Ended(routed.id, status, error=error))
+            self._counts[f"requests_{outcome_of(error)}_total"] += 1
+        routed.future.end(error=error)
+
+    def _reason_to_end(self, routed: RoutedJob) -> Exception | None:
+        if routed.future.is_stopping or self._is_closed:
+            return Cancelled("The request was cancelled.")
+        if routed.time_left is not None and routed.time_left <= 0:
+            return TimedOut("The request timed out.")
+        if self.failure is not None:
+            return self.failure
+        if routed.home is not None and not routed.home.is_alive:
+            return GenerationError(HISTORY_GONE.format("has stopped"))
+        if routed.has_spoken or routed.losses >= MAX_LOSSES:
+            return GenerationError("The replica that ran this request has stopped. Send it again.")
+        return None
+
+
+def _prefix_of(job: Job) -> list[bytes]:
+    """A hash for each block of the prompt, covering all before it. It is made without a tokenizer."""
+    asked = job if isinstance(job, TextJob) else job.request
+    prompt = asked.prompt
+    if isinstance(prompt, Conversation):
+        prompt = "".join(_as_text(message.get("content")) for message in prompt.messages)
+    start = prompt[:PREFIX_LENGTH]
+    contents = start.encode(errors="replace") if isinstance(start, str) else start
+    return HashChain(repr(asked.lora_path).encode()).extend(contents)
+
+
+def _as_text(content: object) -> str:
+    if isinstance(content, list):
+        return "".join(map(_as_text, content))
+    return content.frames[0].resize((4, 4), 0).tobytes().hex() if isinstance(content, Picture) else str(content)

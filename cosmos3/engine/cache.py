@@ -1,7 +1,12 @@
-"""The reasoner over a paged K/V cache. Chat and the diffusion loop's prompts both go through it."""
+"""The paged K/V cache (Kwon et al., 2023): which blocks belong to whom, and the reasoner that runs over them.
 
+Chats and the denoising loop's prompts both go through it.
+"""
+
+import hashlib
 import itertools
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -10,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cosmos3.engine.pool import BLOCK_TOKENS, BlockPool, Chain, Table, blocks_for
 from cosmos3.model.attention.dense import attention, sdpa_priority
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.interrupt import check_interrupt
@@ -19,8 +23,116 @@ from cosmos3.model.reasoner import PromptKV, Reasoner
 from cosmos3.model.rope import rope_at
 from cosmos3.quant.precision import Precision
 
+BLOCK_TOKENS = 16
 KEYS, VALUES = 0, 1
 LONG_NEGATIVE_PROMPT = 256  # In tokens. It is worth an entry of its own, which other prompts can share.
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass
+class HashChain:
+    """The hash of each full block of a sequence. It covers all before the block too, so equal hashes mean equal K/V."""
+
+    salt: bytes  # Whatever else changes K/V.
+    hashes: list[bytes] = field(default_factory=list)
+
+    def extend(self, contents: Sequence[int]) -> list[bytes]:
+        """`contents` is the whole sequence so far."""
+        for start in range(len(self.hashes) * BLOCK_TOKENS, len(contents) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+            before = self.hashes[-1] if self.hashes else self.salt
+            block = ",".join(map(str, contents[start : start + BLOCK_TOKENS]))
+            self.hashes.append(hashlib.sha256(before + block.encode()).digest())
+        return self.hashes
+
+
+@dataclass(eq=False)
+class BlockTable:
+    """One sequence's blocks in order, and how many more it was promised."""
+
+    blocks: list[int]
+    promised: int
+    published: int  # Its first blocks, which are full and never written again.
+
+
+class BlockPool:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.promised = self.evictions = 0
+        self.references = [0] * count
+        self._empty = list(reversed(range(count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Unreferenced but findable; least recently used first.
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle) - self.promised
+
+    def open(self, hashes: Sequence[bytes], most: int) -> BlockTable | None:
+        """Share the longest known prefix of `hashes`, and promise the rest of `most` blocks; None if they are short."""
+        shared = [self._by_hash[known] for known in itertools.takewhile(self._by_hash.__contains__, hashes)]
+        if most - len(shared) + sum(block in self._idle for block in shared) > self.available:
+            return None
+        self.promised += most - len(shared)
+        return self._share(shared, most - len(shared))
+
+    def fork(self, parent: BlockTable, promised: int) -> BlockTable:
+        """Share the parent's full blocks, and take over that many of its promised ones."""
+        assert promised <= parent.promised
+        parent.promised -= promised
+        return self._share(parent.blocks[: parent.published], promised)
+
+    def grow(self, table: BlockTable, blocks: int) -> None:
+        while len(table.blocks) < blocks:
+            assert table.promised > 0, "A sequence outgrew its reservation."
+            table.promised -= 1
+            self.promised -= 1
+            block = self._empty.pop() if self._empty else self._evict()
+            table.blocks.append(block)
+            self.references[block] = 1
+
+    def publish(self, table: BlockTable, hashes: Sequence[bytes]) -> None:
+        """Let others find the first `len(hashes)` blocks, which are now written."""
+        for digest, block in zip(hashes[table.published :], table.blocks[table.published :], strict=False):
+            if digest not in self._by_hash:
+                self._by_hash[digest] = block
+                self._hash_of[block] = digest
+        table.published = len(hashes)
+
+    def close(self, table: BlockTable) -> None:
+        for block in reversed(table.blocks):  # The tail goes first, as it is of no use without the head.
+            self.references[block] -= 1
+            if self.references[block] == 0 and block in self._hash_of:
+                self._idle[block] = None
+            elif self.references[block] == 0:
+                self._empty.append(block)
+        self.promised -= table.promised
+        table.blocks, table.promised, table.published = [], 0, 0
+
+    def forget(self) -> None:
+        """Nothing written so far will be found again. Sequences keep what they hold."""
+        self._empty += self._idle
+        for known in (self._idle, self._by_hash, self._hash_of):
+            known.clear()
+
+    def _share(self, blocks: list[int], promised: int) -> BlockTable:
+        for block in blocks:
+            self.references[block] += 1
+            self._idle.pop(block, None)
+        return BlockTable(blocks, promised, published=len(blocks))
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hash_of.pop(block)]
+        self.evictions += 1
+        return block
 
 
 def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
@@ -32,13 +144,13 @@ class Context:
     """A sequence in the cache."""
 
     contents: list[int]  # Its token ids, with a picture's digest in place of each of the picture's.
-    chain: Chain
-    table: Table
+    chain: HashChain
+    table: BlockTable
     length: int  # How many of `contents` have their K/V written.
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Segment:
     """The next tokens of a context."""
 
     context: Context
@@ -49,11 +161,12 @@ class Chunk:
 
 class PagedReasoner:
     def __init__(self, reasoner: Reasoner, tokens: int) -> None:
-        self.reasoner, self.pool, config = reasoner, BlockPool(tokens // BLOCK_TOKENS), reasoner.config
+        config = reasoner.config
+        self.reasoner = reasoner
+        self.pool = BlockPool(tokens // BLOCK_TOKENS)
         self.capacity = self.pool.count * BLOCK_TOKENS
         self._shape = (2, config.num_hidden_layers, self.capacity, config.num_key_value_heads, config.head_dim)
         self.store = torch.empty(self._shape, dtype=reasoner.dtype, device=reasoner.device)
-        self.weight_version = 0  # Raise it when the weights change.
         self.prompt_tokens = self.cached_tokens = 0
         self._adapters: weakref.WeakKeyDictionary[Lora, int] = weakref.WeakKeyDictionary()
         self._serials = itertools.count(1)  # Unlike `id`, never reused.
@@ -69,7 +182,7 @@ class PagedReasoner:
         """Reserve `blocks`, or return None. The last token is always left to compute, as its output may be wanted."""
         if not self.store.numel():
             self.store = self.store.new_empty(self._shape)
-        chain = Chain(self._salt(precision, lora))
+        chain = HashChain(self._salt(precision, lora))
         if (table := self.pool.open(chain.extend(contents[:-1]) if reuse else (), blocks)) is None:
             return None
         context = Context(list(contents), chain, table, len(table.blocks) * BLOCK_TOKENS)
@@ -79,7 +192,7 @@ class PagedReasoner:
 
     def fork(self, parent: Context, promised: int) -> Context:
         """Full blocks are shared. Both will write to the last one, so it is copied."""
-        chain = Chain(parent.chain.salt, list(parent.chain.hashes))
+        chain = HashChain(parent.chain.salt, list(parent.chain.hashes))
         child = Context(list(parent.contents), chain, self.pool.fork(parent.table, promised), parent.length)
         try:
             self.pool.grow(child.table, blocks_for(child.length))
@@ -97,18 +210,19 @@ class PagedReasoner:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self.reasoner.embedding[list(tokens)].to(self.reasoner.device, self.reasoner.dtype)
 
-    def run(self, chunks: Sequence[Chunk], precision: Precision, lora: Lora | None) -> Sequence[Tensor]:
-        """The last block's output for each chunk, from one pass over the weights. Until `commit`, it can be redone."""
-        lengths = [len(chunk.x) for chunk in chunks]
-        for chunk in chunks:
-            self.pool.grow(chunk.context.table, blocks_for(chunk.context.length + len(chunk.x)))
-        slots = [self._slots(chunk.context.table, chunk.context.length + len(chunk.x)) for chunk in chunks]
+    def run(self, segments: Sequence[Segment], precision: Precision, lora: Lora | None) -> Sequence[Tensor]:
+        """The last block's output for each segment, from one pass. Until `commit`, it can be redone."""
+        lengths = [len(segment.x) for segment in segments]
+        for segment in segments:
+            self.pool.grow(segment.context.table, blocks_for(segment.context.length + len(segment.x)))
+        slots = [self._slots(segment.context.table, segment.context.length + len(segment.x)) for segment in segments]
         new = torch.cat([own[-length:] for own, length in zip(slots, lengths, strict=True)])
-        x = torch.cat([chunk.x for chunk in chunks])
-        rope = rope_at(torch.cat([chunk.positions for chunk in chunks]).to(x.device), self.reasoner.config)
+        x = torch.cat([segment.x for segment in segments])
+        rope = rope_at(torch.cat([segment.positions for segment in segments]).to(x.device), self.reasoner.config)
         for index, block in enumerate(self.reasoner.blocks):
             check_interrupt()
-            mode, adapters = precision.of_block(index), lora.reasoner[index] if lora else None
+            mode = precision.of_block(index)
+            adapters = lora.reasoner[index] if lora else None
             q, k, v, _ = block.before_attention(x, rope, mode, adapters)
             layer = self.store[:, index]
             layer[KEYS, new], layer[VALUES, new] = k, v
@@ -117,14 +231,14 @@ class PagedReasoner:
                 for queries, own in zip(q.split(lengths), slots, strict=True)
             ]
             x = block.after_attention(x, torch.cat(attended), mode, adapters)
-            for chunk, rows in zip(chunks, x.split(lengths), strict=True):
-                if index < len(chunk.deep):
-                    rows += chunk.deep[index]
+            for segment, rows in zip(segments, x.split(lengths), strict=True):
+                if index < len(segment.deep):
+                    rows += segment.deep[index]
         return x.split(lengths)
 
-    def commit(self, chunk: Chunk) -> None:
-        context = chunk.context
-        context.length += len(chunk.x)
+    def commit(self, segment: Segment) -> None:
+        context = segment.context
+        context.length += len(segment.x)
         self.pool.publish(context.table, context.chain.extend(context.contents)[: context.length // BLOCK_TOKENS])
 
     def read(self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
@@ -139,15 +253,19 @@ class PagedReasoner:
 
     def _read_entry(self, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None) -> list[PromptKV]:
         lengths = [len(prompt) for prompt in prompts]
-        blocks = blocks_for(total := sum(lengths))
+        total = sum(lengths)
+        blocks = blocks_for(total)
         salt = self._salt(precision, lora) + repr([list(prompt) for prompt in prompts]).encode()
-        hashes = Chain(salt).extend([0] * blocks * BLOCK_TOKENS)  # The salt says it all, and the last block counts too.
+        hashes = HashChain(salt).extend(
+            [0] * blocks * BLOCK_TOKENS
+        )  # The salt says it all, and the last block counts too.
         self.prompt_tokens += total
         if (table := self.pool.open(hashes, blocks)) is None:  # Chats hold the cache, which is no reason to wait.
             return self.reasoner.read(prompts, precision, lora)
         try:
             self.pool.grow(table, blocks)
-            slots, (keys, values) = self._slots(table, total).split(lengths), self.store
+            slots = self._slots(table, total).split(lengths)
+            keys, values = self.store
             if table.published == blocks:
                 self.cached_tokens += total
                 return [PromptKV(keys[:, own].unbind(), values[:, own].unbind()) for own in slots]
@@ -162,11 +280,27 @@ class PagedReasoner:
 
     def _salt(self, precision: Precision, lora: Lora | None) -> bytes:
         adapter = 0 if lora is None else self._adapters.setdefault(lora, next(self._serials))
-        return repr((self.weight_version, adapter, precision.native, sorted(precision.pinned))).encode()
+        return repr((adapter, precision.native, sorted(precision.pinned))).encode()
 
-    def _slots(self, table: Table, length: int) -> Tensor:
+    def _slots(self, table: BlockTable, length: int) -> Tensor:
         starts = torch.tensor(table.blocks) * BLOCK_TOKENS
         return (starts[:, None] + torch.arange(BLOCK_TOKENS)).flatten()[:length].to(self.store.device)
+
+
+class PromptMemo:
+    """A rollout's latest prompts, so that an engine without a cache reads them once. Others leave it empty."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Sequence[Sequence[int]], list[PromptKV]] = ((), [])  # One value, as threads share it.
+
+    def read(
+        self, reasoner: Reasoner, prompts: Sequence[Sequence[int]], precision: Precision, lora: Lora | None
+    ) -> list[PromptKV]:
+        known, read = self._latest
+        if prompts != known:  # A rollout has one precision and one adapter.
+            read = reasoner.read(prompts, precision, lora)
+            self._latest = prompts, read
+        return read
 
 
 def text_positions(first: int, count: int) -> Tensor:

@@ -1,93 +1,132 @@
-"""An engine in this process: one thread runs the scheduler, and any other may place jobs."""
+"""The two engines in this process: one with a thread that runs the scheduler, and one on its caller's thread."""
 
+import copy
+import functools
+import itertools
 import logging
-import queue
+import math
 import random
 import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 
-from cosmos3.engine.admission import MemoryBudget
-from cosmos3.engine.cache import PagedReasoner
-from cosmos3.engine.interface import Ended, Event, Job, MediaJob, Overloaded, Status, StepJob
-from cosmos3.engine.media import Delivery, MediaTask
-from cosmos3.engine.scheduler import Scheduler, Task
-from cosmos3.engine.steps import StepTask
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.weights import Weights
+from cosmos3.engine.cache import BLOCK_TOKENS, PagedReasoner, bytes_per_token
+from cosmos3.engine.guardrail import Guardrail
+from cosmos3.engine.interface import (
+    OUTCOMES,
+    DecodeJob,
+    Engine,
+    EngineStopped,
+    Job,
+    JobFuture,
+    MediaJob,
+    OnProgress,
+    Output,
+    Overloaded,
+    StepJob,
+    TextJob,
+    TimedOut,
+    outcome_of,
+)
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.scheduler import MemoryBudget, Scheduler, Task
+from cosmos3.engine.tasks import DecodeTask, MediaTask, Resources, StepTask, VideoTask, encode_clip
 from cosmos3.engine.text.language import Language
 from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import GenerationError, InputError, collect_warnings
+from cosmos3.media.write import Clip
+from cosmos3.model.interrupt import interrupt_when
+from cosmos3.pipelines import loop, stepping
+from cosmos3.pipelines.footprint import Footprint
+from cosmos3.pipelines.memory import HEADROOM, plan_memory
 from cosmos3.runtime.model import Model
+from cosmos3.runtime.placement import Placement
 
+CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, or this share of the memory if less.
 IDLE_SECONDS = 0.5  # How late a deadline can be noticed while nothing steps.
 DECODING_THREADS = 4
+CLOSED = "The engine is closed."
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
-@dataclass(frozen=True)
-class Capacity:
-    max_queue: int = 64  # Jobs in the engine, running ones included.
-    batch_tokens: int = 4096  # Jobs stop joining a pass when it has this many.
-    cache_tokens: int | None = None  # None: see `api.engine`.
-    # Each media job runs alone, in all of the memory, so that neither its plan nor its last bits depend on the others.
-    exclusive_media: bool = False
+def start_engine(
+    loader: Loader,
+    seed: int | None = None,
+    weights: Weights | None = None,
+    encode: Callable[[Clip, str], Any] | None = None,
+) -> "LocalEngine":
+    """The cache's memory is set aside first, and requests are planned within the rest."""
+    checkpoint, placement = loader.checkpoint, loader.placement
+    guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
+    placement.require_present()
+    capacity = replace(loader.capacity, cache_tokens=_cache_tokens(checkpoint, placement, loader.capacity))
+    if not capacity.exclusive_media:  # Else it gives way to each clip.
+        cache_bytes = (capacity.cache_tokens or 0) * bytes_per_token(checkpoint.model, placement.dtype)
+        placement = replace(placement, max_memory=(placement.budget() or 0) - cache_bytes)
+    return LocalEngine(Model(checkpoint, placement, weights), guardrail, capacity, seed, encode or encode_clip)
 
 
-class LocalEngine:
-    """It implements `Engine`. `seed` starts the seeds of jobs that bring none."""
+class LocalEngine(Engine):
+    """One thread runs the scheduler, and any other may submit. `seed` starts the seeds of jobs that bring none."""
 
-    def __init__(self, model: Model, delivery: Delivery, capacity: Capacity, seed: int | None = None) -> None:
+    def __init__(
+        self, model: Model, guardrail: Guardrail, capacity: Capacity, seed: int | None, encode: Callable[..., Any]
+    ) -> None:
         assert capacity.cache_tokens is not None
-        self.model, self.delivery, self.capacity = model, delivery, capacity
+        self.model, self.checkpoint, self.capacity = model, model.checkpoint, capacity
+        self.language = Language(model)
         self.cache = PagedReasoner(model.reasoner, capacity.cache_tokens)
-        self.budget = MemoryBudget(model, Language(model))
-        if capacity.exclusive_media:  # Only text has to fit beside the cache.
-            self.budget.room -= self.cache.store.nbytes
+        self.budget = MemoryBudget(model, self.language)
+        self.resources = Resources(model, guardrail, self.budget, self.cache.read, encode)
+        if capacity.exclusive_media:
+            self.budget.room -= self.cache.store.nbytes  # Only text has to fit beside the cache.
+            self.resources = replace(self.resources, read_prompts=model.reasoner.read, evicted_cache=self.cache)
         self._seeds = random.Random(seed)
-        self._tasks: dict[str, Task] = {}
         self._arrivals: list[Task] = []
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._lock, self._wake, self._is_closed = threading.Lock(), threading.Event(), False
+        self._why_stopped: str | None = None
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
         self._decoders = ThreadPoolExecutor(DECODING_THREADS, "cosmos3-decode")
-        self.scheduler = Scheduler(capacity.batch_tokens, self._decoders, self._emit, self._wake.set)
+        self.scheduler = Scheduler(capacity.batch_tokens, self._decoders, self._wake.set)
         self._thread = threading.Thread(target=self._run, name="cosmos3-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, id: str, job: Job) -> None:
-        self._check_room()  # Before the work of checking it, and again below, where it counts.
-        warnings: list[str] = []
-        with collect_warnings(warnings):
-            task = self._task(id, job)
-        task.warnings += warnings
+    @property
+    def failure(self) -> EngineStopped | None:
+        return None if self._why_stopped is None else EngineStopped(self._why_stopped)
+
+    def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
+        self._check_room()  # Before the work of checking the job, and again below, where it counts.
+        future = JobFuture(on_progress)
+        future.on_stop = self._wake.set
+        job = _with_seed(job, self._seeds)
+        with collect_warnings(future.warnings):
+            if isinstance(job, TextJob):
+                task: TextTask | VideoTask = TextTask(job, future, self.language, self.cache, self.budget)
+            else:
+                task = video_task(job, future, self.resources)
+            _ = task.claim  # Raises if it can never fit.
         with self._lock:
             self._check_room()
-            self._tasks[id] = task
+            self.scheduler.jobs.add(future)
             self._arrivals.append(task)
         self._wake.set()
-
-    def cancel(self, id: str) -> None:
-        if (task := self._tasks.get(id)) is not None:
-            task.is_cancelled = True
-            self._wake.set()
-
-    def poll(self, timeout: float) -> list[Event]:
-        was_alive = self._thread.is_alive()
-        try:
-            first = self._events.get(was_alive, timeout)
-        except queue.Empty:
-            if was_alive:
-                return []
-            raise GenerationError("It was closed." if self._is_closed else "Its scheduler failed.") from None
-        return [first, *(self._events.get() for _ in range(self._events.qsize()))]
+        return future
 
     def stats(self) -> dict[str, int]:
         scheduler, pool = self.scheduler, self.cache.pool
         running = len(scheduler.running) + len(scheduler.concluding)
         return {
-            "requests_waiting": max(len(self._tasks) - running, 0),
+            "requests_waiting": max(len(scheduler.jobs) - running, 0),
             "requests_running": running,
-            **{f"requests_{status}_total": scheduler.endings[status] for status in get_args(Status)},
+            **_totals(scheduler.endings),
             "steps_total": scheduler.steps,
             "request_steps_total": scheduler.task_steps,
             "memory_reserved_bytes": self.budget.reserved,
@@ -102,48 +141,191 @@ class LocalEngine:
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
-            for task in self._tasks.values():
-                task.is_cancelled = True
+            self._why_stopped = self._why_stopped or CLOSED
+        for future in self.scheduler.jobs.copy():
+            future.stop()
         self._wake.set()
         self._thread.join()
         self._decoders.shutdown()
 
-    def _task(self, id: str, job: Job) -> Task:
-        if job.n < 1:
-            raise InputError(f"n is {job.n}, but must be at least 1.")
-        if isinstance(job, StepJob):
-            return StepTask(id, job, self.cache, self.budget, self.delivery, self._emit)
-        seed = {"seed": self._seeds.getrandbits(31)}
-        if isinstance(job, MediaJob):
-            if job.request.seed is None:
-                job = replace(job, request=job.request.model_copy(update=seed))
-            return MediaTask(id, job, self.cache, self.budget, self.delivery, self._emit, self.capacity.exclusive_media)
-        if job.sampling.seed is None:
-            job = replace(job, sampling=job.sampling.model_copy(update=seed))
-        return TextTask(id, job, self.cache, self.budget, self._emit)
-
     def _check_room(self) -> None:
-        if self._is_closed:
-            raise GenerationError("The engine is closed.")
-        if len(self._tasks) >= self.capacity.max_queue:
+        self.require_running()
+        if len(self.scheduler.jobs) >= self.capacity.max_queue:
             raise Overloaded(f"The queue is full, with {self.capacity.max_queue} requests. Try again later.")
-
-    def _emit(self, event: Event) -> None:
-        if isinstance(event, Ended):
-            with self._lock:
-                del self._tasks[event.id]
-        self._events.put(event)
 
     @torch.no_grad()
     def _run(self) -> None:
         try:
-            while self._tasks or not self._is_closed:
+            while True:
                 self._wake.clear()
                 with self._lock:
                     while self._arrivals:
                         self.scheduler.add(self._arrivals.pop(0))
-                if not self.scheduler.step() and (self._tasks or not self._is_closed):
+                has_run = self.scheduler.step()
+                if self._why_stopped and not self.scheduler.jobs:
+                    return
+                if not has_run:
                     self._wake.wait(IDLE_SECONDS)
         except Exception:
             logging.getLogger("cosmos3").exception("The scheduler failed.")
+        with self._lock:
+            self._why_stopped = "The engine has stopped: its scheduler failed."
+        while self.scheduler.jobs:
+            self.scheduler.jobs.pop().end(error=self.failure)
+
+
+class InlineEngine(Engine):
+    """It runs each job at once, on its caller's thread. So it has no queue, and keeps no cache between jobs."""
+
+    def __init__(self, model: Model, guardrail: Guardrail | None = None, capacity: Capacity | None = None) -> None:
+        self.model, self.checkpoint = model, model.checkpoint
+        self.guardrail = guardrail or Guardrail()
+        self.capacity = capacity or Capacity()
+        self.language = Language(model)
+        self.budget = MemoryBudget(model, self.language)
+        self._seeds = random.Random()
+        self._endings: Counter[str] = Counter()
+        self._text_lock = threading.Lock()
+        self._is_closed = False
+
+    @property
+    def failure(self) -> EngineStopped | None:
+        return EngineStopped(CLOSED) if self._is_closed else None
+
+    def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
+        """The future is done."""
+        future = JobFuture(on_progress)
+        try:
+            outputs = (
+                self._write(job, future) if isinstance(job, TextJob) else self._drive([self._task(job, future)])[0]
+            )
+        except GenerationError as error:
+            future.end(error=error)
+        else:
+            future.end(outputs)
+        return future
+
+    def generate(self, job: MediaJob, after_step: Callable[[loop.State], bool]) -> Output:
+        """`after_step` may change the state, and returns True to decode it as it is."""
+        task = self._task(job, JobFuture())
+        assert isinstance(task, MediaTask)
+        return self._drive([task], should_stop=lambda: after_step(task.states[0]))[0][0]
+
+    def run(self, jobs: Sequence[Job], check: Callable[[], object] = lambda: None) -> list[list[Any]]:
+        """Steps of rollouts share their passes, as many plans at a time as fit the memory."""
+        steps = [job for job in jobs if isinstance(job, StepJob)]
+        if not steps or len(steps) < len(jobs):
+            return super().run(jobs, check)
+        at_once = self._plans_at_once(steps[0]) if sum(job.n for job in steps) > 1 else 1
+        parts = [replace(job, plans=plans) for job in steps for plans in job.plans.split(at_once)]
+        parts_at_once = at_once // max(part.n for part in parts)
+        outputs: list[Output] = []
+        for start in range(0, len(parts), parts_at_once):
+            tasks = [self._task(part, JobFuture()) for part in parts[start : start + parts_at_once]]
+            outputs += itertools.chain(*self._drive(tasks, check))
+        in_order = iter(outputs)
+        return [list(itertools.islice(in_order, job.n)) for job in steps]
+
+    def stats(self) -> dict[str, int]:
+        return {**_totals(self._endings), "memory_rollouts_bytes": self.budget.held}
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _task(self, job: MediaJob | DecodeJob | StepJob, future: JobFuture) -> VideoTask:
+        read_prompts: loop.PromptReader = self.model.reasoner.read
+        if not isinstance(job, DecodeJob) and job.prompt_memo is not None:
+            read_prompts = functools.partial(job.prompt_memo.read, self.model.reasoner)
+        lent = Resources(self.model, self.guardrail, self.budget, read_prompts)
+        return video_task(_with_seed(job, self._seeds), future, lent)
+
+    def _write(self, job: TextJob, future: JobFuture) -> list[Any]:
+        """A text has a cache and the language weights only while it is written, so that clips keep all the memory."""
+        with self._text_lock:
+            tokens = _cache_tokens(self.checkpoint, self.model.placement, self.capacity)
+            cache = PagedReasoner(self.model.reasoner, tokens)
+            budget = MemoryBudget(self.model, self.language)
+            budget.room -= cache.store.nbytes
+            task = TextTask(_with_seed(job, self._seeds), future, self.language, cache, budget)
+            try:
+                task.reserve()
+                return self._drive([task])[0]
+            finally:
+                self.language.unload()
+
+    def _drive(
+        self,
+        tasks: Sequence[Task],
+        check: Callable[[], object] | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> list[list[Any]]:
+        """Tasks of one kind, from start to end in shared passes."""
+
+        def look_up() -> bool:
+            if check is not None:
+                check()
+            if any(task.is_unwanted for task in tasks):
+                raise TimedOut("The request timed out.")
+            return False
+
+        self.require_running()
+        kind = type(tasks[0])
+        can_end_early = check is not None or any(math.isfinite(task.deadline) for task in tasks)
+        try:
+            with interrupt_when(look_up if can_end_early else None):
+                for task in tasks:
+                    task.start()
+                while running := [task for task in tasks if not task.is_done]:
+                    kind.advance(running)
+                    for task in running:
+                        if task.error is not None:
+                            raise copy.copy(task.error)  # The task's own would be in a cycle with this frame.
+                    if should_stop():
+                        break
+                outputs = kind.conclude_all(tasks)
+        except Exception as error:
+            self._endings[outcome_of(error)] += 1
+            raise
+        self._endings["finished"] += len(tasks)
+        return outputs
+
+    def _plans_at_once(self, job: StepJob) -> int:
+        model = self.model
+        plan = plan_memory(model.checkpoint, model.placement, job.request)
+        footprint = Footprint(model.checkpoint, model.placement, job.request, 0)
+        spare = (model.placement.budget() or 0) * HEADROOM[model.device.type] - plan.peak_bytes
+        each = stepping.added_bytes(footprint, job.chunks, job.is_trial) + footprint.denoising(plan.chunk_rows)
+        return 1 + max(int(spare // each), 0)
+
+
+def video_task(job: MediaJob | DecodeJob | StepJob, future: JobFuture, lent: Resources) -> VideoTask:
+    if isinstance(job, MediaJob):
+        return MediaTask(job, future, lent)
+    if isinstance(job, StepJob):
+        return StepTask(job, future, lent)
+    return DecodeTask(job, future, lent)
+
+
+def _with_seed(job: AnyJob, seeds: random.Random) -> AnyJob:
+    if job.n < 1:
+        raise InputError(f"n is {job.n}, but must be at least 1.")
+    seed = {"seed": seeds.getrandbits(31)}
+    if isinstance(job, MediaJob) and job.request.seed is None and job.inputs.generator is None:
+        return replace(job, request=job.request.model_copy(update=seed))
+    if isinstance(job, TextJob) and job.sampling.seed is None:
+        return replace(job, sampling=job.sampling.model_copy(update=seed))
+    return job
+
+
+def _cache_tokens(checkpoint: Checkpoint, placement: Placement, capacity: Capacity) -> int:
+    most = (placement.budget() or 0) // bytes_per_token(checkpoint.model, placement.dtype)
+    tokens = capacity.cache_tokens
+    if tokens is None:
+        tokens = min(CACHE_TOKENS, int(CACHE_SHARE * most))
+    if not BLOCK_TOKENS <= tokens < most:
+        raise InputError(f"cache_tokens is {tokens}, but must be from {BLOCK_TOKENS} to {most} here.")
+    return tokens
+
+
+def _totals(endings: Counter[str]) -> dict[str, int]:
+    return {f"requests_{outcome}_total": endings[outcome] for outcome in OUTCOMES}

@@ -1,31 +1,143 @@
-"""Who runs next. Text and media share the time equally. Within each, the task with the least work left leads the
-step, and those that can share its pass ride along.
+"""Who runs next, and in which memory.
 
-A step cannot be paused. So a long one is paid for in advance: it waits until the others have run for as long.
+Text and media share the time equally. Within each, the task with the least work left leads the step, and those that
+can share its pass ride along. A step cannot be paused. So a long one is paid for in advance: it waits until the others
+have run for as long.
 """
 
 import logging
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 
-from cosmos3.engine.interface import Ended, Event, Status
+from cosmos3.engine.interface import Cancelled, JobFuture, TimedOut, outcome_of
 from cosmos3.errors import GenerationError, InputError, collect_warnings
+from cosmos3.model.block import Tower
 from cosmos3.model.interrupt import Interrupted, interrupt_when
+from cosmos3.pipelines.footprint import OVERHEAD, block_bytes
+from cosmos3.pipelines.memory import HEADROOM
+from cosmos3.runtime.model import Model
+from cosmos3.runtime.residency import STREAMED_BLOCKS, MemoryPlan
 
 # The oldest task is passed over for at least this many steps before it leads one. It is above the 30 steps of an
 # action request, which therefore meets two steps of a long video at most: the one under way, and one of these.
 FAIR_TURN = 32
 PASS_TOKENS = 256  # Reading the weights once costs about as much as computing this many tokens.
 RECENT_STEPS = 8  # The longest of these predicts the next, as a skipped step takes no time.
+WORKING_SHARE = 0.1  # Of the memory: what the reasoner must leave free, to stay on the device between tokens.
 
 logger = logging.getLogger("cosmos3")
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A request's worst case, in bytes. The towers and `language` are weights, which requests share."""
+
+    own: int
+    reasoner: int = 0
+    generator: int = 0
+    language: int = 0
+    held: int = 0  # The part of `own` that a rollout's history holds already.
+
+    @property
+    def alone(self) -> int:
+        return _total([self])
+
+
+class _Unloadable(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def unload(self) -> None: ...
+
+
+class MemoryBudget:
+    """Device memory, promised to each request before it starts, so that none runs out."""
+
+    def __init__(self, model: Model, language: _Unloadable) -> None:
+        self.model, self.language = model, language
+        kind = model.device.type
+        self.room = int((model.placement.budget() or 0) * HEADROOM[kind]) - OVERHEAD[kind]
+        self._claims: set[Claim] = set()
+        self._held: dict[int, int] = {}  # The bytes of each part of the rollouts' histories, by its `id`.
+
+    @property
+    def reserved(self) -> int:
+        return self._with_held(self._claims.copy())
+
+    @property
+    def held(self) -> int:
+        return sum(self._held.copy().values())
+
+    @property
+    def reasoner_stays(self) -> bool:
+        """Between tokens, unless that would leave no room to work in."""
+        return self._weights("reasoner") + self.language.nbytes <= self.room * (1 - WORKING_SHARE)
+
+    def claim_for_text(self, own: int) -> Claim:
+        reasoner = self._weights("reasoner", None if self.reasoner_stays else STREAMED_BLOCKS)
+        return Claim(own, reasoner, language=self.language.nbytes)
+
+    def claim_for_plan(self, plan: MemoryPlan, more: int) -> Claim:
+        """A plan's peak holds at least the weights that it keeps throughout. The rest counts as its own."""
+        reasoner = self._weights("reasoner") if plan.reasoner_stays else 0
+        throughout = self._weights("generator", plan.blocks_throughout)
+        own = plan.peak_bytes - OVERHEAD[self.model.device.type] - reasoner - throughout
+        return Claim(own + more, reasoner, self._weights("generator", plan.blocks_denoising))
+
+    def fits(self, claim: Claim) -> bool:
+        """Alone it always does: a request that would not was refused when it came.
+
+        Requests end by themselves, but rollouts need not. So one that only they keep out fails instead of waiting.
+        """
+        need = self._with_held([*self._claims, claim])
+        if need <= self.room:
+            return True
+        if not self._claims and self.held > claim.held:
+            raise GenerationError(
+                f"Open rollouts hold {self.held / 1e6:,.1f} MB, which leaves {(need - self.room) / 1e6:,.1f} MB too "
+                "little for this request. Close some of them, or set a smaller window_frames."
+            )
+        return not self._claims
+
+    def hold(self, parts: Iterable[tuple[object, int]]) -> None:
+        """Count each part's bytes, once, until nothing refers to it."""
+        for part, size in parts:
+            if id(part) not in self._held:
+                self._held[id(part)] = size
+                weakref.finalize(part, self._held.pop, id(part), None)
+
+    def take(self, claim: Claim) -> None:
+        self._claims.add(claim)
+        everything = Claim(0, self._weights("reasoner"), self._weights("generator"), self.language.nbytes)
+        if self._with_held([*self._claims, everything]) > self.room:  # Earlier requests' weights must make way.
+            if not any(claim.generator for claim in self._claims):
+                self.model.residency.evict("generator")
+            if not any(claim.language for claim in self._claims):
+                self.language.unload()
+
+    def release(self, claim: Claim) -> None:
+        self._claims.discard(claim)
+
+    def _with_held(self, claims: Collection[Claim]) -> int:
+        return _total(claims) + max(self.held - sum(claim.held for claim in claims), 0)
+
+    def _weights(self, tower: Tower, blocks: int | None = None) -> int:
+        formats = self.model.weights.formats[tower][: self.model.blocks[tower].count][:blocks]
+        whole = sum(block_bytes(self.model.config, block) for block in formats)
+        return whole // (self.model.placement.layout.tensor if tower == "generator" else 1)
+
+
+def _total(claims: Collection[Claim]) -> int:
+    shared = zip(*((claim.reasoner, claim.generator, claim.language) for claim in claims), strict=True)
+    return sum(map(max, shared)) + sum(claim.own for claim in claims)
 
 
 class Task(ABC):
@@ -33,19 +145,17 @@ class Task(ABC):
 
     is_text: ClassVar[bool] = False
 
-    def __init__(self, id: str, timeout: float | None, emit: Callable[[Event], None]) -> None:
-        self.id, self.emit = id, emit
+    def __init__(self, future: JobFuture, timeout: float | None) -> None:
+        self.future = future
         self.deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        self.is_cancelled = False  # The one field that other threads set.
         self.error: Exception | None = None
-        self.warnings: list[str] = []
         self.steps = 0
         self.is_started = False
         self.step_seconds: list[float] = []
 
     @property
     def is_unwanted(self) -> bool:
-        return self.is_cancelled or time.monotonic() >= self.deadline
+        return self.future.is_stopping or time.monotonic() >= self.deadline
 
     @property
     @abstractmethod
@@ -72,8 +182,8 @@ class Task(ABC):
     def reserve(self) -> bool:
         """Take all that it can come to need, or nothing."""
 
-    @abstractmethod
-    def start(self) -> None: ...
+    def start(self) -> None:  # noqa: B027
+        """Work that comes before the first step."""
 
     @classmethod
     @abstractmethod
@@ -83,6 +193,11 @@ class Task(ABC):
     @abstractmethod
     def conclude(self) -> Sequence[Any]:
         """The outputs. For media it runs beside the scheduler, as decoding takes as long as many steps."""
+
+    @classmethod
+    def conclude_all(cls, batch: Sequence[Self]) -> list[list[Any]]:
+        """For tasks that end together."""
+        return [list(task.conclude()) for task in batch]
 
     @abstractmethod
     def release(self) -> None:
@@ -115,12 +230,13 @@ class Lane:
 class Scheduler:
     """One thread drives it."""
 
-    def __init__(self, batch_tokens: int, executor: Executor, emit: Callable[[Event], None], wake: Callable[[], None]):
-        self.batch_tokens, self.executor, self.emit, self.wake = batch_tokens, executor, emit, wake
+    def __init__(self, batch_tokens: int, executor: Executor, wake: Callable[[], None]) -> None:
+        self.batch_tokens, self.executor, self.wake = batch_tokens, executor, wake
+        self.jobs: set[JobFuture] = set()  # All that have not ended. Other threads add to it, and read its length.
         self.waiting: set[Task] = set()  # A task holds nothing until it is next in its lane.
         self.running: set[Task] = set()
         self.concluding: dict[Task, Future[Sequence[Any]]] = {}
-        self.endings: Counter[Status] = Counter()
+        self.endings: Counter[str] = Counter()
         self.steps = self.task_steps = 0
         self._by_age: list[Task] = []  # The waiting and the running.
         self.clock: Callable[[], float] = time.perf_counter
@@ -158,12 +274,13 @@ class Scheduler:
     def _choose(self, lane: Lane, by_age: list[Task]) -> list[Task]:
         willing = (task for task in by_age if not any(map(task.yields_to, self.concluding)))
         queue = sorted(willing, key=lambda task: task.remaining)
-        if by_age and lane.is_turn_of(oldest := by_age[0]):
-            queue = [oldest, *(task for task in queue if task is not oldest)]
+        if by_age and lane.is_turn_of(by_age[0]):
+            queue = [by_age[0], *(task for task in queue if task is not by_age[0])]
         batch: list[Task] = []
         room = self.batch_tokens
         for task in queue:
-            if (not batch or (task.tokens <= room and task.may_ride_with(batch[0]))) and self._admit(task):
+            has_place = not batch or (task.tokens <= room and task.may_ride_with(batch[0]))
+            if has_place and self._admit(task):
                 batch.append(task)
                 room -= task.tokens
         return batch
@@ -184,16 +301,18 @@ class Scheduler:
         """Return the seconds that it took."""
         if not batch:
             return 0.0
-        began, is_text = self.clock(), batch[0].is_text
+        began = self.clock()
         for task in batch:
             if not task.is_started and task.error is None:
                 _start(task)
-        prepared, tokens = self.clock(), sum(task.tokens for task in batch)
+        prepared = self.clock()
+        tokens = sum(task.tokens for task in batch)
         self._advance([task for task in batch if task.error is None])
         self.steps += 1
         self.task_steps += len(batch)
-        oldest = next(task for task in self._by_age if task.is_text == is_text)
-        (self._text if is_text else self._media).record(batch, oldest, tokens, self.clock() - prepared)
+        oldest = next(task for task in self._by_age if task.is_text == batch[0].is_text)
+        lane = self._text if oldest.is_text else self._media
+        lane.record(batch, oldest, tokens, self.clock() - prepared)
         return self.clock() - began
 
     def _advance(self, batch: list[Task]) -> None:
@@ -229,19 +348,19 @@ class Scheduler:
 
     def _end(self, task: Task, outputs: Sequence[Any] = ()) -> None:
         task.release()
-        status: Status = "failed" if task.error else "finished"
-        if task.is_cancelled:
-            status, task.error = "cancelled", GenerationError("The request was cancelled.")
+        if task.future.is_stopping:
+            task.error = Cancelled("The request was cancelled.")
         elif task.is_unwanted and not outputs:
-            status, task.error = "timed_out", GenerationError("The request timed out.")
-        self.endings[status] += 1
-        self.emit(Ended(task.id, status, () if task.error else outputs, task.error, task.warnings))
+            task.error = TimedOut("The request timed out.")
+        self.endings[outcome_of(task.error)] += 1
+        self.jobs.discard(task.future)
+        task.future.end(outputs, task.error)
 
 
 def _start(task: Task) -> None:
     task.is_started = True
     try:
-        with collect_warnings(task.warnings), interrupt_when(lambda: task.is_unwanted):
+        with collect_warnings(task.future.warnings), interrupt_when(lambda: task.is_unwanted):
             task.start()
     except Exception as error:
         task.error = reportable(error)
@@ -249,7 +368,7 @@ def _start(task: Task) -> None:
 
 def _conclude(task: Task) -> Sequence[Any]:
     try:
-        with collect_warnings(task.warnings), interrupt_when(lambda: task.is_unwanted):
+        with collect_warnings(task.future.warnings), interrupt_when(lambda: task.is_unwanted):
             return task.conclude()
     except Exception as error:
         task.error = reportable(error)

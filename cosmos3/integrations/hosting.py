@@ -5,10 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
-from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Media
+from cosmos3.engine.interface import Output
+from cosmos3.engine.loader import Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.request.resolve import resolve_defaults
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.media import temporary_uploads
@@ -22,12 +21,12 @@ T = TypeVar("T")
 
 def start_service(loader: Loader, settings: Settings) -> Service:
     resolve_defaults(settings.defaults, "http", loader.checkpoint.profile)  # A bad default would fail every request.
-    return Service(Client(start_engine(loader)), loader.checkpoint, replace(settings, uploads_only=True))
+    return Service(start_engine(loader), loader.checkpoint, replace(settings, uploads_only=True))
 
 
 async def render(
     service: Service, sent: Mapping[str, Any], warnings: list[str], n: int = 1, encoded: bool = False
-) -> list[Media]:
+) -> list[Output]:
     """`sent` holds the fields of /v1/videos. The contents are frames, or if `encoded` an MP4 or one frame's PNG."""
     with temporary_uploads(service.settings) as uploads:
         _, rendering = await receive(service, sent, uploads, warnings, n=service.check_n(n), output="frames")

@@ -15,7 +15,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.engine.client import Client
 from cosmos3.engine.interface import Engine
 from cosmos3.errors import GenerationError, InputError, suggest
 from cosmos3.serve.admission import Admission
@@ -39,7 +38,7 @@ EXPECTED = (ApiError, InputError, GenerationError, HTTPException, RequestValidat
 
 def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: Settings) -> FastAPI:
     """When the application stops, it closes `engine` and `store`."""
-    service = Service(Client(engine), checkpoint, settings)
+    service = Service(engine, checkpoint, settings)
     jobs, intake, registry = Jobs(service, store), Intake(settings.limits), registry_for(engine)
 
     @asynccontextmanager
@@ -49,11 +48,11 @@ def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: S
         yield
         sweeper.cancel()
         await jobs.suspend()
-        await asyncio.to_thread(service.client.close)
+        await asyncio.to_thread(service.engine.close)
         store.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.state.client = service.client
+    app.state.engine = service.engine
     app.include_router(_about(service, registry))
     app.include_router(video_routes(service, jobs, intake))
     app.include_router(image_routes(service, store, intake))
@@ -77,7 +76,7 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        is_well = service.client.failure is None
+        is_well = service.engine.failure is None
         return JSONResponse({"status": "healthy" if is_well else "unhealthy"}, 200 if is_well else 503)
 
     @router.get("/metrics")

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from cosmos3.engine.interface import Conversation, Picture
-from cosmos3.engine.text.language import THINKING
-from cosmos3.engine.text.pictures import VIDEO_FPS, sample_video
+from cosmos3.engine.text.language import THINKING, VIDEO_FPS, sample_video
 from cosmos3.media.read import read_image
 from cosmos3.serve.bodies import ChatBody, ImagePart, Message, TextPart, VideoPart
 from cosmos3.serve.errors import ApiError, bad

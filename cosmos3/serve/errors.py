@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from cosmos3.engine.interface import Ended, Overloaded
+from cosmos3.engine.interface import Cancelled, Overloaded, TimedOut
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.quant.tuned import POLICY_KEYS
 from cosmos3.request.sampling import Sampling
@@ -50,14 +50,8 @@ class ApiError(Exception):
         if isinstance(error, InputError):
             return cls(400, message.replace("vision_path", "input_reference"), _field_in(message))
         if isinstance(error, GenerationError):
-            return cls(429 if isinstance(error, Overloaded) else 500, message)
+            return cls({Overloaded: 429, Cancelled: 499, TimedOut: 504}.get(type(error), 500), message)
         return cls(500, "The server failed. Its log says why.")
-
-    @classmethod
-    def of_ending(cls, ended: Ended) -> "ApiError":
-        assert ended.error is not None
-        status = {"timed_out": 504, "cancelled": 499}.get(ended.status)
-        return cls(status, str(ended.error)) if status else cls.of(ended.error)
 
     @property
     def body(self) -> dict[str, Any]:

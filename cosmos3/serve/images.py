@@ -15,7 +15,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from PIL import Image
 
-from cosmos3.engine.interface import Media
+from cosmos3.engine.interface import Output
 from cosmos3.serve.errors import bad
 from cosmos3.serve.fields import from_form
 from cosmos3.serve.intake import Intake
@@ -98,7 +98,7 @@ def image_routes(service: Service, store: Store, intake: Intake) -> APIRouter:
     return router
 
 
-def _encode(media: Media, kind: str) -> bytes:
+def _encode(media: Output, kind: str) -> bytes:
     Image.fromarray(np.asarray(media.content)[0]).save(
         file := io.BytesIO(), kind, quality=media.record["image_save_quality"]
     )

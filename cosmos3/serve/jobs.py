@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from cosmos3.engine.interface import EngineStopped, Media, Overloaded, Progress
+from cosmos3.engine.interface import EngineStopped, Output, Overloaded, Progress
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.atomic import atomic
 from cosmos3.request.embodiments import embodiment_of
@@ -139,7 +139,7 @@ class Jobs:
         job.view |= {"completed_at": int(time.time()), "expires_at": int(job.expires)}
         self._save_stopped(job)
 
-    async def _render(self, job: Job, rendering: Rendering | None) -> tuple[Rendering, Media]:
+    async def _render(self, job: Job, rendering: Rendering | None) -> tuple[Rendering, Output]:
         def show(progress: Progress) -> None:  # The last percent is decoding.
             job.view |= {"status": "in_progress", "progress": 99 * progress.step // progress.total}
 
@@ -147,8 +147,8 @@ class Jobs:
             rendering = rendering or await self._place_again(job)
             [media] = await rendering.finish(show)
         except Exception as error:
-            endings = rendering.run.ended.values() if rendering and rendering.run else ()
-            if any(isinstance(each, EngineStopped) for each in (error, *(ended.error for ended in endings))):
+            cause = rendering.run.error if rendering and rendering.run else None
+            if any(isinstance(each, EngineStopped) for each in (error, cause)):
                 self._counted.discard(job.id)  # It counts as a crash.
                 job.view |= {"status": "queued", "progress": 0}
                 await asyncio.Future()  # The server is about to exit, and the next one will run it.
@@ -181,7 +181,7 @@ def _sync_files(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-async def _write(path: Path, media: Media) -> None:
+async def _write(path: Path, media: Output) -> None:
     deadline = time.monotonic() + FULL_DISK_SECONDS
     while True:
         try:
@@ -225,7 +225,7 @@ def _first_view(id: str, model: str, rendering: Rendering) -> dict[str, Any]:
     }
 
 
-def _result_view(media: Media, warnings: list[str]) -> dict[str, Any]:
+def _result_view(media: Output, warnings: list[str]) -> dict[str, Any]:
     record = media.record
     view = {"status": "completed", "progress": 100, "precision_trace": record["precision_trace"], "warnings": warnings}
     if "prompt_before_upsampling" in record["extra"]:

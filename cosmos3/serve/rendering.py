@@ -12,7 +12,7 @@ from typing import Any
 from fastapi import Request as HttpRequest
 from PIL import Image
 
-from cosmos3.engine.interface import Job, Media, MediaJob, Overloaded, Progress, TextJob
+from cosmos3.engine.interface import Job, MediaJob, Output, Overloaded, Progress, TextJob
 from cosmos3.engine.text.upsample import caption_job, take_upsampling, with_caption
 from cosmos3.errors import collect_warnings, warn
 from cosmos3.media.read import read_image, read_video
@@ -57,7 +57,7 @@ class Rendering:
                     raise
             await asyncio.sleep(RETRY_SECONDS / 10)
 
-    async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Media]:
+    async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Output]:
         assert self.run is not None
         if self.caption is not None:
             started = time.monotonic()
@@ -67,12 +67,12 @@ class Rendering:
             await self.place(self.job, patiently=True)
         with self.uploads.hidden(self.warnings):
             outputs = await self._outputs(on_progress)
-            self.warnings += [warning for ended in self.run.ended.values() for warning in ended.warnings]
+            self.warnings += self.run.warnings
         if self.wants_guardrails and not outputs[0].record["run"]["guardrails"]:
             self.warnings.append("guardrails has no effect: this server runs without them.")
         return outputs
 
-    async def _outputs(self, on_progress: Callable[[Progress], None] | None) -> list[Media]:
+    async def _outputs(self, on_progress: Callable[[Progress], None] | None) -> list[Output]:
         """An MP4 is encoded in the temporary folder. If that was full, a job runs once more when there is room."""
         assert self.run is not None
         try:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from cosmos3.engine.interface import Completion, Piece, Token
+from cosmos3.engine.interface import Completion, TextDelta, Token
 from cosmos3.serve.bodies import ChatBody, TextBody
 from cosmos3.serve.calls import CallReader
 from cosmos3.serve.errors import ApiError
@@ -26,16 +26,16 @@ class Reply:
 
     async def whole(self) -> dict[str, Any]:
         outputs = await self.run.finish()
-        self.warnings += [warning for ended in self.run.ended.values() for warning in ended.warnings]
+        self.warnings += self.run.warnings
         choices = [self.choice(index, output) for index, output in enumerate(outputs)]
         return self.head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
     async def stream(self) -> AsyncIterator[str]:
         head, with_usage = self.head | {"object": self.streamed_kind}, self.body.stream_options.include_usage
         try:
-            async for event in self.run.events():
-                if isinstance(event, Piece):
-                    choice = self.choice(self.run.ids.index(event.id) * self.body.n + event.index, event)
+            async for position, event in self.run.events():
+                if isinstance(event, TextDelta):
+                    choice = self.choice(position * self.body.n + event.index, event)
                     yield _event(head | {"choices": [choice]} | ({"usage": None} if with_usage else {}))
             if with_usage:
                 yield _event(head | {"choices": [], "usage": self._usage()})
@@ -43,7 +43,7 @@ class Reply:
             yield _event(error.body)
         yield "data: [DONE]\n\n"
 
-    def choice(self, index: int, part: Piece | Completion) -> dict[str, Any]:
+    def choice(self, index: int, part: TextDelta | Completion) -> dict[str, Any]:
         logprobs = self.logprobs(index, part.tokens) if self.has_logprobs else None
         return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
@@ -63,7 +63,7 @@ class Reply:
         }
 
     def _usage(self) -> dict[str, Any]:
-        jobs: list[Sequence[Completion]] = [ended.outputs for ended in self.run.ended.values()]
+        jobs: list[Sequence[Completion]] = list(self.run.outputs.values())
         prompt = sum(choices[0].prompt_tokens for choices in jobs)
         written = sum(choice.completion_tokens for choices in jobs for choice in choices)
         return {
@@ -81,7 +81,7 @@ class ChatReply(Reply):
         super().__init__(body, *rest)
         self._readers: dict[int, CallReader] = defaultdict(lambda: CallReader(body))
 
-    def choice(self, index: int, part: Piece | Completion) -> dict[str, Any]:
+    def choice(self, index: int, part: TextDelta | Completion) -> dict[str, Any]:
         message: dict[str, Any] = {} if index in self._readers else {"role": "assistant"}
         reader = self._readers[index]
         content = reader.read(part.text, is_last=part.finish_reason is not None)
@@ -90,7 +90,7 @@ class ChatReply(Reply):
             message["tool_calls"] = [{"index": i, **call} for i, call in enumerate(reader.calls)]
         return {
             "index": index,
-            "delta" if isinstance(part, Piece) else "message": message,
+            "delta" if isinstance(part, TextDelta) else "message": message,
             "logprobs": self.logprobs(index, part.tokens) if self.has_logprobs else None,
             "finish_reason": "tool_calls" if reader.calls else part.finish_reason,
         }

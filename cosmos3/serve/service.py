@@ -8,6 +8,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,8 @@ from fastapi import Request
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_file
-from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Ended, Event, Job, Progress
-from cosmos3.errors import InputError, suggest
+from cosmos3.engine.interface import Engine, Job, JobFuture, Progress, TextDelta
+from cosmos3.errors import InputError, collect_warnings, suggest
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.settings import Settings
 
@@ -27,7 +27,7 @@ MAX_DEPTH = 128  # Of nested JSON. Much that reads it is recursive.
 
 @dataclass(frozen=True)
 class Service:
-    client: Client
+    engine: Engine
     checkpoint: Checkpoint
     settings: Settings
 
@@ -83,10 +83,12 @@ class Run:
     """Jobs in the engine. If `request` is given, they are cancelled when its client goes away."""
 
     def __init__(self, service: Service, request: Request | None = None) -> None:
-        self.service, self.client, self.request = service, service.client, request
-        self.ids: list[str] = []
-        self.ended: dict[str, Ended] = {}
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self.service, self.request = service, request
+        self.futures: list[JobFuture] = []
+        self.outputs: dict[int, list[Any]] = {}  # Of the jobs that have finished, by their position.
+        self.warnings: list[str] = []
+        self.error: BaseException | None = None
+        self._events: asyncio.Queue[tuple[int, Progress | TextDelta | JobFuture]] = asyncio.Queue()
         self._is_cancelled = False
         self._watcher: asyncio.Task[None] | None = None
 
@@ -94,13 +96,14 @@ class Run:
         """All of them or none. Checking a job tokenizes and resizes, so it runs off the event loop."""
         loop = asyncio.get_running_loop()
 
-        def listen(event: Event) -> None:
+        def listen(position: int, event: Any) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._events.put_nowait, event)
+                loop.call_soon_threadsafe(self._events.put_nowait, (position, event))
 
         def submit() -> None:
-            for job in jobs:
-                self.ids.append(self.client.submit(job, listen))
+            for position, job in enumerate(jobs):
+                self.futures.append(self.service.engine.submit(job, partial(listen, position)))
+                self.futures[-1].add_done_callback(partial(listen, position))
             if self._is_cancelled:
                 self.cancel()
 
@@ -112,32 +115,34 @@ class Run:
         if self.request is not None:
             self._watcher = asyncio.create_task(self._watch(self.request))
 
-    async def events(self) -> AsyncIterator[Event]:
+    async def events(self) -> AsyncIterator[tuple[int, Progress | TextDelta]]:
         """Until all have finished. Raises for the first that ends otherwise."""
         try:
-            while len(self.ended) < len(self.ids):
-                event = await self._events.get()
-                if isinstance(event, Ended):
-                    self.ended[event.id] = event
-                    if event.error is not None:
-                        raise self.service.public(ApiError.of_ending(event))
-                yield event
+            while len(self.outputs) < len(self.futures):
+                position, event = await self._events.get()
+                if not isinstance(event, JobFuture):
+                    yield position, event
+                    continue
+                self.error = event.exception()
+                if self.error is not None:
+                    raise self.service.public(self.error)
+                with collect_warnings(self.warnings):
+                    self.outputs[position] = event.result()
         finally:
             self.cancel()
             if self._watcher is not None:
                 self._watcher.cancel()
 
     async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Any]:
-        async for event in self.events():
+        async for _, event in self.events():
             if on_progress is not None and isinstance(event, Progress):
                 on_progress(event)
-        return [output for id in self.ids for output in self.ended[id].outputs]
+        return [output for position in sorted(self.outputs) for output in self.outputs[position]]
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        for id in self.ids:
-            if id not in self.ended:
-                self.client.engine.cancel(id)
+        for future in self.futures:
+            future.stop()
 
     async def _watch(self, request: Request) -> None:
         while (await request.receive())["type"] != "http.disconnect":

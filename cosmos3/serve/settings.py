@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.loader import Capacity
 from cosmos3.request.sampling import DEFAULT_MAX_TOKENS
 from cosmos3.request.sources import ConfigSource
 

@@ -13,8 +13,8 @@ import torch
 from footage import play
 from helpers import SMALL_FLAGS
 
-from cosmos3.api import guardrail
-from cosmos3.api.guardrail import Guardrail
+from cosmos3.engine import guardrail
+from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import InputError
 
 

@@ -114,7 +114,7 @@ def test_threads_may_load_at_the_same_time(checkpoints, fp8):
 
 
 def test_states_stepped_together_get_their_own_results(checkpoints, load):
-    model = load(checkpoints() / "dense")._model
+    model = load(checkpoints() / "dense").engine.model
 
     def states():
         samples = [{"prompt": "a cube", "seed": 1}, {"prompt": "two tall cones", "seed": 2, "height": 64}]
@@ -131,7 +131,7 @@ def test_states_stepped_together_get_their_own_results(checkpoints, load):
 
 
 def test_the_reasoner_runs_once_and_only_the_first_frame_is_encoded(fp8, monkeypatch):
-    model, calls = fp8._model, []
+    model, calls = fp8.engine.model, []
     read, encode = model.reasoner.read, model.video.encode
     monkeypatch.setattr(
         model.reasoner, "read", lambda prompts, *rest: calls.append(len(prompts)) or read(prompts, *rest)

@@ -33,8 +33,8 @@ def count_calls(monkeypatch, owner, name):
 def test_a_rollout_acts_as_calls_do_but_reads_the_prompt_once_and_decodes_nothing(pipe, monkeypatch):
     calls = [pipe("Push.", image=view, mode="policy", seed=5 + index, **POLICY) for index, view in enumerate(VIEWS)]
     reads, decodes = (
-        count_calls(monkeypatch, pipe._model.reasoner, "read"),
-        count_calls(monkeypatch, pipe._model.video, "decode"),
+        count_calls(monkeypatch, pipe.engine.model.reasoner, "read"),
+        count_calls(monkeypatch, pipe.engine.model.video, "decode"),
     )
     rollout = pipe.rollout("Push.", seed=5, **POLICY)
     for view, call in zip(VIEWS, calls, strict=True):

@@ -195,7 +195,7 @@ def test_a_rollout_that_cannot_step_says_why(checkpoints, load, name, fields, me
 def test_a_checkpoint_that_follows_controls_cannot_step(checkpoints):
     engine = Cosmos3Engine.from_pretrained(checkpoints() / "sim-transfer", enable_safety_checker=False)
     with engine, pytest.raises(InputError, match="follows a control video"):
-        engine.rollout("Push.")
+        engine.rollout("Push.").reset()
 
 
 def test_without_a_window_a_step_past_the_limit_changes_nothing(editable, load):
@@ -259,6 +259,8 @@ def test_a_long_episode_holds_no_more_as_it_grows(world):
 
 def test_steps_wait_for_room_where_other_calls_are_refused(world, engine, gate):  # noqa: F811
     *rollouts, hasty = [world.start(engine) for _ in range(6)]
+    for rollout in (*rollouts, hasty):
+        rollout.reset()
     hasty._timeout = 0.05
     before = engine.stats()
     with ThreadPoolExecutor(len(rollouts)) as pool:
@@ -317,7 +319,8 @@ def histories_are_counted_and_freed(owner):
 def test_an_engine_counts_histories_until_they_are_closed_or_dropped(checkpoints, without_collector):
     with Cosmos3Engine.from_pretrained(checkpoints() / "bimanual-raw", enable_safety_checker=False) as engine:
         histories_are_counted_and_freed(engine)
-        rollout, budget = engine.rollout("Push.", image=IMAGE), engine._client.engine.budget
+        rollout, budget = engine.rollout("Push.", image=IMAGE), engine.engine.budget
+        rollout.reset()
         fork = rollout.fork()
         fork.step(ACTIONS[:8])
         budget.room = budget.held
@@ -335,7 +338,7 @@ def test_on_replicas_a_rollout_stays_with_its_history(checkpoints, load, start, 
     for rollout in rollouts:
         assert np.array_equal([*rollout.step(ACTIONS[:8]), *rollout.fork().step(ACTIONS[8:16])], expected)
     lost, kept = sorted(rollouts, key=lambda rollout: rollout.record["run"]["replica"])
-    replicas._router.members[0].replica.close()
+    replicas.engine.members[0].replica.close()
     with pytest.raises(GenerationError, match="history is gone: the replica that held it has stopped"):
         lost.step(ACTIONS[:8])
     assert np.array_equal(kept.step(ACTIONS[8:16]), expected[8:])
@@ -351,7 +354,7 @@ def test_on_replicas_an_ordinary_rollout_outlives_its_replica(checkpoints, load,
     replicas = start()
     rollout = replicas.rollout("Push.", image=IMAGE, seed=3, **ORDINARY)
     first = rollout.step(ACTIONS[:4])
-    replicas._router.members[rollout.record["run"]["replica"]].replica.close()
+    replicas.engine.members[rollout.record["run"]["replica"]].replica.close()
     expected = load(checkpoints() / "fp8").rollout("Push.", image=IMAGE, seed=3, **ORDINARY).step(ACTIONS[:8])
     assert np.array_equal([*first, *rollout.step(ACTIONS[4:8])], expected)
 

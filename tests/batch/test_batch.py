@@ -18,9 +18,9 @@ import pytest
 import torch
 from helpers import MIXED, SMALL
 
-from cosmos3.api import engine
 from cosmos3.batch import encoding, planning
 from cosmos3.batch.index import CARD, INDEX
+from cosmos3.engine import local, tasks
 from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.text.language import Language
 from cosmos3.errors import GenerationError
@@ -95,7 +95,7 @@ def test_media_that_samples_share_is_read_once(generate):
 def test_a_mixed_batch_loads_the_model_once_and_its_clips_are_those_made_alone(generate, monkeypatch):
     """Under a memory limit, too: the cache that text needs takes nothing from a clip's plan."""
     Path("b.jsonl").write_text("\n".join(map(json.dumps, MIXED)))
-    monkeypatch.setattr(engine, "Model", loads := mock.Mock(wraps=engine.Model))
+    monkeypatch.setattr(local, "Model", loads := mock.Mock(wraps=local.Model))
     done = generate("--max-memory", "2GB")
     assert (done.code, made(done), loads.call_count) == (0, ["answer", "clip", "upsampled"], 1), done.err
     assert loads.call_args.args[1].max_memory == 2 * 10**9
@@ -132,7 +132,7 @@ def test_a_failed_sample_is_reported_and_retried_and_stops_no_other(generate, mo
     owner, name, spoil, message = {
         "denoising": (loop, "velocities", lambda v: [[v[0][0] * torch.nan]], "after step 0 .* at W8A16"),
         "decoding": (VideoCodec, "decode", lambda v: [next(v), next(v) * torch.nan], "VAE decoded"),
-        "encoding": (engine, "encode", lambda _: 1 / 0, "division by zero"),
+        "encoding": (tasks, "encode", lambda _: 1 / 0, "division by zero"),
     }[stage]
     write_batch(3)
     with monkeypatch.context() as patch:
@@ -211,7 +211,7 @@ def test_a_batch_killed_between_any_two_writes_ends_with_the_same_files(generate
 def test_an_interrupted_clip_is_not_saved_short(generate, monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    real, count = engine.to_bytes, itertools.count()
+    real, count = tasks.to_bytes, itertools.count()
 
     closing, close = threading.Event(), LocalEngine.close
     monkeypatch.setattr(LocalEngine, "close", lambda self: (closing.set(), close(self)))
@@ -223,7 +223,7 @@ def test_an_interrupted_clip_is_not_saved_short(generate, monkeypatch, request):
         return real(chunk)
 
     write_batch(3)
-    monkeypatch.setattr(engine, "to_bytes", interrupted)
+    monkeypatch.setattr(tasks, "to_bytes", interrupted)
     done = generate()
     assert (done.code, made(done)) == (130, ["s0"]) and files("outputs/s1") == {}
 
@@ -249,7 +249,7 @@ def test_a_full_disk_loses_no_finished_sample(generate, monkeypatch, room):
 
 
 def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
-    second_began, encode, step = threading.Event(), engine.encode, loop.step
+    second_began, encode, step = threading.Event(), tasks.encode, loop.step
 
     def slow_encode(*args):
         assert second_began.wait(PATIENCE)
@@ -260,7 +260,7 @@ def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
             second_began.set()
         step(model, states)
 
-    monkeypatch.setattr(engine, "encode", slow_encode)
+    monkeypatch.setattr(tasks, "encode", slow_encode)
     monkeypatch.setattr(loop, "step", watched_step)
     write_batch(2)
     assert made(generate()) == ["s0", "s1"]

@@ -20,11 +20,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cosmos3 import Cosmos3Review
-from cosmos3.api import engine
 from cosmos3.batch.decisions import DECISIONS
 from cosmos3.batch.index import CARD, INDEX, Index
 from cosmos3.batch.results import Result
 from cosmos3.cli import serve
+from cosmos3.engine import local
 from tests.api.test_guardrail import package  # noqa: F401
 from tests.batch.test_batch import PATIENCE, QUICK, files, made
 
@@ -113,7 +113,7 @@ def test_an_edited_label_only_updates_the_record(generate, monkeypatch, output):
     clip = Path(generate("-o", output).out.strip())
     before = clip.stat()
     with monkeypatch.context() as patch:
-        patch.delattr(engine, "Model")  # No weights are loaded.
+        patch.delattr(local, "Model")  # No weights are loaded.
         for extra in ({"good": True, "gone": "x"}, {"good": True}):
             write({"name": "a", "extra": extra})
             done = generate("-o", output)

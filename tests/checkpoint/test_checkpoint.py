@@ -152,7 +152,7 @@ def test_the_loader_expects_exactly_the_published_tensors(checkpoints, shape, ow
 
 @pytest.mark.parametrize("variant", ["dense", "fp8", "nvfp4", "nvfp4-mixed"])
 def test_weights_stay_in_their_stored_format(checkpoints, load, variant):
-    model = load(checkpoints("b") / variant)._model
+    model = load(checkpoints("b") / variant).engine.model
     assert model.weights.formats == model.checkpoint.declared_formats
     stored = model.weights.shards.read(model.weights.shards.entries)
     in_blocks = sum(t.nbytes for k, t in stored.items() if k.startswith("layers.") and "quantizer" not in k)

@@ -12,14 +12,13 @@ from helpers import SMALL, edit_tensors
 from safetensors.torch import load_file
 
 from cosmos3 import Cosmos3Engine, Cosmos3Replicas, GenerationError, InputError
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cluster.launch import Hosting
 from cosmos3.cluster.replica import Replica
 from cosmos3.cluster.router import Router
 from cosmos3.engine.interface import Overloaded
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.pipelines import loop
 from cosmos3.runtime.placement import Placement
 
@@ -35,8 +34,8 @@ def start(checkpoints):
     def replicas(path=None, count=2, seed=0, max_queue=64):
         checkpoint, placement = open_checkpoint(locate(path or checkpoints() / "fp8")), Placement.choose("cpu")
         loader = Loader(checkpoint, placement, False, Capacity(max_queue, cache_tokens=1024))
-        router = Router([Replica(loader, index, seed) for index in range(count)], max_queue)
-        started.append(Cosmos3Replicas(router, checkpoint, placement.layout, "127.0.0.1"))
+        router = Router([Replica(loader, index, seed) for index in range(count)], loader)
+        started.append(Cosmos3Replicas(router, loader))
         started[-1].init_weight_update_communicator()
         return started[-1]
 
@@ -104,7 +103,7 @@ def test_an_update_gives_the_checkpoint_that_was_quantized_from_it(start, checkp
     replicas.update_named_weights(dense)
     assert text(replicas) == words  # The same prompt was cached under the old weights.
     assert np.array_equal(latents(replicas), expected)
-    for blocks in replicas._router.members[0].replica._engine.model.blocks.values():
+    for blocks in replicas.engine.members[0].replica._engine.model.blocks.values():
         blocks.keep(0)
     [media] = clip(replicas).result()
     assert np.array_equal(media.content, expected) and media.record["run"]["weight_version"] == 1
@@ -133,7 +132,7 @@ def test_a_bad_update_changes_nothing(start, dense):
 def test_an_update_that_one_replica_cannot_take_reaches_none(start, dense, monkeypatch):
     replicas = start()
     before, zeros = latents(replicas), {name: torch.zeros_like(x) for name, x in dense.items()}
-    weights, last = replicas._router.members[1].replica.weights, list(zeros)[-2]
+    weights, last = replicas.engine.members[1].replica.weights, list(zeros)[-2]
     pack = weights.pack
 
     def failing(name, tensor):
@@ -160,7 +159,7 @@ def test_no_request_sees_two_versions(start, dense, gate):
     assert gate.reached.wait(120)
     change = {f"{LINEAR}.weight": -dense[f"{LINEAR}.weight"]}
     (updating := threading.Thread(target=replicas.update_named_weights, args=(change,))).start()
-    eventually(lambda: replicas._router._holds)
+    eventually(lambda: replicas.engine._holds)
     arriving = clip(replicas)
     gate.open.set()
     updating.join()
@@ -170,7 +169,7 @@ def test_no_request_sees_two_versions(start, dense, gate):
 
 def test_sleep_frees_the_model_and_level_1_needs_no_files(start, editable):
     replicas = start(path := editable(), count=1)
-    before, model = latents(replicas), weakref.ref(replicas._router.members[0].replica._engine.model)
+    before, model = latents(replicas), weakref.ref(replicas.engine.members[0].replica._engine.model)
     replicas.sleep(1)
     assert model() is None
     with pytest.raises(GenerationError, match="wake_up"):
@@ -263,11 +262,11 @@ def test_samples_and_openai_calls_agree(start):
 def test_requests_fail_when_the_last_replica_is_gone(start, gate):
     replicas = start()
     futures = [clip(replicas), clip(replicas)]
-    for member in replicas._router.members:
-        replicas._router.retire(member, "The test says so.")
+    for member in replicas.engine.members:
+        replicas.engine.retire(member, "The test says so.")
     wait(futures, 120)
     gate.open.set()
-    for member in replicas._router.members:
+    for member in replicas.engine.members:
         member.replica.close()
     assert all("Every replica has stopped" in str(future.exception(0)) for future in futures)
     with pytest.raises(GenerationError, match="stopped"):

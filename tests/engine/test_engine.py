@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import cosmos3
 from cosmos3 import InputError
-from cosmos3.engine.interface import Overloaded, Progress
+from cosmos3.engine.interface import Overloaded
 from cosmos3.engine.scheduler import FAIR_TURN
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.solver import Solver
@@ -43,7 +43,7 @@ def by_the_plain_loop(rig, id):
 
 
 def steps_of(rig, id):
-    return sum(isinstance(event, Progress) and event.id == id for event in rig.events)
+    return len(rig.events[id])
 
 
 @pytest.mark.parametrize(("variant", "shape"), [("dense", "a"), ("fp8", "a"), ("nvfp4", "a"), ("dense", "edge")])
@@ -108,7 +108,7 @@ def test_transfer_reports_progress_over_all_its_chunks(models, tmp_path):
     rig = Rig(models())
     id = rig.media(depth=str(control), num_frames=9, num_video_frames_per_chunk=5, num_inference_steps=2, n=2)
     assert distance(rig.finish(id)[0].content, by_the_plain_loop(rig, id)[0].latents.numpy()) < 1e-4
-    assert [(e.step, e.total) for e in rig.events if isinstance(e, Progress)] == [(1, 4), (2, 4), (3, 4), (4, 4)]
+    assert [(e.step, e.total) for e in rig.events[id]] == [(1, 4), (2, 4), (3, 4), (4, 4)]
 
 
 def test_an_action_overtakes_a_video_that_still_does_not_starve(models):
@@ -186,7 +186,8 @@ def test_cancelling_and_timing_out_end_a_request_wherever_it_is(models):
     rig.step(3 * SMALL["num_inference_steps"])
     late, waiting = rig.media(timeout=0), rig.media()
     assert running in rig.ended and not rig.is_empty
-    rig.tasks[chatting].is_cancelled = rig.tasks[waiting].is_cancelled = True
+    rig.tasks[chatting].future.stop()
+    rig.tasks[waiting].future.stop()
     assert not rig.step() and rig.is_empty
     assert [rig.ended[id].status for id in (chatting, late, waiting)] == ["cancelled", "timed_out", "cancelled"]
 
@@ -239,7 +240,7 @@ def test_no_order_of_adding_stepping_cancelling_and_evicting_changes_a_text(mode
         elif move == "video":
             rig.media(num_inference_steps=1, num_frames=1)
         elif isinstance(move, int) and rig.tasks:
-            rig.tasks[str(move % len(rig.tasks))].is_cancelled = True
+            rig.tasks[str(move % len(rig.tasks))].future.stop()
         elif isinstance(move, tuple):
             first, length, n, max_tokens = move
             prompt = (first, *range(length - 1))
@@ -247,7 +248,7 @@ def test_no_order_of_adding_stepping_cancelling_and_evicting_changes_a_text(mode
     rig.finish()
     assert rig.is_empty and rig.ended.keys() == rig.tasks.keys()
     for id, task in rig.tasks.items():
-        assert rig.ended[id].status == "finished" or task.is_cancelled
+        assert rig.ended[id].status == "finished" or task.future.is_stopping
         for seed, output in enumerate(rig.ended[id].outputs if hasattr(task, "choices") else ()):
             assert output.tokens == said_alone(prompts[id], seed, task.limit)
 

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from cosmos3.engine.pool import BLOCK_TOKENS, BlockPool, Chain, blocks_for
+from cosmos3.engine.cache import BLOCK_TOKENS, BlockPool, HashChain, blocks_for
 
 # Few distinct blocks, so that prefixes often match, and equal blocks often follow different ones.
 PROMPTS = st.lists(st.sampled_from([[0] * BLOCK_TOKENS, [1] * BLOCK_TOKENS, [1] * 5]), min_size=1, max_size=4)
@@ -31,7 +31,7 @@ class Pool(RuleBasedStateMachine):
 
     @rule(parts=PROMPTS, salt=st.sampled_from([b"a", b"b"]), more=st.integers(0, 40))
     def add(self, parts, salt, more):
-        contents, chain = [token for part in parts for token in part], Chain(salt)
+        contents, chain = [token for part in parts for token in part], HashChain(salt)
         most, available = len(contents) + more, self.pool.available
         if (table := self.pool.open(chain.extend(contents[:-1]), blocks_for(most))) is None:
             assert blocks_for(most) > available == self.pool.available
@@ -58,7 +58,7 @@ class Pool(RuleBasedStateMachine):
         table = self.pool.fork(parent.table, 1)
         parent.most = min(parent.most, (len(parent.table.blocks) + parent.table.promised) * BLOCK_TOKENS)
         length = len(table.blocks) * BLOCK_TOKENS
-        self.live.append(Sequence(Chain(parent.chain.salt), table, parent.contents[:length], length, length + 16))
+        self.live.append(Sequence(HashChain(parent.chain.salt), table, parent.contents[:length], length, length + 16))
 
     @precondition(lambda self: self.live)
     @rule(pick=st.integers(0, 9))
@@ -90,7 +90,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
     pool = BlockPool(6)
 
     def use(token, blocks=2):
-        hashes = Chain(b"").extend([token] * blocks * BLOCK_TOKENS)
+        hashes = HashChain(b"").extend([token] * blocks * BLOCK_TOKENS)
         found = len((table := pool.open(hashes, blocks)).blocks)
         pool.grow(table, blocks)
         pool.publish(table, hashes)

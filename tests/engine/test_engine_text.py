@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 
 from cosmos3 import InputError
 from cosmos3.checkpoint.names import stored_name
-from cosmos3.engine.interface import Conversation, Picture, Piece
+from cosmos3.engine.interface import Conversation, Picture, TextDelta
 from cosmos3.engine.text import task as text
 from cosmos3.engine.text.choice import draw
-from cosmos3.engine.text.pictures import sample_video
+from cosmos3.engine.text.language import sample_video
 from cosmos3.media.read import read_video
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
@@ -248,7 +248,7 @@ def test_pieces_add_up_to_the_text_before_the_first_stop(vision_models, seed, st
     assert whole.text == rig.model.tokenizer.inner.decode(ids(whole), skip_special_tokens=True)
     stop = whole.text[start : start + length] or "never"
     [cut] = rig.finish(id := rig.text(PROMPT, stop=stop, **options))
-    pieces = [event.text for event in rig.events if isinstance(event, Piece) and event.id == id]
+    pieces = [event.text for event in rig.events[id] if isinstance(event, TextDelta)]
     assert "".join(pieces) == cut.text == whole.text.partition(stop)[0]
 
 

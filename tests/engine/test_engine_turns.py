@@ -74,7 +74,7 @@ def test_a_long_clip_takes_no_more_than_half_of_the_time_from_short_ones(model):
 
 
 def cancel(task):
-    task.is_cancelled = True
+    task.future.stop()
 
 
 def time_out(task):

@@ -16,8 +16,8 @@ from helpers import ROOT, SMALL, policy
 from PIL import Image
 
 from cosmos3 import InputError
-from cosmos3.api.loader import Loader
 from cosmos3.engine.interface import TextJob
+from cosmos3.engine.loader import Loader
 from cosmos3.integrations.hosting import render, start_service, while_wanted
 from cosmos3.integrations.triton.repository import INPUTS, OUTPUTS, read_version
 from cosmos3.integrations.triton.responses import answer
@@ -37,7 +37,7 @@ CLIP = SMALL | {"num_inference_steps": 2, "seed": 1}
 def service():
     started = start_service(Loader.open(None, None, Placement.choose("cpu"), False), Settings("cosmos3"))
     yield started
-    started.client.close()
+    started.engine.close()
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def writer(checkpoints):
         Loader.open(checkpoints() / "fp8", None, Placement.choose("cpu"), False), Settings("cosmos3")
     )
     yield started
-    started.client.close()
+    started.engine.close()
 
 
 def ask(service, **given):
@@ -111,7 +111,7 @@ def test_options_of_a_later_format_are_refused(tmp_path):
 
 def test_triton_text_is_the_engines(writer):
     sampling = {"temperature": 0.7, "seed": 5, "max_tokens": 6}
-    [expected] = writer.client.start(TextJob(PROMPT, Sampling(**sampling))).result()
+    [expected] = writer.engine.submit(TextJob(PROMPT, Sampling(**sampling))).result()
     sampling |= {"ignore_eos": False, "n": 1, "frequency_penalty": 0}  # The OpenAI frontend always sends these.
     counts = {"return_num_input_tokens": True, "return_num_output_tokens": True}
     *pieces, last = ask(writer, sampling_parameters=sampling, stream=True, **counts)
@@ -154,7 +154,7 @@ def test_triton_refuses_and_names_the_field(service, inputs, param):
 
 
 def test_a_request_whose_client_has_gone_leaves_the_engine(service):
-    stats = service.client.engine.stats
+    stats = service.engine.stats
     before = stats()["requests_cancelled_total"]
 
     async def abandon():

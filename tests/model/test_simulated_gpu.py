@@ -28,11 +28,11 @@ from benchmarks import gpu_check, gpu_clips, gpu_episodes
 from benchmarks.gpu_timing import Workload
 from benchmarks.random_checkpoint import THIN_VAE
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
+from cosmos3.engine.loader import Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model import graphs
 from cosmos3.model.attention import backends, dense
@@ -192,7 +192,7 @@ def test_a_causal_clip_equals_the_cpus(on_gpu, checkpoints):
 
 def counts_by_chunk(path):
     """After each chunk of an episode: graphs captured and replayed, cuDNN's plans, waits, and the bytes held."""
-    model, counts = pipeline(path)._model, []
+    model, counts = pipeline(path).engine.model, []
     state = episodes.prepare(model, additional_config=policy(1, 1), **episodes.OPENING)
     for chunk in range(6):
         before = seen.captures, seen.replays, len(seen.cudnn_shapes), seen.waits.total()
@@ -230,7 +230,7 @@ def live_graphs_as_blocks_leave(path):
     gc.collect()
     pipe, others = pipeline(path), len(simulated_gpu.graphs)
     results, counts = [latents(pipe)], [len(simulated_gpu.graphs) - others]
-    pipe._model.blocks["generator"].keep(1)
+    pipe.engine.model.blocks["generator"].keep(1)
     counts.append(len(simulated_gpu.graphs) - others)
     results.append(latents(pipe))
     return results, [*counts, len(simulated_gpu.graphs) - others]
@@ -365,8 +365,8 @@ def test_faulty_graphs_give_way_with_one_warning(on_gpu, fp8, fault):
 
 def hook_calls(path):
     pipe, calls = pipeline(path), []
-    pipe._model.blocks["generator"].keep(2)
-    next(iter(list(pipe._model.blocks["generator"]))).up.register_forward_pre_hook(lambda *_: calls.append(1))
+    pipe.engine.model.blocks["generator"].keep(2)
+    next(iter(list(pipe.engine.model.blocks["generator"]))).up.register_forward_pre_hook(lambda *_: calls.append(1))
     latents(pipe, num_inference_steps=5)
     return len(calls)
 
@@ -380,7 +380,7 @@ def around_an_update(path, device):
     weights, name = UpdatableWeights(checkpoint), "layers.0.mlp_moe_gen.up_proj.weight"
     for _ in range(2):  # A replica starts its engine anew from the changed weights.
         engine = start_engine(Loader(checkpoint, Placement.choose(device, "float32"), False), weights=weights)
-        with Cosmos3Engine(engine, checkpoint) as client:
+        with Cosmos3Engine(engine) as client:
             call = SHORT | {"additional_config": ALL_A16, "output": "latents", "seed": 0, "n": 2}
             results += [media.content for media in client.generate("a cube", **call).result()]
         for key, stored in weights.pack(name, torch.eye(*weights.shapes[name])).items():

@@ -134,7 +134,7 @@ def test_quantized_matches_one_process(two, compare, variants, scheme, variant):
 @pytest.mark.parametrize("scheme", ["tensor=2", "pipeline=2"])
 def test_an_adapter_is_cut_with_the_weights(two, compare, load, variants, tmp_path_factory, scheme, variant):
     path = variants[variant]
-    file = write_adapter(tmp_path_factory.mktemp("lora") / "all.safetensors", load(path)._model.config)
+    file = write_adapter(tmp_path_factory.mktemp("lora") / "all.safetensors", load(path).engine.model.config)
     call = T2V | ({} if variant == "dense" else {"additional_config": policy(1, 0)})
     ours, alone = compare(two, path, scheme, call | {"lora_path": file})
     assert relative_l2(ours.latents, alone.latents) < (1e-4 if variant == "dense" else 0.003)
@@ -175,7 +175,7 @@ def _held(workers, generator):
 
 def held_and_planned(path, scheme):
     (pipe := pipeline(path, scheme))("A cup.", **SMALL | SHORT)
-    model, workers = pipe._model, WorkerGroup.current
+    model, workers = pipe.engine.model, WorkerGroup.current
     request = resolve(parse_source(SMALL, "the test"), "python", model.checkpoint.profile)
     planned = sum(Footprint(model.checkpoint, model.placement, request, 0).blocks("generator"))
     return workers.run(_held, workers, model.generator), planned
@@ -183,7 +183,7 @@ def held_and_planned(path, scheme):
 
 @pytest.mark.parametrize("scheme", ["tensor=2", "pipeline=2"])
 def test_a_rank_holds_what_was_planned_and_no_old_prompts(two, load, variants, scheme):
-    whole = sum(x.nbytes for block in load(variants["fp8"])._model.blocks["generator"] for x in block.buffers())
+    whole = sum(x.nbytes for block in load(variants["fp8"]).engine.model.blocks["generator"] for x in block.buffers())
     ranks, planned = two.call(held_and_planned, variants["fp8"], scheme)
     assert planned == pytest.approx(whole / 2, rel=0.05)
     assert ranks == [(pytest.approx(planned, rel=0.05), 0)] * 2
@@ -218,7 +218,7 @@ def sent_by_rank_0(path, scheme, call):
 @pytest.mark.parametrize("axis", ["sequence", "tensor"])
 def test_the_projection_counts_the_bytes_that_blocks_send(two, load, variants, axis):
     call = CASES["t2i"] | {"num_inference_steps": 1, "guidance_scale": 1.0}
-    clip = Clip(load(variants["dense"])._model.config, tokens=6, itemsize=4)
+    clip = Clip(load(variants["dense"]).engine.model.config, tokens=6, itemsize=4)
     gathered = 3 * clip.config.hidden_size * 4 * (axis == "sequence")  # After the blocks.
     sent = two.call(sent_by_rank_0, variants["dense"], f"{axis}=2", call)
     assert sent + gathered == clip.sent(Layout(**{axis: 2}))[axis]

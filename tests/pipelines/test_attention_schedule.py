@@ -26,7 +26,7 @@ CPU, GPU = Placement.choose("cpu"), Placement.choose("cuda:99")
 
 @pytest.fixture
 def schedule(checkpoints, load):
-    checkpoint = load(checkpoints() / "fp8")._model.checkpoint
+    checkpoint = load(checkpoints() / "fp8").engine.model.checkpoint
 
     def of(placement=CPU, **fields):
         request = resolve(parse_source(LONG | fields, "call"), "files", checkpoint.profile)

@@ -11,9 +11,9 @@ from episodes import rows
 from helpers import decode, edit_json
 
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
+from cosmos3.engine.loader import Loader
 from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.pipelines.inputs import Inputs, read_inputs
 from cosmos3.request.resolve import resolve
@@ -204,7 +204,7 @@ def test_splits_and_given_latents_are_refused_and_a_long_prompt_is_cut(checkpoin
     with pytest.raises(InputError, match="latents cannot be given"):
         pipe("A cube.", latents=torch.zeros(1))
     with pytest.warns(Cosmos3Warning, match="cut to the 4,096"):
-        assert len(pipe._model.tokenizer("x" * 5000, None)) == 4098
+        assert len(pipe.engine.model.tokenizer("x" * 5000, None)) == 4098
 
 
 @pytest.mark.parametrize(

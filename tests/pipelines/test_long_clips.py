@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from cosmos3 import Cosmos3Pipeline
-from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
+from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.media.read import read_video
 from cosmos3.request.resolve import resolve

@@ -106,7 +106,7 @@ def test_streaming_changes_nothing_and_chunks_almost_nothing(checkpoints, monkey
     mixed, a16 = oracle.generate(pipe, **call), oracle.generate(pipe, **call, additional_config=ALL_A16)
     arranged(monkeypatch, reasoner_stays=False, blocks_preparing=0, blocks_denoising=1, blocks_decoding=0)
     assert torch.equal(oracle.generate(pipe, **call).video, mixed.video)
-    assert not any(blocks._resident for blocks in pipe._model.blocks.values())
+    assert not any(blocks._resident for blocks in pipe.engine.model.blocks.values())
     arranged(monkeypatch, chunk_rows=5)
     assert oracle.relative_l2(oracle.generate(pipe, **call, additional_config=ALL_A16).latents, a16.latents) < 1e-4
 
@@ -131,7 +131,9 @@ def test_a_vae_widened_layer_by_layer_gives_the_same_frames(checkpoints, load, m
     expected = oracle.generate(load(checkpoints() / "dense"), **oracle.CASES["i2v"]).video
     monkeypatch.setattr(codecs, "LARGE_WEIGHT", 2000)
     pipe = Cosmos3Pipeline.from_pretrained(checkpoints() / "dense", enable_safety_checker=False)
-    assert {weight.dtype for weight in pipe._model.video.vae.parameters() if weight.numel() > 2000} == {torch.bfloat16}
+    assert {weight.dtype for weight in pipe.engine.model.video.vae.parameters() if weight.numel() > 2000} == {
+        torch.bfloat16
+    }
     assert torch.equal(oracle.generate(pipe, **oracle.CASES["i2v"]).video, expected)
 
 

@@ -116,7 +116,7 @@ def read(checkpoint, **fields):
 
 
 def test_values_that_look_raw_get_a_warning(pipe):
-    checkpoint, turns = pipe._model.checkpoint, Rotation.from_rotvec(np.linspace(-0.05, 0.05, 12).reshape(4, 3))
+    checkpoint, turns = pipe.engine.model.checkpoint, Rotation.from_rotvec(np.linspace(-0.05, 0.05, 12).reshape(4, 3))
     poses = np.hstack([np.full((4, 3), 0.01), turns.as_matrix().swapaxes(1, 2).reshape(4, 9)[:, :6]])
     arm = np.hstack([poses, np.ones((4, 1))]).round(4)
     with pytest.warns(Cosmos3Warning, match="look raw .every row holds an exact rotation.*action_stats_path"):
@@ -145,7 +145,7 @@ def test_bad_actions_are_refused(pipe, tmp_path, fields, message):
         (tmp_path / "stats.json").write_text(json.dumps(fields["action_stats_path"]))
         fields = fields | {"action_stats_path": tmp_path / "stats.json"}
     with pytest.raises(InputError, match=message):
-        read(pipe._model.checkpoint, **fields)
+        read(pipe.engine.model.checkpoint, **fields)
 
 
 def test_a_python_action_record_repeats_without_warnings(checkpoints, pipe, cli, tmp_path):
@@ -166,7 +166,7 @@ OBSERVATION = {
 
 
 def test_droid_runs_as_nvidias_server_does(checkpoints, load):
-    model = load(checkpoints() / "dense")._model
+    model = load(checkpoints() / "dense").engine.model
     request, inputs = droid.observe(OBSERVATION, model.checkpoint)
     assert (request.num_inference_steps, request.guidance_scale, request.flow_shift, request.fps) == (4, 3, 5, 15)
     task = task_of(model, request, inputs)

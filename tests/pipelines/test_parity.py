@@ -68,7 +68,7 @@ def test_every_linear_matches_the_oracle_on_equal_inputs(checkpoints, load, shap
             module.register_forward_pre_hook(lambda _, args, n=name: seen.update({n: [args[0]]}), prepend=True)
             module.register_forward_hook(lambda _, args, out, n=name: seen[n].append(out))
     oracle.generate(theirs, **CASES["t2i"] | {"num_inference_steps": 1})
-    model = load(checkpoints(shape) / variant)._model
+    model = load(checkpoints(shape) / variant).engine.model
     for tower in TOWERS:
         for index, block in enumerate(model.blocks[tower]):
             for group_name, group in block.named_children():

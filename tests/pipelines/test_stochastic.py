@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 from sglang_oracle import definitions
 
 from cosmos3 import Cosmos3Replicas, Cosmos3Warning, InputError
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cluster.replica import Replica
 from cosmos3.cluster.router import Router
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.pipelines import loop
 from cosmos3.runtime.placement import Placement
 from training.checker import read_clip
@@ -165,9 +164,9 @@ def test_its_record_makes_the_same_picture(pipe, cli, tmp_path):
 
 def test_replicas_return_each_samples_trajectory(pipe):
     loader = Loader(open_checkpoint(locate("tiny-world")), Placement.choose("cpu"), False, Capacity(cache_tokens=1024))
-    router = Router([Replica(loader, 0, 0)], 8)
+    router = Router([Replica(loader, 0, 0)], loader)
     fields = {"num_frames": 5, "num_inference_steps": 3, "rollout": True}
-    with Cosmos3Replicas(router, loader.checkpoint, loader.placement.layout, "127.0.0.1") as replicas:
+    with Cosmos3Replicas(router, loader) as replicas:
         group = replicas.generate(PROMPT, n=2, seed=7, **fields).result()
     for seed, media in enumerate(pickle.loads(pickle.dumps(group)), 7):
         alone = pipe(PROMPT, seed=seed, output_type="latent", **fields).trajectory

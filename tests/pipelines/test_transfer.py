@@ -157,7 +157,7 @@ def prepared(model, **fields):
 
 
 def test_chunks_share_steps_with_other_requests_and_take_the_next_seed(checkpoints, load, clip):
-    model = load(checkpoints() / "dense")._model
+    model = load(checkpoints() / "dense").engine.model
     long = dict(depth=str(clip), num_video_frames_per_chunk=5, num_conditional_frames=0)
     states = [prepared(model, **long), prepared(model, depth=str(clip), num_video_frames_per_chunk=5, max_frames=5)]
     assert [state.total_steps for state in states] == [6, 2]
@@ -174,7 +174,7 @@ def test_chunks_share_steps_with_other_requests_and_take_the_next_seed(checkpoin
 
 
 def test_a_control_that_vanishes_fails_only_its_own_request(checkpoints, load, clip):
-    model = load(checkpoints() / "dense")._model
+    model = load(checkpoints() / "dense").engine.model
     doomed, other = (
         prepared(model, seg=str(clip), num_video_frames_per_chunk=5),
         prepared(model, num_frames=1, num_steps=4),

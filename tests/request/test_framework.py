@@ -75,7 +75,7 @@ def request_for(kind=None, **fields):
 
 @pytest.fixture
 def model(checkpoints, load):
-    return load(checkpoints() / "dense")._model
+    return load(checkpoints() / "dense").engine.model
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cosmos3.batch.samples import load_samples
-from cosmos3.engine.text import pictures
+from cosmos3.engine.text import language
 from cosmos3.errors import InputError
 from cosmos3.media import colour, read
 from cosmos3.media.pixels import cover, stretch
@@ -181,9 +181,9 @@ def test_pictures_that_unpack_to_too_much_are_refused(tmp_path, monkeypatch):
 
 def test_a_chats_video_is_shrunk_as_it_is_read(tmp_path, monkeypatch):
     (path := tmp_path / "a.mp4").write_bytes(mp4(8, (96, 64)))
-    whole = pictures.sample_video(str(path), count=4)
-    monkeypatch.setattr(pictures, "HELD_PIXELS", 4 * 48 * 32, raising=False)
-    shrunk = pictures.sample_video(str(path), count=4)
+    whole = language.sample_video(str(path), count=4)
+    monkeypatch.setattr(language, "HELD_PIXELS", 4 * 48 * 32, raising=False)
+    shrunk = language.sample_video(str(path), count=4)
     assert [frame.size for frame in shrunk.frames] == [(48, 32)] * 4 and shrunk.seconds == whole.seconds
     for small, large in zip(shrunk.frames, whole.frames, strict=True):
         assert np.abs(np.array(small, float) - np.array(large.reduce(2))).mean() < 3

@@ -28,10 +28,9 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from cosmos3 import InputError
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
 from cosmos3.checkpoint.shards import WEIGHTS_FILE, open_safetensors
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve import rendering
 from cosmos3.serve.app import create_app

@@ -20,9 +20,8 @@ from sglang_oracle import definitions
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.app import create_app
 from cosmos3.serve.server import Server

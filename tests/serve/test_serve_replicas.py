@@ -9,12 +9,11 @@ import pytest
 from engine_rig import eventually
 
 from cosmos3 import Cosmos3Engine
-from cosmos3.api.loader import Loader
 from cosmos3.cli import serve
-from cosmos3.cluster.replica import Lost, Replica
-from cosmos3.cluster.router import Router
-from cosmos3.cluster.routing import MAX_LOSSES
-from cosmos3.engine.interface import Ended
+from cosmos3.cluster.replica import Ended, Lost, Replica
+from cosmos3.cluster.router import MAX_LOSSES, Router
+from cosmos3.engine.interface import Output
+from cosmos3.engine.loader import Loader
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.store import Store
 from tests.cluster.test_replicas import clip, gate, latents  # noqa: F401
@@ -43,7 +42,7 @@ class Mortal:
             return []
         if 13 in seen.values():
             raise Lost("It died.")
-        return [Ended(id, "finished", [self.seeds.pop(id)]) for id in seen]
+        return [(id, Ended([Output(self.seeds.pop(id))])) for id in seen]
 
     def close(self):
         self.is_dead = True
@@ -51,18 +50,18 @@ class Mortal:
 
 def test_only_the_job_that_kills_replicas_fails(loader):
     peace, spawned = threading.Event(), []
-    router = Router([Mortal(peace)], 64, respawn=lambda *_: spawned.append(1) or Mortal(peace))
-    with Cosmos3Engine(router, loader.checkpoint) as engine:
+    router = Router([Mortal(peace)], loader, respawn=lambda *_: spawned.append(1) or Mortal(peace))
+    with Cosmos3Engine(router) as engine:
         poison, *others = (clip(engine, seed=seed) for seed in (13, 1, 2, 3))
         peace.set()
-        assert [future.result(120) for future in others] == [[1], [2], [3]]
+        assert [future.result(120)[0].content for future in others] == [1, 2, 3]
         assert "replica that ran this request has stopped" in str(poison.exception(120))
-        assert clip(engine, seed=4).result(120) == [4] and len(spawned) == MAX_LOSSES
+        assert clip(engine, seed=4).result(120)[0].content == 4 and len(spawned) == MAX_LOSSES
 
 
 def test_a_new_replica_takes_over_the_jobs_and_the_totals(loader, gate):  # noqa: F811
-    router = Router([first := Replica(loader, 0, 0)], 64, respawn=lambda index, _: Replica(loader, index, 0))
-    with Cosmos3Engine(router, loader.checkpoint) as engine, closing(first):
+    router = Router([first := Replica(loader, 0, 0)], loader, respawn=lambda index, _: Replica(loader, index, 0))
+    with Cosmos3Engine(router) as engine, closing(first):
         gate.open.set()
         expected = latents(engine)
         assert engine.stats()["requests_finished_total"] == 1
@@ -74,7 +73,7 @@ def test_a_new_replica_takes_over_the_jobs_and_the_totals(loader, gate):  # noqa
         assert (engine.stats()["requests_finished_total"], engine.stats()["replicas_alive"]) == (2, 1)
 
 
-def test_a_server_that_cannot_replace_its_last_replica_exits(checkpoints, cli, tmp_path, monkeypatch):
+def test_a_server_that_cannot_replace_its_last_replica_exits(checkpoints, loader, cli, tmp_path, monkeypatch):
     def fail(*_):
         raise Lost("Its node is gone.")
 
@@ -89,7 +88,7 @@ def test_a_server_that_cannot_replace_its_last_replica_exits(checkpoints, cli, t
 
     peace, ports = threading.Event(), []
     monkeypatch.setattr(serve, "listen", listen)
-    monkeypatch.setattr(serve.replicas, "start", lambda *_, **__: Router([Mortal(peace)], 64, respawn=fail))
+    monkeypatch.setattr(serve.options, "start_replicas", lambda *_, **__: Router([Mortal(peace)], loader, respawn=fail))
     threading.Thread(target=send_a_job, daemon=True).start()
     finished = cli("serve", "--model", checkpoints() / "dense", "--replicas", 1, "--port", 0, "--jobs-dir", tmp_path)
     assert finished.code == 1 and "Every replica has stopped" in finished.err

@@ -32,7 +32,7 @@ def test_the_reference_reads_the_weights_that_modelopt_dequantizes(checkpoints, 
 
 
 def test_the_reference_is_diffusers_yet_never_holds_the_model(checkpoints, load):
-    pipe = diffusers_pipeline(load(checkpoints() / "fp8")._model, torch.float32)
+    pipe = diffusers_pipeline(load(checkpoints() / "fp8").engine.model, torch.float32)
     held = []
     pipe.transformer.layers[-1].register_forward_hook(
         lambda *_: held.extend(p.numel() for p in pipe.transformer.layers.parameters() if not p.is_meta)
@@ -67,11 +67,11 @@ def test_stored_defaults_and_a_distilled_schedule_do_not_disturb_the_comparison(
     (path / "cosmos3_defaults.json").write_text(json.dumps({"defaults": defaults}))
     distilled = {"_class_name": "FlowMatchEulerDiscreteScheduler", "fixed_step_sampler_config": {"t_list": [1, 0.5]}}
     (path / "scheduler" / "scheduler_config.json").write_text(json.dumps(distilled))
-    assert compare_with_diffusers(load(path)._model).value < 1e-5
+    assert compare_with_diffusers(load(path).engine.model).value < 1e-5
 
 
 def test_the_edge_architecture_passes(checkpoints, load):
-    assert compare_with_diffusers(load(checkpoints("edge") / "fp8")._model).value < 1e-5
+    assert compare_with_diffusers(load(checkpoints("edge") / "fp8").engine.model).value < 1e-5
 
 
 def test_a_dry_run_needs_no_weights(cli, editable):

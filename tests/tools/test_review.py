@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cosmos3 import Cosmos3Review, InputError
-from cosmos3.api import engine
 from cosmos3.batch.decisions import DECISIONS, Decision, Decisions
+from cosmos3.engine import local
 from cosmos3.pipelines import loop
 from tests.batch.test_batch import files, made
 from tests.batch.test_datasets import generate, last_line, reject, rows, write  # noqa: F401
@@ -165,7 +165,7 @@ def test_the_judge_scores_as_transformers_does(cli, checkpoints, tmp_path, monke
         assert score == pytest.approx(float(chances[:2].sum() / chances.sum()), abs=1e-5)
     assert np.diff(sorted(scores)).min() > 1e-4
 
-    monkeypatch.setattr(engine, "Model", mock.Mock(side_effect=AssertionError("The scores are stored.")))
+    monkeypatch.setattr(local, "Model", mock.Mock(side_effect=AssertionError("The scores are stored.")))
     done = cli(*judge, "--threshold", middle := np.median(scores))
     assert done.out.splitlines() == [f"{score:.4f}\t{clip.path}" for clip, score in zip(clips, scores, strict=True)]
     assert rejected() == [clip.name for clip, score in zip(clips, scores, strict=True) if score < middle]

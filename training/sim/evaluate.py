@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.stepping import memory, on_forks, seconds
 from cosmos3 import Cosmos3Pipeline
-from cosmos3.api.session import Session, step_together
+from cosmos3.api.rollout import Rollout, step_together
 from training import scenes
 from training.checker import read_look, track
 from training.evaluate import to_image
@@ -41,7 +41,7 @@ def as_video(frames: np.ndarray) -> Tensor:
     return torch.from_numpy(frames).movedim(-1, 1) / 255
 
 
-def begin(pipe: Cosmos3Pipeline, look: tuple[str, str], start: Tensor, seed: int) -> Session:
+def begin(pipe: Cosmos3Pipeline, look: tuple[str, str], start: Tensor, seed: int) -> Rollout:
     return pipe.rollout(
         "Push the shape.", image=to_image(scenes.render(scenes.Scene(*look, start[None]))[0]), seed=seed
     )

@@ -1,19 +1,78 @@
-"""One continuation of a prompt: drawing each token, and turning tokens into text that is safe to send."""
+"""One continuation of a prompt: drawing each token, perhaps within a JSON schema, and spelling it out."""
 
+import re
+import signal
+import subprocess
+import sys
+import threading
 from collections import Counter
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cosmos3.engine.interface import TextJob, Token
-from cosmos3.engine.text.grammar import Guide
 from cosmos3.engine.text.language import Language
-from cosmos3.errors import GenerationError
+from cosmos3.errors import GenerationError, InputError
 from cosmos3.request.sampling import Sampling
 
 COLDEST = 1e-5  # Below this temperature, the division could overflow.
+# Free whitespace would let a model fill all its tokens with blanks. These are the separators that it knows best.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_SCHEMA_CHARACTERS = 1_000_000
+SMALL_SCHEMA_CHARACTERS = 4000  # Below it, only the keywords that follow can make a schema costly.
+COSTLY = re.compile(r'"(\$ref|pattern\w*|\w+Of|x-guidance)"')
+# llguidance bounds neither stack nor time: a long chain of `$ref`s overflows the one, and 3 kB of patterns can take
+# minutes. So this script tries a costly grammar first, with a second and half of the least stack that a thread gets.
+TRIAL = """
+import resource, sys, threading
+from llguidance import LLMatcher, LLTokenizer
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_CPU, (1, 2))
+threading.stack_size(2**20)
+threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), sys.stdin.buffer.read().decode())).start()
+"""
+_trying = threading.Lock()  # One trial at a time bounds their memory.
+
+
+class Guide:
+    """One choice's place in a grammar. llguidance says which tokens may come next."""
+
+    def __init__(self, matcher: Any) -> None:
+        self.matcher = matcher
+
+    @classmethod
+    def of(cls, schema: Mapping[str, Any], language: Language) -> Self:
+        try:
+            from llguidance import LLMatcher
+        except ImportError:
+            raise InputError("Following a JSON schema needs llguidance. Install the extra `serve`.") from None
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=LAYOUT)  # type: ignore[arg-type]
+            _try_apart(grammar)
+            matcher = LLMatcher(language.grammar_vocabulary, grammar, log_level=0)
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+        except ValueError as error:
+            raise _refusal(str(error)) from None
+        return cls(matcher)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.matcher.is_stopped()
+
+    def copy(self) -> "Guide":
+        return Guide(self.matcher.deep_copy())
+
+    def restrict(self, logits: Tensor) -> Tensor:
+        bits = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
+        return logits.masked_fill(torch.from_numpy(bits[: len(logits)] == 0).to(logits.device), -torch.inf)
+
+    def accept(self, token: int) -> None:
+        if not self.matcher.consume_token(token) or self.matcher.is_error():
+            raise _refusal(self.matcher.get_error())
 
 
 class Choice:
@@ -40,7 +99,7 @@ class Choice:
         self._counts[token] += 1
         if self.guide:
             self.guide.accept(token)
-        if token in self.language.endings or (self.guide and self.guide.is_complete):
+        if token in self.language.stop_tokens or (self.guide and self.guide.is_complete):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.limit:
             self.finish_reason = "length"
@@ -105,3 +164,23 @@ def describe(
     values = logprobs[others].tolist()
     likeliest = [Token(other, spelled(other), value) for other, value in zip(others, values, strict=True)]
     return Token(token, spelled(token), float(logprobs[token]), likeliest)
+
+
+def _try_apart(grammar: str) -> None:
+    """Compile it first in another process, which may die of it."""
+    if len(grammar) > MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"it has over {MAX_SCHEMA_CHARACTERS:,} characters")
+    if len(grammar) > SMALL_SCHEMA_CHARACTERS or COSTLY.search(grammar):
+        with _trying:
+            ended = subprocess.run([sys.executable, "-P", "-c", TRIAL], input=grammar.encode(), capture_output=True)
+        if ended.returncode < 0:
+            is_slow = -ended.returncode in (signal.SIGXCPU, signal.SIGKILL)
+            raise ValueError("it takes too long to compile" if is_slow else "its chain of $refs is too deep")
+        ended.check_returncode()
+
+
+def _refusal(reason: str) -> InputError:
+    """llguidance gives the cause first, but a pattern's last. Its other lines show its own state."""
+    lines = reason.splitlines() or ["no token suits it"]
+    cause = f"{lines[0]} {lines[-1].removeprefix('error: ')}" if reason.startswith("regex parse") else lines[0]
+    return InputError(f"json_schema cannot be followed ({cause:.200}). Simplify it.")

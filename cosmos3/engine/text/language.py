@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import inspect
 import json
 import math
@@ -11,23 +12,36 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from cosmos3.checkpoint.names import TEXT_HEAD
 from cosmos3.engine.interface import Conversation, Picture
-from cosmos3.engine.text.grammar import Grammars
-from cosmos3.engine.text.pictures import IMAGE, VIDEO, VisionInput, look_at, positions_of
 from cosmos3.errors import InputError, warn
+from cosmos3.media.read import MAX_HELD_PIXELS, video_frames, video_timing
 from cosmos3.quant import ops
 from cosmos3.runtime.model import Model
-from cosmos3.runtime.vision import VisionEncoder
+from cosmos3.runtime.vision import Patching, VisionEncoder
 
 TOOLS_NOTE = (
     'You can call these tools. To do so, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.\n{tools}'
 )
 THINKING = "enable_thinking"  # Edge's template has it on unless told otherwise.
+START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+VIDEO_FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768  # How the reasoner's training videos were sampled.
+HELD_PIXELS = 2**26  # In all of a video's sampled frames. Qwen3-VL's processor keeps 25 million.
+
+
+@dataclass(frozen=True)
+class VisionInput:
+    pixels: Tensor  # uint8 [frames, height, width, 3]
+    patching: Patching
+    grid: tuple[int, int, int]  # Tokens along time, height and width.
+    text: str  # What stands for it in the prompt.
+    digest: int  # Above any token id.
 
 
 def without_thinking(conversation: Conversation) -> Conversation:
@@ -39,7 +53,7 @@ def without_thinking(conversation: Conversation) -> Conversation:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TokenizedPrompt:
     tokens: list[int]
     positions: Tensor  # [tokens, 3]
     vision_inputs: list[tuple[VisionInput, Tensor]]  # Each with the indexes of its tokens.
@@ -58,14 +72,29 @@ class Language:
     """Weights come to the device on first use, so a server that only makes videos never holds them."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.template = model, model.tokenizer.inner
-        self.tokenizer = copy.deepcopy(self.template.backend_tokenizer)  # Nothing changes it, so threads share it.
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.endings = {self.template.eos_token_id, self.tokenizer.token_to_id("<|endoftext|>")} - {None}
-        self.grammars = Grammars(self.tokenizer, model.config.vocab_size, self.template.eos_token_id)
+        self.model = model
+        self.template = model.tokenizer.inner
         self._head: list[Tensor] | None = None
-        self._eyes: nn.ModuleDict | None = None
+        self._vision_weights: nn.ModuleDict | None = None
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """A copy that nothing changes, so threads share it."""
+        tokenizer = copy.deepcopy(self.template.backend_tokenizer)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @functools.cached_property
+    def stop_tokens(self) -> set[int]:
+        return {self.template.eos_token_id, self.tokenizer.token_to_id("<|endoftext|>")} - {None}
+
+    @functools.cached_property
+    def grammar_vocabulary(self) -> Any:
+        from llguidance import LLTokenizer
+
+        width = max(self.model.config.vocab_size, self.tokenizer.get_vocab_size())
+        return LLTokenizer(self.tokenizer.to_str(), n_vocab=width, eos_token=self.template.eos_token_id)
 
     @functools.cached_property
     def vision(self) -> VisionEncoder:
@@ -82,9 +111,9 @@ class Language:
         return parameters * self.model.placement.dtype.itemsize
 
     def unload(self) -> None:
-        self._head = self._eyes = None
+        self._head = self._vision_weights = None
 
-    def read(self, given: Conversation | str | Sequence[int], most_tokens: int) -> Prompt:
+    def read(self, given: Conversation | str | Sequence[int], most_tokens: int) -> TokenizedPrompt:
         if missing := set(TEXT_HEAD) - self.model.weights.shards.entries.keys():
             raise InputError(f"{self.model.checkpoint.source.name} lacks {min(missing)}, so it cannot write text.")
         vision_inputs: list[VisionInput] = []
@@ -104,12 +133,16 @@ class Language:
         if len(indexes) != sum(counts):
             raise InputError("messages hold a picture that the model's chat template leaves out or repeats. Move it.")
         placed = list(zip(vision_inputs, indexes.split(counts), strict=True)) if vision_inputs else []
-        grids = {int(first): s.grid[1:] for s, own in placed for first in own.view(s.grid[0], -1)[:, 0]}
-        return Prompt(tokens, positions_of(len(tokens), grids), placed)
+        grids: dict[int, tuple[int, int]] = {}
+        for vision_input, own in placed:
+            frames, rows, columns = vision_input.grid
+            grids |= dict.fromkeys(own.view(frames, -1)[:, 0].tolist(), (rows, columns))
+        return TokenizedPrompt(tokens, positions_of(len(tokens), grids), placed)
 
     def see(self, vision_input: VisionInput) -> list[Tensor]:
-        self._eyes = self._eyes or self.vision.load(self.model.device, self.model.placement.dtype)
-        return self.vision.encode(self._eyes, vision_input.pixels, vision_input.patching)
+        if self._vision_weights is None:
+            self._vision_weights = self.vision.load(self.model.device, self.model.placement.dtype)
+        return self.vision.encode(self._vision_weights, vision_input.pixels, vision_input.patching)
 
     def logits(self, x: Tensor) -> Tensor:  # [rows, hidden] -> [rows, vocab] float32
         if self._head is None:
@@ -128,21 +161,22 @@ class Language:
             vision_inputs.append(look_at(part, self.vision.patchings[part.seconds is not None], left))
             return vision_inputs[-1].text
 
-        messages: list[Mapping[str, Any]] = [
-            plain({**m, "content": None})
-            | {"content": "".join(map(as_text, [c] if isinstance(c := m.get("content") or "", str) else c))}
-            for m in conversation.messages
-        ]
+        messages = []
+        for message in conversation.messages:
+            content = message.get("content") or ""
+            parts = [content] if isinstance(content, str) else content
+            messages.append(plain({**message, "content": None}) | {"content": "".join(map(as_text, parts))})
         tools = list(conversation.tools) or None
-        source, variables = self.template.get_chat_template(tools=tools), conversation.variables or {}
+        source = self.template.get_chat_template(tools=tools)
+        variables = conversation.variables or {}
         for name, value in variables.items():  # They share the call with transformers' own arguments.
             if name == "messages" or name in inspect.signature(self.template.apply_chat_template).parameters:
                 raise InputError(f"chat_template_kwargs cannot set {name}. Remove it.")
             if not re.search(rf"\b{re.escape(name)}\b", source) and (name, value) != (THINKING, False):
                 warn(f"{name:.80} has no effect: the model's chat template does not read it.")
         if "tools" not in source:  # It would drop them, and the calls, unsaid.
-            calls = [plain(_calls_as_text(m)) for m in conversation.messages]
-            messages = [{**m, "content": m["content"] + own} for m, own in zip(messages, calls, strict=True)]
+            for message, given in zip(messages, conversation.messages, strict=True):
+                message["content"] += plain(_calls_as_text(given))
             if tools:
                 messages.insert(0, {"role": "system", "content": TOOLS_NOTE.format(tools=plain(json.dumps(tools)))})
         try:
@@ -155,3 +189,67 @@ class Language:
 
 def _calls_as_text(message: Mapping[str, Any]) -> str:
     return "".join(f"<tool_call>{json.dumps(c['function'])}</tool_call>" for c in message.get("tool_calls") or ())
+
+
+def sample_video(
+    location: str, fps: float = VIDEO_FPS, count: int | None = None, most_pixels: int = MAX_HELD_PIXELS
+) -> Picture:
+    """`count` evenly spaced frames, or else about `fps` for each second."""
+    timing = video_timing(location)
+    total = len(timing.shown)
+    count = min(count or max(int(total / timing.fps * fps + 1e-6), MIN_FRAMES), MAX_FRAMES, total)
+    wanted = np.linspace(0, total - 1, count).round().astype(int).tolist()
+    frames = []
+    for frame in video_frames(location, wanted):
+        if count * frame.width * frame.height > most_pixels:
+            raise InputError(f"{location}: {count} frames of it are over the limit of {most_pixels:,} pixels.")
+        if (scale := math.sqrt(HELD_PIXELS / (count * frame.width * frame.height))) < 1:
+            frame = frame.resize((math.ceil(frame.width * scale), math.ceil(frame.height * scale)))
+        frames.append(frame)
+    return Picture(frames, [index / timing.fps for index in wanted])
+
+
+def look_at(picture: Picture, patching: Patching, most_tokens: int) -> VisionInput:
+    """As the reasoner was trained to see it: resized to whole tokens, with a timestamp before each frame."""
+    # A patch spans several frames, so the last frame repeats to fill it. An image is a video that stands still.
+    spare = -len(picture.frames) % patching.frames
+    count, unit = len(picture.frames) + spare, patching.patch * patching.merge
+    height, width = _size(picture, patching, 1 if picture.seconds is None else count)
+    time, rows, columns = count // patching.frames, height // unit, width // unit
+    if time * rows * columns > most_tokens:
+        raise InputError(f"The pictures take more tokens than the cache holds ({most_tokens} left). Send less.")
+    in_rgb = (frame if frame.mode == "RGB" else frame.convert("RGB") for frame in picture.frames)  # It always copies.
+    frames = [np.asarray(frame.resize((width, height), Image.Resampling.BICUBIC)) for frame in in_rgb]
+    pixels = np.stack(frames + frames[-1:] * spare)
+    if picture.seconds is None:
+        text = f"{START}{IMAGE * (rows * columns)}{END}"
+    else:
+        spans = np.reshape([*picture.seconds, *[picture.seconds[-1]] * spare], (time, -1))
+        text = "".join(f"<{(s[0] + s[-1]) / 2:.1f} seconds>{START}{VIDEO * (rows * columns)}{END}" for s in spans)
+    digest = hashlib.sha256(repr((pixels.shape, patching)).encode())
+    digest.update(pixels.data)
+    grid = (time, rows, columns)
+    return VisionInput(torch.from_numpy(pixels), patching, grid, text, int(f"1{digest.hexdigest()[:32]}", 16))
+
+
+def positions_of(length: int, grids: dict[int, tuple[int, int]]) -> Tensor:  # [length, 3] float32
+    """`grids` holds each frame's rows and columns, by its first token. A frame takes one step in time."""
+    parts, index, clock = [], 0, 0
+    for start, (rows, columns) in [*grids.items(), (length, (0, 0))]:
+        parts.append(torch.arange(clock, clock + start - index)[:, None].expand(-1, 3))
+        clock += start - index
+        parts.append(clock + torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)))
+        index, clock = start + rows * columns, clock + max(rows, columns)
+    return torch.cat(parts).float()
+
+
+def _size(picture: Picture, patching: Patching, frames: int) -> tuple[int, int]:
+    """The nearest size in whole tokens that keeps the shape, and the area within its bounds."""
+    (width, height), unit = picture.frames[0].size, patching.patch * patching.merge
+    least, most = picture.min_pixels or patching.min_pixels, picture.max_pixels or patching.max_pixels
+    sides = [round(side / unit) for side in (height, width)]
+    if (area := frames * math.prod(sides) * unit**2) > most:
+        sides = [math.floor(side / math.sqrt(frames * height * width / most) / unit) for side in (height, width)]
+    elif area < least:
+        sides = [math.ceil(side * math.sqrt(least / (frames * height * width)) / unit) for side in (height, width)]
+    return max(sides[0], 1) * unit, max(sides[1], 1) * unit

@@ -1,18 +1,16 @@
-"""A text job as it runs: the prompt in chunks, once, and then one token of each choice in every step."""
+"""A text job as it runs: the prompt in parts, once, and then one token of each choice in every step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from cosmos3.engine.admission import Claim, MemoryBudget
-from cosmos3.engine.cache import Chunk, Context, PagedReasoner, text_positions
-from cosmos3.engine.interface import Completion, Conversation, Event, Piece, TextJob, Token
-from cosmos3.engine.pool import BLOCK_TOKENS, blocks_for
-from cosmos3.engine.scheduler import PASS_TOKENS, Task, reportable
-from cosmos3.engine.text.choice import Choice, describe
+from cosmos3.engine.cache import BLOCK_TOKENS, Context, PagedReasoner, Segment, blocks_for, text_positions
+from cosmos3.engine.interface import Completion, Conversation, JobFuture, TextDelta, TextJob, Token
+from cosmos3.engine.scheduler import PASS_TOKENS, Claim, MemoryBudget, Task, reportable
+from cosmos3.engine.text.choice import Choice, Guide, describe
 from cosmos3.engine.text.language import Language, without_thinking
 from cosmos3.errors import InputError
 from cosmos3.model.lora import Lora
@@ -25,10 +23,10 @@ class TextTask(Task):
     is_text = True
 
     def __init__(
-        self, id: str, job: TextJob, cache: PagedReasoner, budget: MemoryBudget[Language], emit: Callable[[Event], None]
+        self, job: TextJob, future: JobFuture, language: Language, cache: PagedReasoner, budget: MemoryBudget
     ) -> None:
-        super().__init__(id, job.timeout, emit)
-        self.job, self.cache, self.budget, self.language = job, cache, budget, budget.language
+        super().__init__(future, job.timeout)
+        self.language, self.cache, self.budget = language, cache, budget
         model, sampling = budget.model, job.sampling
         policy = model.checkpoint.profile.policy
         self.precision = NATIVE if policy is not None and (job.reasoner or policy.reasoner) == "native" else A16
@@ -41,7 +39,7 @@ class TextTask(Task):
         self.limit = self._limit()
         if max(sampling.logit_bias, default=0) >= model.config.vocab_size:
             raise InputError(f"logit_bias must name token ids below {model.config.vocab_size}.")
-        guide = None if sampling.json_schema is None else self.language.grammars.guide(sampling.json_schema)
+        guide = None if sampling.json_schema is None else Guide.of(sampling.json_schema, language)
         assert sampling.seed is not None
         self.choices = [
             Choice(self.language, self.prompt.tokens, job, sampling.seed + i, self.limit, guide and guide.copy())
@@ -105,11 +103,11 @@ class TextTask(Task):
         cache, budget = batch[0].cache, batch[0].budget
         budget.model.residency.for_text(budget.reasoner_stays)
         for (precision, lora), group in compatible.items():
-            chunks = [task._chunks() for task in group]
-            outputs = cache.run([chunk for own in chunks for chunk in own], precision, lora)
-            logits = budget.language.logits(torch.stack([x[-1] for x in outputs]))
+            segments = [task._segments() for task in group]
+            outputs = cache.run([segment for own in segments for segment in own], precision, lora)
+            logits = batch[0].language.logits(torch.stack([x[-1] for x in outputs]))
             first = 0
-            for task, own in zip(group, chunks, strict=True):
+            for task, own in zip(group, segments, strict=True):
                 try:
                     task._accept(own, outputs[first], logits[first : first + len(own)])
                 except Exception as error:
@@ -164,17 +162,17 @@ class TextTask(Task):
             raise InputError(f"The prompt needs {claim.alone / 1e9:.1f} GB, which can never fit. Send less.")
         return claim
 
-    def _chunks(self) -> list[Chunk]:
+    def _segments(self) -> list[Segment]:
         if self.unread:
-            return [self._prompt_chunk()]
+            return [self._prompt_segment()]
         clock = int(self.prompt.positions.max())  # Pictures take fewer positions than tokens.
         return [
-            Chunk(context, self.cache.embed([choice.tokens[-1].id]), text_positions(clock + len(choice.tokens), 1))
+            Segment(context, self.cache.embed([choice.tokens[-1].id]), text_positions(clock + len(choice.tokens), 1))
             for choice, context in zip(self.choices, self.contexts, strict=True)
             if not choice.finish_reason
         ]
 
-    def _prompt_chunk(self) -> Chunk:
+    def _prompt_segment(self) -> Segment:
         start = self.contexts[0].length
         stop = min(start + PREFILL_TOKENS, self.length)
         x = self.cache.embed(self.prompt.tokens[start:stop])
@@ -183,18 +181,18 @@ class TextTask(Task):
             inside = (start <= indexes) & (indexes < stop)
             for target, feature in zip((x, *deep), features, strict=True):
                 target[indexes[inside] - start] = feature[inside]
-        return Chunk(self.contexts[0], x, self.prompt.positions[start:stop], deep)
+        return Segment(self.contexts[0], x, self.prompt.positions[start:stop], deep)
 
-    def _accept(self, chunks: Sequence[Chunk], x: Tensor, logits: Tensor) -> None:
-        """`x` is the output for the first chunk, and `logits` has a row for each."""
+    def _accept(self, segments: Sequence[Segment], x: Tensor, logits: Tensor) -> None:
+        """`x` is the output for the first segment, and `logits` has a row for each."""
         self.steps += 1
         was_reading = self.unread > 0
         if was_reading and self.scores_prompt:
             following = self.prompt.tokens[len(self.echoed) :]
             for token, row in zip(following, self.language.logits(x), strict=False):
                 self.echoed.append(describe(self.language, token, row, self.job.sampling.logprobs))
-        for chunk in chunks:
-            self.cache.commit(chunk)
+        for segment in segments:
+            self.cache.commit(segment)
         if self.unread:
             return
         if was_reading:
@@ -204,7 +202,7 @@ class TextTask(Task):
             choice = self.choices[index]
             text = choice.extend(row)
             self.contexts[index].contents.append(choice.tokens[-1].id)
-            self.emit(Piece(self.id, index, text, choice.tokens[-1:], choice.finish_reason))
+            self.future.report(TextDelta(index, text, choice.tokens[-1:], choice.finish_reason))
 
     def _fan_out(self) -> None:
         self.features = []
@@ -212,4 +210,4 @@ class TextTask(Task):
             self.contexts.append(self.cache.fork(self.contexts[0], self._blocks_per_choice))
         for index, choice in enumerate(self.choices):
             if self.echoed or choice.finish_reason:
-                self.emit(Piece(self.id, index, self._echo, self.echoed, choice.finish_reason))
+                self.future.report(TextDelta(index, self._echo, self.echoed, choice.finish_reason))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as backend
 
-from cosmos3.api.loader import Loader
+from cosmos3.engine.loader import Loader
 from cosmos3.integrations.hosting import start_service, while_wanted
 from cosmos3.integrations.triton.repository import OPTIONS_FILE, OUTPUTS, read_version
 from cosmos3.integrations.triton.responses import Values, answer
@@ -38,7 +38,7 @@ class TritonPythonModel:
         await asyncio.gather(*map(self._respond, requests))
 
     def finalize(self) -> None:
-        self.service.client.close()
+        self.service.engine.close()
 
     async def _respond(self, request: Any) -> None:
         sender = request.get_response_sender()

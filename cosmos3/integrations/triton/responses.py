@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cosmos3.engine.interface import Piece, TextJob
+from cosmos3.engine.interface import TextDelta, TextJob
 from cosmos3.integrations.hosting import render
 from cosmos3.request.sampling import parse_sampling
 from cosmos3.serve.errors import SOURCE, bad
@@ -42,10 +42,10 @@ async def answer(service: Service, inputs: Mapping[str, Any], send: Callable[[Va
 async def _text(service: Service, inputs: Mapping[str, Any], send: Callable[[Values], None]) -> Values:
     streams, run = inputs.get("stream", False), Run(service)
     await run.place([_text_job(service, inputs)])
-    async for event in run.events():
-        if streams and isinstance(event, Piece) and event.text:
+    async for _, event in run.events():
+        if streams and isinstance(event, TextDelta) and event.text:
             send({"text_output": event.text})
-    [completion] = run.ended[run.ids[0]].outputs
+    [completion] = run.outputs[0]
     last = {"text_output": "" if streams else completion.text, "finish_reason": completion.finish_reason}
     counts = {"num_input_tokens": completion.prompt_tokens, "num_output_tokens": completion.completion_tokens}
     return last | {name: count for name, count in counts.items() if inputs.get(f"return_{name}")}

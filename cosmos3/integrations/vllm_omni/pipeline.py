@@ -16,8 +16,8 @@ from vllm_omni.diffusion.data import DiffusionOutput
 from vllm_omni.diffusion.distributed.utils import get_local_device
 from vllm_omni.errors import OmniClientError
 
-from cosmos3.api.loader import Loader
-from cosmos3.engine.interface import Media
+from cosmos3.engine.interface import Output
+from cosmos3.engine.loader import Loader
 from cosmos3.errors import InputError, collect_warnings
 from cosmos3.integrations.hosting import render, start_service, while_wanted
 from cosmos3.integrations.vllm_omni import ARCHITECTURE
@@ -107,7 +107,7 @@ def _refuse_host_features(config: Any) -> None:
         raise InputError(f"{ARCHITECTURE} cannot run with {' or '.join(names)}. See docs/integrations.md.")
 
 
-def _envelope(outputs: Sequence[Media], as_images: bool) -> dict[str, Any]:
+def _envelope(outputs: Sequence[Output], as_images: bool) -> dict[str, Any]:
     record, clips = outputs[0].record, [np.asarray(media.content) for media in outputs]
     if as_images:
         return {"payload": {"image": [Image.fromarray(clip[0]) for clip in clips]}, "metadata": {}}

@@ -1,20 +1,18 @@
 """From a client's `init` to a rollout at its first frame."""
 
 import io
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 from PIL import Image
 from starlette.datastructures import UploadFile
 
-from cosmos3.api.engine import EngineSession
+from cosmos3.api.rollout import Rollout
 from cosmos3.checkpoint.causal import idle_row
-from cosmos3.engine.interface import Stepped
 from cosmos3.errors import InputError, warn
 from cosmos3.media.read import read_image
 from cosmos3.model.streams import FRAMES_PER_LATENT
-from cosmos3.pipelines.stepping import Move
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.serve import neutral
 from cosmos3.serve.errors import SOURCE, bad
@@ -31,23 +29,18 @@ NOT_TAKEN = {*REFERENCES, *FILE_FIELDS, "control_reference", "action", "actions"
 NOT_TAKEN |= {"extra_params", "extra_args", "video_params"}
 
 
-class World(EngineSession):
+class World(Rollout):
     """A rollout within the server's limits."""
 
     def __init__(self, service: Service, given: ConfigSource, image: Image.Image | None) -> None:
         self.limits = service.settings.limits
-        super().__init__(service.client, service.checkpoint, given, image, service.settings.timeout)
-        check_limits(self._current().request, self.limits)  # An ordinary checkpoint has run nothing yet.
-
-    @classmethod
-    def _run(cls, sessions: Sequence[Self], moves: Sequence[Move]) -> list[Sequence[Stepped]]:
-        for session, move in zip(sessions, moves, strict=True):
-            check_limits(move.request, session.limits)
-        return super()._run(sessions, moves)
+        super().__init__(
+            service.engine, given, image, service.settings.timeout, partial(check_limits, limits=self.limits)
+        )
 
     @property
     def embodiment(self) -> str:
-        return self._current().request.domain_name or ""
+        return self.request.domain_name or ""
 
     def checked(self, rows: list[Any], name: str) -> list[Row]:
         """So that a bad row is refused when it comes, and never reaches a chunk."""
@@ -55,7 +48,7 @@ class World(EngineSession):
             raise bad(name, f"has {len(rows)} rows, but must have 1 to {MAX_WAITING_ROWS}.")
         if not all(isinstance(row, list) for row in rows):
             raise bad(name, f"must be a list of rows, each of {self.chunk_shape[1]} numbers.")
-        self._rows(self._current(), rows, name)
+        self.check_actions(rows, name)
         return rows
 
 

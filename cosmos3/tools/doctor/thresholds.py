@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cosmos3.api.guardrail import Guardrail
-from cosmos3.api.run import run
 from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.engine.interface import MediaJob
+from cosmos3.engine.local import InlineEngine
 from cosmos3.errors import InputError
 from cosmos3.media.fetch import local_file
-from cosmos3.media.pixels import frame_size, to_bytes
+from cosmos3.media.pixels import frame_size
 from cosmos3.media.read import video_frames, video_timing
 from cosmos3.pipelines.canvas import fit_canvas
 from cosmos3.pipelines.inputs import read_inputs
@@ -59,14 +59,17 @@ class Thresholds:
             return []
         request, inputs = read_inputs(self.request, model.checkpoint)
         # Nothing is shown or saved, and a blurred face would only lower the score.
-        result, _ = run(model, request, inputs, Guardrail(), {"leave": False, "disable": None})
+        job = MediaJob(request, inputs, output="latents" if self.psnr_min is None else "frames")
+        [result] = InlineEngine(model).submit(job).result()
         checks = []
         if self.psnr_min is not None:
-            clip = np.concatenate([to_bytes(chunk) for chunk in result.frames])
+            clip = result.content
             checks.append(Check("PSNR in dB", psnr(clip, _true_clip(request, model.checkpoint)), self.psnr_min, True))
         if self.mse_max is not None:
             assert result.action is not None and self.actions is not None
-            checks.append(Check("action MSE", float((result.action - self.actions).square().mean()), self.mse_max))
+            checks.append(
+                Check("action MSE", float(np.square(result.action - self.actions.numpy()).mean()), self.mse_max)
+            )
         return checks
 
 

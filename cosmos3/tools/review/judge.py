@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from cosmos3.api.engine import start_engine
-from cosmos3.api.loader import Loader
 from cosmos3.batch.reasoning import picture_at
 from cosmos3.batch.runner import as_ended
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.tokenizer import Tokenizer
-from cosmos3.engine.client import Client
-from cosmos3.engine.interface import Completion, Conversation, TextJob
+from cosmos3.engine.interface import Completion, Conversation, Engine, TextJob
+from cosmos3.engine.loader import Loader
+from cosmos3.engine.local import start_engine
 from cosmos3.engine.text.language import THINKING
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.request.sampling import Sampling
@@ -51,15 +50,15 @@ class Judge:
                 unseen.append(clip)
         if not unseen:
             return
-        with closing(Client(start_engine(self.loader))) as client:
-            for future, clip in as_ended(self._ask(client, unseen, fail), CLIPS_AT_ONCE, in_order=True):
+        with closing(start_engine(self.loader)) as engine:
+            for future, clip in as_ended(self._ask(engine, unseen, fail), CLIPS_AT_ONCE, in_order=True):
                 try:
                     yield clip, self._probability_of_yes(*future.result())
                 except (InputError, GenerationError) as error:
                     fail(clip, error)
 
     def _ask(
-        self, client: Client, clips: Sequence[Clip], fail: Callable[[Clip, Exception], None]
+        self, engine: Engine, clips: Sequence[Clip], fail: Callable[[Clip, Exception], None]
     ) -> Iterator[tuple[Future[Any], Clip]]:
         sampling = Sampling(max_tokens=1, temperature=0, logprobs=0)
         for clip in clips:
@@ -67,7 +66,7 @@ class Judge:
                 text = f"{self.question.replace('{prompt}', clip.prompt)}\n{INSTRUCTION}"
                 message = {"role": "user", "content": [picture_at(str(clip.path)), text]}
                 conversation = Conversation([message], variables={THINKING: False})
-                yield client.start(TextJob(conversation, sampling, scored_tokens=[*self._yes, *self._no])), clip
+                yield engine.submit(TextJob(conversation, sampling, scored_tokens=[*self._yes, *self._no])), clip
             except InputError as error:
                 fail(clip, error)
 

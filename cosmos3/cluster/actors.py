@@ -1,36 +1,39 @@
-"""A replica in a Ray actor, and its stand-in here."""
+"""Replicas as Ray actors: the bundle that each process goes to, the actor, and its stand-in here."""
 
 import functools
 import logging
 import os
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
 import psutil
 import ray
 import torch.distributed as dist
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InBundle
 
-from cosmos3.api.loader import Loader
-from cosmos3.cluster.bundles import InBundle, Needs
-from cosmos3.cluster.channel import Rendezvous
-from cosmos3.cluster.replica import POLL_SECONDS, Lost, Replica
-from cosmos3.cluster.session import this_host
+from cosmos3.cluster.replica import Lost, Rendezvous, Replica
+from cosmos3.engine.loader import Loader
 from cosmos3.engine.scheduler import reportable
-from cosmos3.errors import GenerationError, collect_warnings
+from cosmos3.errors import GenerationError, InputError, collect_warnings
 from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.runtime.placement import Placement
 
+WAIT_SECONDS = 0.1
 CONCURRENT_CALLS = 32  # One of them is always a `poll`.
+
+Bundle = dict[str, float]  # What one process needs, such as {"CPU": 1, "GPU": 0.4}.
 
 
 class Worker:
     """Calls and answers travel as plain pickles. Ray's own would give read-only arrays that die with the session."""
 
     def host(self) -> str:
-        return this_host()
+        return ray.util.get_node_ip_address()
 
     def convene(self, placement: Placement) -> Rendezvous:
         """On rank 0 of a replica that has several."""
@@ -87,8 +90,9 @@ class RemoteReplica:
 class ReplicaActors:
     """The processes of one replica, a rank in each bundle."""
 
-    def __init__(self, needs: Needs, bundles: Sequence[InBundle]) -> None:
-        options: dict[str, Any] = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "max_concurrency": CONCURRENT_CALLS}
+    def __init__(self, needs: Bundle, bundles: Sequence[InBundle]) -> None:
+        options: dict[str, Any] = {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0)}
+        options["max_concurrency"] = CONCURRENT_CALLS
         self._actor: Any = ray.remote(**options)(Worker)
         self._bundles = bundles
         self._workers: list[Any] = []
@@ -100,9 +104,6 @@ class ReplicaActors:
     def spawn(self) -> None:
         self._workers = [self._actor.options(scheduling_strategy=bundle).remote() for bundle in self._bundles]
 
-    def hosts(self) -> list[Any]:
-        return [worker.host.remote() for worker in self._workers]
-
     def load(self, loader: Loader, index: int, seed: int) -> Any:
         """Returns at once, with a reference to the warnings."""
         leader, *others = self._workers
@@ -112,14 +113,29 @@ class ReplicaActors:
                 other.follow.remote(loader.placement, meeting, rank)
         return leader.load.remote(loader, index, seed)
 
+    def respawn(
+        self, loader: Loader, index: int, seed: int, timeout: float, is_unwanted: Callable[[], bool]
+    ) -> Replica:
+        self.kill()  # Some of its ranks may be left.
+        self.spawn()
+        try:
+            _wait([worker.host.remote() for worker in self._workers], is_unwanted, timeout)  # Their node may be gone.
+            loading = self.load(loader, index, seed)
+            _wait([loading], is_unwanted)
+            fetch(loading)
+        except BaseException:
+            self.kill()
+            raise
+        return self.replica
+
     def kill(self) -> None:
         while self._workers:
             ray.kill(self._workers.pop())
 
 
-def wait(answers: list[Any], is_unwanted: Callable[[], bool], timeout: float = float("inf")) -> None:
+def _wait(answers: list[Any], is_unwanted: Callable[[], bool], timeout: float = float("inf")) -> None:
     deadline = time.monotonic() + timeout
-    while ray.wait(answers, num_returns=len(answers), timeout=POLL_SECONDS)[1]:
+    while ray.wait(answers, num_returns=len(answers), timeout=WAIT_SECONDS)[1]:
         if is_unwanted() or time.monotonic() > deadline:
             raise Lost("Its processes did not start in time.")
 
@@ -133,3 +149,63 @@ def fetch(answer: Any) -> Any:
         raise cause if isinstance(cause, GenerationError) else reportable(cause) from None
     except ray.exceptions.RayError as error:
         raise Lost(f"Its process is gone ({type(error).__name__}).") from None
+
+
+@contextmanager
+def reserve(count: int, needs: Bundle, shared: PlacementGroup | None, timeout: float) -> Iterator[list[InBundle]]:
+    """`count` bundles in order of node and GPU, so that neighbouring ranks are close. `shared` stays its owner's."""
+    group = shared or ray.util.placement_group([needs] * count, "PACK")
+    try:
+        fitting = [
+            index
+            for index, bundle in enumerate(group.bundle_specs)
+            if all(bundle.get(name, 0) >= amount for name, amount in needs.items())
+        ]
+        if len(fitting) < count:
+            raise InputError(
+                f"placement_group has {len(fitting)} bundle(s) with {_describe(needs)}, but the replicas need {count}. "
+                "Add bundles, or ask for fewer replicas."
+            )
+        try:
+            if not group.wait(timeout):
+                raise TimeoutError
+            bundles = [InBundle(group, index) for index in _in_order(group, fitting, timeout)[:count]]
+            if shared is not None:  # Its bundles may be full of the trainer's actors.
+                _gpus_in(bundles, needs, timeout)
+        except TimeoutError:
+            raise _not_placed(count, needs, timeout) from None
+        yield bundles
+    finally:
+        if shared is None:
+            ray.util.remove_placement_group(group)
+
+
+def _not_placed(count: int, needs: Bundle, timeout: float) -> GenerationError:
+    free = {name: ray.available_resources().get(name, 0) for name in needs}
+    return GenerationError(
+        f"Ray found no place for {count} process(es) with {_describe(needs)} each in {timeout:g} s; it has "
+        f"{_describe(free)} unreserved. Add nodes, free what other actors hold, or ask for fewer replicas."
+    )
+
+
+def _in_order(group: PlacementGroup, indexes: list[int], timeout: float) -> list[int]:
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    with_gpu = [index for index in indexes if group.bundle_specs[index].get("GPU")]
+    found = _gpus_in([InBundle(group, index) for index in with_gpu], {"GPU": 0.001}, timeout)
+    gpus = {index: str(ids[0]).zfill(4) for index, ids in zip(with_gpu, found, strict=True)}  # 9 precedes 10.
+    return sorted(indexes, key=lambda index: (nodes[index], gpus.get(index, "")))
+
+
+def _gpus_in(bundles: list[InBundle], needs: Bundle, timeout: float) -> list[list[int] | list[str]]:
+    """Ray tells only a task that runs in a bundle which GPU it has."""
+    ask: Any = ray.remote(num_cpus=needs.get("CPU", 0), num_gpus=needs.get("GPU", 0))(lambda: ray.get_gpu_ids())
+    answers = [ask.options(scheduling_strategy=bundle).remote() for bundle in bundles]
+    try:
+        return ray.get(answers, timeout=timeout)
+    finally:
+        for answer in answers:
+            ray.cancel(answer)
+
+
+def _describe(resources: Bundle) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())

@@ -79,14 +79,16 @@ class Guardrail:
         with self._on_device():
             for start in range(0, len(frames), FRAMES_PER_CHECK):
                 part = slice(start, start + FRAMES_PER_CHECK)
-                if (checked := self._ask(self.checker.check_video_safety, np.stack(frames[part]))) is None:
+                checked = self._ask(self.checker.check_video_safety, np.stack(frames[part]))
+                if checked is None:
                     raise GenerationError("The guardrail blocked the generated video. Change the prompt or the input.")
                 frames[part] = checked
         yield from (torch.from_numpy(frame[None]).permute(0, 3, 1, 2) / 255 for frame in frames)
 
     def _refusals(self, requests: Sequence[Request]) -> dict[str, str]:
         # NVIDIA's blocklist refuses an empty prompt, which modes that start from media may well have.
-        if not self.is_on or not (prompts := dict.fromkeys(p for r in requests for p in r.prompts if p.strip())):
+        prompts = dict.fromkeys(prompt for request in requests for prompt in request.prompts if prompt.strip())
+        if not self.is_on or not prompts:
             return {}
         with self._on_device():
             blocked = {prompt for prompt in prompts if not self._ask(self.checker.check_text_safety, prompt)}
@@ -144,7 +146,8 @@ class _Swallowed(logging.Handler):
 
 
 def _strictly(check: Callable[[Any], Any], subject: Any) -> Any:
-    (logger := logging.getLogger("cosmos_guardrail")).addHandler(swallowed := _Swallowed())
+    logger, swallowed = logging.getLogger("cosmos_guardrail"), _Swallowed()
+    logger.addHandler(swallowed)
     try:
         answer = check(subject)
     finally:

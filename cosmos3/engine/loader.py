@@ -5,13 +5,21 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from cosmos3.api.guardrail import Guardrail
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.source import locate
-from cosmos3.engine.local import Capacity
+from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import InputError
 from cosmos3.parallel.splits.generator import check_layout
 from cosmos3.runtime.placement import Placement
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_queue: int = 64  # Jobs in the engine, running ones included.
+    batch_tokens: int = 4096  # Jobs stop joining a pass when it has this many.
+    cache_tokens: int | None = None  # None: as many as suit the memory.
+    # Each media job runs alone, in all of the memory, so that neither its plan nor its last bits depend on the others.
+    exclusive_media: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Loader:
     guardrails: bool | None = None
     capacity: Capacity = field(default_factory=Capacity)
     checker: Any = None  # In place of NVIDIA's.
+    hub_options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         check_layout(self.placement.layout, self.checkpoint.model)
@@ -39,17 +48,17 @@ class Loader:
         **hub_options: Any,
     ) -> Self:
         checkpoint = open_checkpoint(locate(model, revision, **hub_options))
-        return cls(checkpoint, placement, guardrails, capacity or Capacity(), checker)
+        return cls(checkpoint, placement, guardrails, capacity or Capacity(), checker, hub_options)
 
     def reopen(self) -> Self:
         """For another machine, where the checkpoint's folder may differ."""
         source = self.checkpoint.source
-        if (found := locate(source.name, source.revision)).commit != source.commit:
+        found = locate(source.name, source.revision, **self.hub_options)
+        if found.commit != source.commit:
             raise InputError(f"{source.name}: a replica finds other weights there. Give every node the same.")
         return replace(self, checkpoint=open_checkpoint(found))
 
     @functools.cached_property
     def guardrail(self) -> Guardrail:
-        return Guardrail.load(
-            self.guardrails, self.checker, self.placement.device if self.placement.is_present else None
-        )
+        device = self.placement.device if self.placement.is_present else None
+        return Guardrail.load(self.guardrails, self.checker, device)

@@ -1,5 +1,6 @@
-"""What a trainer does to replicas, beyond asking them for samples."""
+"""Several engines on Ray behind the calls of one, and what a trainer does to them. See docs/cluster.md."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,28 +12,29 @@ from torch import Tensor
 
 from cosmos3.api.call import SOURCE
 from cosmos3.api.engine import Cosmos3Engine
-from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.cluster.channel import Channel, Header, Rendezvous
-from cosmos3.cluster.replica import Lost
-from cosmos3.cluster.router import Router
-from cosmos3.cluster.routing import Member
-from cosmos3.engine.interface import Completion, TextJob
+from cosmos3.cluster.launch import Hosting, launch
+from cosmos3.cluster.replica import Lost, Rendezvous, TensorSpecs, WeightChannel
+from cosmos3.cluster.router import Member, Router
+from cosmos3.engine.interface import Engine, JobFuture
+from cosmos3.engine.loader import Loader
 from cosmos3.errors import GenerationError, InputError
-from cosmos3.parallel.layout import Layout
-from cosmos3.request.sampling import parse_sampling
+from cosmos3.request.sources import ConfigSource
+from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.update import INPUT_SCALE
 
 
-class TrainedEngine(Cosmos3Engine):
+class Cosmos3Replicas(Cosmos3Engine):
     """Calls that steer the replicas block, and take turns. Each lets running requests finish first."""
 
-    def __init__(self, router: Router, checkpoint: Checkpoint, layout: Layout, host: str) -> None:
-        """`host` is this machine's address, as the replicas reach it."""
-        super().__init__(router, checkpoint)
-        self._router, self._layout, self._host = router, layout, host
-        self._channel: Channel | None = None
+    engine: Router
+
+    def __init__(self, engine: Router, loader: Loader, defaults: ConfigSource | None = None) -> None:
+        super().__init__(engine, loader, defaults)
+        self._layout = loader.placement.layout
+        self._channel: WeightChannel | None = None
         self._receivers: list[Member] = []
-        self._is_paused, self._turn = False, threading.Lock()
+        self._is_paused = False
+        self._turn = threading.Lock()
 
     def tp_size(self) -> int:
         return self._layout.tensor
@@ -42,28 +44,35 @@ class TrainedEngine(Cosmos3Engine):
 
     def dp_size(self) -> int:
         """The replicas that are alive."""
-        return len(self._router.alive)
+        return len(self.engine.alive)
 
     def sample(
         self, token_ids: Sequence[int], n: int = 1, *, timeout: float | None = None, **sampling: Any
-    ) -> Future[Sequence[Completion]]:
+    ) -> JobFuture:
         """`n` continuations, which share the prompt's keys and values. Tokens have their log-probabilities."""
         if not isinstance(token_ids, list | tuple) or not all(type(token) is int for token in token_ids):
             raise InputError(f"{SOURCE}: token_ids is {token_ids!r:.80}. Give one prompt, as a list of ints.")
-        job = TextJob(token_ids, parse_sampling({"logprobs": 0} | sampling, SOURCE), n, timeout=timeout)
-        return self._client.start(job)
+        return self._write(token_ids, {"logprobs": 0} | sampling, n, timeout)
+
+    def chat_completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """The request and the reply of `POST /v1/chat/completions`."""
+        return self._openai(body, is_chat=True)
+
+    def completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """The request and the reply of `POST /v1/completions`."""
+        return self._openai(body, is_chat=False)
 
     def pause_generation(self) -> None:
         """New requests wait until `resume_generation`."""
         with self._turn:
             if not self._is_paused:
-                self._router.hold()
+                self.engine.hold()
                 self._is_paused = True
 
     def resume_generation(self) -> None:
         with self._turn:
             if self._is_paused:
-                self._router.release()
+                self.engine.release()
                 self._is_paused = False
 
     def sleep(self, level: int = 1) -> None:
@@ -87,25 +96,27 @@ class TrainedEngine(Cosmos3Engine):
             raise InputError(f"timeout is {timeout}. Give a positive number of seconds.")
         with self._turn:
             self._on_all(lambda member: member.replica.stats())  # The group would wait for one that has just died.
-            self._channel, members = None, self._router.alive
-            meeting, store = Rendezvous.open(self._host, 1 + len(members), timeout)
+            self._channel = None
+            members = self.engine.alive
+            meeting, store = Rendezvous.open(self.engine.host, 1 + len(members), timeout)
             with self._beside(members, lambda member: member.replica.connect(meeting, 1 + members.index(member))):
-                channel = Channel(meeting, 0, self._host, store)
+                channel = WeightChannel(meeting, 0, self.engine.host, store)
             self._channel, self._receivers = channel, members
 
     def update_named_weights(self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         """Replace these parameters on every replica, or else none on any. Names are the dense checkpoint's."""
         tensors = _checked(weights)
-        header: Header = {name: (tuple(x.shape), _sent_as(name, x)) for name, x in tensors.items()}
+        specs: TensorSpecs = {name: (tuple(x.shape), _sent_as(name, x)) for name, x in tensors.items()}
         with self._turn:
-            self._on_all(lambda member: member.replica.check(header))
-            if (channel := self._channel) is None or self._receivers != self._router.alive:
+            self._on_all(lambda member: member.replica.check(specs))
+            channel = self._channel
+            if channel is None or self._receivers != self.engine.alive:
                 state = "no process group" if channel is None else "a process group with a dead replica"
                 raise GenerationError(f"The weights have {state}. Call init_weight_update_communicator.")
             try:
                 self._channel = None  # A transfer that is cut short leaves the group out of step.
-                with self._beside(self._receivers, lambda member: member.replica.stage(header)):
-                    channel.send_all(tensor.to(header[name][1]) for name, tensor in tensors.items())
+                with self._beside(self._receivers, lambda member: member.replica.stage(specs)):
+                    channel.send_all(tensor.to(specs[name][1]) for name, tensor in tensors.items())
                 self._channel = channel
                 with self._quiet():
                     self._on_all(self._commit)
@@ -121,17 +132,32 @@ class TrainedEngine(Cosmos3Engine):
         self._channel = None
         super().close()
 
+    @classmethod
+    def _host(cls, placement: Placement, seed: int | None = None, **hosting: Any) -> Callable[[Loader], Engine]:
+        return functools.partial(launch, hosting=Hosting(**hosting), seed=seed)
+
+    def _openai(self, body: Mapping[str, Any], is_chat: bool) -> Future[dict[str, Any]]:
+        # The one import that points up: these calls are the server's own, and need its extra.
+        from cosmos3.serve.futures import submit
+
+        self.engine.require_running()
+        return submit(self.engine, body, is_chat)
+
     def _commit(self, member: Member) -> None:
         try:
             member.replica.commit()
         except GenerationError as error:  # The others have the new weights, so this one must serve no more.
-            self._router.retire(member, error)
+            self.engine.retire(member, error)
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
-        with self._router.quiet():
+        """While no job runs. What it does empties the prefix caches."""
+        self.engine.hold()
+        try:
             yield
-            self._router.forget_prefixes()
+            self.engine.forget_prefixes()
+        finally:
+            self.engine.release()
 
     def _on_all(self, act: Callable[[Member], object]) -> None:
         """A replica that has died is passed over, unless it was the last."""
@@ -140,11 +166,11 @@ class TrainedEngine(Cosmos3Engine):
             try:
                 act(member)
             except Lost as error:
-                self._router.retire(member, error)
+                self.engine.retire(member, error)
 
-        with self._beside(self._router.alive, unless_lost):
+        with self._beside(self.engine.alive, unless_lost):
             pass
-        self._router.require_running()
+        self.engine.require_running()
 
     @contextmanager
     def _beside(self, members: Sequence[Member], act: Callable[[Member], object]) -> Iterator[None]:
