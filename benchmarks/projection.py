@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks.meta_trace import DTYPE, META, PROMPT_TOKENS, empty_vae
-from benchmarks.operations import Count, Rates, counted, flops, only, repeated, seconds
+from benchmarks.operations import Count, Rates, counted, only, repeated, seconds
 from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.source import locate
@@ -47,10 +47,10 @@ CLIP: Settings = {"resolution": "720", "num_frames": 189, "num_inference_steps":
 LEVERS: dict[str, Settings] = {
     "BF16, diffusers' VAE": {},
     "FP8 3/3": {"format": Format.FP8},
-    "our VAE": {"vae": "cosmos3"},
-    "pass_budget=0.4": {"pass_budget": 0.4},
-    "sparse_attention=True": {"sparse_attention": True},
-    "attention_8bit=True (needs FP8)": {"format": Format.FP8, "attention_8bit": True},
+    "Our VAE": {"vae": "cosmos3"},
+    "`pass_budget=0.4`": {"pass_budget": 0.4},
+    "`sparse_attention=True`": {"sparse_attention": True},
+    "`attention_8bit=True`, which needs FP8": {"format": Format.FP8, "attention_8bit": True},
 }
 # Seconds for 189 frames on one H100, from docs/reference/inference_benchmarks in NVIDIA/cosmos. FP8 is with sound.
 PUBLISHED = {
@@ -59,7 +59,13 @@ PUBLISHED = {
     ("480", Format.DENSE): {"vLLM-Omni": 58.2, "NVIDIA's PyTorch": 59.8},
     ("256", Format.DENSE): {"vLLM-Omni": 7.0, "NVIDIA's PyTorch": 7.6},
 }
-DOUBTS = {"kept_blocks": (0.1, 0.3), "sparse_efficiency": (0.8, 0.4), "speedup_8bit": (1.33, 0.7)}
+FAST: Settings = {"format": Format.FP8, "vae": "cosmos3", "pass_budget": 0.4}
+FLOP_RATES = ("matmul", "fp8_matmul", "attention", "convolution")
+DOUBTS = {
+    "kept_blocks": ("The share of video blocks that sparse attention keeps", 0.1, 0.3),
+    "sparse_efficiency": ("Its kernel's FLOP/s, over dense attention's", 0.8, 0.4),
+    "speedup_8bit": ("The speed of 8-bit attention over dense, 1.33 at most", 1.33, 0.7),
+}
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class Clip:
 class Projection:
     def __init__(self, config: ModelConfig, vae: dict[str, Any]) -> None:
         self.config, self.vae = config, vae
-        for name in ("_pass", "_reading", "_decoding"):
+        for name in ("_checkpoint", "_pass", "_reading", "_decoding"):
             setattr(self, name, functools.cache(getattr(self, name)))
 
     def clip(self, settings: Settings) -> Clip:
@@ -146,17 +152,16 @@ class Projection:
         with META:
             codec = VideoCodec(vae := empty_vae(self.vae))
 
-        def decode(length: int) -> None:
-            latents = torch.empty(1, vae.z_dim, length, *area, device=META, dtype=DTYPE)
-            if by == "cosmos3":
-                list(codec.decode(latents))
-                return
+        latents = torch.empty(1, vae.z_dim, time, *area, device=META, dtype=DTYPE)
+
+        def by_diffusers() -> Iterator[torch.Tensor]:
             vae.clear_cache()  # Its own `decode` would copy the whole clip again for each latent.
             for index, latent in enumerate(latents.split(1, 2)):
-                vae.decoder(latent, feat_cache=vae._feat_map, feat_idx=[0], first_chunk=index == 0)
+                yield vae.decoder(latent, feat_cache=vae._feat_map, feat_idx=[0], first_chunk=index == 0)
 
-        start, each = _growth(decode, first := min(time, 3))  # By then the history is full.
-        return start + repeated(each, time - first)
+        chunks = codec.decode(latents) if by == "cosmos3" else by_diffusers()
+        counts = [counted(lambda: next(chunks)) for _ in range(min(time, 3))]  # By the third, the history is full.
+        return sum(counts, repeated(counts[-1], time - len(counts)))
 
 
 def _growth(run: Callable[[int], Any], size: int) -> tuple[Count, Count]:
@@ -166,33 +171,50 @@ def _growth(run: Callable[[int], Any], size: int) -> tuple[Count, Count]:
 
 
 def report(projection: Projection, rates: Rates) -> Iterator[str]:
-    assumed = ", ".join(f"{name} {value:.3g}" for name, value in vars(rates).items())
-    yield f"Projected seconds on one H100. Assumed: {assumed}.\n"
-    yield "| Lever | Alone | Stacked | Passes | Attention | The rest | Decoding |\n|---|---|---|---|---|---|---|"
+    """Tables and sentences, each as docs/benchmarks.md has it."""
+    rows = ["| Speed-up | Alone | With those above | Passes | Attention | The rest | Decoding |", "|---" * 7 + "|"]
     stack: Settings = {}
     for name, lever in LEVERS.items():
-        alone, stacked = projection.clip(lever), projection.clip(stack := stack | lever)
+        stack |= lever
+        stacked = projection.clip(stack)
+        alone = projection.clip(lever).seconds(rates)
         parts = " | ".join(f"{part:.1f}" for part in stacked.parts(rates))
-        yield f"| {name} | {alone.seconds(rates):.1f} | {stacked.seconds(rates):.1f} | {stacked.passes} | {parts} |"
+        rows.append(f"| {name} | {alone:.1f} | {stacked.seconds(rates):.1f} | {stacked.passes} | {parts} |")
+    yield "\n".join(rows)
 
-    yield "\n| The last row, if | is | or |\n|---|---|---|"
-    for name, values in DOUBTS.items():
-        cells = (f"{value}: {stacked.seconds(replace(rates, **{name: value})):.1f} s" for value in values)
-        yield f"| {name} | {' | '.join(cells)} |"
+    rows = ["| Unchecked assumption | Taken as | The last row would be |", "|---" * 3 + "|"]
+    for name, (meaning, *values) in DOUBTS.items():
+        cells = (f"{stacked.seconds(replace(rates, **{name: value})):.1f} s at {value}" for value in values)
+        rows.append(f"| {meaning} | {getattr(rates, name):.2g} | {'; '.join(cells)} |")
+    yield "\n".join(rows)
 
-    yield "\n| Decoder | TFLOP | GB outside convolutions | Launches | Seconds |\n|---|---|---|---|---|"
-    for by in ("diffusers", "cosmos3"):
-        count = projection.clip({"vae": by}).decoding
-        moved = sum(operation.bytes for operation in only("memory", count).elements()) / 1e9
-        yield f"| {by} | {flops(count) / 1e12:.0f} | {moved:.0f} | {count.total()} | {seconds(count, rates):.1f} |"
+    matmul, fp8, attention, convolution = (f"{getattr(rates, kind) / 1e12:,.0f}" for kind in FLOP_RATES)
+    yield (
+        f"The assumed rates are {matmul} TFLOP/s for BF16 matmuls, {fp8} for FP8, {attention} for attention, "
+        f"{convolution} for convolutions, and\n{rates.memory / 1e12:.1f} TB/s."
+    )
 
-    yield "\n| Calibration, with diffusers' VAE | Projected | Published |\n|---|---|---|"
+    rows = ["| 189 frames | Projected | Published |", "|---" * 3 + "|"]
     for (resolution, fmt), peers in PUBLISHED.items():
         ours = projection.clip({"resolution": resolution, "format": fmt}).seconds(rates)
-        theirs = ", ".join(f"{peer} {time} ({ours / time - 1:+.0%})" for peer, time in peers.items())
-        yield f"| {resolution}p, {fmt} | {ours:.1f} | {theirs} |"
+        theirs = ", ".join(f"{peer} {time}" for peer, time in peers.items())
+        rows.append(f"| {resolution}p, {'BF16' if fmt is Format.DENSE else 'FP8 3/3'} | {ours:.1f} | {theirs} |")
+    yield "\n".join(rows)
+
+
+def headline(projection: Projection, rates: Rates) -> str:
+    """The README's sentences."""
+    dense = projection.clip({}).seconds(rates)
+    fast = projection.clip(FAST).seconds(rates)
+    sparse = projection.clip(FAST | {"sparse_attention": True})
+    at_dinov2 = sparse.seconds(replace(rates, kept_blocks=0.3))
+    return (
+        f"{dense:.0f} s in BF16; **{fast:.0f} s** with FP8, our VAE and `pass_budget=0.4`. Sparse attention makes that "
+        f"{sparse.seconds(rates):.0f} s if it keeps 1/{1 / rates.kept_blocks:.0f} of the blocks, or {at_dinov2:.0f} s "
+        "at the 30% that it kept on DINOv2."
+    )
 
 
 if __name__ == "__main__":
-    for line in report(Projection(NANO, WAN_VAE), Rates()):
-        print(line, flush=True)
+    nano = Projection(NANO, WAN_VAE)
+    print("Projected seconds on one H100.", *report(nano, Rates()), headline(nano, Rates()), sep="\n\n")

@@ -1,25 +1,27 @@
-"""The projection's counts against formulas, on a small model."""
+"""The projection's counts against formulas, and the figures in the docs against the projection."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmarks.operations import Rates, counted, flops, only, seconds
-from benchmarks.projection import LEVERS, PROMPT_TOKENS, Projection, report
-from benchmarks.random_checkpoint import NANO, THIN_VAE
+from benchmarks.projection import PROMPT_TOKENS, Projection, headline, report
+from benchmarks.random_checkpoint import NANO, WAN_VAE
 from cosmos3.quant.formats import Format
 
-WIDTH, MLP, LAYERS, HEADS, KV_HEADS, HEAD = 256, 384, 3, 4, 2, 128
+WIDTH, MLP, LAYERS, HEADS, KV_HEADS, HEAD = 4096, 12288, 36, 32, 8, 128
 TOKENS = 48 * 23 * 40
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def projection():
-    shape = {"hidden_size": WIDTH, "intermediate_size": MLP, "num_hidden_layers": LAYERS}
-    return Projection(replace(NANO, **shape, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS), THIN_VAE)
+    return Projection(NANO, WAN_VAE)
 
 
 def test_an_operation_takes_the_longest_of_its_arithmetic_its_traffic_and_a_launch():
@@ -47,6 +49,12 @@ def test_sparse_attention_saves_time_but_not_in_every_step(projection):
     assert 0.1 * dense < sparse < 0.45 * dense
 
 
-def test_the_report_has_a_row_for_each_lever(projection):
-    text = "\n".join(report(projection, Rates()))
-    assert all(f"| {name} | " in text for name in LEVERS)
+def test_the_docs_show_the_projection_as_computed(projection):
+    """If this fails, paste the output of `python -m benchmarks.projection`."""
+    section = (ROOT / "docs/benchmarks.md").read_text().split("## A 720p clip on an H100")[1].split("\n## ")[0]
+    for part in report(projection, Rates()):
+        assert part in section
+        section = section.replace(part, "")
+    assert not re.search(r"\d s\b|\|", section), "Only the report may give seconds or tables here."
+    readme = (ROOT / "README.md").read_text()
+    assert re.findall(r"\| ([^|]+) \| projected \|", readme) == [headline(projection, Rates())]
