@@ -17,7 +17,7 @@ from benchmarks.meta_trace import GPUS, plan_and_trace
 from benchmarks.random_checkpoint import NANO, THIN_VAE, WAN_VAE, random_checkpoint
 from cosmos3.cli import main
 from cosmos3.quant.formats import Format
-from cosmos3.tools.bench.timing import peak_bytes
+from cosmos3.tools.bench import peak_bytes
 
 TWO_LAYERS = replace(NANO, num_hidden_layers=2, vocab_size=1024)
 

@@ -29,8 +29,8 @@ from cosmos3.quant.tuned import write_policy
 from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.experiment import ALL_A16, decoded
 from cosmos3.tools.metrics import Estimate, psnr
-from cosmos3.tools.trials import ALL_A16, decoded
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"

@@ -16,8 +16,8 @@ from typing import Any, cast
 from benchmarks.quality import TUNING, closeness, denoise, generate, load, quantized, sampler_fields
 from cosmos3.quant.tuned import write_policy
 from cosmos3.runtime.model import Model
+from cosmos3.tools.experiment import ALL_A16
 from cosmos3.tools.metrics import Estimate, flicker
-from cosmos3.tools.trials import ALL_A16
 
 PARTS = ("dense@6/10", "dense@2/3", *(f"{fmt}@{at}" for at in ("3/3", "6/10") for fmt in ("fp8", "nvfp4", "int8")))
 BUDGETS = (0.3, 0.4, 0.6)

@@ -30,7 +30,7 @@ from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.bench.timing import time_engine
+from cosmos3.tools.bench import time_engine
 
 PROMPT_TOKENS = 1500  # About what these prompts take under Cosmos3's own tokenizer.
 IMAGE = {"file": "t2i.json", "num_frames": 1, "height": 256, "width": 256}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cosmos3.cluster.router import Router
     from cosmos3.engine.loader import Loader
     from cosmos3.runtime.placement import Placement
+    from cosmos3.tools.experiment import Experiment
 
 
 def count(text: str) -> int:
@@ -25,6 +26,7 @@ def count(text: str) -> int:
 FLAGS: dict[str, dict[str, Any]] = {
     "--model": {"help": "a folder, a Hub name, tiny-world or tiny-sim (default: tiny-world in FP8)"},
     "--revision": {"help": "the checkpoint's Hub branch, tag or commit, such as fp8"},
+    "--reference": {"metavar": "DENSE", "help": "the dense checkpoint that a quantized model was made from"},
     "--device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
     "--dtype": {"help": "float32, bfloat16 or float16 (default: float32 on a CPU, else bfloat16)"},
     "--max-memory": {"metavar": "SIZE", "help": "plan the run to fit this much, such as 16GB"},
@@ -115,6 +117,13 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
     config = read_config(args.config) if args.config else ConfigSource("the config file")
     return Overrides(config, stack([named, assigned], "the flags"))
+
+
+def experiment(args: argparse.Namespace) -> Experiment:
+    from cosmos3.tools.experiment import Experiment
+
+    flags = overrides(args, prompt=args.prompt)
+    return Experiment(checkpoint(args), placement(args), flags, args.input, args.reference)
 
 
 def lead_or_follow(args: argparse.Namespace) -> None:

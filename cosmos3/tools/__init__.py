@@ -1,1 +1,1 @@
-"""The tools around generation, a folder each, and the measurements that they share."""
+"""The tools around generation, and the measurements that they share."""

@@ -17,7 +17,7 @@ from PIL import Image
 from vllm_omni.entrypoints.openai.video_api_utils import _encode_video_bytes
 
 from cosmos3 import InputError
-from cosmos3.tools.bench.timing import time_server
+from cosmos3.tools.bench import time_server
 
 PROMPT = "A red ball moves left."
 CLIP = SMALL | {"seed": 3, "num_inference_steps": 4, "guidance_scale": 2.0, "fps": 12}

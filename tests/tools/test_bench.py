@@ -1,12 +1,27 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 from helpers import SMALL_FLAGS
 
 from cosmos3.errors import GenerationError
-from cosmos3.tools.bench import timing as bench
+from cosmos3.tools import bench
 
 
-def test_both_engines_run_the_same_request(checkpoints, cli):
+class SameProcess(ThreadPoolExecutor):
+    """Passes only what a new process could be given, without the seconds that it takes to import torch."""
+
+    def __init__(self, workers, context):
+        assert context.get_start_method() == "spawn"
+        super().__init__(workers)
+
+    def submit(self, *call):
+        function, *args = pickle.loads(pickle.dumps(call))
+        return super().submit(lambda: pickle.loads(pickle.dumps(function(*args))))
+
+
+def test_both_engines_run_the_same_request(checkpoints, cli, monkeypatch):
+    monkeypatch.setattr(bench, "ProcessPoolExecutor", SameProcess)
     command = ("bench", "--model", checkpoints() / "dense", *SMALL_FLAGS, "--sea-cache=10", "--repeats=2", "--json")
     ours, theirs = cli(*command).lines
     assert len(ours["repeat_seconds"]) == len(theirs["repeat_seconds"]) == 2

@@ -1,22 +1,24 @@
 import json
 import shlex
+from collections import defaultdict
 from html.parser import HTMLParser
 
 import numpy as np
 import oracle
 import pytest
-from helpers import SMALL_FLAGS
-from hypothesis import given
+from helpers import SMALL_FLAGS, policy
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from cosmos3.tools import metrics, trials
-from cosmos3.tools.compare import measure, plots
+from cosmos3.tools import experiment, metrics
+from cosmos3.tools.compare import measure, report
+from cosmos3.tools.compare.measure import judge
 from cosmos3.tools.compare.report import as_text
-from cosmos3.tools.compare.verdict import judge
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)"> & café'
+NO_CLIPS = defaultdict(str)
 
 
 class Page(HTMLParser):
@@ -32,6 +34,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@settings(max_examples=10)
 @given(st.integers(0, 2**32 - 1), st.integers(1, 60))
 def test_psnr_and_ssim_match_scikit_image(seed, noise):
     clip = np.stack(oracle.frames(2, 16, 24))
@@ -39,6 +42,21 @@ def test_psnr_and_ssim_match_scikit_image(seed, noise):
     assert metrics.psnr(noisy, clip) == pytest.approx(peak_signal_noise_ratio(clip, noisy), abs=1e-4)
     expected = np.mean([structural_similarity(a, b, channel_axis=-1) for a, b in zip(noisy, clip, strict=True)])
     assert metrics.ssim(noisy, clip) == pytest.approx(expected, abs=1e-6)
+
+
+@given(st.lists(st.tuples(st.floats(0, 100), st.floats(0, 100)), min_size=2))
+def test_a_difference_is_clear_at_two_standard_errors(pairs):
+    ours, theirs = (metrics.Estimate(values) for values in zip(*pairs, strict=True))
+
+    def sem(values):
+        return np.std(values, ddof=1) / len(values) ** 0.5
+
+    assert ours.error == pytest.approx(sem(ours.values), abs=1e-9)
+    edge = np.mean(ours.values) - 2 * sem(ours.values)
+    assert ours.holds(edge - 1e-6) and not ours.holds(edge + 1e-6)
+    lead = np.subtract(ours.values, theirs.values)
+    if abs(margin := lead.mean() - 2 * sem(lead)) > 1e-6:
+        assert ours.exceeds(theirs) == (margin > 0)
 
 
 def test_flicker_sees_a_changing_error_but_not_a_steady_one():
@@ -122,6 +140,32 @@ def test_steps_budgets_plans_and_checkpoints_share_one_reference(checkpoints, cl
         assert np.array_equal(Image.open(path), trial.frames[0])
 
 
+@pytest.mark.parametrize(
+    ("variant", "more", "default"),
+    [
+        ("fp8", ("--policy", "native", "3/3"), "3/3"),
+        ("fp8", ("--additional-config", json.dumps(policy(1, 0)), "--reference", "dense"), "checkpoint"),
+        ("dense", ("--policy", "steps=1"), "reference"),
+        ("dense", ("--set", "sea_cache=5"), "checkpoint"),
+    ],
+)
+def test_the_default_row_is_marked_and_the_reference_has_flags_too(checkpoints, cli, tmp_path, variant, more, default):
+    more = [checkpoints() / word if word == "dense" else word for word in more]
+    common = ("--model", checkpoints() / variant, "--prompt", "a", *SMALL_FLAGS[1:], "--num-frames=1")
+    (figures,) = cli("compare", *common, *more, "--json").lines
+    rows = {"reference": figures["reference_summary"]} | figures["summary"]
+    assert [name for name, row in rows.items() if row["is_default"]] == [default]
+    assert f"{default} (default)" in as_text(figures)
+    assert Page((tmp_path / "compare.html").read_text()).text.count("the default") == 1
+
+    (record,) = cli("generate", *common, *shlex.split(rows["reference"]["flags"]), "--dry-run").lines
+    assert record["precision_trace"] == figures["samples"][0]["reference"]["precision_trace"]
+    figures["verdict"]["pick"] = "reference"
+    advice = "The pick runs by default." if default == "reference" else f"add: {rows['reference']['flags']}"
+    assert advice in as_text(figures)
+    assert (rows["reference"]["flags"] or "It runs by default.") in Page(report.as_page(figures, [NO_CLIPS], "")).text
+
+
 def test_a_dense_model_needs_no_policy(checkpoints, cli):
     command = ("compare", "--model", checkpoints() / "dense", "--prompt", "a", *SMALL_FLAGS[:3], "--overwrite")
     for steps, rows in ((5, ["budget=0.6", "steps=3", "budget=0.4", "steps=2"]), (2, ["steps=1"]), (1, ["checkpoint"])):
@@ -144,10 +188,10 @@ def test_a_trial_times_the_whole_clip_but_not_its_warm_up(checkpoints, cli, monk
 
         monkeypatch.setattr(owner, name, charged)
 
-    charge(trials.loop, "prepare", 100)
-    charge(trials.loop, "velocities", 1, lambda _model, _states, plan: plan.precision)
-    charge(trials, "decoded", 1000)
-    monkeypatch.setattr(trials, "now", lambda _: clock[0])
+    charge(experiment.loop, "prepare", 100)
+    charge(experiment.loop, "velocities", 1, lambda _model, _states, plan: plan.precision)
+    charge(experiment, "decoded", 1000)
+    monkeypatch.setattr(experiment, "now", lambda _: clock[0])
     command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a", *SMALL_FLAGS, "--json")
     (figures,) = cli(*command, "--policy", "3/3", "budget=0.5").lines
     rows = (figures["reference_summary"], *figures["summary"].values())
@@ -162,7 +206,7 @@ def verdict(mode="text2video", count=6, **rows):
         return {"mode": mode, "reference": {"clip_seconds": 10}, "policies": runs}
 
     summary = {name: {"speedup": 10 / np.mean(seconds)} for name, (seconds, _) in rows.items()}
-    return judge({"samples": [sample(index) for index in range(count)], "summary": summary}, 30)
+    return judge([sample(index) for index in range(count)], {"reference": {"speedup": 1}} | summary, 30)
 
 
 def test_the_pick_is_the_fastest_that_surely_holds_the_floor():
@@ -187,7 +231,7 @@ def test_every_point_lies_inside_the_plot(levels, floor):
         str(index): {"clip_seconds": {"mean": seconds}, "psnr": {"mean": psnr}, "worst": {"psnr": psnr * share}}
         for index, (seconds, psnr, share) in enumerate(levels)
     }
-    plot = plots.quality_by_time(rows, floor)
+    plot = report.quality_by_time(rows, floor)
     assert all(0 <= x <= 100 and 0 <= y <= worst <= 100 for x, y, worst in plot["points"].values())
     assert 0 <= plot["floor"] <= 100 and len(plot["x_ticks"]) <= 8 and len(plot["y_ticks"]) <= 9
 

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,8 @@ from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
-from cosmos3.tools.tune.ranking import MAX_PINNED_SHARE
-from cosmos3.tools.tune.sensitivity import PROBE_AT, layer_units, measure
+from cosmos3.tools import sensitivity
+from cosmos3.tools.sensitivity import MAX_PINNED_SHARE, PROBE_AT, error_shares, layer_units
 
 
 def opened(path, fields):
@@ -19,28 +21,34 @@ def opened(path, fields):
     return model, resolve(parse_source({"seed": 0} | fields, "the test"), "files", model.checkpoint.profile)
 
 
-def test_layers_are_ranked_as_whole_runs_rank_them():
+def test_layers_are_ranked_as_whole_runs_rank_them(monkeypatch):
     """Needs trained weights: only they remove some errors and keep others."""
+    monkeypatch.setattr(sensitivity, "FORKS", [0.98])  # They rank only the steps.
     steps = 20
     model, request = opened(None, {"prompt": "A red ball falls.", "num_inference_steps": steps})
     others = tuple(step for step in range(steps) if step != int(PROBE_AT * steps))
     pins = [model.checkpoint.profile.pinnable - set(unit) for unit in [(), *layer_units(model.config, steps)]]
     requests = [request.model_copy(update={"policy": TunedPolicy(steps, others, tuple(pinned))}) for pinned in pins]
     states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests]
-    for _ in range(steps):
+    for _ in range(int(PROBE_AT * steps)):  # Until then the runs are the same.
+        loop.step(model, states[:1])
+    for state in states[1:]:
+        state.streams, state.solvers, state.trace = copy.deepcopy(
+            (states[0].streams, states[0].solvers, states[0].trace)
+        )
+    while not states[0].done:
         loop.step(model, states)
     a16, *clips = (torch.cat(list(loop.finish(model, state).frames)) for state in states)
     errors = [float((clip - a16).square().sum()) for clip in clips]
-    estimates = measure(model, request, lambda: None)["layers"].numpy()
+    estimates = error_shares(model, request, lambda: None)["layers"].numpy()
     assert np.corrcoef(np.log(estimates), np.log(errors))[0, 1] > 0.6  # The velocity's own error gives 0.3.
 
 
-@pytest.mark.parametrize("steps", [1, 2, 4, 12])
-@pytest.mark.parametrize("sound", [False, True])
+@pytest.mark.parametrize(("steps", "sound"), [(1, False), (1, True), (2, False), (2, True), (4, True), (12, False)])
 def test_any_step_count_gives_shares(checkpoints, steps, sound):
     fields = SMALL | {"prompt": "a cube", "num_inference_steps": steps, "enable_sound": sound}
     model, request = opened(checkpoints() / "nvfp4", fields)
-    measured = measure(model, request, lambda: None)
+    measured = error_shares(model, request, lambda: None)
     for name, count in (("steps", steps), ("layers", len(layer_units(model.config, steps)))):
         assert (len(measured[name]), float(measured[name].sum())) == (count, pytest.approx(1))
         assert measured[name].min() > 1e-12

@@ -18,7 +18,7 @@ from cosmos3.errors import GenerationError
 from cosmos3.pipelines import attention
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
-from cosmos3.tools.trials import Trial
+from cosmos3.tools.experiment import Trial
 from cosmos3.tools.tune import measurements
 
 STEPS = 20
@@ -166,7 +166,7 @@ def test_sparse_attention_is_used_where_it_applies_and_pays(world, tune, monkeyp
 
 
 def test_a_candidate_that_overflows_is_left_out(world, tune):
-    world.overflows = lambda request: request.pass_budget < 0.5 or not request.policy.a16_steps
+    world.overflows = lambda request: request.pass_budget < 0.5 or not request.policy.use_high_precision(0, 2)
     finished = tune(29, model="fp8")
     assert finished.plan["pass_budget"] == 0.5
     assert "(20 steps, native) failed, and is left out: The latents are not finite" in finished.err

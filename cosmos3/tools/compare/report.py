@@ -2,69 +2,70 @@
 
 import base64
 import hashlib
+import math
 from collections import Counter
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from cosmos3.tools.compare import plots
-from cosmos3.tools.compare.measure import REFERENCE
+from cosmos3.tools.compare.measure import Figures
+from cosmos3.tools.compare.rows import REFERENCE
 from cosmos3.tools.metrics import MAX_PSNR
 
 COLOURS = ("#e69f00", "#56b4e9", "#2fbf95", "#cc79a7", "#f0783c", "#a594f0", "#b8c232")  # For both themes.
 REFERENCE_COLOUR = "#a3a3a3"
+BELOW_SAME = 14  # The top of the PSNR axis. Above it stand the rows that equal the reference.
 
 
-def render(figures: dict[str, Any], clips: list[dict[str, str]], title: str) -> str:
-    loader = jinja2.FileSystemLoader(folder := Path(__file__).parent)
+def as_page(figures: Figures, clips: list[dict[str, str]], title: str) -> str:
+    folder = Path(__file__).parent
+    loader = jinja2.FileSystemLoader(folder)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"tally": _tally, "decibels": _decibels, "seconds": _seconds}
-    script, rows = (folder / "report.js").read_text(encoding="utf-8"), _rows(figures)
+    environment.filters |= {"tally": _tally, "decibels": _decibels, "seconds": _seconds, "by_step": by_step}
+    script = (folder / "report.js").read_text(encoding="utf-8")
     marks = {name: (index + 1, COLOURS[index % len(COLOURS)]) for index, name in enumerate(figures["summary"])}
     return environment.get_template("report.html").render(
         **figures,
         title=title,
-        rows=rows,
+        rows=_rows(figures),
         clips=clips,
         marks={REFERENCE: ("R", REFERENCE_COLOUR)} | marks,
-        quality=plots.quality_by_time(rows, figures["verdict"]["min_psnr"]),
-        errors=plots.error_by_step({name: row["error_by_step"] for name, row in figures["summary"].items()}),
+        quality=quality_by_time(_rows(figures), figures["verdict"]["min_psnr"]),
+        errors=by_step({name: row["error_by_step"] for name, row in figures["summary"].items()}),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def as_text(figures: dict[str, Any]) -> str:
-    table = [["policy", "clip, s", "speed-up", "denoising, s", "passes", "PSNR, dB", "worst", "SSIM"]]
-    for name, row in _rows(figures).items():
-        clip, denoising = (_seconds(row[key]["mean"]) for key in ("clip_seconds", "seconds"))
-        quality = ["-"] * 3
-        if name != REFERENCE:
-            psnr, is_spread = row["psnr"], len(figures["samples"]) > 1 and row["worst"]["psnr"] < MAX_PSNR
-            mean = _decibels(psnr["mean"]) + (f" +- {psnr['std']:.1f}" if is_spread else "")
-            quality = [mean, _decibels(row["worst"]["psnr"]), f"{row['ssim']['mean']:.4f}"]
-        table.append([name, clip, f"{row['speedup']:.2f}x", denoising, f"{row['passes']['mean']:.0f}", *quality])
-    if any(errors := [row["action_error"] for row in _rows(figures).values()]):
-        column = ["action error", *(f"{error['mean']:.2e}" if error else "-" for error in errors)]
-        table = [[*cells, cell] for cells, cell in zip(table, column, strict=True)]
+def as_text(figures: Figures) -> str:
+    rows, verdict = _rows(figures), figures["verdict"]
+    table = [["policy", "clip, s", "speed-up", "denoising, s", "passes", "PSNR, dB", "worst", "SSIM", "action error"]]
+    table += [_cells(name, row) for name, row in rows.items()]
+    if not any(row["action_error"] for row in rows.values()):
+        table = [cells[:-1] for cells in table]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
-    verdict = figures["verdict"]
     lines += ["", f"The reference is {figures['reference']}.", verdict["text"], *verdict["notes"]]
     lines += [f"{name} is both slower and further off than {other}." for name, other in verdict["beaten_by"].items()]
-    if flags := figures["summary"].get(verdict["pick"], {}).get("flags"):
-        lines.append(f"To run the pick, add: {flags}")
+    if pick := rows.get(verdict["pick"]):
+        lines.append("The pick runs by default." if pick["is_default"] else f"To run the pick, add: {pick['flags']}")
     return "\n".join(lines)
 
 
-def describe_trace(trace: list[str]) -> str:
-    return ", ".join(f"{len(list(steps))} x {label}" for label, steps in groupby(trace))
-
-
-def _rows(figures: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _rows(figures: Figures) -> dict[str, Figures]:
     return {REFERENCE: figures["reference_summary"]} | figures["summary"]
+
+
+def _cells(name: str, row: Figures) -> list[str]:
+    cells = [f"{name} (default)" if row["is_default"] else name, _seconds(row["clip_seconds"]["mean"])]
+    cells += [f"{row['speedup']:.2f}x", _seconds(row["seconds"]["mean"]), f"{row['passes']['mean']:.0f}"]
+    if name == REFERENCE:
+        return cells + ["-"] * 4
+    error = f" +- {row['psnr']['error']:.1f}" if row["psnr"]["error"] else ""
+    cells += [_decibels(row["psnr"]["mean"]) + error, _decibels(row["worst"]["psnr"]), f"{row['ssim']['mean']:.4f}"]
+    return [*cells, f"{row['action_error']['mean']:.2e}" if row["action_error"] else "-"]
 
 
 def _decibels(psnr: float) -> str:
@@ -72,8 +73,69 @@ def _decibels(psnr: float) -> str:
 
 
 def _seconds(seconds: float) -> str:
-    return f"{seconds:.{3 if seconds < 1 else 2 if seconds < 100 else 0}f}"
+    decimals = 3 if seconds < 1 else 2 if seconds < 100 else 0
+    return f"{seconds:.{decimals}f}"
 
 
 def _tally(trace: list[str]) -> str:
     return ", ".join(f"{count} {label}" for label, count in Counter(trace).items())
+
+
+# The plots. Positions are percentages from the top left, so they fit any width with text at full size.
+
+
+def quality_by_time(rows: Mapping[str, dict[str, Any]], floor: float) -> dict[str, Any]:
+    """Each row has a point at its mean PSNR, and a line down to its worst."""
+    levels = {
+        name: (row["psnr"]["mean"], row["worst"]["psnr"]) if row["psnr"] else (MAX_PSNR, MAX_PSNR)
+        for name, row in rows.items()
+    }
+    finite = [floor, *(level for pair in levels.values() for level in pair if level < MAX_PSNR)]
+    decibels = _ticks(min(finite) - 1, max(finite) + 1)
+    seconds = _ticks(0, max(row["clip_seconds"]["mean"] for row in rows.values()))
+
+    def x(time: float) -> float:
+        return round(100 * time / seconds[-1], 2)
+
+    def y(level: float) -> float:
+        share = (decibels[-1] - level) / (decibels[-1] - decibels[0])
+        return 0 if level >= MAX_PSNR else round(BELOW_SAME + (100 - BELOW_SAME) * share, 2)
+
+    return {
+        "x_ticks": [(x(time), f"{time:g}") for time in seconds],
+        "y_ticks": [(0, "same"), *((y(level), f"{level:g}") for level in decibels if level < MAX_PSNR)],
+        "floor": y(floor),
+        "points": {name: (x(row["clip_seconds"]["mean"]), *map(y, levels[name])) for name, row in rows.items()},
+    }
+
+
+def by_step(curves: Mapping[str, Sequence[float]]) -> dict[str, Any] | None:
+    """On a logarithmic axis, where a step without error has no point. None if no step has one."""
+    if not (errors := [error for curve in curves.values() for error in curve if error > 0]):
+        return None
+    low = math.floor(math.log10(min(errors)))
+    high = max(math.ceil(math.log10(max(errors))), low + 1)
+    steps = max(map(len, curves.values()))
+
+    def x(step: int) -> float:
+        return round(100 * step / max(steps - 1, 1), 2)
+
+    def y(exponent: float) -> float:
+        return round(100 * (high - exponent) / (high - low), 2)
+
+    lines = {
+        name: [(x(step), y(math.log10(error))) for step, error in enumerate(curve) if error > 0]
+        for name, curve in curves.items()
+    }
+    return {
+        "x_ticks": [(x(step), step) for step in range(0, steps, math.ceil(steps / 8))],
+        "y_ticks": [(y(exponent), f"1e{exponent}") for exponent in range(low, high + 1)],
+        "lines": {name: points for name, points in lines.items() if points},
+    }
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """A few round values that span the range."""
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= 5.5)
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]

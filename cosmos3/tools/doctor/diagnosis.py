@@ -1,6 +1,7 @@
 """The machine and a run's plan, in words."""
 
 from importlib.metadata import PackageNotFoundError, version
+from itertools import groupby
 
 import torch
 
@@ -15,7 +16,6 @@ from cosmos3.quant.int8_cpu import fastest_kernel
 from cosmos3.quant.kernels.dispatch import kernel_report
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.compare.report import describe_trace
 
 PACKAGES = ("cosmos3", "torch", "triton", "diffusers", "transformers", "cosmos-guardrail")
 
@@ -51,7 +51,7 @@ def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request)
     backend = AttentionSchedule.of(checkpoint, placement, request).backend  # What the run will choose, by timing.
     return {
         "request": f"{request.mode}, {request.width}x{request.height}, {request.num_frames} frame(s)",
-        "steps": describe_trace(trace),
+        "steps": ", ".join(f"{len(list(steps))} x {label}" for label, steps in groupby(trace)),
         "attention": "the fastest exact backend, by timing on that GPU" if is_untimed else backend,
         "planned peak": f"{plan.peak_bytes / 1e9:.2f} GB in {placement.dtype_name}",
         "reasoner": "stays" if plan.reasoner_stays else "streams, and leaves once the prompt is read",

@@ -1,7 +1,8 @@
-"""The generations that `tune` makes: counted, and saved as they are made, so that a search resumes."""
+"""The generations that `tune` makes: as few as will do, counted, and saved as they are made so that it can resume."""
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,16 +15,18 @@ from tqdm.auto import tqdm
 
 from cosmos3.batch.planning import input_digests
 from cosmos3.media.atomic import atomic
-from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
-from cosmos3.tools.metrics import MAX_PSNR, psnr
-from cosmos3.tools.trials import Trial, make_room, run_trial
-from cosmos3.tools.tune import sensitivity
-from cosmos3.tools.tune.candidate import Candidate
+from cosmos3.tools.experiment import Experiment, Trial, exact, make_room, run_trial
+from cosmos3.tools.metrics import MAX_PSNR, Estimate, psnr
+from cosmos3.tools.sensitivity import error_shares
+from cosmos3.tools.tune.candidates import Candidate
 
-PROGRESS_VERSION = 3  # Part of each saved measurement's name, so that another release never misreads one.
+PROGRESS_VERSION = 4  # Part of each saved measurement's name, so that another release never misreads one.
 SENSITIVITY_GENERATIONS = 8  # What one sample's probes and forks cost, rounded up.
+GROUP = 4  # Clips between two looks at the mean.
+# One clip in several changes course and loses 15 dB, so a few that agree prove little: stop early only when far off.
+MIN_SPREAD, MIN_TO_PASS, FAR_ABOVE, FAR_BELOW = 3.0, 8, 3.0, 1.0
 
 Saved = dict[str, Tensor]
 
@@ -33,21 +36,40 @@ class OutOfGenerationsError(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Score:
+    """Of one clip."""
+
     psnr: float
-    seconds: float  # Of the whole clip.
+    seconds: float  # Of the denoising alone.
+    clip_seconds: float
     passes: int
-    computed: list[bool]  # Of each step.
+    trace: list[str]
+
+
+class Quality(Estimate):
+    """A candidate's PSNR."""
+
+    def __init__(self, scores: Sequence[Score]) -> None:
+        super().__init__(score.psnr for score in scores)
+        self.scores = scores
+
+    def is_settled(self, floor: float) -> bool:
+        """Whether more clips would hardly change the verdict."""
+        distance = (self.mean - floor) / max(self.error, MIN_SPREAD / math.sqrt(self.count))
+        return distance < -FAR_BELOW or (self.count >= MIN_TO_PASS and distance > FAR_ABOVE)
 
 
 class Measurements:
     """One that was saved counts as if it were made now, so a resumed search takes the same path as an unbroken one.
 
-    A `clip` is a request as the user gave it. Only references are saved with their frames.
+    A `clip` is a request as the user gave it. With `dense`, the reference's weights run the candidate.
     """
 
-    def __init__(self, model: Model, reference: Model, progress: Path, limit: int) -> None:
-        self.model, self.reference, self.progress, self.limit = model, reference, progress, limit
+    def __init__(self, experiment: Experiment, progress: Path, limit: int) -> None:
+        self.model = Model(experiment.checkpoint, experiment.placement)
+        self.has_dense = experiment.reference is not experiment.checkpoint
+        self.reference = Model(experiment.reference, experiment.placement) if self.has_dense else self.model
+        self.progress, self.limit = progress, limit
         self.used, self.ran_out = 0, False
         self._counted: set[Path] = set()
         self.bar = tqdm(desc="tuning", total=limit, unit="generation", disable=None, leave=False)
@@ -63,23 +85,27 @@ class Measurements:
             self.limit += generations
 
     def is_reference(self, candidate: Candidate, clip: Request) -> bool:
-        return self.model is self.reference and candidate == Candidate.full(clip)
+        return not self.has_dense and candidate == Candidate.full(clip)
 
-    def outcomes(self, candidate: Candidate, clips: Sequence[Request], dense: bool = False) -> list[Outcome]:
-        """With `dense`, the reference's weights run the candidate."""
+    def assess(self, candidate: Candidate, clips: Sequence[Request], floor: float) -> Quality:
+        """On as many of the clips as it takes to tell whether it holds `floor`."""
+        scores: list[Score] = []
+        for start in range(0, len(clips), GROUP):
+            scores += self.scores(candidate, clips[start : start + GROUP])
+            if Quality(scores).is_settled(floor):
+                break
+        return Quality(scores)
+
+    def scores(self, candidate: Candidate, clips: Sequence[Request], dense: bool = False) -> list[Score]:
         references = [self._reference(clip) for clip in clips]  # Together, as changing models reloads weights.
-        return [self._outcome(candidate, *pair, dense) for pair in zip(clips, references, strict=True)]
+        return [
+            _read(reference if self.is_reference(candidate, clip) else self._trial(candidate, clip, dense, reference))
+            for clip, reference in zip(clips, references, strict=True)
+        ]
 
-    def seconds(self, candidate: Candidate, clip: Request, repeat: int, dense: bool = False) -> tuple[float, float]:
-        """Of denoising, and of the whole clip. Each `repeat` is timed anew."""
-        model, request = self.reference if dense else self.model, candidate.applied_to(clip)
-
-        def compute() -> Saved:
-            trial = self._run(model, request)
-            return {"seconds": torch.tensor([trial.seconds, trial.clip_seconds])}
-
-        denoising, whole = load_file(self._saved(f"time{repeat}", model, request, compute))["seconds"].tolist()
-        return denoising, whole
+    def timed(self, candidate: Candidate, clip: Request, repeat: int, dense: bool = False) -> Score:
+        """Each `repeat` is timed anew. Its PSNR is not measured."""
+        return _read(self._trial(candidate, clip, dense, None, f"time{repeat}"))
 
     def sensitivity(self, clip: Request) -> Saved:
         """The shares of the error by step and by layer unit, and the PSNR of the all-A16 run."""
@@ -87,11 +113,11 @@ class Measurements:
 
         def compute() -> Saved:
             make_room(self.model, self.reference)
-            measured = sensitivity.measure(self.model, clip, self.bar.refresh)
-            score = psnr(measured.pop("frames").numpy(), load_file(reference)["frames"].numpy())
-            return measured | {"psnr": torch.tensor(score, dtype=torch.float64)}
+            shares = error_shares(self.model, clip, self.bar.refresh)
+            score = psnr(shares.pop("frames").numpy(), load_file(reference)["frames"].numpy())
+            return shares | {"psnr": torch.tensor(score, dtype=torch.float64)}
 
-        return load_file(self._saved("sensitivity", self.model, clip, compute, SENSITIVITY_GENERATIONS))
+        return load_file(self._saved("sensitivity", clip, compute, SENSITIVITY_GENERATIONS))
 
     def discard(self) -> None:
         for measurement in self.progress.glob("*-*.safetensors"):
@@ -100,42 +126,30 @@ class Measurements:
             self.progress.rmdir()
 
     def _reference(self, clip: Request) -> Path:
-        is_dense = self.reference is not self.model
-        request = Candidate.full(clip.model_copy(update={"policy": None}) if is_dense else clip).applied_to(clip)
+        """Only references are saved with their frames."""
+        request = exact(self.reference.checkpoint, clip)
 
         def compute() -> Saved:
-            trial = self._run(self.reference, request)
-            return _facts(trial, MAX_PSNR) | {"frames": torch.from_numpy(trial.frames)}
+            trial = run_trial(self.reference, request, idle=self.model)
+            return _pack(trial, MAX_PSNR) | {"frames": torch.from_numpy(trial.frames)}
 
-        return self._saved("reference", self.reference, request, compute)
+        return self._saved("reference", request, compute)
 
-    def _outcome(self, candidate: Candidate, clip: Request, reference: Path, dense: bool) -> Outcome:
-        model, request = self.reference if dense else self.model, candidate.applied_to(clip)
+    def _trial(self, candidate: Candidate, clip: Request, dense: bool, reference: Path | None, kind: str = "") -> Path:
+        model, idle = (self.reference, self.model) if dense else (self.model, self.reference)
+        request = candidate.applied_to(clip)
 
         def compute() -> Saved:
-            trial = self._run(model, request)
-            return _facts(trial, psnr(trial.frames, load_file(reference)["frames"].numpy()))
+            trial = run_trial(model, request, idle)
+            return _pack(trial, psnr(trial.frames, load_file(reference)["frames"].numpy()) if reference else math.nan)
 
-        is_reference = self.is_reference(candidate, clip)
-        saved = load_file(reference if is_reference else self._saved("outcome", model, request, compute, 1, reference))
-        return Outcome(float(saved["psnr"]), float(saved["seconds"]), int(saved["passes"]), saved["computed"].tolist())
+        return self._saved(reference.stem if reference else kind, request, compute)
 
-    def _run(self, model: Model, request: Request) -> Trial:
-        return run_trial(model, request, idle=self.reference if model is self.model else self.model)
-
-    def _saved(
-        self,
-        kind: str,
-        model: Model,
-        request: Request,
-        compute: Callable[[], Saved],
-        generations: int = 1,
-        reference: Path | None = None,
-    ) -> Path:
-        commits = [each.checkpoint.source.commit for each in (model, self.reference)]
-        about = (*commits, repr(model.placement), request.to_fields(), input_digests(request))
-        key = hashlib.sha256(json.dumps([PROGRESS_VERSION, reference and reference.name, *about]).encode()).hexdigest()
-        if (path := self.progress / f"{kind}-{key[:32]}.safetensors") in self._counted:
+    def _saved(self, kind: str, request: Request, compute: Callable[[], Saved], generations: int = 1) -> Path:
+        commits = [model.checkpoint.source.commit for model in (self.model, self.reference)]
+        about = [PROGRESS_VERSION, *commits, repr(self.model.placement), request.to_fields(), input_digests(request)]
+        path = self.progress / f"{kind}-{hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]}.safetensors"
+        if path in self._counted:
             return path
         if self.used + generations > self.limit:
             self.ran_out = True
@@ -150,7 +164,10 @@ class Measurements:
         return path
 
 
-def _facts(trial: Trial, score: float) -> Saved:
-    figures = {"psnr": score, "seconds": trial.clip_seconds, "passes": trial.passes}
-    saved = {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
-    return saved | {"computed": torch.tensor([label != SKIPPED for label in trial.trace])}
+def _pack(trial: Trial, decibels: float) -> Saved:
+    text = json.dumps([decibels, trial.seconds, trial.clip_seconds, trial.passes, trial.trace])
+    return {"score": torch.tensor(list(text.encode()), dtype=torch.uint8)}
+
+
+def _read(path: Path) -> Score:
+    return Score(*json.loads(load_file(path)["score"].numpy().tobytes()))

@@ -10,7 +10,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -20,12 +20,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from cosmos3.errors import GenerationError
+from cosmos3.batch.samples import Overrides, load_samples, resolve_samples
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.source import BUILT_IN, locate
+from cosmos3.errors import GenerationError, InputError, warn
+from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.skipping import SKIPPED
+from cosmos3.quant.tuned import write_policy
+from cosmos3.request.files import Sample
+from cosmos3.request.schema import SPEEDUP_FIELDS, Request
+from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.experiment import now
 from cosmos3.tools.metrics import relative_l2
-from cosmos3.tools.trials import now
 
+SHARED_FIELDS = (
+    *("prompt", "negative_prompt", "seed", "num_frames", "height", "width", "fps", "num_inference_steps"),
+    *("guidance_scale", "use_system_prompt", "add_duration_template", "add_resolution_template"),
+)
+# Those that only this engine takes, that the shared ones already express, or that change no work.
+OTHER_FIELDS = ("policy", "guidance_rounding", "mode", "aspect_ratio", "name", "extra")
 SERVER_TIMEOUT_SECONDS = 3600
 # vLLM-Omni reads these from `extra_params`, and ignores them in the form.
 SERVER_EXTRAS = {
@@ -50,10 +64,56 @@ class Timing:
         distance = None
         if self.latents is not None and ours.latents is not None and self is not ours:
             distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
-        figures = {"engine": self.engine, "seconds": self.total, "times_ours": self.total / ours.total}
-        figures |= {"warm_up_seconds": self.warm_up, "repeat_seconds": list(self.repeats)}
-        figures |= {"clips_per_hour": 3600 / statistics.fmean(self.repeats or [self.total]), "passes": self.passes}
-        return figures | {"peak_bytes": self.peak_bytes, "stages": self.stages, "latents_differ_by": distance}
+        return {
+            "engine": self.engine,
+            "seconds": self.total,
+            "times_ours": self.total / ours.total,
+            "warm_up_seconds": self.warm_up,
+            "repeat_seconds": list(self.repeats),
+            "clips_per_hour": 3600 / statistics.fmean(self.repeats or [self.total]),
+            "passes": self.passes,
+            "peak_bytes": self.peak_bytes,
+            "stages": self.stages,
+            "latents_differ_by": distance,
+        }
+
+
+def request_to_time(checkpoint: Checkpoint, overrides: Overrides, files: list[str]) -> Request:
+    samples = load_samples(files) or [Sample(parse_source({"prompt": "A red ball moves left."}, "bench"), "bench")]
+    request, *others = resolve_samples(samples, overrides, checkpoint.profile)
+    if others or not request.mode.startswith("text") or request.enable_sound:
+        raise InputError("bench times one text-to-image or text-to-video sample, without sound. Give one such.")
+    given = {*overrides.config.fields, *samples[0].config.fields, *overrides.flags.fields} & Request.model_fields.keys()
+    if unused := sorted(given - {*SHARED_FIELDS, *OTHER_FIELDS, *SPEEDUP_FIELDS}):
+        warn(f"bench runs only what every engine takes, and leaves out {', '.join(unused)}.")
+    return request
+
+
+def time_engines(
+    checkpoint: Checkpoint, placement: Placement, request: Request, dense: str | None, url: str | None, repeats: int
+) -> Iterator[Timing]:
+    """Ours, then diffusers on the dense weights, then the vLLM-Omni server at `url`."""
+    placement.require_present()
+    plan_memory(checkpoint, placement, request)
+    source = checkpoint.source
+    theirs = source if request.policy is None else None
+    if dense or source.name == BUILT_IN:
+        theirs = locate(dense or BUILT_IN)
+    call = {name: getattr(request, name) for name in SHARED_FIELDS}
+    ours = call | request.speedups
+    if request.policy:
+        ours |= write_policy(request.policy) | {"guidance_rounding": request.guidance_rounding}
+    yield time_engine("cosmos3", source.name, source.revision, placement, ours, repeats)
+    if checkpoint.profile.causal:
+        warn("diffusers is left out, as it does not run causal checkpoints.")
+    elif theirs is None:
+        warn("diffusers is left out, as it needs dense weights. Name them with --reference.")
+    else:
+        path, revision = (str(theirs.root), None) if theirs.hub_options is None else (theirs.name, theirs.revision)
+        cache = {"sea_cache": {"threshold": request.sea_cache}} if request.sea_cache else {}
+        yield time_engine("diffusers", path, revision, placement, call | cache, repeats)
+    if url is not None:
+        yield time_server(url, call, repeats)
 
 
 def time_engine(
@@ -98,7 +158,8 @@ def _repeat(time_call: Callable[[], Timing], repeats: int) -> Timing:
 def _time_request(url: str, call: dict[str, Any]) -> Timing:
     form = {key: value for key, value in call.items() if key not in SERVER_EXTRAS}
     extras = {theirs: call[ours] for ours, theirs in SERVER_EXTRAS.items() if ours in call}
-    data, start = urllib.parse.urlencode(form | {"extra_params": json.dumps(extras)}).encode(), time.perf_counter()
+    data = urllib.parse.urlencode(form | {"extra_params": json.dumps(extras)}).encode()
+    start = time.perf_counter()
     try:
         with urllib.request.urlopen(f"{url.rstrip('/')}/v1/videos/sync", data, SERVER_TIMEOUT_SECONDS) as response:
             response.read()
@@ -106,7 +167,8 @@ def _time_request(url: str, call: dict[str, Any]) -> Timing:
         raise GenerationError(f"{url} failed: {error}: {error.read(500).decode(errors='replace')}") from None
     except OSError as error:
         raise GenerationError(f"{url} failed: {error}") from None
-    seconds, stages = time.perf_counter() - start, json.loads(response.headers.get("X-Stage-Durations", "{}"))
+    seconds = time.perf_counter() - start
+    stages = json.loads(response.headers.get("X-Stage-Durations", "{}"))
     stages = {name.removesuffix("_ms"): value / (1000 if name.endswith("_ms") else 1) for name, value in stages.items()}
     return Timing(url, seconds, int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None, stages)
 
@@ -152,7 +214,9 @@ def _time_here(
             from diffusers import SeaCacheConfig  # Older releases lack it.
 
             pipe.transformer.enable_cache(SeaCacheConfig(**cache))
-    load, seed, last = now(device) - began, call.pop("seed"), {}
+    load = now(device) - began
+    seed = call.pop("seed")
+    last: dict[str, Any] = {}
 
     def mark(_pipe: object, _index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
         step_ends.append(now(device))
