@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.model.streams import Stream
-from cosmos3.model.upload import upload
+from cosmos3.model.streams import Stream, upload
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.request.schema import Request
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
-from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.parallel.layout import check_layout
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint, estimated_tokens
 from cosmos3.pipelines.precision import has_native_steps

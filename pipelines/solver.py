@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
-from cosmos3.model.upload import upload
+from cosmos3.model.streams import upload
 from cosmos3.request.schema import Request
 
 MAX_TABLE = 100_000  # Schedulers build lists as long as their order and their count of timesteps.

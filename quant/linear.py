@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.gptq import Hessian
-from cosmos3.quant.kernels.dispatch import trusted_kernel
-from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
+from cosmos3.quant.kernels.dispatch import MARGIN, seconds_per_call, trusted_kernel
 from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
 from cosmos3.quant.torch_ops import InputFormat, Quantized, Rows, StoredWeight
 

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from cosmos3.quant import gptq, ops, torch_ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
-from cosmos3.quant.fp8 import modelopt_declaration, static_scale
-from cosmos3.quant.kernels.cublas import scaled_matmul
+from cosmos3.quant.fp8 import modelopt_declaration, scaled_matmul, static_scale
 from cosmos3.quant.linear import Linear
 from cosmos3.quant.torch_ops import Quantized, Rows, StoredWeight
 

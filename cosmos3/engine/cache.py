@@ -20,7 +20,7 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV, Reasoner
-from cosmos3.model.rope import rope_at
+from cosmos3.model.streams import rope_at
 from cosmos3.quant.precision import Precision
 
 BLOCK_TOKENS = 16

@@ -9,7 +9,7 @@ from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import InputError
-from cosmos3.parallel.splits.generator import check_layout
+from cosmos3.parallel.layout import check_layout
 from cosmos3.runtime.placement import Placement
 
 

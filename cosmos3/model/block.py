@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import BlockLora
-from cosmos3.model.rope import Rope
+from cosmos3.model.streams import Rope
 from cosmos3.quant import ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.linear import LinearGroup

@@ -1,6 +1,7 @@
-"""Short passes as CUDA graphs, since Python takes longer to launch their kernels than the GPU takes to run them.
+"""The generator with less of Python's time: short passes as CUDA graphs, and blocks under `torch.compile`.
 
-A graph spans from one attention to the next. Attention stays outside, so no graph depends on a prompt.
+Python takes longer to launch a short pass's kernels than the GPU takes to run them. Both kinds of graph span from one
+attention to the next. Attention stays outside, so no graph depends on a prompt.
 """
 
 import functools
@@ -9,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,9 @@ from cosmos3.errors import warn
 from cosmos3.model.attention.branch import BranchContext
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Generator, PassPlan
+from cosmos3.model.generator import Generator, Packing, PassPlan
 from cosmos3.model.lora import Lora
-from cosmos3.model.packing import Packing
-from cosmos3.model.rope import Rope
+from cosmos3.model.streams import Rope
 from cosmos3.quant.precision import Precision
 
 SWITCH = "COSMOS3_CUDA_GRAPHS"  # 0 turns them off.
@@ -29,6 +29,7 @@ MAX_TOKENS = 2048  # Above this, kernels outlast their launches, and graphs woul
 MAX_KINDS = 16  # Of pass: a count of tokens, their pairing, a precision and an adapter.
 IDLE_PASSES = 500  # A full set of kinds gives way only once one has gone unused for so many: captures are slow.
 TOLERANCE = 1e-2  # Relative L2. A replay should be exact, but cuBLAS is free to sum in another order.
+MAX_COMPILED = 64  # Each half of a block has a graph for each format and precision, which can pass torch's limit of 8.
 
 
 class Buffers(NamedTuple):
@@ -199,3 +200,28 @@ def _require_close(replayed: Tensor, expected: Tensor) -> None:
     error = float((replayed.float() - expected.float()).norm())
     if not error <= TOLERANCE * float(expected.float().norm()):
         raise RuntimeError("a replay gave another result than the plain pass")
+
+
+def _compiled(half: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation serves every block, since weights are inputs, and every length, since rows are dynamic."""
+    compiled = torch.compile(half, fullgraph=True)
+
+    def call(block: Block, x: Tensor, other: Tensor | Rope, *options: Any) -> Any:
+        for tensor in (x, *(other if isinstance(other, Rope) else (other,))):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with torch._dynamo.config.patch(recompile_limit=MAX_COMPILED):
+            return compiled(block, x, other, *options)
+
+    return call
+
+
+@dataclass
+class CompiledGenerator(GraphedGenerator):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.before_attention = _compiled(Block.before_attention)
+        self.after_attention = _compiled(Block.after_attention)
+
+    def run_blocks(self, *args: Any) -> Tensor:
+        with self._lock:  # Compiling is not safe for two threads.
+            return super().run_blocks(*args)

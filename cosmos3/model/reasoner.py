@@ -12,7 +12,7 @@ from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
-from cosmos3.model.rope import rope_at
+from cosmos3.model.streams import rope_at
 from cosmos3.quant.precision import Precision
 
 

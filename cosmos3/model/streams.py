@@ -1,18 +1,17 @@
-"""The token streams that the generator denoises, and where their tokens lie in time and space."""
+"""The token streams that the generator denoises, where their tokens lie in time and space, and the rotary embedding."""
 
 from __future__ import annotations
 
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.upload import upload
 
 FRAMES_PER_LATENT = 4
 TIME_AXIS = {"vision": 2, "sound": 1, "action": 0}
@@ -122,3 +121,34 @@ def _positions(
     for _ in range(clips_before):
         origin = math.ceil(starting_at(origin).max()) + 1
     return upload(starting_at(origin), device)
+
+
+class Rope(NamedTuple):
+    cos: Tensor  # [tokens, head_dim // 2] float32
+    sin: Tensor
+
+    def of(self, rows: slice) -> Rope:
+        return Rope(self.cos[rows], self.sin[rows])
+
+
+def rope_at(positions: Tensor, config: ModelConfig) -> Rope:
+    """For `positions` `[tokens, 3]` float32: time, height and width."""
+    axes, frequencies = _channels(config, positions.device)
+    angles = positions.index_select(1, axes) * frequencies
+    return Rope(angles.cos(), angles.sin())
+
+
+@functools.lru_cache(16)
+def _channels(config: ModelConfig, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The axis and the frequency of each. Frequencies take turns among the axes; time gets those left over."""
+    # Computed on the host in float32, as in training: at position 15,000 the last bit of a frequency shows.
+    with torch.device("cpu"):
+        index = torch.arange(config.head_dim // 2)
+        frequencies = 1.0 / config.rope_theta ** (2 * index.float() / config.head_dim)
+        axes = torch.where(index < 3 * torch.tensor(config.rope_axes_dim)[index % 3], index % 3, 0)
+    return upload(axes, device), upload(frequencies, device)
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory makes the host wait until the GPU is idle. One from pinned memory is only queued."""
+    return x.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)

@@ -1,1 +1,1 @@
-"""Processes that work on one clip, over `torch.distributed`. Only `splits` knows the model."""
+"""Processes that work on one clip, over `torch.distributed`. The splits are applied to the model from outside."""

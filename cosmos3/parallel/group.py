@@ -1,4 +1,7 @@
-"""Collectives among some ranks. Each either completes, or raises `GenerationError` within the group's timeout."""
+"""Collectives among some ranks, and the grid of such groups.
+
+Each collective either completes, or raises `GenerationError` within the group's timeout.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cosmos3.errors import GenerationError
+from cosmos3.parallel.layout import AXES, Layout
 
 
 @dataclass(frozen=True)
@@ -84,3 +88,23 @@ def or_lost(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
             f"Another rank has died or did not answer in time ({reason}). See its output, and start all ranks again; "
             "if it was only slow, raise the timeout in parallel."
         ) from error
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """For each axis, the ranks that differ from this one along that axis alone."""
+
+    guidance: Group
+    pipeline: Group
+    sequence: Group
+    tensor: Group
+
+    @classmethod
+    def of(cls, layout: Layout, backend: str) -> Mesh:
+        """Every rank must make the same call."""
+        return cls(**{axis: Group.among(teams(layout, axis), backend, layout.timeout) for axis in AXES})
+
+
+def teams(layout: Layout, axis: str) -> list[list[int]]:
+    grid = torch.arange(layout.ranks).view(*layout.degrees.values())
+    return grid.movedim(AXES.index(axis), -1).flatten(0, -2).tolist()

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cosmos3.errors import InputError, suggest
+from cosmos3.model.config import ModelConfig
 
 # Ranks are numbered with the last changing fastest, so those that talk most are neighbours and share a host.
 AXES = ("guidance", "pipeline", "sequence", "tensor")
+ALIGNMENT = 32  # Of a linear's sizes: the strictest that a format's matmul asks for.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,26 @@ class Layout:
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={size}" for axis, size in self.degrees.items() if size > 1)
+
+
+def check_layout(layout: Layout, config: ModelConfig) -> None:
+    """Refuse a layout into which this model cannot be cut."""
+    if config.video_temporal_causal and layout.ranks > 1:
+        raise InputError(f"parallel: is {layout}, but a causal checkpoint runs on one device. Use replicas instead.")
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    widths = (config.intermediate_size, heads * config.head_dim)
+    cuts = [n for n in range(2, kv_heads + 1) if not kv_heads % n and not any(w % (n * ALIGNMENT) for w in widths)]
+    own = heads // layout.tensor
+    rules = (
+        ("tensor", [1, *cuts], f"its {kv_heads} key/value heads and its MLP of {widths[0]} must divide evenly"),
+        ("sequence", [n for n in range(1, own + 1) if not own % n], f"tensor x sequence must divide its {heads} heads"),
+    )
+    for axis, allowed, reason in rules:
+        if (size := getattr(layout, axis)) not in allowed:
+            choices = " or ".join(map(str, allowed))
+            raise InputError(f"parallel: {axis}={size} does not suit this model, as {reason}. Use {choices}.")
+    if layout.pipeline > (blocks := config.num_hidden_layers):
+        raise InputError(f"parallel: pipeline={layout.pipeline}, but this model has {blocks} blocks. Use at most that.")
 
 
 def portions(count: int, parts: int) -> list[range]:

@@ -3,9 +3,9 @@
 Only rank 0 reads requests, draws noise, asks the policy and the skip rule, and writes files. So ranks cannot
 disagree, and whatever drives a model on one device, threads and schedulers included, drives it on many:
 
-    worker group = WorkerGroup.join(device)  # On every rank, after `init_process_group` or under `torchrun`.
-    if worker group.rank:
-        worker group.follow()  # Until rank 0 calls `dismiss` or exits.
+    workers = WorkerGroup.join(device)  # On every rank, after `init_process_group` or under `torchrun`.
+    if workers.rank:
+        workers.follow()  # Until rank 0 calls `dismiss` or exits.
     else:
         model = Model(checkpoint, Placement.choose(device, parallel="sequence=2"))  # The others load their parts.
 """
@@ -13,11 +13,13 @@ disagree, and whatever drives a model on one device, threads and schedulers incl
 from __future__ import annotations
 
 import atexit
+import io
 import itertools
 import os
+import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -28,7 +30,6 @@ from torch import Tensor
 
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.model.interrupt import interrupt_when
-from cosmos3.parallel.calls import pack, unpack
 from cosmos3.parallel.group import Group, or_lost
 from cosmos3.parallel.layout import Layout
 
@@ -174,3 +175,28 @@ def lead_or_follow(layout: Layout, device: torch.device) -> None:
 
 def _itself(value: T) -> T:
     return value
+
+
+def pack(value: Any, keys: Mapping[int, int], device: torch.device) -> tuple[bytes, list[Tensor]]:
+    """A small pickle, and beside it the tensors, which go from device to device. Objects in `keys` are only named."""
+    tensors: list[Tensor] = []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if isinstance(part, Tensor) and part.device.type == device.type:
+                tensors.append(part.detach())
+                return tuple(part.shape), part.dtype
+            return keys.get(id(part))
+
+    Packer(file := io.BytesIO()).dump(value)
+    return file.getvalue(), tensors
+
+
+def unpack(data: bytes, kept: Mapping[int, Any], receive: Callable[[tuple[int, ...], torch.dtype], Tensor]) -> Any:
+    """`receive` is called for each tensor, in the order in which `pack` listed them."""
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> Any:
+            return kept[name] if isinstance(name, int) else receive(*name)
+
+    return Unpacker(io.BytesIO(data)).load()

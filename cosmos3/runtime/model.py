@@ -18,16 +18,15 @@ from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Smoothing, Weights
 from cosmos3.errors import InputError, warn
 from cosmos3.model.block import Block
-from cosmos3.model.compiled import CompiledGenerator
 from cosmos3.model.generator import Branch, Generator, PassPlan
-from cosmos3.model.graphs import GraphedGenerator
+from cosmos3.model.graphs import CompiledGenerator, GraphedGenerator
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import Reasoner
-from cosmos3.parallel.layout import Layout, portions
-from cosmos3.parallel.mesh import Mesh
-from cosmos3.parallel.splits.generator import SplitGenerator, check_layout
-from cosmos3.parallel.splits.tensor import narrowed, split_block
+from cosmos3.parallel.group import Mesh
+from cosmos3.parallel.layout import Layout, check_layout, portions
+from cosmos3.parallel.splits import SplitGenerator
+from cosmos3.parallel.tensor import narrowed, split_block
 from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.request.causal import MAX_PROMPT_TOKENS
 from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component

@@ -10,7 +10,7 @@ import torch
 from cosmos3.checkpoint.names import stored_name
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block, Tower
-from cosmos3.model.upload import upload
+from cosmos3.model.streams import upload
 
 STREAMED_BLOCKS = 3  # On a GPU at once: the last, the running and the next.
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from cosmos3.media.pixels import cover, frame_size, interpolate
-from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
-from cosmos3.model.upload import upload
+from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.canvas import fit_canvas, padded
 from cosmos3.pipelines.causal_inputs import frames_made
 from cosmos3.pipelines.footage import mirrored

@@ -1,8 +1,9 @@
-"""Choose between an operation's torch version and its kernel, which must first pass a check on the GPU at hand."""
+"""Choose between an operation's torch version and its kernels, which are checked and timed on the GPU at hand."""
 
 import functools
 import inspect
 import threading
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
@@ -18,6 +19,9 @@ from cosmos3.quant.torch_ops import as_stored
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+BATCHES, CALLS = 3, 4  # Of a timing.
+MARGIN = 1.05  # A kernel must beat the usual one by this much, so that noise seldom changes a run's last bits.
 
 _lock = threading.RLock()
 _faults: dict[tuple[torch.device, Variant], str | None] = {}  # None: the kernel passed.
@@ -109,3 +113,17 @@ def _check(variant: Variant, device: torch.device) -> None:
     if fault and (device, topic) not in _warned:
         _warned.add((device, topic))
         warn(f"{message} The slower torch version runs instead.")
+
+
+def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
+    """The best of a few batches, after one call that compiles. Launch time counts where it outlasts the kernel."""
+    call()
+    batches = []
+    for _ in range(BATCHES):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        torch.cuda.synchronize(device)
+        batches.append(time.perf_counter() - start)
+    return min(batches) / CALLS

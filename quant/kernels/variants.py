@@ -21,7 +21,7 @@ HOMES = {
     "activate": "rowwise",
     "activate_quantize": "rowwise",
     "unpair": "rowwise",
-    "norm_rope": "rope",
+    "norm_rope": "rowwise",
     "decode_fp8": "weights",
     "decode_int8": "weights",
     "decode_nvfp4": "weights",

@@ -20,7 +20,7 @@ from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
-from cosmos3.model.rope import Rope
+from cosmos3.model.streams import Rope
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.quant.registry import LINEARS

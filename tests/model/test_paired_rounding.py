@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
-from cosmos3.model.generator import Branch, Generator, PassPlan
+from cosmos3.model.generator import Branch, Generator, Packing, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
-from cosmos3.model.packing import Packing
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
 from cosmos3.quant import ops, torch_ops

@@ -124,10 +124,19 @@ def test_quantized_matches_one_process(two, compare, variants, scheme, variant):
     a16, a16_alone = compare(two, variants[variant], scheme, T2V | {"additional_config": ALL_A16})
     assert_same(a16, a16_alone)
     # One flipped rounding spreads, so native steps are judged against what going native changes at all.
-    ours, alone = compare(two, variants[variant], scheme, T2V | {"additional_config": policy(1, 0)})
+    native = {"additional_config": policy(1, 0), "guidance_rounding": "separate" if "guidance" in scheme else "paired"}
+    ours, alone = compare(two, variants[variant], scheme, T2V | native)
     assert relative_l2(ours.steps[0], alone.steps[0]) < 1e-5
     assert relative_l2(ours.steps[1], alone.steps[1]) < relative_l2(a16_alone.steps[1], alone.steps[1]) / 5
     assert relative_l2(ours.latents, alone.latents) < (0.014 if "nvfp4" in variant else 0.003)
+
+
+@pytest.mark.parametrize("scheme", ["sequence=2", "tensor=2", "pipeline=2"])
+def test_three_paired_branches_stay_together(two, compare, variants, scheme):
+    call = CALLS["three branches"] | {"additional_config": policy(0, 0), "num_inference_steps": 1}
+    ours, alone = compare(two, variants["int8"], scheme, call | {"guidance_rounding": "paired"})
+    separate, _ = compare(two, variants["int8"], scheme, call | {"guidance_rounding": "separate"})
+    assert relative_l2(ours.latents, alone.latents) < relative_l2(separate.latents, alone.latents) / 5
 
 
 @pytest.mark.parametrize("variant", ["dense", "fp8", "int8"])

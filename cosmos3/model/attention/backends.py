@@ -15,9 +15,8 @@ from torch import Tensor
 
 from cosmos3.errors import warn
 from cosmos3.model.attention.dense import Attend, attention, attention_with_lse, grouped_backend
-from cosmos3.quant.kernels.dispatch import trusted_kernel
+from cosmos3.quant.kernels.dispatch import MARGIN, seconds_per_call, trusted_kernel
 from cosmos3.quant.kernels.selfcheck import fault_of, rounded_to_int8
-from cosmos3.quant.kernels.timing import MARGIN, seconds_per_call
 
 MAX_TIMED_TOKENS = 16384  # By then every kernel has reached its peak rate.
 CHECKED_SIZE = (200, 333)  # Queries and keys. No tile divides them.

@@ -12,7 +12,7 @@ from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
-from cosmos3.quant.int8_cpu import fastest_kernel
+from cosmos3.quant.int8 import fastest_kernel
 from cosmos3.quant.kernels.dispatch import kernel_report
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement

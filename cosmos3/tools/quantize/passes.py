@@ -9,10 +9,9 @@ from torch import Tensor
 from cosmos3.model.attention.branch import BranchContext
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.block import Block
-from cosmos3.model.generator import Generator, PassPlan
+from cosmos3.model.generator import Generator, Packing, PassPlan
 from cosmos3.model.lora import Lora
-from cosmos3.model.packing import Packing
-from cosmos3.model.rope import Rope, rope_at
+from cosmos3.model.streams import Rope, rope_at
 from cosmos3.quant.precision import A16
 from cosmos3.runtime.model import Model
 

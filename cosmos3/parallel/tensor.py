@@ -9,6 +9,7 @@ from torch import Tensor
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.lora import Adapter, BlockLora
+from cosmos3.model.streams import upload
 from cosmos3.parallel.group import Group
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, BlockPrecision
@@ -34,7 +35,7 @@ def split_block(group: Group, whole: Block, config: ModelConfig, device: torch.d
         for axis, size in enumerate(like.shape):
             if size != tensors[name].shape[axis]:
                 tensors[name] = tensors[name].narrow(axis, group.rank * size, size)
-    part.assign({name: x.to(device, copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()})
+    part.assign({name: upload(x.clone(memory_format=torch.contiguous_format), device) for name, x in tensors.items()})
     return part
 
 
