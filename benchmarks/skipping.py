@@ -3,7 +3,8 @@
 python -m benchmarks.skipping [dense@6/10] [fp8@3/3] [nvfp4@6/10] [int8@3/3] ... [--takes N]
 
 `@6/10` is guidance 6 and flow shift 10. Dense weights set `pass_budget` beside SeaCache and fewer steps, at equal
-passes. A quantized format sets paired rounding beside separate, under 3/3 and each skipping rule.
+passes. A quantized format sets paired rounding beside separate, under 3/3 and each skipping rule. To save time,
+its rows that skip steps take only the first seed of each prompt.
 """
 
 import argparse
@@ -51,14 +52,15 @@ def rules_at_equal_passes(part: str, model: Model, fields: dict[str, Any], takes
 def roundings(part: str, model: Model, fields: dict[str, Any], takes: int) -> None:
     references, _ = generate(model, fields | write_policy(ALL_A16), takes)
 
-    def measure(more: dict[str, Any]) -> tuple[Estimate, Estimate]:
-        clips, _ = generate(model, fields | more, takes)
+    def measure(rule: str, rounding: str) -> tuple[Estimate, Estimate]:
+        more = RULES[rule] | {"guidance_rounding": rounding}
+        clips, _ = generate(model, fields | more, takes if rule == "none" else 1)
         return closeness(clips, references), Estimate(cast(float, each) for each in map(flicker, clips, references))
 
     print("| part | skipping | PSNR, separate | paired | gain | flicker, separate | paired |")
     for rule in RULES:
-        separate, separate_flicker = measure(RULES[rule] | {"guidance_rounding": "separate"})
-        paired, paired_flicker = measure(RULES[rule] | {"guidance_rounding": "paired"})
+        separate, separate_flicker = measure(rule, "separate")
+        paired, paired_flicker = measure(rule, "paired")
         print(f"| {part} | {rule} | {separate:.1f} | {paired:.1f} | {paired - separate:+.1f} ", end="")
         print(f"| {separate_flicker:.2f} | {paired_flicker:.2f} |", flush=True)
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from cosmos3.api.replicas import Cosmos3Replicas
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-    from cosmos3.tools.review.api import Cosmos3Review
+    from cosmos3.tools.review import Cosmos3Review
 
 __all__ = [
     "Cosmos3Engine",
@@ -35,7 +35,7 @@ _HOMES = {
     "Cosmos3Output": "cosmos3.api.engine",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",
     "Cosmos3Replicas": "cosmos3.api.replicas",
-    "Cosmos3Review": "cosmos3.tools.review.api",
+    "Cosmos3Review": "cosmos3.tools.review",
     "Cosmos3VectorEnv": "cosmos3.api.environment",
     "Cosmos3Warning": "cosmos3.errors",
     "GenerationError": "cosmos3.errors",

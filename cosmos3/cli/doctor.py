@@ -15,9 +15,10 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.batch.samples import Faults, Resolver, load_samples
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import ConfigSource
-    from cosmos3.tools.doctor.diagnosis import describe_machine, describe_run
+    from cosmos3.tools.doctor import describe_machine, describe_run
 
-    placement, overrides = options.placement(args), options.overrides(args)
+    placement = options.placement(args)
+    overrides = options.overrides(args)
     _print("Machine", describe_machine(placement))
     with Faults() as faults:
         samples = load_samples(args.input, faults) if args.input else [Sample(ConfigSource("the defaults"), "default")]
@@ -32,8 +33,7 @@ def run(args: argparse.Namespace) -> int:
             return 0
 
         from cosmos3.runtime.model import Model
-        from cosmos3.tools.doctor.parity import compare_with_diffusers
-        from cosmos3.tools.doctor.thresholds import Thresholds
+        from cosmos3.tools.checks import Thresholds, compare_with_diffusers
 
         all_thresholds = faults.each(runs if args.input else [], lambda run: Thresholds.of(*run))
 
@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     unchecked = {"not compared": "history, which diffusers lacks"} if checkpoint.profile.causal else {}
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])} | unchecked)
     for thresholds in all_thresholds:
-        checks += (scores := thresholds.score(model))
+        scores = thresholds.score(model)
+        checks += scores
         _print(f"Thresholds of {thresholds.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
     return 0 if all(check.passed for check in checks) else 1
 

@@ -12,7 +12,7 @@ from cosmos3.cli import generate, options, serve
 from cosmos3.errors import InputError, warn
 
 if TYPE_CHECKING:
-    from cosmos3.tools.review.folder import Clip, ReviewFolder
+    from cosmos3.tools.review import ReviewedClip, ReviewFolder
 
 THRESHOLD = 0.5
 JUDGE_FLAGS = ("threshold", "model", "revision", "device", "dtype", "max_memory", "compile")
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.tools.review.folder import ReviewFolder
+    from cosmos3.tools.review import ReviewFolder
 
     folder = ReviewFolder(args.folder)
     if not (clips := folder.clips()):
@@ -61,7 +61,7 @@ def _show(args: argparse.Namespace, folder: ReviewFolder) -> int:
     return 0
 
 
-def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[Clip]) -> int:
+def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[ReviewedClip]) -> int:
     """Prints each score and path, and returns how many clips failed."""
     threshold = THRESHOLD if args.threshold is None else args.threshold
     if not 0 <= threshold <= 1:
@@ -70,14 +70,14 @@ def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[Clip]) ->
 
     from cosmos3.engine.loader import Loader
     from cosmos3.request.sources import parse_source
-    from cosmos3.tools.review.judge import Judge
+    from cosmos3.tools.judge import Judge
 
     if not (question := parse_source({"prompt": args.judge}, "--judge").fields["prompt"].strip()):
         raise InputError('--judge is empty. Ask a question to which a good clip\'s answer is "yes".')
     loader = Loader.open(*generate.recorded_model(args, clips[0].run), options.placement(args), guardrails=False)
     failed = []
 
-    def fail(clip: Clip, error: Exception) -> None:
+    def fail(clip: ReviewedClip, error: Exception) -> None:
         failed.append(clip)
         tqdm.write(f"error: {clip.name} failed: {error}", sys.stderr)
 

@@ -16,7 +16,7 @@ from cosmos3.serve.errors import ApiError
 from cosmos3.serve.guard import Guard
 from cosmos3.serve.page import page_response
 from cosmos3.serve.settings import Settings
-from cosmos3.tools.review.folder import Clip, Replaced, ReviewFolder
+from cosmos3.tools.review import Replaced, ReviewedClip, ReviewFolder
 
 MAX_BODY_BYTES, MAX_CLIPS = 2**20, 1000  # Of one decision.
 INDEX_SECONDS = 2.0  # A decision is stored at once. The index is rewritten whole, so it waits for a few.
@@ -78,7 +78,7 @@ def create_review_app(folder: ReviewFolder) -> FastAPI:
     return app
 
 
-def _described(clip: Clip) -> dict[str, Any]:
+def _described(clip: ReviewedClip) -> dict[str, Any]:
     same = ("name", "sha256", "kind", "prompt", "decision", "scores", "is_rejected")
     # As text, since the page's numbers have only 53 bits.
     labels = {key: value if isinstance(value, str) else json.dumps(value) for key, value in clip.labels.items()}

@@ -15,7 +15,7 @@ from cosmos3 import Cosmos3Review
 from cosmos3.serve import review
 from cosmos3.serve.server import Server
 from cosmos3.serve.settings import Limits
-from cosmos3.tools.review.folder import ReviewFolder
+from cosmos3.tools.review import ReviewFolder
 from tests.batch.test_datasets import rows
 from tests.serve.test_serve_page import CHROMIUM, PATIENCE_MS, SCREENS, browser, button, expect  # noqa: F401
 

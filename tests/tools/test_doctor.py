@@ -15,8 +15,7 @@ from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import locate
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.linear import Linear
-from cosmos3.tools.doctor.parity import compare_with_diffusers
-from cosmos3.tools.doctor.reference import Dequantized, diffusers_pipeline
+from cosmos3.tools.checks import Dequantized, compare_with_diffusers, diffusers_pipeline
 
 
 def figure(text, name):

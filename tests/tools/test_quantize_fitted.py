@@ -19,7 +19,7 @@ from cosmos3.pipelines import loop
 from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.runtime.update import UpdatableWeights
-from cosmos3.tools.quantize import convert, fit, mixing, passes
+from cosmos3.tools.quantize import calibrate, convert, fit
 from cosmos3.tools.quantize.calibrate import PIECE, distinct_tokens, read_texts
 
 CALL = SMALL | {"num_inference_steps": 4}
@@ -129,36 +129,36 @@ def test_the_reasoner_is_fitted_only_to_enough_text(folder, made, capsys, monkey
 def test_held_passes_give_the_runs_inputs_and_one_blocks_grams_exist_at_once(folder, cli, monkeypatch, is_causal):
     live, largest, real = weakref.WeakValueDictionary(), [], convert.calibrate
 
-    def calibrate(*args, **kwargs):
+    def watched(*args, **kwargs):
         found = real(*args, **kwargs)
         largest.extend([found.largest.copy(), found.largest])
         found.largest.clear()  # Its hooks now hear only from the held passes.
         return found
 
-    def add(self, x, add=fit.Inputs.add):
+    def add(self, x, add=fit.Activations.add):
         live[id(self.gram)] = self.gram
         assert len(live) <= 4
         add(self, x)
 
-    monkeypatch.setattr(convert, "calibrate", calibrate)
-    monkeypatch.setattr(fit.Inputs, "add", add)
+    monkeypatch.setattr(convert, "calibrate", watched)
+    monkeypatch.setattr(fit.Activations, "add", add)
     source = ("tiny-sim", "--num-frames", 9) if is_causal else (folder / "dense", *FLAGS)
     assert cli("quantize", *source, "-i", folder / "one.json", "--format", "fp8", "--gptq", "out").code == 0
     torch.testing.assert_close(*largest, rtol=1e-4, atol=1e-4)
 
 
 def test_past_their_budget_the_held_passes_are_spread_over_the_run(made, monkeypatch):
-    kept, every, keep = [], [], passes.RecordingGenerator._keep
+    kept, every, keep = [], [], calibrate.RecordingGenerator._keep
 
     def watch(self, rank, new):
         keep(self, rank, new)
         every.append((self._count, new))
         kept[:] = [count for count, each in every if each in self.passes]
-        assert self._held_bytes() <= passes.MAX_HELD_BYTES
+        assert self._held_bytes() <= calibrate.MAX_HELD_BYTES
 
-    monkeypatch.setattr(passes.RecordingGenerator, "_keep", watch)
-    monkeypatch.setattr(passes.GeneratorPass, "held", lambda self: {id(self): 1})
-    monkeypatch.setattr(passes, "MAX_HELD_BYTES", 8)
+    monkeypatch.setattr(calibrate.RecordingGenerator, "_keep", watch)
+    monkeypatch.setattr(calibrate.GeneratorPass, "held", lambda self: {id(self): 1})
+    monkeypatch.setattr(calibrate, "MAX_HELD_BYTES", 8)
     made("short", "--format", "fp8", "--gptq", "--set=num_inference_steps=20")
     assert (len(kept), {count % 2 for count in kept}) == (8, {0, 1})  # Both guidance branches.
     assert max(b - a for a, b in zip([0, *kept], [*kept, 40], strict=True)) <= 8
@@ -201,9 +201,9 @@ def test_the_most_sensitive_layers_stay_in_fp8_within_the_size(folder, made, pla
     from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
 
     def most_sensitive(model, calibration, spare):
-        with_room_for_one = mixing.most_sensitive(model, calibration, 2 * mixing.extra_bytes(model.config, "down"))
+        with_room_for_one = fit.most_sensitive(model, calibration, 2 * fit.extra_bytes(model.config, "down"))
         assert {key for key in with_room_for_one if key[0] == "generator"} == {("generator", 1, "down")}
-        return mixing.most_sensitive(model, calibration, spare)
+        return fit.most_sensitive(model, calibration, spare)
 
     monkeypatch.setattr(convert, "most_sensitive", most_sensitive)
     limit = size_of(plain) + (size_of(made("fp8", "--format", "fp8")) - size_of(plain)) // 2

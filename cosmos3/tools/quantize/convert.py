@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from cosmos3.batch.planning import Planner
+from cosmos3.batch.samples import Overrides, for_each, load_samples, resolve_samples
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES, linear_places
 from cosmos3.checkpoint.quantization import declaration, quantized_tensors
@@ -20,15 +22,16 @@ from cosmos3.checkpoint.weights import Weights, write_smoothing
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic_folder, check_writable
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
-from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
 from cosmos3.request.documents import read_mapping
-from cosmos3.request.schema import Request
+from cosmos3.request.files import Sample
+from cosmos3.request.schema import NO_SPEEDUPS, Request
+from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.quantize.calibrate import calibrate
-from cosmos3.tools.quantize.fit import Fitter, reasoner_note
-from cosmos3.tools.quantize.mixing import most_sensitive
+from cosmos3.tools.quantize.calibrate import BUILT_IN_PROMPTS, calibrate
+from cosmos3.tools.quantize.fit import Fitter, most_sensitive, reasoner_note
 
 COMPANION_FOLDERS = ("vae", "sound_tokenizer", "text_tokenizer", "scheduler", "vision_encoder")
 COMPANION_SUFFIXES = (".json", ".jinja", ".txt", ".md", ".model", ".safetensors")
@@ -48,7 +51,28 @@ class Recipe:
     max_size: int | None = None  # Of the transformer's weight files. NVFP4 layers become FP8 up to it.
 
 
-def check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
+def policy_to_store(overrides: Overrides) -> Cosmos3MixedPrecisionConfig | None:
+    default = ConfigSource("the defaults", {"policy": Cosmos3MixedPrecisionConfig()})
+    policy = stack([default, overrides.config, overrides.flags], "the flags").fields["policy"]
+    if not isinstance(policy, Cosmos3MixedPrecisionConfig):
+        raise InputError("A checkpoint stores a first/last policy only. Pass a tuned one to `generate --config`.")
+    return None if policy == ALL_NATIVE else policy
+
+
+def calibration_samples(checkpoint: Checkpoint, files: list[str], overrides: Overrides) -> list[Request]:
+    """They run the dense weights in every step, whatever the samples or the new checkpoint say."""
+    if not files and checkpoint.profile.lacks_control(overrides.config, overrides.flags):
+        name = checkpoint.source.name
+        raise InputError(f"{name} only follows a control video. Give -i samples with one, to calibrate on.")
+    samples = load_samples(files) or [
+        Sample(parse_source({"prompt": prompt}, "the built-in prompts"), f"prompt_{index}")
+        for index, prompt in enumerate(BUILT_IN_PROMPTS)
+    ]
+    flags = replace(overrides.flags, fields=overrides.flags.fields | NO_SPEEDUPS | {"policy": ALL_NATIVE})
+    return resolve_samples(samples, replace(overrides, flags=flags), checkpoint.profile)
+
+
+def _check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
     source = checkpoint.source
     if checkpoint.quantization.policy is not None:
         raise InputError(f"{source.name}: is already quantized. Give the dense checkpoint that it was made from.")
@@ -66,8 +90,13 @@ def quantize(
     checkpoint: Checkpoint, destination: Path, recipe: Recipe, samples: Sequence[Request], placement: Placement
 ) -> list[str]:
     """Return a line on each choice that it made."""
-    weights, places, config = Weights(checkpoint), linear_places(checkpoint.model), checkpoint.model
-    shards, companions, notes = weights.shards, _companions(checkpoint), []
+    _check_quantizable(checkpoint, destination)
+    planner = Planner(checkpoint, placement, dry_run=False)
+    for_each(samples, lambda request: planner.request(request, request.name))
+    config = checkpoint.model
+    weights, places = Weights(checkpoint), linear_places(config)
+    shards = weights.shards
+    companions = _companions(checkpoint)
     size = _transformer_bytes(shards, places, recipe.format)
     spare = 0 if recipe.max_size is None else _spare_bytes(size, _transformer_bytes(shards, places, Format.FP8), recipe)
     _check_space(destination, size + spare + sum(file.stat().st_size for file in companions))
@@ -76,6 +105,7 @@ def quantize(
             raise InputError(f"{shards.entries[key].file}: {key} is not finite. Download the checkpoint again.")
     formats = {place[:3]: recipe.format for place in places.values()}
     factors: dict[str, Tensor] = {}
+    notes = []
     parts: Iterable[dict[str, Tensor]]
     if LINEARS[recipe.format].is_calibrated:
         model = Model(checkpoint, replace(placement, compile=False), weights)  # A CUDA graph's replay runs no hooks.
@@ -93,19 +123,20 @@ def quantize(
         parts = (quantized_tensors(name, weight, torch.ones(()), recipe.format) for name, weight in dense)
         parts = tqdm(parts, "quantizing", len(places), unit="linear", disable=None)
 
-    root, by_name = checkpoint.source.root, {place.serving_name: formats[place[:3]] for place in places.values()}
+    root = checkpoint.source.root
+    by_name = {place.serving_name: formats[place[:3]] for place in places.values()}
     with atomic_folder(destination) as scratch:  # So a checkpoint that loads is a whole one.
         stored = read_mapping(root / "transformer" / "config.json")
         stored["quantization_config"] = declared = declaration(by_name, recipe.policy)
-        write_transformer(
-            scratch / "transformer", stored, _with_the_rest(parts, shards, "quantized_layers" in declared)
-        )
+        tensors = _with_the_rest(parts, shards, is_mixed="quantized_layers" in declared)
+        write_transformer(scratch / "transformer", stored, tensors)
         if factors:
             write_smoothing(scratch, factors, stored)
         if declared["quant_method"] == "modelopt":
             write_json(scratch / "hf_quant_config.json", {key: declared[key] for key in declared.keys() - {"runtime"}})
         for file in [*companions, root / "model_index.json"]:
-            (copy := scratch / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            copy = scratch / file.relative_to(root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
     return notes
 

@@ -18,7 +18,7 @@ from cosmos3.engine.text.language import THINKING
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.request.sampling import Sampling
 from cosmos3.runtime.vision import VisionEncoder
-from cosmos3.tools.review.folder import Clip, ReviewFolder
+from cosmos3.tools.review import ReviewedClip, ReviewFolder
 
 INSTRUCTION = "Answer yes or no."
 YES, NO = ("Yes", "yes"), ("No", "no")
@@ -38,8 +38,8 @@ class Judge:
         )
 
     def scores(
-        self, folder: ReviewFolder, clips: Sequence[Clip], fail: Callable[[Clip, Exception], None]
-    ) -> Iterator[tuple[Clip, float]]:
+        self, folder: ReviewFolder, clips: Sequence[ReviewedClip], fail: Callable[[ReviewedClip, Exception], None]
+    ) -> Iterator[tuple[ReviewedClip, float]]:
         """A clip is not shown again to a checkpoint that has answered this question about it."""
         unseen = []
         for clip in clips:
@@ -58,8 +58,8 @@ class Judge:
                     fail(clip, error)
 
     def _ask(
-        self, engine: Engine, clips: Sequence[Clip], fail: Callable[[Clip, Exception], None]
-    ) -> Iterator[tuple[Future[Any], Clip]]:
+        self, engine: Engine, clips: Sequence[ReviewedClip], fail: Callable[[ReviewedClip, Exception], None]
+    ) -> Iterator[tuple[Future[Any], ReviewedClip]]:
         sampling = Sampling(max_tokens=1, temperature=0, logprobs=0)
         for clip in clips:
             try:

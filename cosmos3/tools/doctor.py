@@ -1,4 +1,4 @@
-"""The machine and a run's plan, in words."""
+"""For `cosmos3 doctor`: the machine and a run's plan, in words."""
 
 from importlib.metadata import PackageNotFoundError, version
 from itertools import groupby
@@ -44,7 +44,8 @@ def describe_machine(placement: Placement) -> dict[str, str]:
 
 def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request) -> dict[str, str]:
     request, _ = read_inputs(request, checkpoint)
-    plan, blocks = plan_memory(checkpoint, placement, request), checkpoint.model.num_hidden_layers
+    plan = plan_memory(checkpoint, placement, request)
+    blocks = checkpoint.model.num_hidden_layers
     passes = planned_passes(checkpoint, request) * request.num_chunks
     trace = PrecisionPlan.of(request, checkpoint.declared_formats, placement.device).trace(passes)
     is_untimed = not placement.is_present and request.attention_backend == "auto"

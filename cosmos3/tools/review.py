@@ -1,7 +1,8 @@
 """An output folder under review. The page, the judge and Python all decide through it."""
 
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsFloat, get_args
@@ -17,7 +18,7 @@ class Replaced(InputError):
 
 
 @dataclass(frozen=True)
-class Clip(Result):
+class ReviewedClip(Result):
     """A finished video or image, and what has been decided about it."""
 
     decision: Verdict | None  # A person's, which beats every score.
@@ -34,13 +35,13 @@ class ReviewFolder:
         self.path, self.index = path, Index(path)
         self.index.decisions.check()
 
-    def clips(self) -> list[Clip]:
+    def clips(self) -> list[ReviewedClip]:
         return [self._clip(result) for result in self.index.results.all() if result.kind != "text"]
 
-    def clip(self, name: str, sha256: str) -> Clip:
+    def clip(self, name: str, sha256: str) -> ReviewedClip:
         return self._clip(self._result(name, sha256))
 
-    def decide(self, files: Iterable[tuple[str, str]], verdict: Verdict | None) -> list[Clip]:
+    def decide(self, files: Iterable[tuple[str, str]], verdict: Verdict | None) -> list[ReviewedClip]:
         """Of all the files, each a name and a digest, or of none."""
         if verdict not in (*get_args(Verdict), None):
             raise InputError(f"verdict is {verdict!r}, but must be 'accepted', 'rejected' or None.")
@@ -51,8 +52,12 @@ class ReviewFolder:
         return [self._clip(result) for result in results]
 
     def score(
-        self, scored: Iterable[tuple[Clip, SupportsFloat]], scorer: str, threshold: float, commit: str | None = None
-    ) -> Iterator[tuple[Clip, float]]:
+        self,
+        scored: Iterable[tuple[ReviewedClip, SupportsFloat]],
+        scorer: str,
+        threshold: float,
+        commit: str | None = None,
+    ) -> Iterator[tuple[ReviewedClip, float]]:
         """Store each score as it comes, and then pass it on."""
         if math.isnan(threshold):
             raise InputError("The threshold is not a number.")
@@ -67,7 +72,7 @@ class ReviewFolder:
                 self.index.decisions.add([decision])
             yield clip, score
 
-    def last_score(self, clip: Clip, scorer: str) -> Decision | None:
+    def last_score(self, clip: ReviewedClip, scorer: str) -> Decision | None:
         return self.index.decisions.of(clip.name, clip.sha256).scores.get(scorer)
 
     def _result(self, name: str, sha256: str) -> Result:
@@ -75,7 +80,32 @@ class ReviewFolder:
             raise Replaced(f"{name:.200}: has been replaced or removed since it was listed.")
         return result
 
-    def _clip(self, result: Result) -> Clip:
+    def _clip(self, result: Result) -> ReviewedClip:
         standing = self.index.decisions.of(result.name, result.sha256)
         scores = {scorer: each.score for scorer, each in standing.scores.items() if each.score is not None}
-        return Clip(**vars(result), decision=standing.person, scores=scores, is_rejected=standing.is_rejected)
+        return ReviewedClip(**vars(result), decision=standing.person, scores=scores, is_rejected=standing.is_rejected)
+
+
+class Cosmos3Review:
+    """Rejects clips in an output folder of `cosmos3 generate`, whose next run makes them again with new seeds."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = ReviewFolder(Path(folder))
+
+    def clips(self) -> list[ReviewedClip]:
+        """The finished videos and images, by name."""
+        return self._folder.clips()
+
+    def decide(self, clips: Iterable[ReviewedClip], verdict: Verdict | None) -> None:
+        """As a person does on the page. None takes the decision back."""
+        with self._folder.index.updated_after():
+            self._folder.decide(((clip.name, clip.sha256) for clip in clips), verdict)
+
+    def score(
+        self, function: Callable[[ReviewedClip], SupportsFloat], threshold: float = 0.5, name: str | None = None
+    ) -> dict[str, float]:
+        """Reject each clip that `function` scores below `threshold`. Scores replace earlier ones of the same `name`."""
+        scored = ((clip, function(clip)) for clip in self.clips())
+        scorer = name or str(getattr(function, "__name__", type(function).__name__))
+        with self._folder.index.updated_after():
+            return {clip.name: score for clip, score in self._folder.score(scored, scorer, threshold)}

@@ -1,1 +1,0 @@
-"""`cosmos3 doctor`."""
