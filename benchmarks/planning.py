@@ -13,8 +13,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from cosmos3 import Cosmos3Review
-from cosmos3.batch.index import Index
-from cosmos3.batch.results import RECORD, SUMMARY
+from cosmos3.batch.index import RECORD, SUMMARY, Index
 from cosmos3.cli import main as cosmos3
 
 SIZES = (1_000, 10_000)

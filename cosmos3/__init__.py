@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cosmos3.api.environment import Cosmos3Env, Cosmos3VectorEnv
     from cosmos3.api.pipeline import Cosmos3Pipeline
     from cosmos3.api.replicas import Cosmos3Replicas
+    from cosmos3.batch.api import generate_batch
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
     from cosmos3.tools.review import Cosmos3Review
@@ -25,6 +26,7 @@ __all__ = [
     "Cosmos3Warning",
     "GenerationError",
     "InputError",
+    "generate_batch",
 ]
 
 # Imported on first use, so that `--help` is instant and `quant` and `model` work without diffusers.
@@ -40,6 +42,7 @@ _HOMES = {
     "Cosmos3Warning": "cosmos3.errors",
     "GenerationError": "cosmos3.errors",
     "InputError": "cosmos3.errors",
+    "generate_batch": "cosmos3.batch.api",
 }
 
 

@@ -161,7 +161,7 @@ class Frontend:
         if output not in OUTPUTS:
             raise InputError(f"output is {output!r}. {suggest(output, OUTPUTS)}")
         kind, frames = call.take_media(fields, image, video)
-        given = self._over_defaults(call.parse_call(fields | {"prompt": prompt}))
+        given = self.over_defaults(call.parse_call(fields | {"prompt": prompt}))
         if "num_outputs" in given.fields:
             raise given.error("num_outputs", "belongs to sample files. Use n.")
         request = resolve(given, "python", self.engine.checkpoint.profile, kind)
@@ -194,7 +194,7 @@ class Frontend:
         """Run one prompt chunk after chunk. It takes any field; `timeout` bounds each step, waiting included."""
         seed = call.random_seed() if seed is None else seed
         given = call.parse_call({**fields, "prompt": prompt, "seed": seed})
-        return Rollout(self.engine, self._over_defaults(given), image, timeout)
+        return Rollout(self.engine, self.over_defaults(given), image, timeout)
 
     def stats(self) -> dict[str, int]:
         return self.engine.stats()
@@ -218,7 +218,7 @@ class Frontend:
         lead_or_follow(placement.layout, placement.device)
         return start_engine
 
-    def _over_defaults(self, given: ConfigSource) -> ConfigSource:
+    def over_defaults(self, given: ConfigSource) -> ConfigSource:
         return stack([self.defaults, given], SOURCE)
 
     def _write(self, prompt: Any, sampling: dict[str, Any], n: int, timeout: float | None) -> JobFuture:

@@ -144,7 +144,7 @@ class Cosmos3Pipeline(Frontend):
         )
         given = call.parse_call(fields | amended | {"additional_config": additional_config})
         inputs = replace(inputs, control_videos=controls)
-        given = self._over_defaults(call.with_controls(given, hints))
+        given = self.over_defaults(call.with_controls(given, hints))
         samples = call.samples(checkpoint, prompt, negative_prompt, generator, given, media, inputs)
         if samples[0][0].rollout and (callback_on_step_end or not return_dict):
             raise InputError(
@@ -180,7 +180,7 @@ class Cosmos3Pipeline(Frontend):
         super()._host(placement, **hosting)
         return _start_inline
 
-    def _over_defaults(self, given: ConfigSource) -> ConfigSource:
+    def over_defaults(self, given: ConfigSource) -> ConfigSource:
         """A scheduler that was assigned to the pipeline is a default too."""
         assigned = {}
         config = call.scheduler_config(self.scheduler)

@@ -108,14 +108,17 @@ class Decisions:
             for line in file:
                 if line.strip() and not self._apply(line):
                     break
-                self._offset, self._lines, self._last_line = self._offset + len(line), self._lines + 1, line
+                self._offset += len(line)
+                self._lines += 1
+                self._last_line = line
 
     def _apply(self, line: bytes) -> bool:
         """False for a last line that is still being written, or never will be."""
         try:
             decision = Decision.model_validate_json(line.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
-            fault, where = error.errors()[0], f"{self.path}, line {self._lines + 1}"
+            fault = error.errors()[0]
+            where = f"{self.path}, line {self._lines + 1}"
             if fault["type"] == "json_invalid" and line[-1:] != b"\n" and OPENING.startswith(line[: len(OPENING)]):
                 return False
             if any(each["loc"] == ("format_version",) for each in error.errors()):

@@ -1,21 +1,26 @@
-"""An output folder as a Hugging Face dataset. The index only repeats the records, so it can always be rebuilt."""
+"""The finished samples in an output folder, and their index, which makes the folder a Hugging Face dataset."""
 
 import hashlib
 import json
 import math
+import os
+import re
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from cosmos3.batch.decisions import Decisions
-from cosmos3.batch.results import Result, Results
 from cosmos3.errors import warn
 from cosmos3.media.atomic import atomic_group, locked
 
+RECORD, SUMMARY = "sample_args.json", "sample_outputs.json"
+KINDS = {"vision.mp4": "video", "vision.jpg": "image", "reasoner_text.txt": "text"}
 INDEX, CARD = "metadata.jsonl", ".huggingface.yaml"
 INDEX_VERSION = 1
 # A file that starts otherwise is the user's, or a later release's.
@@ -28,9 +33,80 @@ RESERVED = {"index_version", "file_name", "video", "image", *COLUMNS}
 MIN_SECONDS, MAX_SHARE = 30, 0.02  # Between updates during a run, and of the run's time.
 
 
-class Index:
+@dataclass(frozen=True)
+class FinishedSample:
+    name: str
+    path: Path
+    prompt: str
+    seed: int
+    labels: dict[str, Any]  # The request's `extra`.
+    sha256: str  # Of the file. Empty for a text of the first release.
+    run: dict[str, Any] = field(repr=False)  # As in its record.
+
+    @property
+    def kind(self) -> str:
+        return KINDS[self.path.name]
+
+
+class FinishedSamples:
+    """Remembers what it has read, so that a second look at a large folder is quick."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.results, self.decisions = folder, Results(folder), Decisions(folder)
+        self.folder = folder
+        self._known: dict[str, tuple[object, FinishedSample | None]] = {}
+
+    def all(self) -> list[FinishedSample]:
+        """By name, with `row_2` before `row_10`."""
+        found = (self._at(place, files) for place, _, files in os.walk(self.folder) if SUMMARY in files)
+        return sorted(filter(None, found), key=lambda result: _natural(result.name))
+
+    def named(self, name: str) -> FinishedSample | None:
+        """`name` may come from anywhere: one that leads out of the folder names nothing."""
+        try:
+            place = self.folder / name
+            result = self._at(str(place), os.listdir(place)) if self._holds(place) else None  # noqa: PTH208
+            return result if result and result.name == name and self._holds(result.path) else None
+        except (OSError, ValueError, RuntimeError):  # The last is for a loop of links.
+            return None
+
+    def _holds(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.folder.resolve())
+
+    def _at(self, place: str, files: list[str]) -> FinishedSample | None:
+        try:
+            stats = (os.stat(f"{place}/{name}") for name in (RECORD, SUMMARY))  # noqa: PTH116
+            state = ([(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats], set(files))
+            if place not in self._known or self._known[place][0] != state:
+                self._known[place] = state, self._read(Path(place), files)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return None  # Damaged, or being written. `generate` makes it again, or says what is wrong.
+        return self._known[place][1]
+
+    def _read(self, place: Path, files: list[str]) -> FinishedSample | None:
+        record, summary = (json.loads((place / name).read_bytes()) for name in (RECORD, SUMMARY))
+        # The summary is written last, so it agrees with the record only once all the files do.
+        if summary["status"] != "success" or summary["args"]["run"] != record["run"]:
+            return None
+        name, run = record["name"], record["run"]
+        media, *controls = summary["outputs"][0]["files"]
+        # Another batch may have its own output folder inside this one.
+        is_ours = _folded(name) == _folded(place.relative_to(self.folder).as_posix())
+        if not is_ours or media not in KINDS or not {media, *controls} <= set(files):
+            return None
+        path = place / media
+        sha256 = run.get("output_sha256", {}).get(path.suffix, "")
+        return FinishedSample(
+            name, path, str(record["prompt"]), int(record["seed"]), dict(record["extra"]), sha256, run
+        )
+
+
+class Index:
+    """It only repeats the records, so it can always be rebuilt."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.results = FinishedSamples(folder)
+        self.decisions = Decisions(folder)
         self._due = 0.0
 
     @contextmanager
@@ -55,7 +131,7 @@ class Index:
             warn(f"{self.folder / INDEX}: cannot be brought up to date ({error.strerror}).")
         self._due = start + max(MIN_SECONDS, (time.monotonic() - start) / MAX_SHARE)
 
-    def kept(self) -> list[Result]:
+    def kept(self) -> list[FinishedSample]:
         """The finished samples that are not rejected."""
         return [
             result for result in self.results.all() if not self.decisions.of(result.name, result.sha256).is_rejected
@@ -63,8 +139,9 @@ class Index:
 
     def _rebuild(self) -> None:
         kept = self.kept()
-        old = {name: path.read_bytes() for name in OPENINGS if (path := self.folder / name).exists()}
-        if foreign := [name for name, data in old.items() if data and not data.startswith(OPENINGS[name].encode())]:
+        old = {name: (self.folder / name).read_bytes() for name in OPENINGS if (self.folder / name).exists()}
+        foreign = [name for name, data in old.items() if data and not data.startswith(OPENINGS[name].encode())]
+        if foreign:
             warn(f"{self.folder / foreign[0]}: is not from this release, so no index is written. Rename it to get one.")
         elif kept or old:
             changed = {self.folder / name: data for name, data in self._files(kept).items() if data != old.get(name)}
@@ -72,7 +149,7 @@ class Index:
                 for path, data in changed.items():
                     scratch[path].write_bytes(data)
 
-    def _files(self, results: Sequence[Result]) -> dict[str, bytes]:
+    def _files(self, results: Sequence[FinishedSample]) -> dict[str, bytes]:
         own = {column: _dtype([getattr(result, column) for result in results]) for column in COLUMNS}
         types = _label_types(results)
         rows = (
@@ -86,11 +163,21 @@ class Index:
         return {INDEX: index, CARD: _card(index, {result.kind for result in results}, columns).encode()}
 
 
+def _folded(name: str) -> str:
+    """As file systems may respell it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))], name
+
+
 def _card(index: bytes, kinds: set[str], columns: dict[str, str]) -> str:
     """Left to guess, `datasets` takes the records for the data, and a sample named `test_1` for a split."""
     # It knows a cached copy by these settings alone, so they must change with the rows.
     config: dict[str, Any] = {"config_name": "default", "description": hashlib.sha256(index).hexdigest()}
-    config["data_files"] = [{"split": "train", "path": (paths := [INDEX])}]
+    paths = [INDEX]
+    config["data_files"] = [{"split": "train", "path": paths}]
     for kind, name in (("video", "vision.mp4"), ("image", "vision.jpg")):
         if kind in kinds:
             paths.append(f"**/{name}")
@@ -101,7 +188,7 @@ def _card(index: bytes, kinds: set[str], columns: dict[str, str]) -> str:
     return OPENINGS[CARD] + yaml.safe_dump({"configs": [config]}, sort_keys=False)
 
 
-def _label_types(results: Sequence[Result]) -> dict[str, str]:
+def _label_types(results: Sequence[FinishedSample]) -> dict[str, str]:
     values: dict[str, list[Any]] = {}
     for result in results:
         for label, value in result.labels.items():
@@ -123,7 +210,9 @@ def _dtype(values: list[Any]) -> str:
 def _as(dtype: str, value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
-    return json.dumps(value, ensure_ascii=False) if dtype == "string" else float(value) if dtype == "float64" else value
+    if dtype == "string":
+        return json.dumps(value, ensure_ascii=False)
+    return float(value) if dtype == "float64" else value
 
 
 def _column(label: str) -> str:

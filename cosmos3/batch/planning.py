@@ -2,80 +2,83 @@
 
 import functools
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cosmos3.batch.corrections import corrections_since
-from cosmos3.batch.samples import Resolver
+from cosmos3.batch.samples import Overrides, Resolver
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_file
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
-from cosmos3.engine.interface import TextJob
+from cosmos3.engine.interface import Conversation, Picture, TextJob
 from cosmos3.engine.record import make_record
+from cosmos3.engine.text.language import VIDEO_FPS, sample_video
+from cosmos3.engine.text.upsample import take_upsampling
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
 from cosmos3.media.lerobot import ACTION, open_episode
-from cosmos3.media.read import episode_digest
+from cosmos3.media.read import episode_digest, read_image
 from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionPlan
 from cosmos3.pipelines.skipping import planned_passes
+from cosmos3.quant.tuned import write_policy
 from cosmos3.request.episodes import episode_path, is_episode
 from cosmos3.request.files import Sample
-from cosmos3.request.sampling import Sampling
+from cosmos3.request.migrations import FORMAT_VERSION
+from cosmos3.request.reasoning import REASONER, TEXT_FIELDS, UPSAMPLING, reasoning_of, without_reasoning
+from cosmos3.request.sampling import DEFAULT_MAX_TOKENS, Sampling, parse_sampling
 from cosmos3.request.schema import Request
+from cosmos3.request.sources import ConfigSource, media_kind
 from cosmos3.runtime.placement import Placement
 
 TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
 OWN_NEGATIVE = {"negative_prompt", "negative_prompt_file", "defaults_file"}  # Each replaces the default one.
 MEDIA_IGNORES = {"name", "seed", "prompt", "negative_prompt", "extra", "policy"}
+# A question is a sample whose mode is `reasoner`. It shares some fields with a `Request`, and has others.
+QUESTION_DEFAULTS = {"max_new_tokens": DEFAULT_MAX_TOKENS, "do_sample": False, "video_fps": VIDEO_FPS}
+SHARED_FIELDS = ("name", "prompt", "seed", "lora_path", "lora_scale", "extra")
+RESOLVED_FIELDS = (*SHARED_FIELDS, "prompt_path", "num_outputs", "policy")
+NO_VIDEO = dict.fromkeys(("num_frames", "height", "width", "fps", "num_inference_steps", "guidance_scale"))
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlannedSample:
     request: Request  # Before its media is read.
     record: dict[str, Any]  # The one that it is expected to leave.
     from_media: frozenset[str] = frozenset()  # The fields that its media decide.
-    question: TextJob | None = None  # Of a `reasoner` sample, without its picture.
+    question: TextJob | None = None  # Without its picture.
     upsampling: Sampling | None = None
     is_complete: bool = True  # A dry run leaves out what needs the reasoner, or a file that is not here.
+
+    @property
+    def name(self) -> str:
+        return self.request.name
 
     @property
     def is_text(self) -> bool:
         return self.question is not None
 
+    def read_question(self) -> TextJob:
+        assert self.question is not None
+        content: list[Picture | str] = [self.request.prompt]
+        if self.request.vision_path is not None:
+            content.insert(0, picture_at(self.request.vision_path, self.record["video_fps"]))
+        return replace(self.question, prompt=Conversation([{"role": "user", "content": content}]))
+
 
 class Planner:
-    """Checks samples' media and memory. What many samples share is read once."""
+    """Checks requests' media and memory. What many of them share is read once."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, dry_run: bool) -> None:
         self.checkpoint, self.placement, self.dry_run = checkpoint, placement, dry_run
         self._digest = functools.cache(digest)
         self._from_media: dict[str, dict[str, Any]] = {}
-        self._wanting_default: set[str] = set()  # The samples that give no negative prompt.
 
-    def sample(self, sample: Sample, resolve: Resolver) -> list[Plan]:
-        config = sample.config
-        unread = self.absent(config.source, {name: config.fields[name] for name in TEXT_FILES if name in config.fields})
-        fields = {name: value for name, value in config.fields.items() if name not in unread}
-        unknown = {TEXT_FILES[name]: None for name in unread if TEXT_FILES[name] not in fields}
-        plans = []
-        for request in resolve(replace(sample, config=replace(config, fields=fields))):
-            plan = self.request(request, config.source)
-            if request.mode.startswith("text") and not request.prompt.strip() and "prompt" not in unknown:
-                warn(f"{config.source}: the prompt is empty, so nothing says what to generate.")
-            if not OWN_NEGATIVE & {*config.fields, *resolve.overrides.config.fields, *resolve.overrides.flags.fields}:
-                self._wanting_default.add(request.name)
-            if self.dry_run:
-                self.check_default_negative(request)
-            _compare_with_record(sample, plan)
-            plans.append(replace(plan, record=plan.record | unknown, is_complete=plan.is_complete and not unread))
-        return plans
-
-    def request(self, request: Request, source: str) -> Plan:
+    def request(self, request: Request, source: str) -> PlannedSample:
         try:
             return self._plan(request, source)
         except InputError as error:
@@ -84,8 +87,8 @@ class Planner:
             field = next((f"{name} " for name, path in request.media_paths.items() if text.startswith(path)), "")
             raise InputError(f"{source}: {field}{text}") from None
 
-    def _plan(self, request: Request, source: str) -> Plan:
-        absent = self.absent(source, request.media_paths)
+    def _plan(self, request: Request, source: str) -> PlannedSample:
+        absent = self._absent(source, request.media_paths)
         from_media = {} if absent else self._read_media(request)
         filled = request.model_copy(update=from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
@@ -96,7 +99,56 @@ class Planner:
         facts = {"passes": None if filled.sea_cache else sum(passes), "input_sha256": digests}
         record = make_record(self.checkpoint, self.placement, precision, memory, precision.trace(passes), **facts)
         unknown = dict.fromkeys(request.media_decides if absent else ())
-        return Plan(request, record | unknown, frozenset([*from_media, *request.media_decides]), is_complete=not absent)
+        decided = frozenset([*from_media, *request.media_decides])
+        return PlannedSample(request, record | unknown, decided, is_complete=not absent)
+
+    def _absent(self, source: str, paths: dict[str, str]) -> list[str]:
+        """A dry run fetches nothing, and makes do without the files that are not here."""
+        absent = [name for name, path in paths.items() if self.dry_run and not _is_here(path)]
+        for name in absent:
+            warn(f"{source}: {name} {paths[name]} is not a local file, so what depends on it is null.")
+        return absent
+
+    def _read_media(self, request: Request) -> dict[str, Any]:
+        key = request.model_dump_json(exclude=MEDIA_IGNORES, exclude_unset=True)
+        if key not in self._from_media:
+            filled, _ = read_inputs(request, self.checkpoint)
+            self._from_media[key] = {name: value for name, value in filled if value != getattr(request, name)}
+        return self._from_media[key]
+
+
+class BatchPlanner(Planner):
+    """Plans samples as files give them: clips, whose prompts the reasoner may upsample, and questions to it."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, dry_run: bool, overrides: Overrides) -> None:
+        super().__init__(checkpoint, placement, dry_run)
+        self.overrides = overrides
+        plain = Overrides(without_reasoning(overrides.config), without_reasoning(overrides.flags))
+        self._resolve = Resolver(plain, checkpoint.profile)
+        self._wanting_default: set[str] = set()  # The samples that give no negative prompt.
+
+    def sample(self, sample: Sample) -> list[PlannedSample]:
+        source = sample.config.source
+        given = self.overrides.around(sample.config)
+        reasoning = reasoning_of(given)
+        plain = without_reasoning(sample.config)
+        if reasoning.get(REASONER):
+            unused = plain.fields.keys() - {*RESOLVED_FIELDS, "vision_path"}
+            for name in sorted(unused | (reasoning.keys() & {UPSAMPLING})):
+                warn(f"{source}: {name} has no effect when model_mode is reasoner.")
+            shared = {name: value for name, value in plain.fields.items() if name in RESOLVED_FIELDS}
+            requests = self._resolve(replace(sample, config=replace(plain, fields=shared)))
+            return [self._question(given, request) for request in requests]
+        upsampling = take_upsampling(reasoning, source)
+        for name in reasoning.keys() & sample.config.fields.keys():
+            warn(f"{source}: {name} has no effect unless model_mode is reasoner.")
+        clips = self._clips(replace(sample, config=plain))
+        if not OWN_NEGATIVE & given.fields.keys():
+            self._wanting_default.update(clip.name for clip in clips)
+        if upsampling is not None and self.dry_run:
+            warn(f"{source}: a dry run shows the prompt before {UPSAMPLING}.")
+            return [replace(clip, is_complete=False) for clip in clips]
+        return [replace(clip, upsampling=upsampling) for clip in clips]
 
     def check_default_negative(self, request: Request) -> None:
         """The framework guides videos away from one. A checkpoint that stores its own defaults does not follow it."""
@@ -108,18 +160,52 @@ class Planner:
                 "prompt. Download that file, or set negative_prompt (it may be empty)."
             )
 
-    def absent(self, source: str, paths: dict[str, str]) -> list[str]:
-        """A dry run fetches nothing, and makes do without the files that are not here."""
-        absent = [name for name, path in paths.items() if self.dry_run and not _is_here(path)]
-        for name in absent:
-            warn(f"{source}: {name} {paths[name]} is not a local file, so what depends on it is null.")
-        return absent
+    def _clips(self, sample: Sample) -> list[PlannedSample]:
+        config = sample.config
+        text_files = {name: config.fields[name] for name in TEXT_FILES if name in config.fields}
+        unread = self._absent(config.source, text_files)
+        fields = {name: value for name, value in config.fields.items() if name not in unread}
+        unknown = {TEXT_FILES[name]: None for name in unread if TEXT_FILES[name] not in fields}
+        clips = []
+        for request in self._resolve(replace(sample, config=replace(config, fields=fields))):
+            clip = self.request(request, config.source)
+            if request.mode.startswith("text") and not request.prompt.strip() and "prompt" not in unknown:
+                warn(f"{config.source}: the prompt is empty, so nothing says what to generate.")
+            if sample.run is not None:
+                _warn_if_replay_differs(sample, sample.run, clip.record["run"])
+            clips.append(replace(clip, record=clip.record | unknown, is_complete=clip.is_complete and not unread))
+        return clips
 
-    def _read_media(self, request: Request) -> dict[str, Any]:
-        if (key := request.model_dump_json(exclude=MEDIA_IGNORES, exclude_unset=True)) not in self._from_media:
-            filled, _ = read_inputs(request, self.checkpoint)
-            self._from_media[key] = {name: value for name, value in filled if value != getattr(request, name)}
-        return self._from_media[key]
+    def _question(self, given: ConfigSource, request: Request) -> PlannedSample:
+        """`request` has the fields that all samples share, resolved."""
+        own = QUESTION_DEFAULTS | {name: given.fields[name] for name in TEXT_FIELDS if name in given.fields}
+        if not request.prompt.strip():
+            raise given.error("prompt", "is empty, so there is nothing to answer. Write one.")
+        sampling = _question_sampling(given, own, request.seed)
+        path = given.fields.get("vision_path")
+        if path is not None and media_kind(path) is None:
+            raise given.error("vision_path", f"is {path}, which is neither an image nor a video, by its suffix.")
+        request = request.model_copy(update={"vision_path": path})
+        absent = self._absent(given.source, request.media_paths)
+        reasoner = request.policy.reasoner if request.policy else None
+        job = TextJob(request.prompt, sampling, 1, reasoner, request.lora_path, request.lora_scale)
+        source = self.checkpoint.source
+        record = {"format_version": FORMAT_VERSION, "mode": REASONER, "vision_path": path}
+        record |= {name: getattr(request, name) for name in SHARED_FIELDS} | own | NO_VIDEO
+        record |= write_policy(request.policy) if request.policy else {}
+        record["precision_trace"] = []
+        record["run"] = {
+            "model": source.name,
+            "revision": source.revision,
+            "commit": source.commit,
+            "dtype": self.placement.dtype_name,
+            "input_sha256": None if absent else input_digests(request),
+        }
+        return PlannedSample(request, json.loads(json.dumps(record)), question=job, is_complete=not absent)
+
+
+def picture_at(path: str, video_fps: float = VIDEO_FPS) -> Picture:
+    return Picture([read_image(path)]) if media_kind(path) == "image" else sample_video(path, video_fps)
 
 
 def plan_record(checkpoint: Checkpoint, placement: Placement, request: Request, dry_run: bool) -> dict[str, Any]:
@@ -158,15 +244,26 @@ def _check_guidance_ranks(ranks: int, passes: list[int]) -> None:
         )
 
 
-def _compare_with_record(sample: Sample, plan: Plan) -> None:
-    if sample.run is None:
-        return
-    source, then, now = sample.config.source, sample.run.get("input_sha256"), plan.record["run"]["input_sha256"]
-    if sample.run.get("commit") != plan.record["run"]["commit"]:
-        warn(f"{source}: was made with other weights than {plan.record['run']['model']}, so the output will differ.")
-    if then and now and then != now:
+def _question_sampling(given: ConfigSource, own: dict[str, Any], seed: int | None) -> Sampling:
+    if not isinstance(own["do_sample"], bool):
+        raise given.error("do_sample", "must be true or false.")
+    if type(own["video_fps"]) not in (int, float) or not 0 < own["video_fps"] <= 1000:
+        raise given.error("video_fps", "must be a positive number.")
+    settings = {name: value for name, value in own.items() if name not in QUESTION_DEFAULTS}
+    settings |= {"max_tokens": own["max_new_tokens"], "seed": seed}
+    sampling = parse_sampling(settings, given.source, {"max_tokens": "max_new_tokens"})
+    if own["do_sample"]:
+        return sampling
+    for name in sorted(own.keys() & {"temperature", "top_k", "top_p"}):
+        warn(f"{given.source}: {name} has no effect without do_sample.")
+    return sampling.model_copy(update={"temperature": 0.0})
+
+
+def _warn_if_replay_differs(sample: Sample, then: dict[str, Any], now: dict[str, Any]) -> None:
+    source = sample.config.source
+    if then.get("commit") != now["commit"]:
+        warn(f"{source}: was made with other weights than {now['model']}, so the output will differ.")
+    if then.get("input_sha256") and now["input_sha256"] and then["input_sha256"] != now["input_sha256"]:
         warn(f"{source}: was made from other input files, so the output will differ.")
-    if now is not None and (faults := corrections_since(plan.record | {"run": sample.run}, plan.record, plan.request)):
-        warn(f"{source}: was made before a correction, so the output will differ: {'; '.join(faults)}.")
     if "seed" in sample.unset:
         warn(f"{source}: was made from the caller's own noise and has no seed, so the output will differ.")

@@ -1,195 +1,306 @@
-"""The one runner: samples of any kind go through the engine that it is handed, and one that fails stops no other."""
+"""The one runner: it plans samples of any kind, skips the finished ones, and makes the rest on any engine."""
 
 import errno
 import itertools
-import os
-import sys
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
+from filelock import Timeout
 from tqdm import tqdm
 
-from cosmos3.batch.destinations import Unfinished
-from cosmos3.batch.index import Index
-from cosmos3.batch.planning import Plan, Planner, input_digests
-from cosmos3.batch.reasoning import read_question
-from cosmos3.batch.samples import Faults
-from cosmos3.batch.tally import Tally
-from cosmos3.engine.interface import Engine, MediaJob, Progress
+from cosmos3.batch.destinations import Work
+from cosmos3.batch.planning import BatchPlanner, PlannedSample, Planner, input_digests
+from cosmos3.batch.report import BatchReport, SampleOutcome
+from cosmos3.batch.resume import BatchOutput, refuse_output_in_dataset
+from cosmos3.batch.samples import Faults, Overrides
+from cosmos3.engine.interface import Engine, Job, MediaJob, OnProgress, Overloaded
 from cosmos3.engine.loader import Loader
+from cosmos3.engine.tasks import encode_clip
 from cosmos3.engine.text.upsample import caption_job, with_caption
-from cosmos3.errors import GenerationError, InputError
+from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.media.atomic import locked
+from cosmos3.media.write import Clip
 from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.schema import Request
+from cosmos3.request.files import Sample
 
 T = TypeVar("T")
 Write = Callable[[], None]
-RETRY_SECONDS = 0.5  # Between looks at the samples that another command is making.
+RETRY_SECONDS = 0.5  # Between looks at a full queue, or at the samples that another command is making.
 TEXTS_AT_ONCE = 16  # On each replica, where they share passes. A clip has its replica to itself.
+MAX_WAITING_BYTES = 256 * 2**20  # Of frames that are decoded but not yet encoded.
+STATUS_AFTER = {"done": "skipped", "to relabel": "relabelled", "to make": "made", "to replace": "replaced"}
 
 
-class Runner:
-    """`start` is called at most once, when a sample first needs the engine, with the most samples that may follow."""
+class Runner(ExitStack):
+    """Use it in a `with` block. `start` is called once a sample needs the engine, with the replicas that are of use."""
 
-    def __init__(self, loader: Loader, start: Callable[[int], Engine], replicas: int, tally: Tally) -> None:
-        self.loader, self._start, self.replicas, self.tally = loader, start, replicas, tally
+    def __init__(
+        self, loader: Loader, start: Callable[[int], AbstractContextManager[Engine]], replicas: int, report: BatchReport
+    ) -> None:
+        super().__init__()
+        self.loader, self._start, self.replicas, self.report = loader, start, replicas, report
         self._engine: Engine | None = None
         self._disk_is_full = False
-        self._locks: set[ExitStack] = set()
 
-    def close(self) -> None:
-        while self._locks:  # Of samples that were interrupted.
-            self._locks.pop().close()
-        if self._engine is not None:
-            self._engine.close()
+    def run(
+        self, samples: list[Sample], overrides: Overrides, path: Path, faults: Faults, overwrite: bool, keep_going: bool
+    ) -> None:
+        """Nothing is made while `faults` holds any, unless `keep_going` lets them count as failed samples."""
+        is_dry_run = self.report.is_dry_run
+        sources = _sources(samples, overrides)
+        refuse_output_in_dataset(path, sources)
+        planner = BatchPlanner(self.loader.checkpoint, self.loader.placement, is_dry_run, overrides)
+        planned = faults.flat(samples, planner.sample)
+        if not is_dry_run and (keep_going or not faults.messages):
+            planned = self._upsample(planned, planner, faults, keep_going)
+        self.output = BatchOutput(path, planned, sources, overwrite, bool(self.loader.guardrails))
+        names = [sample.name for sample in planned]
+        if is_dry_run:
+            if self._pass_over(faults, len(planned), keep_going):
+                for sample in planned:
+                    planner.check_default_negative(sample.request)
+                    self.report.add(self._preview(sample))
+        else:
+            self.output.check()
+            works = faults.each(names, self.output.work_for)
+            if keep_going or not faults.messages:
+                works = self._screen(works, faults)
+            if self._pass_over(faults, len(works), keep_going):
+                for work in works:
+                    if work.needs_engine:
+                        planner.check_default_negative(work.sample.request)
+                self._do_all(works)
+        self.report.finish(names)
 
-    def upsample(self, plans: Sequence[Plan], planner: Planner, faults: Faults) -> list[Plan]:
+    # Before anything is made
+
+    def _upsample(
+        self, samples: list[PlannedSample], planner: Planner, faults: Faults, keep_going: bool
+    ) -> list[PlannedSample]:
         """Captions follow from their seed, so a second run finds its outputs finished."""
-        engine, by_name = self._connect(len(plans)), {plan.request.name: plan for plan in plans}
+        by_name = {sample.name: sample for sample in samples}
 
-        def fail(request: Request, error: Exception) -> None:
-            del by_name[request.name]
-            faults.add(f"{request.name}: {str(error).removeprefix(f'{request.name}: ')}")
+        def fail(name: str, error: Exception) -> None:
+            del by_name[name]
+            faults.messages.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
 
-        def ask() -> Iterator[tuple[Future[Any], Request]]:
-            for plan in plans:
+        def ask() -> Iterator[tuple[Future[Any], PlannedSample]]:
+            for sample in samples:
+                if sample.upsampling is None:
+                    continue
+                self._connect(len(samples))
                 try:
-                    if plan.upsampling is not None:
-                        media = MediaJob(*read_inputs(plan.request, self.loader.checkpoint))
-                        if job := caption_job(media, plan.upsampling):
-                            yield engine.submit(job), plan.request
+                    media = MediaJob(*read_inputs(sample.request, self.loader.checkpoint))
+                    if job := caption_job(media, sample.upsampling):
+                        yield self._submit(job), sample
                 except InputError as error:
-                    fail(plan.request, error)
+                    fail(sample.name, error)
 
-        for future, request in as_ended(ask(), TEXTS_AT_ONCE * self.replicas, in_order=True):
+        for future, sample in as_ended(ask(), TEXTS_AT_ONCE * self.replicas, in_order=True):
             try:
-                upsampled = with_caption(MediaJob(request), *future.result()).request
-                by_name[request.name] = planner.request(upsampled, request.name)
+                upsampled = with_caption(MediaJob(sample.request), *future.result()).request
+                by_name[sample.name] = planner.request(upsampled, sample.name)
             except (InputError, GenerationError) as error:
-                if not (faults.keep_going or isinstance(error, InputError)):
+                if not (keep_going or isinstance(error, InputError)):
                     raise
-                fail(request, error)
+                fail(sample.name, error)
         return list(by_name.values())
 
-    def screen(self, samples: Sequence[Unfinished], faults: Faults) -> list[Unfinished]:
-        """Those whose prompts the guardrail lets through."""
-        refusals = self.loader.guardrail.refusals([sample.plan.request for sample in samples if not sample.only_labels])
-        for message in refusals.values():
-            faults.add(message)
-        return [sample for sample in samples if sample.plan.request.name not in refusals]
+    def _screen(self, works: list[Work], faults: Faults) -> list[Work]:
+        """Those whose prompts the guardrail lets through. It is loaded only if something is to be made."""
+        requests = [work.sample.request for work in works if work.needs_engine]
+        refusals = self.loader.guardrail.refusals(requests) if requests else {}
+        faults.messages.extend(refusals.values())
+        return [work for work in works if work.sample.name not in refusals]
 
-    def run(self, samples: Sequence[Unfinished], index: Index | None) -> None:
-        """Print each file's path as it is finished, and count every sample in the tally.
+    def _pass_over(self, faults: Faults, valid: int, keep_going: bool) -> bool:
+        """Whether the batch goes on."""
+        if valid and keep_going:
+            for message in faults.messages:
+                self.report.add(SampleOutcome(None, "invalid", error=message))
+            faults.messages.clear()
+        elif valid and faults.messages:
+            faults.messages.append(f"Nothing was made. Pass --keep-going to go on with the {valid} valid sample(s).")
+        return not faults.messages
 
-        Only this process writes files, so a sample that moves to another replica is still written once.
-        A sample is locked from its start to its last file, so commands that share a folder share the work.
-        """
-        total, done_before, failed_before = len(samples), self.tally.done, self.tally.failed
-        if to_make := sum(not sample.only_labels for sample in samples):
+    def _preview(self, sample: PlannedSample) -> SampleOutcome:
+        try:
+            self.output.check()
+            if not sample.is_complete:
+                stored = self.output.stored_record(sample.name)
+                record = self.output.with_current_seed(sample, stored).record
+                return SampleOutcome(sample.name, "not compared" if stored else "to make", record=record)
+            work = self.output.work_for(sample.name)
+        except InputError as error:
+            warn(str(error))
+            return SampleOutcome(sample.name, "would fail", record=sample.record, error=str(error))
+        path = None if work.needs_engine else work.destination.media
+        return SampleOutcome(sample.name, work.status, path, work.sample.record)
+
+    # Making the samples
+
+    def _do_all(self, works: list[Work]) -> None:
+        for work in works:
+            if work.status == "done":
+                self._succeed(work, work.stored)
+        if self.output.index is not None:
+            self.output.index.update()  # The last run may have been killed, and so may this one.
+            self.callback(self.output.index.update)
+        left = sorted((work for work in works if work.status != "done"), key=lambda work: work.needs_engine)
+        if to_make := sum(work.needs_engine for work in left):
             self._connect(to_make)
-        samples = sorted(samples, key=lambda sample: not sample.only_labels)
-        texts, clips = ([sample for sample in samples if sample.plan.is_text == kind] for kind in (True, False))
-        with (
-            tqdm(total=total, unit="sample", disable=self.replicas == 1 or None) as self._bar,
-            ThreadPoolExecutor(1, "writer") as writer,
-        ):
-            writing: list[Future[None]] = []
-            for group, at_once, in_order in ((texts, TEXTS_AT_ONCE, True), (clips, 1, False)):
-                while group:
-                    taken: list[Unfinished] = []
-                    for _, write in as_ended(self._begin_all(group, taken), at_once * self.replicas, in_order):
-                        wait(writing)  # So that results do not pile up in memory.
-                        writing = [writer.submit(write)]
-                        if index is not None:
-                            writer.submit(index.update_if_due)
-                    if group := taken:
-                        time.sleep(RETRY_SECONDS)
-        missing = total - (self.tally.done - done_before)
-        self.tally.failed = failed_before + missing  # With those that were never begun.
+        self._bar = tqdm(total=len(left), unit="sample", disable=self.replicas == 1 or None)
+        with self._bar, ThreadPoolExecutor(1, "writer") as writer:
+            self._do([work for work in left if work.sample.is_text], writer, TEXTS_AT_ONCE, in_order=True)
+            self._do([work for work in left if not work.sample.is_text], writer, 1, in_order=False)
+        ended = {outcome.name for outcome in self.report}
+        for name in (work.sample.name for work in left if work.sample.name not in ended):
+            self.report.outcomes.append(SampleOutcome(name, "failed", error="it was not begun"))
+        missing = sum(outcome.status == "failed" for outcome in self.report)
         if self._disk_is_full:
-            _say(f"error: the disk is full. Free some space and run again to make the {missing} missing sample(s).")
-        elif missing and total > 1:
-            _say(f"error: {missing} of {total} samples failed. Running again retries only those.")
+            self.report.advice = (
+                f"the disk is full. Free some space and run again to make the {missing} missing sample(s)."
+            )
+        elif missing and len(left) > 1:
+            self.report.advice = f"{missing} of {len(left)} samples failed. Running again retries only those."
 
-    def _connect(self, most: int) -> Engine:
-        self._engine = self._engine or self._start(most)
-        return self._engine
+    def _do(self, works: list[Work], writer: ThreadPoolExecutor, at_once: int, in_order: bool) -> None:
+        """Only this process writes files, so a sample that moves to another replica is still written once."""
+        writing: Future[None] = writer.submit(lambda: None)
+        while works:
+            taken: list[Work] = []
+            for _, write in as_ended(self._begin_all(works, taken), at_once * self.replicas, in_order):
+                writing.result()  # So that results do not pile up in memory.
+                writing = writer.submit(write)
+                if self.output.index is not None:
+                    writer.submit(self.output.index.update_if_due)
+            works = taken
+            if taken:
+                time.sleep(RETRY_SECONDS)
+        writing.result()
 
-    def _begin_all(self, samples: Sequence[Unfinished], taken: list[Unfinished]) -> Iterator[tuple[Future[Any], Write]]:
-        """Those that another command has locked go to `taken`."""
-        for number, sample in enumerate(samples, 1):
+    def _begin_all(self, works: Sequence[Work], taken: list[Work]) -> Iterator[tuple[Future[Any], Write]]:
+        """A sample is locked until its last file is written. Those that another command has locked go to `taken`."""
+        for number, work in enumerate(works, 1):
             if self._disk_is_full or (self._engine and self._engine.failure):  # It would be computed only to be lost.
                 return
-            self._locks.add(lock := ExitStack())
+            held = self.enter_context(ExitStack())
             try:
-                lock.enter_context(locked(sample.destination.record))
-                if (left := sample.check_again()) is None:  # Another command has made it.
-                    self.tally.skipped += 1
-                elif left.only_labels:
-                    left.relabel()
-                    self.tally.relabelled += 1
-                else:
-                    yield self._begin(left, f" ({number}/{len(samples)})" if len(samples) > 1 else "", lock)
-                    continue
-                self._bar.update()
-            except BlockingIOError:
-                taken.append(sample)
+                held.enter_context(locked(work.destination.record))
+                work = self.output.work_for(work.sample.name)  # Another command may have made it.
+                record = work.relabel() if work.status == "to relabel" else work.stored
+            except Timeout:
+                taken.append(work)
             except (InputError, OSError) as error:
-                self._fail(sample, error)
-                self._bar.update()
-            self._unlock(lock)
-
-    def _unlock(self, lock: ExitStack) -> None:
-        self._locks.discard(lock)
-        lock.close()
-
-    def _fail(self, sample: Unfinished, error: Exception) -> str:
-        self.tally.failed += 1
-        self._disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        message = str(error).removeprefix(f"{sample.plan.request.name}: ") or type(error).__name__
-        _say(f"error: {sample.plan.request.name} failed: {message}")
-        return message
-
-    def _begin(self, sample: Unfinished, count: str, lock: ExitStack) -> tuple[Future[Any], Write]:
-        """The future of its outputs, and what to do once that has ended."""
-        plan, suffix = sample.plan, sample.destination.media.suffix.lower()
-        future: Future[list[Any]] = Future()
-        steps, hidden = plan.request.total_steps, plan.is_text or self.replicas > 1
-        bar = tqdm(desc=plan.request.name + count, total=steps, unit="step", leave=not count, disable=hidden or None)
-        try:
-            # The files are hashed again, as the plan may be hours old.
-            facts = {"input_sha256": input_digests(plan.request), "guardrails": self.loader.guardrail.is_on}
-            if plan.is_text:
-                job: Any = read_question(plan)
+                self._fail(work, error)
             else:
-                job = MediaJob(*read_inputs(plan.request, self.loader.checkpoint), output=suffix)
-            future = self._connect(1).submit(job, partial(_show, bar))
+                if work.needs_engine:
+                    yield self._begin(work, f" ({number}/{len(works)})" if len(works) > 1 else "", held)
+                    continue
+                self._succeed(work, record)
+                self._bar.update()
+            held.close()
+
+    def _begin(self, work: Work, count: str, held: ExitStack) -> tuple[Future[Any], Write]:
+        """The future of its outputs, and what to do once that has ended."""
+        sample, request = work.sample, work.sample.request
+        future: Future[Any] = Future()
+        is_hidden = sample.is_text or self.replicas > 1
+        bar = tqdm(
+            desc=sample.name + count, total=request.total_steps, unit="step", leave=not count, disable=is_hidden or None
+        )
+        try:
+            # The files are hashed again, as they may have been planned hours ago.
+            facts = {"input_sha256": input_digests(request), "guardrails": self.loader.guardrail.is_on}
+            if sample.is_text:
+                job: Job = sample.read_question()
+            else:
+                suffix = work.destination.media.suffix.lower()
+                job = MediaJob(*read_inputs(request, self.loader.checkpoint), output=suffix)
+            future = self._submit(job, None if is_hidden else partial(_show, bar))
         except Exception as error:
             future.set_exception(error)
         future.add_done_callback(lambda _: bar.close())
+        held.callback(future.cancel)  # The engine may outlive a batch that is interrupted.
 
         def write() -> None:
-            try:
-                [output] = future.result()
-                left = sample.check_again() if sample.replaces_rejected else sample
-                if left is None or left.only_labels:  # Someone has accepted the old clip meanwhile.
-                    self.tally.skipped += 1
-                else:
-                    sample.write(job, output, facts)
-                    self.tally.count_made(sample)
-                    _print_paths(sample)
-            except Exception as error:
-                sample.write_failure(self._fail(sample, error), error)
-            finally:
-                self._unlock(lock)
+            with held:
+                try:
+                    [output] = future.result()
+                    now = self.output.work_for(sample.name) if work.status == "to replace" else work
+                    if not now.needs_engine:  # Someone has accepted the old clip meanwhile.
+                        return self._succeed(replace(now, status="done"), now.stored)
+                    record = work.write(job, output, facts)
+                except Exception as error:
+                    return work.write_failure(self._fail(work, error), error)
+            self._succeed(work, record)
             self._bar.update()
 
         return future, write
+
+    def _connect(self, most: int) -> Engine:
+        if self._engine is None:
+            self._engine = self.enter_context(self._start(min(self.replicas, most)))
+        return self._engine
+
+    def _submit(self, job: Job, on_progress: OnProgress | None = None) -> Future[Any]:
+        while True:
+            with suppress(Overloaded):  # Others may be using the engine too.
+                return self._connect(1).submit(job, on_progress)
+            time.sleep(RETRY_SECONDS)
+
+    def _succeed(self, work: Work, record: dict[str, Any]) -> None:
+        to = work.destination
+        self.report.add(SampleOutcome(work.sample.name, STATUS_AFTER[work.status], to.media, record, None, to.actions))
+
+    def _fail(self, work: Work, error: Exception) -> str:
+        self._disk_is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        message = str(error).removeprefix(f"{work.sample.name}: ") or type(error).__name__
+        self.report.add(SampleOutcome(work.sample.name, "failed", error=message))
+        self._bar.update()
+        return message
+
+
+class BackgroundEncoder:
+    """Lets an engine in this process begin the next clip: a job ends once decoded, with the future of its file."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._encoding: list[Future[bytes]] = []
+
+    def __call__(self, clip: Clip, suffix: str) -> Future[bytes]:
+        wait(self._encoding)  # One clip at a time bounds the memory.
+        frames = itertools.chain.from_iterable(clip.chunks)
+        first = next(frames)
+        waiting: queue.Queue[Any] = queue.Queue(max(MAX_WAITING_BYTES // first.nbytes, 1))
+        has_ended = threading.Event()
+
+        def encode() -> bytes:
+            received = iter(waiting.get, None)
+            try:
+                return encode_clip(replace(clip, chunks=received), suffix)
+            finally:
+                has_ended.set()
+                for _ in received:  # Or the decoder would wait for room for ever.
+                    pass
+
+        self._encoding = [self._thread.submit(encode)]
+        try:
+            for frame in itertools.chain([first], frames):
+                waiting.put([frame])
+                if has_ended.is_set():
+                    break
+        finally:
+            waiting.put(None)
+        return self._encoding[0]
 
 
 def as_ended(started: Iterator[tuple[Future[Any], T]], at_once: int, in_order: bool) -> Iterable[tuple[Future[Any], T]]:
@@ -199,26 +310,18 @@ def as_ended(started: Iterator[tuple[Future[Any], T]], at_once: int, in_order: b
         running.update(itertools.islice(started, at_once - len(running)))
         if not running:
             return
-        future = wait(list(running)[: 1 if in_order else None], return_when=FIRST_COMPLETED).done.pop()
+        awaited = list(running)[:1] if in_order else list(running)
+        future = wait(awaited, return_when=FIRST_COMPLETED).done.pop()
         yield future, running.pop(future)
 
 
-def _show(bar: tqdm, progress: object) -> None:
-    if not isinstance(progress, Progress):
-        return
+def _sources(samples: list[Sample], overrides: Overrides) -> set[str | Path]:
+    configs = (overrides.config, overrides.flags, *(sample.config for sample in samples))
+    files = (overrides.config_file, *(sample.file for sample in samples))
+    return {*(path for config in configs for path in config.paths), *filter(None, files)}
+
+
+def _show(bar: tqdm, progress: Any) -> None:
     bar.total = progress.total  # Its media may have set its length.
     bar.set_postfix_str(progress.label, refresh=False)
     bar.update(progress.step - bar.n)
-
-
-def _print_paths(sample: Unfinished) -> None:
-    try:
-        for path in filter(None, (sample.destination.media, sample.destination.actions)):
-            tqdm.write(str(path), sys.stdout)
-        sys.stdout.flush()
-    except BrokenPipeError:  # The batch matters more than whoever stopped reading about it.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _say(text: str) -> None:
-    tqdm.write(text, sys.stderr)  # Above the progress bar.

@@ -1,49 +1,64 @@
-"""From sample files and overrides to resolved requests, with every fault reported at once."""
+"""From sample files, datasets and dicts to resolved requests, with every fault reported at once."""
 
+import itertools
+import os
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from cosmos3.errors import InputError, warn
-from cosmos3.request.files import Sample, expand, sample_readers
+from cosmos3.media.lerobot import ACTION, MAX_EPISODES, STATS, Dataset, Episode, is_dataset, open_dataset
+from cosmos3.request.documents import as_mapping
+from cosmos3.request.embodiments import EMBODIMENTS, named_domain
+from cosmos3.request.files import Sample, expand, parse_fields, sample_readers
+from cosmos3.request.hints import HINTS
 from cosmos3.request.plans import overridden_parts
+from cosmos3.request.reasoning import REASONER
 from cosmos3.request.resolve import ModelProfile, resolve
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.request.types import MAX_FRAMES
 
 T = TypeVar("T")
 R = TypeVar("R")
+SampleInput = str | os.PathLike[str] | Mapping[str, Any] | Sample
 # A record's null in these says that the run had none, which a default of this entry point must not undo.
 KEPT_UNSET = ("flow_shift", "guidance_interval")
+STARTS_FROM_A_FRAME = ("image2video", "audio_image2video", "forward_dynamics", "policy")
 
 
 @dataclass(frozen=True)
 class Overrides:
     config: ConfigSource  # Weaker than a sample.
     flags: ConfigSource  # Stronger.
+    config_file: Path | None = None
+
+    def around(self, sample: ConfigSource) -> ConfigSource:
+        return stack([self.config, sample, self.flags], sample.source)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.around(ConfigSource("the flags")).fields
 
 
 class Faults:
-    """Collects `InputError`s, and at the end of its `with` block raises one that lists all that were not taken."""
+    """Collects `InputError`s, and at the end of its `with` block raises one that lists all that are left."""
 
-    def __init__(self, keep_going: bool = False) -> None:
-        self.keep_going = keep_going
-        self._lines: dict[str, None] = {}  # In order, without repeats.
-        self.count = 0  # Of the items that failed.
+    def __init__(self) -> None:
+        self.messages: list[str] = []  # One for each item that failed.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._lines and (error is None or isinstance(error, InputError)):
-            raise InputError("\n".join(self._lines | dict.fromkeys(str(error or "").splitlines()))) from None
-
-    @property
-    def stop_the_run(self) -> bool:
-        return bool(self._lines) and not self.keep_going
+        if self.messages and (error is None or isinstance(error, InputError)):
+            lines = "\n".join([*self.messages, str(error or "")]).splitlines()
+            raise InputError("\n".join(dict.fromkeys(lines))) from None
 
     def each(self, items: Iterable[T], check: Callable[[T], R]) -> list[R]:
         """The results of the items that pass `check`."""
@@ -52,17 +67,8 @@ class Faults:
             try:
                 results.append(check(item))
             except InputError as error:
-                self.add(str(error))
+                self.messages.append(str(error))
         return results
-
-    def add(self, message: str) -> None:
-        self._lines |= dict.fromkeys(message.splitlines())
-        self.count += 1
-
-    def take(self) -> list[str]:
-        """For a caller that reports them itself, and goes on."""
-        lines, self._lines = list(self._lines), {}
-        return lines
 
     def flat(self, items: Iterable[T], check: Callable[[T], Iterable[R]]) -> list[R]:
         return [result for results in self.each(items, check) for result in results]
@@ -81,6 +87,26 @@ def load_samples(patterns: Iterable[str], faults: Faults | None = None) -> list[
         return found.each(found.flat(files, sample_readers), lambda read: read())
 
 
+def read_samples(
+    inputs: Sequence[SampleInput],
+    overrides: Overrides,
+    faults: Faults,
+    camera: str | None,
+    episodes: Iterable[int] | None,
+) -> list[Sample]:
+    """The episodes of the datasets among `inputs`, then the samples of its files, then those that it holds itself."""
+    paths = [os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)]
+    datasets = list(dict.fromkeys(filter(is_dataset, map(Path, paths))))
+    if not datasets and (episodes is not None or camera):
+        raise InputError("--episodes and --camera choose from a LeRobot dataset. Give its folder with -i.")
+    numbers = None if episodes is None else list(itertools.islice(episodes, MAX_EPISODES + 1))
+    readers = faults.flat(datasets, lambda root: _episode_readers(root, overrides.fields, camera, numbers))
+    samples = faults.each(readers, lambda read: read())
+    samples += load_samples([path for path in paths if Path(path) not in datasets], faults)
+    held = [(index, each) for index, each in enumerate(inputs) if not isinstance(each, str | os.PathLike)]
+    return samples + faults.each(held, lambda pair: _held_sample(*pair))
+
+
 def resolve_samples(samples: Sequence[Sample], overrides: Overrides, model: ModelProfile) -> list[Request]:
     with Faults() as faults:
         return faults.flat(samples, Resolver(overrides, model))
@@ -96,7 +122,7 @@ class Resolver:
 
     def __call__(self, sample: Sample) -> list[Request]:
         source = sample.config.source
-        given = stack([self.overrides.config, sample.config, self.overrides.flags], source)
+        given = self.overrides.around(sample.config)
         for part, warning in overridden_parts(self.overrides.config, sample.config, self.overrides.flags).items():
             if part not in self._overridden:
                 self._overridden.add(part)
@@ -106,7 +132,8 @@ class Resolver:
         count = given.fields.get("num_outputs", 1)
         names = [f"{name}/{index}" for index in range(count)] if count > 1 else [name]
         for taken in names:
-            if (key := taken.casefold()) in self._named:  # Some file systems ignore case.
+            key = taken.casefold()  # Some file systems ignore case.
+            if key in self._named:
                 raise InputError(f"{source}: name {taken!r} is also used by {self._named[key]}. Rename one.")
             self._named[key] = source
         # An unset seed follows from the sample alone, so that a batch can be resumed, split or moved.
@@ -116,5 +143,59 @@ class Resolver:
         requests = []
         for index, own_name in enumerate(names):
             own = parse_source({"name": own_name, "seed": seed + index}, given.sources.get("seed", source))
-            requests.append(resolve(stack([given, own], source), "files", self.model).model_copy(update=unset))
+            request = resolve(stack([given, own], source), "files", self.model)
+            requests.append(request.model_copy(update=unset))
         return requests
+
+
+def _held_sample(index: int, sample: Any) -> Sample:
+    if isinstance(sample, Sample):
+        return sample
+    source = f"samples[{index}]"
+    return Sample(parse_fields(as_mapping(sample, source), source), f"sample_{index}")
+
+
+def _episode_readers(
+    root: Path, asked: dict[str, Any], camera: str | None, numbers: list[int] | None
+) -> list[Callable[[], Sample]]:
+    """A function for each episode, so that a damaged one does not hide the next."""
+    dataset = open_dataset(root)
+    if not asked.keys() & {"mode", REASONER, *HINTS}:
+        raise InputError(
+            f"{root}: say what to make of its episodes. Add --set mode=inverse_dynamics to label them, or a mode that "
+            "generates, such as forward_dynamics, policy or image2video."
+        )
+    if asked.get("mode") == "forward_dynamics" and ACTION not in dataset.info.features:
+        raise InputError(f"{root}: has no {ACTION} for forward_dynamics to follow. Label it by inverse_dynamics first.")
+    key = dataset.camera(camera, "--camera")
+    episodes = [
+        Episode(dataset, number, key) for number in sorted(set(dataset.episodes if numbers is None else numbers))
+    ]
+    shared = {name: value for name, value in _dataset_fields(dataset, asked).items() if name not in asked}
+    return [partial(_episode_sample, episode, asked.get("mode"), shared) for episode in episodes]
+
+
+def _dataset_fields(dataset: Dataset, asked: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    mode = asked.get("mode")
+    if mode in STARTS_FROM_A_FRAME:  # The other modes play the video, and take its rate.
+        fields["fps"] = dataset.info.fps
+    if mode == "forward_dynamics" and not asked.keys() & {"num_chunks", "num_frames"}:
+        fields["max_frames"] = MAX_FRAMES  # It follows all the rows.
+    known = EMBODIMENTS.get(named_domain(asked) or "")
+    in_joints = known is not None and known.joint_width is not None and asked.get("raw_action_dim") == known.joint_width
+    is_normalised = known is not None and known.scaling == "quantile" and not in_joints
+    has_statistics = ACTION in dataset.info.features
+    if mode in ACTION_MODES and ("action_normalization" in asked or (is_normalised and has_statistics)):
+        fields["action_stats_path"] = dataset.root / STATS
+    return fields
+
+
+def _episode_sample(episode: Episode, mode: str | None, shared: dict[str, Any]) -> Sample:
+    """It names the episode by its path, so it runs and replays as any other."""
+    root = episode.dataset.root
+    fields = shared | {"prompt": " ".join(dict.fromkeys(episode.tasks())), "vision_path": str(episode)}
+    if mode == "forward_dynamics":
+        fields["action_path"] = str(Episode(episode.dataset, episode.number))
+    name = f"{root.resolve().name}_{episode.number:06d}"
+    return Sample(parse_source(fields, f"{root}, episode {episode.number}"), name)

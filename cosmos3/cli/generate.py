@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import os
+import re
 import sys
 import warnings
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from cosmos3.cli import lerobot, options
+from cosmos3.cli import options
 from cosmos3.errors import InputError
 
 if TYPE_CHECKING:
-    from cosmos3.batch.runner import Runner
-    from cosmos3.batch.samples import Faults, Overrides
-    from cosmos3.batch.tally import Tally
-    from cosmos3.checkpoint.config import Checkpoint
+    from cosmos3.batch.report import SampleOutcome
+    from cosmos3.batch.samples import Overrides
     from cosmos3.request.files import Sample
-    from cosmos3.runtime.placement import Placement
+
+# The flags that `generate_batch` takes under the same names.
+ARGUMENTS = (
+    *("model", "overwrite", "keep_going", "dry_run", "episodes", "camera"),
+    *("revision", "device", "dtype", "max_memory", "compile", "parallel", "replicas", "ray_address"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_shared(parser, "--model", "--prompt", "--input", "--guardrails", *options.SCALING)
     media = parser.add_mutually_exclusive_group()
     media.add_argument("--image", dest="vision_path", metavar="FILE", help="the first frame")
     media.add_argument("--video", dest="vision_path", metavar="FILE", help="a clip to continue")
@@ -34,131 +41,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument("--overwrite", action="store_true", help="replace outputs that another request made")
     parser.add_argument("--keep-going", action="store_true", help="make the valid samples, and list the others")
-    parser.add_argument("--dry-run", action="store_true", help="print each sample's plan as JSON; needs no weights")
-    options.add_shared(parser, "--model", "--prompt", "--input", "--guardrails", *options.SCALING)
-    lerobot.add_episode_flags(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print each sample's record as JSON; needs no weights")
+    group = parser.add_argument_group("LeRobot", "With a dataset's folder after -i, each episode is a sample.")
+    group.add_argument("--episodes", type=_numbers, metavar="LIST", help="such as 0-9,12 (default: all)")
+    group.add_argument("--camera", metavar="KEY", help="which one, if the dataset has several")
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.batch.samples import Faults
-    from cosmos3.batch.tally import Tally
+    from cosmos3.batch.api import generate_batch
 
-    tally = Tally()
-    if not args.dry_run and not options.wants_replicas(args):
-        options.lead_or_follow(args)
     warnings.filterwarnings("ignore", "parallel has guidance=")  # Planning says it sooner, and counts the steps.
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
-    with ExitStack() as stack:
-        with Faults(args.keep_going) as faults:  # Leaving the block raises those that were not taken.
-            samples = _samples(args, overrides, faults)
-            if not samples:  # So they do not wait for a checkpoint.
-                return 2
-
-            from cosmos3.batch.lerobot.samples import refuse_output_inside
-            from cosmos3.batch.output import Output
-            from cosmos3.batch.planning import Planner
-            from cosmos3.batch.reasoning import ReasoningPlanner
-            from cosmos3.checkpoint.config import open_checkpoint
-            from cosmos3.checkpoint.source import locate
-
-            refuse_output_inside(args.output, sources := _sources(args, overrides, samples))
-            recorded = _recorded_run(samples)
-            placement = options.placement(args, recorded.get("dtype"))
-            checkpoint = open_checkpoint(locate(*recorded_model(args, recorded)))
-            if not args.dry_run and args.ray_address is None:
-                placement.require_present()
-            planner = Planner(checkpoint, placement, args.dry_run)
-            plans = faults.flat(samples, ReasoningPlanner(planner, overrides).sample)
-            runner = cache(lambda: stack.enter_context(closing(_runner(args, checkpoint, placement, tally))))
-            if not (args.dry_run or faults.stop_the_run) and any(plan.upsampling for plan in plans):
-                plans = runner().upsample(plans, planner, faults)
-            output = Output(args.output, plans, sources, args.overwrite, args.guardrails)
-            if args.dry_run:
-                _pass_over(faults, len(plans))
-            else:
-                output.check()
-                found = faults.each(plans, output.unfinished)
-                unfinished, tally.skipped = list(filter(None, found)), found.count(None)
-                if not faults.stop_the_run and not all(sample.only_labels for sample in unfinished):
-                    unfinished = runner().screen(unfinished, faults)
-                _pass_over(faults, len(unfinished) + tally.skipped)
-
-        if args.dry_run:
-            records, line = output.preview(faults.count)
-            print("\n".join(map(json.dumps, records)), flush=True)
-            print(line, file=sys.stderr)
-            return 1 if faults.count else 0
-        tally.failed = faults.count
-        for sample in unfinished:
-            planner.check_default_negative(sample.plan.request)
-        with output.kept_indexed():
-            if unfinished:
-                runner().run(unfinished, output.index)
-    print(tally, file=sys.stderr)
-    return 1 if tally.failed else 0
+    report = generate_batch(
+        args.input or _sample_of_flags(overrides, args.output),
+        args.output,
+        config=replace(overrides, config_file=args.config),
+        enable_safety_checker=args.guardrails,
+        on_sample=partial(_print_outcome, said=set()),
+        **{name: getattr(args, name) for name in ARGUMENTS},
+    )
+    if args.dry_run:
+        print("\n".join(json.dumps(outcome.record) for outcome in report if outcome.record), flush=True)
+    if report.advice:
+        print(f"error: {report.advice}", file=sys.stderr)
+    print(report, file=sys.stderr)
+    return 1 if report.failed else 0
 
 
-def _pass_over(faults: Faults, valid: int) -> None:
-    """With --keep-going, list the bad samples and leave them behind."""
-    if valid and faults.keep_going:
-        for line in faults.take():
-            print(f"error: {line}", file=sys.stderr)
-    elif valid and faults.count:
-        faults.add(f"Nothing was made. Pass --keep-going to go on with the {valid} valid sample(s).")
-
-
-def _runner(args: argparse.Namespace, checkpoint: Checkpoint, placement: Placement, tally: Tally) -> Runner:
-    from cosmos3.batch.encoding import BackgroundEncoder
-    from cosmos3.batch.runner import Runner
-    from cosmos3.engine.loader import Capacity, Loader
-    from cosmos3.engine.local import start_engine
-
-    loader = Loader(checkpoint, placement, args.guardrails, Capacity(exclusive_media=True))
-    if options.wants_replicas(args):  # They get a copy without this process's guardrail, and load their own.
-        return Runner(
-            loader, lambda most: options.start_replicas(args, replace(loader), most), args.replicas or 1, tally
-        )
-    return Runner(loader, lambda _: start_engine(loader, encode=BackgroundEncoder()), 1, tally)
-
-
-def _samples(args: argparse.Namespace, overrides: Overrides, faults: Faults) -> list[Sample]:
-    from cosmos3.batch.lerobot.samples import episode_readers
-    from cosmos3.batch.samples import load_samples
-    from cosmos3.media.lerobot import is_dataset
+def _sample_of_flags(overrides: Overrides, output: Path) -> Sample:
     from cosmos3.media.write import STILL_SUFFIXES
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import PROMPT_FIELDS, parse_source
 
-    datasets = list(dict.fromkeys(filter(is_dataset, map(Path, args.input))))
-    if not datasets and (args.episodes or args.camera):
-        raise InputError("--episodes and --camera choose from a LeRobot dataset. Give its folder with -i.")
-    if args.input:
-        episodes = faults.flat(datasets, lambda root: episode_readers(root, overrides, args.camera, args.episodes))
-        files = [pattern for pattern in args.input if Path(pattern) not in datasets]
-        return faults.each(episodes, lambda read: read()) + load_samples(files, faults)
-    if not (overrides.config.fields | overrides.flags.fields).keys() & PROMPT_FIELDS:
+    if not overrides.fields.keys() & PROMPT_FIELDS:
         raise InputError("There is nothing to generate. Give --prompt TEXT, or sample files with -i.")
-    still = args.output.suffix.lower() in STILL_SUFFIXES
-    return [Sample(parse_source({"num_frames": 1} if still else {}, "the command line"), "sample")]
+    fields = {"num_frames": 1} if output.suffix.lower() in STILL_SUFFIXES else {}
+    return Sample(parse_source(fields, "the command line"), "sample")
 
 
-def _recorded_run(samples: list[Sample]) -> dict[str, Any]:
-    """If the inputs are run records, what ran them: it stands in for flags that are not given."""
-    runs = [sample.run for sample in samples if sample.run and isinstance(sample.run.get("model"), str)]
-    if len({(str(run.get("commit")), str(run.get("dtype"))) for run in runs}) > 1:
-        raise InputError("These run records come from different checkpoints or dtypes. Run them separately.")
-    return runs[0] if runs else {}
+def _print_outcome(outcome: SampleOutcome, said: set[str]) -> None:
+    from tqdm import tqdm  # It writes above the progress bar.
+
+    if outcome.status == "failed":
+        tqdm.write(f"error: {outcome.name} failed: {outcome.error}", sys.stderr)
+    elif outcome.status == "invalid":
+        for line in str(outcome.error).splitlines():
+            if line not in said:  # Many samples may have one fault.
+                said.add(line)
+                tqdm.write(f"error: {line}", sys.stderr)
+    elif outcome.status in ("made", "replaced"):
+        try:
+            for path in filter(None, (outcome.path, outcome.actions_path)):
+                tqdm.write(str(path), sys.stdout)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The batch matters more than whoever stopped reading about it.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def recorded_model(args: argparse.Namespace, recorded: dict[str, Any]) -> tuple[str | None, str | None]:
-    if args.model is not None or not recorded:
-        return args.model, args.revision
-    # A branch on the Hub moves, so it is the commit that is fetched again.
-    from_hub = not str(recorded.get("commit")).startswith("local-") and not Path(recorded["model"]).is_dir()
-    return recorded["model"], args.revision or recorded.get("commit" if from_hub else "revision")
-
-
-def _sources(args: argparse.Namespace, overrides: Overrides, samples: list[Sample]) -> set[str | Path]:
-    configs = (overrides.config, overrides.flags, *(sample.config for sample in samples))
-    files = (args.config, *(sample.file for sample in samples))
-    return {*(path for config in configs for path in config.paths), *filter(None, files)}
+def _numbers(text: str) -> Iterator[int]:
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
+        numbers = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+        if not numbers:
+            raise argparse.ArgumentTypeError("must be episode numbers and rising ranges, such as 0-9,12")
+        ranges.append(numbers)
+    return itertools.chain(*ranges)

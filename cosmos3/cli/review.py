@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cosmos3.cli import generate, options, serve
+from cosmos3.cli import options, serve
 from cosmos3.errors import InputError, warn
 
 if TYPE_CHECKING:
@@ -68,13 +68,15 @@ def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[ReviewedC
         raise InputError(f"--threshold is {threshold:g}, but must be a probability from 0 to 1.")
     from tqdm import tqdm
 
+    from cosmos3.batch.api import recorded_model
     from cosmos3.engine.loader import Loader
     from cosmos3.request.sources import parse_source
     from cosmos3.tools.judge import Judge
 
     if not (question := parse_source({"prompt": args.judge}, "--judge").fields["prompt"].strip()):
         raise InputError('--judge is empty. Ask a question to which a good clip\'s answer is "yes".')
-    loader = Loader.open(*generate.recorded_model(args, clips[0].run), options.placement(args), guardrails=False)
+    model, revision = recorded_model(args.model, args.revision, clips[0].run)
+    loader = Loader.open(model, revision, options.placement(args), guardrails=False)
     failed = []
 
     def fail(clip: ReviewedClip, error: Exception) -> None:

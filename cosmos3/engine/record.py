@@ -11,7 +11,6 @@ from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import MemoryPlan
 
 SHOWN_ABOVE = ("peak_bytes", "pairs_branches")  # Of the memory plan.
-RESULTS_VERSION = 2  # Tells which of the corrections in cosmos3/batch/corrections.py a result was made with.
 
 
 def make_record(
@@ -42,7 +41,6 @@ def make_record(
             **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),
             "memory_plan": memory and {key: value for key, value in vars(memory).items() if key not in SHOWN_ABOVE},
             "versions": {package: _version(package) for package in ("cosmos3", "torch")},
-            "results_version": RESULTS_VERSION,
             **run,
         },
     }

@@ -1,16 +1,20 @@
 """Writing a file so that it is either whole or absent."""
 
-import fcntl
+import errno
 import os
 import secrets
 import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from cosmos3.errors import InputError, warn
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # What some clusters' file systems answer.
 
 
 def check_writable(path: Path, overwrite: bool, option: str = "--overwrite") -> None:
@@ -54,30 +58,21 @@ def atomic_group(paths: Sequence[Path]) -> Iterator[dict[Path, Path]]:
 
 @contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Keep other writers of `path` out, or raise `BlockingIOError`. The lock ends with its process, however it ends."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = path.with_name(_scratch_name(path, "lock")).with_suffix("")
-    while True:
-        with lock.open("ab") as file:
-            if _take(file.fileno(), lock, wait):
-                try:
-                    yield
-                finally:
-                    lock.unlink(missing_ok=True)
-                return
-
-
-def _take(file: int, lock: Path, wait: bool) -> bool:
+    """Keep other writers of `path` out, or raise `filelock.Timeout`. The lock ends with its process, at the latest."""
+    file = path.with_name(_scratch_name(path, "lock")).with_suffix("")
+    lock = FileLock(file, thread_local=False, fallback_to_soft=False)  # A soft lock would outlive a killed command.
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        raise
-    except OSError as error:  # Some clusters' file systems have none.
+        lock.acquire(blocking=wait)
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
         warn(f"The output folder cannot be locked ({error.strerror}), so run one command at a time in it.")
-    try:  # Its last holder may have removed it just now, and the next may have made another.
-        return os.path.samestat(os.fstat(file), lock.stat())
-    except FileNotFoundError:
-        return False
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes it on release.
+            file.unlink()
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cosmos3.batch.reasoning import picture_at
+from cosmos3.batch.planning import picture_at
 from cosmos3.batch.runner import as_ended
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.tokenizer import Tokenizer

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import SupportsFloat, get_args
 
 from cosmos3.batch.decisions import Decision, Verdict
-from cosmos3.batch.index import Index
-from cosmos3.batch.results import Result
+from cosmos3.batch.index import FinishedSample, Index
 from cosmos3.errors import InputError
 
 
@@ -18,7 +17,7 @@ class Replaced(InputError):
 
 
 @dataclass(frozen=True)
-class ReviewedClip(Result):
+class ReviewedClip(FinishedSample):
     """A finished video or image, and what has been decided about it."""
 
     decision: Verdict | None  # A person's, which beats every score.
@@ -75,12 +74,12 @@ class ReviewFolder:
     def last_score(self, clip: ReviewedClip, scorer: str) -> Decision | None:
         return self.index.decisions.of(clip.name, clip.sha256).scores.get(scorer)
 
-    def _result(self, name: str, sha256: str) -> Result:
+    def _result(self, name: str, sha256: str) -> FinishedSample:
         if (result := self.index.results.named(name)) is None or result.sha256 != sha256 or result.kind == "text":
             raise Replaced(f"{name:.200}: has been replaced or removed since it was listed.")
         return result
 
-    def _clip(self, result: Result) -> ReviewedClip:
+    def _clip(self, result: FinishedSample) -> ReviewedClip:
         standing = self.index.decisions.of(result.name, result.sha256)
         scores = {scorer: each.score for scorer, each in standing.scores.items() if each.score is not None}
         return ReviewedClip(**vars(result), decision=standing.person, scores=scores, is_rejected=standing.is_rejected)

@@ -18,12 +18,13 @@ import pytest
 import torch
 from helpers import MIXED, SMALL
 
-from cosmos3.batch import encoding, planning
+from cosmos3.batch import planning, runner
 from cosmos3.batch.index import CARD, INDEX
 from cosmos3.engine import local, tasks
 from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.text.language import Language
 from cosmos3.errors import GenerationError
+from cosmos3.media.write import Clip
 from cosmos3.pipelines import loop
 from cosmos3.runtime.codecs import VideoCodec
 
@@ -267,12 +268,15 @@ def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
 
 
 def test_the_decoder_waits_for_a_slow_encoder_and_stops_for_a_failed_one(monkeypatch):
-    monkeypatch.setattr(encoding, "MAX_WAITING_BYTES", 300)
-    relay, decoded = encoding.Relay(), []
-    chunks = (decoded.append(index) or np.full(100, index, np.uint8) for index in range(200))
-    (decoder := threading.Thread(target=relay.send, args=(chunks,), daemon=True)).start()
-    for index, chunk in zip(range(100), relay.receive(), strict=False):
-        assert chunk[0] == index and len(decoded) <= index + 4
-    relay.close()
-    decoder.join(PATIENCE)
-    assert not decoder.is_alive() and len(decoded) <= 104
+    decoded = []
+    chunks = (decoded.append(index) or np.full((1, 100), index, np.uint8) for index in range(200))
+
+    def encode(clip, suffix):
+        for index, [frame] in zip(range(100), clip.chunks, strict=False):
+            assert frame[0] == index and len(decoded) <= index + 5
+        raise OSError("no room")
+
+    monkeypatch.setattr(runner, "MAX_WAITING_BYTES", 300)
+    monkeypatch.setattr(runner, "encode_clip", encode)
+    file = runner.BackgroundEncoder()(Clip(chunks, 24), ".mp4")
+    assert str(file.exception(PATIENCE)) == "no room" and len(decoded) <= 104

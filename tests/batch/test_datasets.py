@@ -21,8 +21,7 @@ from hypothesis import strategies as st
 
 from cosmos3 import Cosmos3Review
 from cosmos3.batch.decisions import DECISIONS
-from cosmos3.batch.index import CARD, INDEX, Index
-from cosmos3.batch.results import Result
+from cosmos3.batch.index import CARD, INDEX, FinishedSample, Index
 from cosmos3.cli import serve
 from cosmos3.engine import local
 from tests.api.test_guardrail import package  # noqa: F401
@@ -198,7 +197,8 @@ def test_arrow_reads_any_labels_and_none_is_lost(labels):
     import pyarrow.json
 
     results = [
-        Result(f"s{n}", Path(f"s{n}/vision.mp4"), "", 2**63 * (n % 2), own, "", {}) for n, own in enumerate(labels)
+        FinishedSample(f"s{n}", Path(f"s{n}/vision.mp4"), "", 2**63 * (n % 2), own, "", {})
+        for n, own in enumerate(labels)
     ]
     read = pyarrow.json.read_json(pa.BufferReader(Index(Path())._files(results)[INDEX])).to_pylist()
     for row, result in zip(read, results, strict=True):

@@ -199,7 +199,8 @@ def test_a_record_alone_reproduces_its_output(generate, cli, tmp_path, monkeypat
 def test_version_1_files_still_open(generate, configs_only):
     record = read(VERSION_1 / "record.json")
     done = generate("-i", VERSION_1 / "record.json", "--dry-run", model=configs_only)
-    assert done.lines[0].items() >= {k: v for k, v in record.items() if k not in ("run", "peak_bytes")}.items()
+    kept = {k: v for k, v in record.items() if k not in ("run", "peak_bytes", "step_cache")}
+    assert done.lines[0].items() >= kept.items()
     assert "other weights" in done.err
     (line,) = generate("--prompt", "a", "--config", VERSION_1 / "config.yaml", "--dry-run", model=configs_only).lines
     assert (schedule(line), line["width"], line["guidance_scale"]) == ("HH...H", 320, 3.5)

@@ -17,7 +17,7 @@ import torch  # noqa: E402
 from lerobot.datasets.aggregate import aggregate_datasets  # noqa: E402
 from lerobot.datasets.lerobot_dataset import LeRobotDataset  # noqa: E402
 
-from cosmos3.batch.lerobot import write  # noqa: E402
+from cosmos3.batch import lerobot as writer  # noqa: E402
 from cosmos3.cli import main  # noqa: E402
 from cosmos3.media.fetch import digest  # noqa: E402
 from cosmos3.media.read import video_frames  # noqa: E402
@@ -111,7 +111,7 @@ def test_we_read_the_frames_that_lerobot_reads(source):
 
 
 def test_labels_lie_beside_the_real_frames(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(write, "SECONDS_PER_FILE", 4)
+    monkeypatch.setattr(writer, "SECONDS_PER_FILE", 4)
     dataset, episodes = make(source, tmp_path, "--set=mode=inverse_dynamics", *PUSHER)
     assert len(list((tmp_path / "new").glob(f"videos/{TOP}/*/*.mp4"))) == 3
     assert [len(episode["action"]) for episode in episodes] == [length - 1 for length in LENGTHS]

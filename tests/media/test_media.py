@@ -1,5 +1,6 @@
 """Media as people have it, and output as players want it."""
 
+import errno
 import io
 import re
 import threading
@@ -10,6 +11,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import torch
+from filelock import Timeout
 from footage import ffmpeg, listen, play, save_video
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,7 +19,7 @@ from PIL import Image
 
 from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.media import fetch, read
-from cosmos3.media.atomic import atomic, atomic_group, check_writable
+from cosmos3.media.atomic import atomic, atomic_group, check_writable, locked
 from cosmos3.media.pixels import as_frames, cover, stretch
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.media.write import Clip, Sound, encode
@@ -100,6 +102,26 @@ def test_a_failed_write_leaves_the_old_files(tmp_path):
     with pytest.raises(FileNotFoundError), atomic_group(paths) as scratches:
         scratches[paths[0]].write_text("new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
+
+
+def test_a_lock_keeps_others_out_and_leaves_no_file(tmp_path):
+    with locked(tmp_path / "new" / "a"), locked(tmp_path / "new" / "b"):
+        for _ in range(2):  # A try that fails must not free it.
+            with pytest.raises(Timeout), locked(tmp_path / "new" / "a"):
+                pass
+    with locked(tmp_path / "new" / "a"):
+        assert len(list(tmp_path.glob("new/*"))) == 1
+    assert not list(tmp_path.glob("new/*"))
+
+
+def test_a_file_system_without_locks_is_written_with_a_warning(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.warns(Cosmos3Warning, match="one command at a time"), locked(tmp_path / "a"):
+        (tmp_path / "a").touch()
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
 # Photos

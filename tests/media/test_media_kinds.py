@@ -14,6 +14,7 @@ from cosmos3.errors import Cosmos3Warning, InputError, collect_warnings
 from cosmos3.media.pixels import as_frames, cover, stretch
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.media.sound import read_sound
+from cosmos3.request.pictures import picture_kind
 from tests.media.test_media import QUARTERS, distance, greys, numbers, saved
 
 pytestmark = pytest.mark.filterwarnings("error::cosmos3.errors.Cosmos3Warning")
@@ -229,3 +230,8 @@ def test_a_variable_rate_is_resampled_by_its_timestamps(tmp_path):
     assert numbers(video_frames(path, fps=10)) == [0, 1, 1, 1, 1, 5, 6, 7, 8, 9]
     path = animation(tmp_path / "a.webp", 4, duration=[100, 300, 100, 100])
     assert numbers(video_frames(path, fps=10)) == [0, 1, 1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.png", "a.avif", "a.gif"])
+def test_a_still_is_told_from_an_animation_by_its_content(tmp_path, name):
+    assert [picture_kind(animation(tmp_path / name, count)) for count in (1, 3)] == ["image", "video"]
