@@ -15,7 +15,7 @@ from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.names import EMBEDDING, TOWERS, stored_name
 from cosmos3.checkpoint.quantization import quantization_config, quantized_tensors
 from cosmos3.checkpoint.shards import Entry, Shards, write_json, write_transformer
-from cosmos3.checkpoint.source import BUILT_IN_FOLDER, Source, locate
+from cosmos3.checkpoint.source import BUILT_IN_FOLDER, locate
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
@@ -88,19 +88,14 @@ def held_checkpoints(
             tensors = {name: tensor for part in _tensors(config, fmt) for name, tensor in part.items()}
         to_host = functools.cache(Tensor.cpu)  # Pageable, as a mapped file is.
         checkpoint = open_checkpoint(locate(folder / fmt))
-        held[fmt] = checkpoint, _HeldWeights(checkpoint, {name: to_host(tensor) for name, tensor in tensors.items()})
+        shards = _HeldShards({name: to_host(tensor) for name, tensor in tensors.items()}, folder / fmt / "transformer")
+        held[fmt] = checkpoint, Weights(checkpoint, shards)
     return held
 
 
-class _HeldWeights(Weights):
-    def __init__(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
-        self.shards_class = functools.partial(_HeldShards, tensors)  # type: ignore[assignment]
-        super().__init__(checkpoint)
-
-
 class _HeldShards(Shards):
-    def __init__(self, tensors: dict[str, Tensor], source: Source, component: str) -> None:
-        self.folder, self.tensors = source.root / component, tensors
+    def __init__(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        self.folder, self.tensors = folder, tensors
         self.entries = {name: Entry(self.folder, tuple(x.shape), x.dtype) for name, x in tensors.items()}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import AliasPath, BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from cosmos3.checkpoint.source import RESTORE, Source, validated
 from cosmos3.errors import InputError
@@ -28,11 +28,6 @@ class _Sampler(BaseModel):
     num_train_timesteps: Literal[1000]
 
 
-class _Kind(BaseModel):
-    mode: Literal["action", "control_video"]
-    schema_version: Literal[3, 5] | None = None
-
-
 class _Manifest(BaseModel):
     schema_version: Literal[1]
     attention_mode: Literal["three_way"]
@@ -48,7 +43,8 @@ class _Manifest(BaseModel):
     base_fps: float
     latent_patch_size: int
     vae_spatial_compression_factor: int
-    conditioning: _Kind
+    mode: Literal["action", "control_video"] = Field(validation_alias=AliasPath("conditioning", "mode"))
+    rows_version: Literal[3, 5] | None = Field(None, validation_alias=AliasPath("conditioning", "schema_version"))
 
 
 class _Controls(BaseModel):
@@ -65,14 +61,10 @@ class _Transform(BaseModel):
     scale: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
 
 
-class _Normalizer(BaseModel):
-    transform: _Transform
-
-
 class _RawRows(BaseModel):
     domain_id: NonNegativeInt
     raw_action_dim: PositiveInt
-    normalizer: _Normalizer
+    transform: _Transform = Field(validation_alias=AliasPath("normalizer", "transform"))
 
 
 class _UnifiedRows(BaseModel):
@@ -92,7 +84,8 @@ def read_manifest(
     source: Source, transformer: dict[str, Any], model: ModelConfig, pixels_per_latent: int, sigmas: tuple[float, ...]
 ) -> CausalProfile:
     """`sigmas` are the scheduler's."""
-    file, stored = source.root / "transformer" / "config.json", transformer[MANIFEST]
+    file = source.root / "transformer" / "config.json"
+    stored = transformer[MANIFEST]
     manifest = validated(_Manifest, stored, file, RESTORE, MANIFEST)
     elsewhere = {
         "video_temporal_causal": model.video_temporal_causal,
@@ -109,13 +102,13 @@ def read_manifest(
     own = manifest.fixed_step_sampler_config.t_list
     if len(own) != len(sigmas) or not all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(own, sigmas, strict=True)):
         raise _fault(file, "fixed_step_sampler_config.t_list", f"is {own!r:.80}, but the scheduler's is {list(sigmas)}")
-    sizes = manifest.chunk_size, *_window(source, manifest, file)
-    if manifest.conditioning.mode == "action":
-        return CausalProfile(*sizes, **_actions(stored["conditioning"], model, file))
-    if sizes[1] is not None and manifest.chunk_size != 1:
+    window, sinks = _window(source, manifest, file)
+    if manifest.mode == "action":
+        return CausalProfile(manifest.chunk_size, window, sinks, **_actions(stored["conditioning"], model, file))
+    if window is not None and manifest.chunk_size != 1:
         raise _fault(file, "chunk_size", f"is {manifest.chunk_size}, but controls slide through a window only at 1")
     controls = validated(_Controls, stored["conditioning"], file, RESTORE, MANIFEST, "conditioning")
-    return CausalProfile(*sizes, hints=controls.hints)
+    return CausalProfile(manifest.chunk_size, window, sinks, hints=controls.hints)
 
 
 def _window(source: Source, manifest: _Manifest, file: object) -> tuple[int | None, int]:
@@ -125,7 +118,8 @@ def _window(source: Source, manifest: _Manifest, file: object) -> tuple[int | No
     trained = _within(read_mapping(path) if path.exists() else {}, "model", "config")
     if (window := trained.get("kv_cache_inference_size")) is None:
         return None, 0
-    own, sinks = (manifest.window_frames, manifest.sink_frames), trained.get("attention_sink_size") or 0
+    own = manifest.window_frames, manifest.sink_frames
+    sinks = trained.get("attention_sink_size") or 0
     if own != (window, sinks):
         raise _fault(file, "window_frames", f"and sink_frames are {own}, but {path} has {(window, sinks)!r:.80}")
     if window - sinks < 2:
@@ -147,8 +141,7 @@ def _actions(stored: dict[str, Any], model: ModelConfig, file: object) -> dict[s
             own = CausalEmbodiment(unified.domain_id, unified.input_action_dim)
         else:
             raw = validated(_RawRows, entry, file, RESTORE, MANIFEST, place)
-            transform = raw.normalizer.transform
-            own = CausalEmbodiment(raw.domain_id, raw.raw_action_dim, transform.offset, transform.scale)
+            own = CausalEmbodiment(raw.domain_id, raw.raw_action_dim, raw.transform.offset, raw.transform.scale)
             if not own.width == len(own.offset) == len(own.scale):
                 raise _fault(file, place, f"needs an offset and a scale for each of its {own.width} columns")
         if own.domain >= model.num_embodiment_domains or own.width > actions.model_action_dim:
@@ -178,25 +171,13 @@ class _Field(BaseModel):
     representation: str | None = None
 
 
-class _Layout(BaseModel):
-    fields: list[_Field] = []
+class _RawLayout(BaseModel):
+    fields: list[_Field] = Field([], validation_alias=AliasPath("layout", "fields"))
 
 
-class _Raw(BaseModel):
-    layout: _Layout = _Layout()
-
-
-class _Origin(BaseModel):
-    artifact_path: Annotated[str, Field(pattern=r"^[\w./-]+\.json$")]
-
-
-class _QuantileNormalizer(BaseModel):
-    source: _Origin
-
-
-class _Unified(BaseModel):
-    layout: _Layout
-    normalizer: _QuantileNormalizer
+class _UnifiedLayout(BaseModel):
+    fields: list[_Field] = Field(validation_alias=AliasPath("layout", "fields"))
+    file: str = Field(pattern=r"^[\w./-]+\.json$", validation_alias=AliasPath("normalizer", "source", "artifact_path"))
 
 
 class _Quantiles(BaseModel):
@@ -209,7 +190,8 @@ def idle_row(source: Source, profile: ModelProfile, embodiment: str) -> list[flo
     file = source.root / "transformer" / "config.json"
     causal = profile.causal
     assert causal is not None
-    stored, row = read_mapping(file)[MANIFEST]["conditioning"], [0.0] * causal.embodiments[embodiment].width
+    stored = read_mapping(file)[MANIFEST]["conditioning"]
+    row = [0.0] * causal.embodiments[embodiment].width
 
     def put(start: int, values: tuple[float, ...]) -> range:
         if start + len(values) > len(row):
@@ -219,14 +201,14 @@ def idle_row(source: Source, profile: ModelProfile, embodiment: str) -> list[flo
 
     if not causal.is_unified:
         own = {name.lower(): entry for name, entry in stored["embodiments"].items()}[embodiment]
-        for field in validated(_Raw, own, file, RESTORE, MANIFEST, "conditioning", embodiment).layout.fields:
+        for field in validated(_RawLayout, own, file, RESTORE, MANIFEST, "conditioning", embodiment).fields:
             if field.representation == "rot6d_columns":
                 put(field.offset, NO_ROTATION)
         return row
-    unified = validated(_Unified, stored, file, RESTORE, MANIFEST, "conditioning")
-    quantiles = _quantiles(source, unified.normalizer.source.artifact_path, len(row))
+    unified = validated(_UnifiedLayout, stored, file, RESTORE, MANIFEST, "conditioning")
+    quantiles = _quantiles(source, unified.file, len(row))
     poses = ["ego_pose"] if embodiment == "camera_pose" else ["ego_pose", "right_wrist_pose", "left_wrist_pose"]
-    for field in unified.layout.fields:
+    for field in unified.fields:
         for column in put(field.offset, SAME_POSE) if field.name in poses else ():
             low, high = quantiles.q01[column], quantiles.q99[column]
             scaled = (row[column] - (low + high) / 2) / max((high - low) / 2, SMALLEST_RANGE)

@@ -102,14 +102,16 @@ def formats_of(config: ModelConfig, format_of: Callable[[str, LinearSpec], Forma
 def open_checkpoint(source: Source) -> Checkpoint:
     root = source.root
     _check_layout(source)
-    index = read_mapping(root / "model_index.json")  # Its class names are often old ones, and are not needed.
-    transformer = read_mapping(file := root / "transformer" / "config.json")
+    index = read_mapping(root / "model_index.json")
+    file = root / "transformer" / "config.json"
+    transformer = read_mapping(file)
     is_causal = bool(transformer.get(MANIFEST))
-    check_supported(index, root / "model_index.json", is_causal)
-    check_supported(transformer, file, is_causal)
+    _check_supported(index, root / "model_index.json", is_causal)
+    _check_supported(transformer, file, is_causal)
     model = _model_config(transformer, file)
     quantization = read_quantization(transformer.get("quantization_config"), str(file))
-    vae = validated(VaeConfig, read_mapping(file := root / "vae" / "config.json"), file, RESTORE)
+    file = root / "vae" / "config.json"
+    vae = validated(VaeConfig, read_mapping(file), file, RESTORE)
     if (vae.z_dim, vae.scale_factor_temporal) != (model.latent_channel, FRAMES_PER_LATENT):
         raise InputError(f"{file}: z_dim must be {model.latent_channel} and scale_factor_temporal 4. {RESTORE}")
     negative_prompt = root / NEGATIVE_PROMPT_FILE
@@ -206,7 +208,7 @@ def _fixed_sigmas(scheduler: dict[str, Any], root: Path) -> tuple[float, ...]:
     return tuple(float(sigma) for sigma in sigmas if sigma > 0)
 
 
-def check_supported(stored: dict[str, Any], file: Path, is_causal: bool = False) -> None:
+def _check_supported(stored: dict[str, Any], file: Path, is_causal: bool) -> None:
     """For `transformer/config.json` and `model_index.json`. Names all that is wrong with one at once."""
     flat = stored | {
         f"{k}.{name}": v for k, block in stored.items() if type(block) is dict for name, v in block.items()

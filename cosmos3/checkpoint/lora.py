@@ -60,17 +60,21 @@ def lora_file(path: str) -> Path:
 
 def lora_stamp(path: str) -> tuple[int, int, bytes]:
     """Changes when the adapter's weights or its config do."""
-    stat, beside = (file := lora_file(path)).stat(), file.with_name(CONFIG_FILE)
+    file = lora_file(path)
+    stat, beside = file.stat(), file.with_name(CONFIG_FILE)
     return stat.st_mtime_ns, stat.st_size, beside.read_bytes() if beside.is_file() else b""
 
 
 def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
     """The checked adapters, by the stored name of the linear that each changes. Needs no model weights."""
-    file, shapes, adapters = lora_file(path), _linear_shapes(config), {}
+    file = lora_file(path)
     header, parts = _read_parts(file)
-    settings, in_framework = _read_settings(file, header), {_plain(_framework_name(name)): name for name in shapes}
+    settings = _read_settings(file, header)
+    shapes = _linear_shapes(config)
+    in_framework = {_plain(_framework_name(name)): name for name in shapes}
     names = {_plain(name): name for name in shapes}
     names |= {_plain(place.serving_name): name for name, place in linear_places(config).items()}
+    adapters = {}
     for module, tensors in parts.items():
         if (name := names.get(_plain(module)) or in_framework.get(_plain(module))) is None:
             raise InputError(
@@ -80,7 +84,8 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
         if name in adapters:
             raise InputError(f"{file}: adapts {name} twice, once as {module}. Save one adapter to a file.")
         down, up = tensors.get("down", torch.empty(0, 0)), tensors.get("up", torch.empty(0, 0))
-        rank, (inputs, outputs) = len(down), shapes[name]
+        rank = len(down)
+        inputs, outputs = shapes[name]
         if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
             raise InputError(
                 f"{file}: the factors of {module} are {list(down.shape)} and {list(up.shape)}, but must be "
@@ -109,7 +114,8 @@ def _read_parts(file: Path) -> tuple[dict[str, str], dict[str, dict[str, Tensor]
                     f"{file}: {key} is not a plain LoRA tensor. Save the factors alone, and train without DoRA, LoHa, "
                     "LoKr, biases or embeddings."
                 )
-            part, tensor = "down" if match["down"] else "up" if match["up"] else "alpha", opened.get_tensor(key)
+            part = "down" if match["down"] else "up" if match["up"] else "alpha"
+            tensor = opened.get_tensor(key)
             if part in (tensors := parts.setdefault(match["module"], {})):
                 raise InputError(f"{file}: adapts {match['module']} twice, once in {key}. Save one adapter to a file.")
             if tensor.numel() != 1 if part == "alpha" else tensor.ndim != 2:

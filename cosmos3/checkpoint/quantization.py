@@ -1,13 +1,11 @@
 """The `quantization_config` of a checkpoint, read and written: its formats and its step policy."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, Strict
+from pydantic import AliasPath, BaseModel, ConfigDict, Field, Strict
 from torch import Tensor
 
 from cosmos3.checkpoint.names import LinearSpec
@@ -26,7 +24,7 @@ DENSE_MODULES = (
 )
 
 
-class Window(BaseModel):
+class _Window(BaseModel):
     model_config = ConfigDict(extra="forbid")
     count: Annotated[int, Strict(), Field(ge=0)]
     mode: Literal["a16", "native"]
@@ -36,35 +34,21 @@ class Window(BaseModel):
         return self.count if self.mode == "a16" else 0
 
 
-class StepPolicy(BaseModel):
+class _StepPolicy(BaseModel):
     model_config = ConfigDict(extra="forbid")
     schema_version: Annotated[int, Strict(), Field(ge=1, le=1)]
     type: Literal["first_last_n"]
     index_space: Literal["denoising_loop_iteration"]
     scope: Annotated[list[str], Field(min_length=1)]
     default_mode: Literal["native"]
-    first_steps: Window
-    last_steps: Window
+    first_steps: _Window
+    last_steps: _Window
     overlap: Literal["a16"]
     reasoner: Literal["a16", "native"]
 
-    @classmethod
-    def of(cls, policy: Cosmos3MixedPrecisionConfig) -> StepPolicy:
-        return cls(
-            schema_version=1,
-            type="first_last_n",
-            index_space="denoising_loop_iteration",
-            scope=["transformer"],
-            default_mode="native",
-            first_steps=Window(count=policy.first_steps, mode="a16"),
-            last_steps=Window(count=policy.last_steps, mode="a16"),
-            overlap="a16",
-            reasoner=policy.reasoner,
-        )
-
 
 class _Runtime(BaseModel):
-    diffusion_step_policy: StepPolicy | None = None
+    diffusion_step_policy: _StepPolicy | None = None
 
 
 class _Layer(BaseModel):
@@ -72,27 +56,25 @@ class _Layer(BaseModel):
     group_size: Literal[16] = 16
 
 
-class _Producer(BaseModel):
-    smoothing_version: Literal[1] | None = None
+class _Declared(BaseModel):
+    quant_method: str
+    quant_algo: str
+    ignore: list[str] = []
+    quantized_layers: dict[str, _Layer] = {}
+    smoothing_version: Literal[1] | None = Field(None, validation_alias=AliasPath("producer", "smoothing_version"))
+    runtime: _Runtime | None = None
 
 
-class _ModelOpt(BaseModel):
+class _ModelOpt(_Declared):
     quant_method: Literal["modelopt"]
     quant_algo: Literal[*MODELOPT, "MIXED_PRECISION"]  # type: ignore[valid-type]
     weight_only: Literal[False] = False
     group_size: Literal[16] | None = None
-    ignore: list[str] = []
-    quantized_layers: dict[str, _Layer] = {}
-    producer: _Producer | str | None = None
-    runtime: _Runtime | None = None
 
 
-class _Own(BaseModel):
-    quant_method: Literal["cosmos3"]
+class _Own(_Declared):
     quant_algo: Literal[*OWN]  # type: ignore[valid-type]
     format_version: Literal[1]
-    ignore: list[str] = []
-    runtime: _Runtime | None = None
 
 
 @dataclass(frozen=True)
@@ -114,21 +96,16 @@ def read_quantization(config: Any, file: str) -> Quantization:
         return Quantization()
     modelopt, own = " and ".join(MODELOPT), " and ".join(OWN)
     fix = f"This release reads ModelOpt {modelopt} with a first_last_n policy, and its own {own}."
-    parsed: _Own | _ModelOpt
-    is_smoothed = False
-    if isinstance(config, dict) and config.get("quant_method") == "cosmos3":
-        parsed, layers = validated(_Own, config, file, fix, "quantization_config"), {}
-    else:
-        parsed = validated(_ModelOpt, config, file, fix, "quantization_config")
-        layers = {name: Format[layer.quant_algo] for name, layer in parsed.quantized_layers.items()}
-        is_smoothed = isinstance(parsed.producer, _Producer) and parsed.producer.smoothing_version is not None
+    is_own = isinstance(config, dict) and config.get("quant_method") == "cosmos3"
+    parsed: _Declared = validated(_Own if is_own else _ModelOpt, config, file, fix, "quantization_config")
     policy = ALL_NATIVE
     if stored := parsed.runtime and parsed.runtime.diffusion_step_policy:
         if "transformer" not in stored.scope:
             raise InputError(f"{file}: diffusion_step_policy.scope is {stored.scope}. Add 'transformer' to it.")
         policy = Cosmos3MixedPrecisionConfig(stored.first_steps.a16_steps, stored.last_steps.a16_steps, stored.reasoner)
     default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format[parsed.quant_algo]
-    return Quantization(policy, default, tuple(parsed.ignore), layers, is_smoothed)
+    layers = {name: Format[layer.quant_algo] for name, layer in parsed.quantized_layers.items()}
+    return Quantization(policy, default, tuple(parsed.ignore), layers, parsed.smoothing_version is not None)
 
 
 def quantized_tensors(
@@ -140,7 +117,18 @@ def quantized_tensors(
 def quantization_config(fmt: Format, policy: Cosmos3MixedPrecisionConfig | None) -> dict[str, Any]:
     config: dict[str, Any] = {"quant_algo": fmt.name, "producer": {"name": "cosmos3"}, "ignore": list(DENSE_MODULES)}
     if policy is not None:
-        config["runtime"] = {"diffusion_step_policy": StepPolicy.of(policy).model_dump()}
+        stored = {
+            "schema_version": 1,
+            "type": "first_last_n",
+            "index_space": "denoising_loop_iteration",
+            "scope": ["transformer"],
+            "default_mode": "native",
+            "first_steps": {"count": policy.first_steps, "mode": "a16"},
+            "last_steps": {"count": policy.last_steps, "mode": "a16"},
+            "overlap": "a16",
+            "reasoner": policy.reasoner,
+        }
+        config["runtime"] = {"diffusion_step_policy": stored}
     if "quant_type" in LINEARS[fmt].declaration:  # diffusers' field, which comes with its own list of dense modules.
         config["modules_to_not_convert"] = [name.rstrip("*") for name in DENSE_MODULES if "." not in name]
     return config | LINEARS[fmt].declaration
@@ -151,7 +139,8 @@ def declaration(formats: Mapping[str, Format], policy: Cosmos3MixedPrecisionConf
     first, *others = used = dict.fromkeys(formats.values())
     if not others:
         return quantization_config(first, policy)
-    groups, layers = {}, dict[str, Any]()
+    groups = {}
+    layers: dict[str, Any] = {}
     for index, fmt in enumerate(used):
         names = sorted(name for name in formats if formats[name] is fmt)
         groups[f"group_{index}"] = LINEARS[fmt].declaration["config_groups"]["group_0"] | {"targets": names}

@@ -62,9 +62,9 @@ class Shards:
             if key not in self.entries:
                 raise InputError(f"{self.folder}: the tensor {key} is missing. {AGAIN}")
             file, shape, dtype = self.entries[key]
-            if (shape != like.shape and (shape, like.ndim) != ((1,), 0)) or (
-                dtype not in FLOATS if like.dtype in FLOATS else dtype != like.dtype
-            ):
+            shape_fits = shape == like.shape or (shape == (1,) and like.ndim == 0)
+            dtype_fits = dtype in FLOATS if like.dtype in FLOATS else dtype == like.dtype
+            if not (shape_fits and dtype_fits):
                 raise InputError(
                     f"{file}: {key} is {dtype} {list(shape)}, but config.json calls for {like.dtype} "
                     f"{list(like.shape)}. Use the config that came with these weights."

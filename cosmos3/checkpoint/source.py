@@ -14,6 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError, warn
 
+T = TypeVar("T")
+
 BUILT_IN = "tiny-world"
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "tiny_world"
 BUILT_IN_REVISIONS = {
@@ -35,7 +37,6 @@ ESSENTIAL = re.compile(
     r"model_index\.json|(transformer|vae)/(config\.json|.*\.safetensors(\.index\.json)?)|(scheduler|text_tokenizer)/.*"
 )
 FINGERPRINT_SAMPLES = 256
-T = TypeVar("T")
 RESTORE = "Restore the file from the published checkpoint."
 
 

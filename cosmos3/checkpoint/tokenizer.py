@@ -57,6 +57,7 @@ class Tokenizer:
                 add_vision_id=False,
                 return_dict=True,
             )
-        if len(tokens := encoding["input_ids"][: self.max_tokens]) < (count := len(encoding["input_ids"])):
+        tokens = encoding["input_ids"][: self.max_tokens]
+        if len(tokens) < (count := len(encoding["input_ids"])):
             warn(f"The prompt has {count:,} tokens, and is cut to the {len(tokens):,} that this model was trained on.")
         return (*tokens, *self._ending)

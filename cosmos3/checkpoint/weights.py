@@ -22,11 +22,9 @@ NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}  # The groups of linears tha
 
 
 class Weights:
-    shards_class = Shards
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, shards: Shards | None = None) -> None:
         self.config = checkpoint.model
-        self.shards = self.shards_class(checkpoint.source, "transformer")
+        self.shards = shards or Shards(checkpoint.source, "transformer")
         dtypes = {key: entry.dtype for key, entry in self.shards.entries.items()}
         self.formats = formats_of(self.config, lambda name, _: format_of_weight(dtypes.get(f"{name}.weight")))
         quantized = any(fmt is not Format.DENSE for t in TOWERS for block in self.formats[t] for fmt in block.values())
@@ -108,12 +106,14 @@ class Smoothing:
     def _factors(self) -> dict[str, Tensor]:
         if not self.checkpoint.quantization.is_smoothed:
             return {}
-        shards, config = Shards(self.checkpoint.source, SMOOTHING_FOLDER), self.checkpoint.model
+        config = self.checkpoint.model
+        shards = Shards(self.checkpoint.source, SMOOTHING_FOLDER)
         shards.check(dict.fromkeys(shards.entries, torch.empty(config.hidden_size)))
-        stored, factors = shards.read(shards.entries), dict[str, Tensor]()
+        stored = shards.read(shards.entries)
         for norm, own in stored.items():
             if not (own.isfinite() & (own > 0)).all():
                 raise InputError(f"{shards.entries[norm].file}: {norm} is zero, negative or not finite. {AGAIN}")
+        factors: dict[str, Tensor] = {}
         for name, (tower, block, group, *_) in linear_places(config).items():
             if group in NORMS and (norm := stored_name(tower, block, NORMS[group])) in stored:
                 factors |= {f"{name}.weight": stored[norm].clone(), norm: 1 / stored[norm]}

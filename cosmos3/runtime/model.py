@@ -59,13 +59,15 @@ class Model:
         self.reasoner = Reasoner(self.config, self.weights.embedding(), self.blocks["reasoner"], device, dtype)
         self.generator: Generator
         if placement.layout.ranks > 1:
-            self.generator = spread = spread_generator(checkpoint, self.weights, placement)
-            self.blocks["generator"] = spread.blocks
+            self.generator = distributed = _distribute(checkpoint, self.weights, placement)
+            self.blocks["generator"] = distributed.blocks
         else:
             generator = CompiledGenerator if placement.compile else GraphedGenerator
-            heads, blocks = self.weights.heads().place(device, dtype), self.blocks["generator"]
+            heads = self.weights.heads().place(device, dtype)
+            blocks = self.blocks["generator"]
             self.generator = generator(self.config, heads, blocks, resident=blocks.resident)
-        self.residency, heads, smoothing = Residency(self.blocks), self.generator.heads, Smoothing(checkpoint)
+        self.residency = Residency(self.blocks)
+        heads, smoothing = self.generator.heads, Smoothing(checkpoint)  # Not through `self`, which would be a cycle.
         self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: _load_lora(path, scale, heads, smoothing))
 
     def lora(self, path: str | None, scale: float) -> Lora | None:
@@ -83,7 +85,8 @@ def _load_lora(path: str, scale: float, heads: Heads, smoothing: Smoothing) -> L
     blocks: dict[str, list[dict[str, dict[str, Adapter]]]] = {
         tower: [{} for _ in range(config.num_hidden_layers)] for tower in TOWERS
     }
-    places, merged = linear_places(config), None
+    places = linear_places(config)
+    merged = None
     for name, (down, up) in read_adapters(path, config).items():
         if place := places.get(name):
             group = blocks[place.tower][place.block].setdefault(place.group, {})
@@ -96,7 +99,7 @@ def _load_lora(path: str, scale: float, heads: Heads, smoothing: Smoothing) -> L
 
 
 @dataclass
-class SpreadGenerator(SplitGenerator):
+class DistributedGenerator(SplitGenerator):
     """Each rank has one. `evaluate` on rank 0's makes the others take part.
 
     Each also has its own `weights`, so whatever changes them or the blocks must do so through `workers.run`.
@@ -123,7 +126,7 @@ class SpreadGenerator(SplitGenerator):
         return super().evaluate(branches, plan, chunk_rows, lora)
 
 
-def spread_generator(checkpoint: Checkpoint, weights: Weights, placement: Placement) -> SpreadGenerator:
+def _distribute(checkpoint: Checkpoint, weights: Weights, placement: Placement) -> DistributedGenerator:
     """On rank 0. The others read the files that it has, so every host needs them at the same path."""
     workers, layout = WorkerGroup.current, placement.layout
     if workers is None or workers.size != layout.ranks or workers.device.type != placement.device.type:
@@ -137,8 +140,9 @@ def spread_generator(checkpoint: Checkpoint, weights: Weights, placement: Placem
     return workers.make(_load_part, workers, weights, layout, placement.dtype)
 
 
-def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: torch.dtype) -> SpreadGenerator:
-    mesh, config, device = _mesh(layout, workers.backend), weights.config, workers.device
+def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: torch.dtype) -> DistributedGenerator:
+    config, device = weights.config, workers.device
+    mesh = _mesh(layout, workers.backend)
     stage = portions(config.num_hidden_layers, layout.pipeline)[mesh.pipeline.rank]
 
     def load(index: int) -> Block:
@@ -147,9 +151,10 @@ def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: to
         mapped = load_block(weights, "generator", stage[index], torch.device("cpu"), dtype)
         return split_block(mesh.tensor, mapped, config, device)
 
-    heads, blocks = weights.heads().place(device, dtype), Blocks(len(stage), load, device)
+    heads = weights.heads().place(device, dtype)
+    blocks = Blocks(len(stage), load, device)
     own_config = narrowed(config, layout.tensor)
-    return SpreadGenerator(own_config, heads, blocks, stage.start, mesh=mesh, weights=weights, workers=workers)
+    return DistributedGenerator(own_config, heads, blocks, stage.start, mesh=mesh, weights=weights, workers=workers)
 
 
 def _describe_ranks(workers: WorkerGroup, source: Source) -> list[dict[str, str]]:
@@ -161,8 +166,6 @@ def _describe_ranks(workers: WorkerGroup, source: Source) -> list[dict[str, str]
 def _require_alike(ranks: Sequence[dict[str, str]]) -> None:
     """Rank 0 plans precision and memory for its own GPU, and reads the prompt with its own weights."""
     for rank, facts in enumerate(ranks):
-        for name, value in facts.items():
-            if value != (first := ranks[0][name]):
-                raise InputError(
-                    f"parallel: the {name} is {value} on rank {rank}, but {first} on rank 0. Use the same."
-                )
+        for name, first in ranks[0].items():
+            if (own := facts[name]) != first:
+                raise InputError(f"parallel: the {name} is {own} on rank {rank}, but {first} on rank 0. Use the same.")

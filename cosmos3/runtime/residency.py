@@ -37,7 +37,7 @@ class Blocks:
     def __init__(self, count: int, load: Callable[[int], Block], device: torch.device) -> None:
         self.count, self.load, self.device = count, load, device
         self._resident: dict[int, Block] = {}
-        self._limit = 0
+        self.limit = 0
         self._has_freed = False
 
     def resident(self) -> list[Block]:
@@ -45,13 +45,9 @@ class Blocks:
         resident = self._resident
         return [resident[index] for index in range(self.count)] if len(resident) == self.count else []
 
-    @property
-    def limit(self) -> int:
-        return self._limit
-
     def keep(self, limit: int) -> None:
         """Let the first `limit` blocks stay once they are loaded, and drop the others now."""
-        self._limit = limit
+        self.limit = limit
         if max(self._resident.copy(), default=-1) >= limit:
             self._resident = {index: block for index, block in self._resident.copy().items() if index < limit}
             self._has_freed = True
@@ -62,7 +58,7 @@ class Blocks:
             return
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # What activations left is of no use to the copying stream.
-        self._has_freed |= self._limit < self.count
+        self._has_freed |= self.limit < self.count
         with ThreadPoolExecutor(1) as loader:
             upcoming: Future[Block] = loader.submit(self._prefetch, 0)
             for index in range(self.count):
@@ -81,7 +77,7 @@ class Blocks:
     def _get(self, index: int) -> Block:
         if (block := self._resident.get(index)) is None:
             block = self.load(index)
-            if index < self._limit:
+            if index < self.limit:
                 self._resident[index] = block
         return block
 

@@ -33,11 +33,10 @@ class HeldShards(Shards):
 class UpdatableWeights(Weights):
     """A model that is already loaded does not see a change. Load another from the same object."""
 
-    shards_class = HeldShards
     shards: HeldShards
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, HeldShards(checkpoint.source, "transformer"))
         # What a trainer may send: the dense model's parameters, and the input scales that calibration found.
         self.shapes = {key: self._shape(key) for key in self.shards.entries if not key.endswith(DERIVED_SUFFIXES)}
         self.missing: set[str] = set()  # Dropped, and not sent again.

@@ -66,9 +66,8 @@ class CausalPass:
             case wan.WanMidBlock():
                 return self._run((layer.resnets[0], *layer.attentions, layer.resnets[1]), x)
             case wan.WanEncoder3d():
-                return self._run(
-                    (layer.conv_in, *layer.down_blocks, layer.mid_block, layer.norm_out, layer.conv_out), x
-                )
+                stages = (layer.conv_in, *layer.down_blocks, layer.mid_block, layer.norm_out, layer.conv_out)
+                return self._run(stages, x)
             case wan.WanDecoder3d():
                 return self._run((layer.conv_in, layer.mid_block, *layer.up_blocks, layer.norm_out, layer.conv_out), x)
         raise TypeError(f"The VAE has a {type(layer).__name__}, which cosmos3 cannot run.")
@@ -93,7 +92,8 @@ class CausalPass:
         x = [layer.resample(frame.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) for frame in x]
         if layer.mode == "downsample2d":
             return x
-        window, self.history[layer] = [*self.history.get(layer, ()), *x], x[-1:]
+        window = [*self.history.get(layer, ()), *x]
+        self.history[layer] = x[-1:]
         if self.first:
             return x
         taps = _taps(layer.time_conv, 3)
