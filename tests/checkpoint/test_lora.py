@@ -55,7 +55,9 @@ def test_native_steps_apply_it_to_unquantized_inputs(checkpoints, load, tmp_path
     theirs = oracle.load_mixed(path, lambda step: True)  # Its hooks stay on the base layers.
     adapt(theirs, tmp_path, "diffusers")
     native = {"cosmos3_mixed_precision": {"first_steps": 0, "last_steps": 0}}
-    ours = oracle.generate(load(path), **CALL, lora_path=tmp_path, additional_config=native)
+    ours = oracle.generate(
+        load(path), **CALL, lora_path=tmp_path, additional_config=native, guidance_rounding="separate"
+    )
     assert relative_l2(ours.latents, oracle.generate(theirs, **CALL).latents) < 0.01
 
 
