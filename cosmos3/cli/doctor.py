@@ -7,7 +7,7 @@ from cosmos3.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="stop after the plan; needs no weights")
-    options.add_shared(parser, "--model", "--input")
+    options.add_shared(parser, "--model", "--prompt", "--input")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.tools.doctor import describe_machine, describe_run
 
     placement = options.placement(args)
-    overrides = options.overrides(args)
+    overrides = options.overrides(args, prompt=args.prompt)
     _print("Machine", describe_machine(placement))
     with Faults() as faults:
         samples = load_samples(args.input, faults) if args.input else [Sample(ConfigSource("the defaults"), "default")]
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
             return 0
 
         from cosmos3.runtime.model import Model
-        from cosmos3.tools.checks import Thresholds, compare_with_diffusers
+        from cosmos3.tools.checks import Thresholds, compare_with_diffusers, short_clip
+        from cosmos3.tools.sensitivity import describe_step_errors, has_native_matmul, step_errors
 
         all_thresholds = faults.each(runs if args.input else [], lambda run: Thresholds.of(*run))
 
@@ -41,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
     checks = [compare_with_diffusers(model)]
     unchecked = {"not compared": "history, which diffusers lacks"} if checkpoint.profile.causal else {}
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])} | unchecked)
+    if runs and has_native_matmul(checkpoint, placement.device):
+        request = runs[0][1] if args.input else short_clip(runs[0][1], checkpoint)
+        print(describe_step_errors(step_errors(model, request)), flush=True)
     for thresholds in all_thresholds:
         scores = thresholds.score(model)
         checks += scores

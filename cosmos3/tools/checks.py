@@ -43,6 +43,7 @@ from cosmos3.tools.metrics import psnr, relative_l2
 
 PROMPT = "A robot arm lifts a red cup from a wooden table."
 LATENT_GRID = (2, 6, 8)  # Time, height, width: small, since reading the weights is what costs.
+SHORT_CLIP = (17, 12, 20)  # Frames, and latents in height and width: 320x192 in Nano.
 FLOAT32_TOLERANCE = 1e-3  # Far above the effect of summing in another order, far below that of one wrong tensor.
 # The same for both sides, so that what differs is the transformer; a distilled schedule could not take one step.
 SCHEDULER = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction", "use_flow_sigmas": True}
@@ -63,6 +64,15 @@ class Check:
     def __str__(self) -> str:
         bound = "at least" if self.higher_is_better else "at most"
         return f"{self.value:.3g}, {bound} {self.limit:.3g}: {'pass' if self.passed else 'FAIL'}"
+
+
+def short_clip(request: Request, checkpoint: Checkpoint) -> Request:
+    """The default request, cut down so that it is quick to run three times."""
+    frames, height, width = SHORT_CLIP
+    unit = checkpoint.profile.pixels_per_latent
+    limits = {"num_frames": frames, "height": height * unit, "width": width * unit}
+    size = {name: min(getattr(request, name) or limit, limit) for name, limit in limits.items()}
+    return request.model_copy(update=size | {"prompt": request.prompt or PROMPT})
 
 
 def compare_with_diffusers(model: Model) -> Check:

@@ -1,7 +1,7 @@
 """What native steps cost, measured along one all-A16 run.
 
 Each step of that run is also evaluated natively, at the same latents. The difference is the step's own error, which
-the chaos of later steps cannot blur.
+the chaos of later steps cannot blur. `compare` and `doctor` report it, and `tune` ranks by it.
 
 To rank the steps, a few forks, each with one native step, show how much such an error has grown by the end; between
 them that gain is interpolated. Layers are too many for a fork each, so one more pass shows how much of each one's error
@@ -10,19 +10,23 @@ lasts. Errors of different steps and layers are taken to be independent, so thei
 
 import copy
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
 from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import PassPlan
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.quant.formats import runs_natively
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.precision import A16, LINEAR_GROUPS, NATIVE, Precision, group_name
 from cosmos3.quant.tuned import TunedPolicy
@@ -36,6 +40,10 @@ FORKS = (0.0, 0.08, 0.2, 0.45, 0.98)
 PROBE_AT, JUDGE_AT = 0.35, 0.55
 UNITS_PER_STEP = 1.05  # A unit takes two passes, so all of them cost about two runs.
 MAX_PINNED_SHARE = 0.1
+# A step's error, over the true change from one step to the next. Extrapolating two steps ahead multiplies independent
+# errors by 3.6, which up to the first stays below one step's change. NVIDIA saw flicker at about 0.6.
+SAFE_RATIO, UNSAFE_RATIO = 0.25, 0.5
+STEPS_A_LINE = 12
 TINY = 1e-30
 EXACT = PassPlan(A16)
 
@@ -63,6 +71,68 @@ def _velocity(model: Model, state: loop.State, plan: PassPlan) -> list[Tensor]:
 
 def _squared_distance(changed: Sequence[Tensor], base: Sequence[Tensor]) -> float:
     return sum(float((new - old).square().sum()) for new, old in zip(changed, base, strict=True)) + TINY
+
+
+def has_native_matmul(checkpoint: Checkpoint, device: torch.device) -> bool:
+    formats = {fmt for block in checkpoint.declared_formats["generator"] for fmt in block.values()}
+    return checkpoint.quantization.policy is not None and any(runs_natively(fmt, device) for fmt in formats)
+
+
+def step_errors(model: Model, request: Request) -> dict[str, Any]:
+    """Each step's native error under each rounding, its true change, and what they mean for skipping steps.
+
+    Both are of the guided velocity, relative to its size. Only the first chunk is run.
+    """
+    state = _prepare(model, request.model_copy(update={"guidance_rounding": "auto"}))
+    roundings = ["paired", "separate"] if state.memory.pairs_branches else ["separate"]
+    series: dict[str, list[float]] = {name: [] for name in ("true change", *roundings)}
+    before = None
+    for exact in _a16_run(model, state):
+        size = sum(float(velocity.square().sum()) for velocity in exact) + TINY
+        series["true change"].append(math.sqrt(_squared_distance(before, exact) / size) if before else 0.0)
+        for rounding in roundings:
+            rounded = replace(state, memory=replace(state.memory, pairs_branches=rounding == "paired"))
+            native = _velocity(model, rounded, PassPlan(NATIVE))
+            series[rounding].append(math.sqrt(_squared_distance(native, exact) / size))
+        before = exact
+    return {"sample": request.name, "by_step": series} | judge_skipping(request, series)
+
+
+def judge_skipping(request: Request, series: dict[str, list[float]]) -> dict[str, Any]:
+    """By the median over the steps that the policy runs natively. If it has none, over all that it could."""
+    change, policy = series["true change"], request.policy
+    steps = range(1, len(change))
+    if not steps:
+        return {"ratio": {}, "verdict": None, "text": "With a single step there is nothing to skip."}
+    native = [step for step in steps if policy and not policy.use_high_precision(step, len(change))] or steps
+    roundings = [name for name in ("paired", "separate") if name in series]
+    ratios = {name: statistics.median(series[name][step] / change[step] for step in native) for name in roundings}
+    own = "separate" if request.guidance_rounding == "separate" else roundings[0]
+    if ratios[own] <= SAFE_RATIO:
+        verdict, advice = "safe", "look safe together."
+    elif ratios[own] < UNSAFE_RATIO:
+        verdict, advice = "doubtful", "are doubtful together: look for flicker before you use both."
+    else:
+        verdict, advice = "unsafe", "are not safe together: expect flicker. Skip steps only at A16, or skip none."
+    others = "".join(f" ({ratios[name]:.2f} with {name})" for name in roundings if name != own)
+    text = (
+        f"Native steps and skipping {advice} With {own} rounding, a native step's error is typically "
+        f"{ratios[own]:.2f} of the true change from one step to the next{others}. Up to {SAFE_RATIO} counts as safe."
+    )
+    return {"ratio": ratios, "verdict": verdict, "text": text}
+
+
+def describe_step_errors(errors: dict[str, Any]) -> str:
+    series = errors["by_step"]
+    lines = [f"Each native step's error along the A16 run of {errors['sample']}, in % of the guided velocity"]
+    count = len(series["true change"])
+    for start in range(0, count, STEPS_A_LINE):
+        steps = range(count)[start : start + STEPS_A_LINE]
+        lines.append(f"  {'step':<12}" + "".join(f"{step:7}" for step in steps))
+        for name, values in series.items():
+            cells = (f"{100 * values[step]:.2f}" if values[step] else "-" for step in steps)
+            lines.append(f"  {name:<12}" + "".join(cell.rjust(7) for cell in cells))
+    return "\n".join([*lines, errors["text"]])
 
 
 def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:

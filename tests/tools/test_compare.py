@@ -88,7 +88,9 @@ def test_the_page_and_the_figures(checkpoints, cli, tmp_path):
     page = Page((tmp_path / "compare.html").read_text())
     tags = [tag for tag, _ in page.tags]
     assert HOSTILE in page.text
-    assert (tags.count("video"), tags.count("polyline"), tags.count("script"), tags.count("img")) == (6, 4, 1, 0)
+    assert (tags.count("video"), tags.count("polyline"), tags.count("script"), tags.count("img")) == (6, 4 + 3, 1, 0)
+    (native,) = figures["native_steps"].values()
+    assert native["text"] in page.text and native["text"] in as_text(figures)
     assert "Too few samples to pick" in page.text and "±" not in page.text and figures["verdict"]["pick"] is None
     assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
     assert "--overwrite" in cli("compare", "--model", checkpoints() / "nvfp4", "--prompt", "a").err
@@ -164,6 +166,14 @@ def test_the_default_row_is_marked_and_the_reference_has_flags_too(checkpoints, 
     advice = "The pick runs by default." if default == "reference" else f"add: {rows['reference']['flags']}"
     assert advice in as_text(figures)
     assert (rows["reference"]["flags"] or "It runs by default.") in Page(report.as_page(figures, [NO_CLIPS], "")).text
+
+
+def test_both_roundings_stand_side_by_side(checkpoints, cli):
+    command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a", *SMALL_FLAGS, "--json")
+    rows = cli(*command, "--policy", "paired", "separate").lines[0]["summary"]
+    assert rows["paired"]["error_by_step"][3] < rows["separate"]["error_by_step"][3]  # The first native step.
+    assert [row["is_default"] for row in rows.values()] == [True, False]
+    assert rows["separate"]["flags"] == "--set guidance_rounding=separate"
 
 
 def test_a_dense_model_needs_no_policy(checkpoints, cli):

@@ -8,13 +8,14 @@ import oracle
 import pytest
 import torch
 from footage import save_video
-from helpers import decode
+from helpers import SMALL, decode
 from safetensors.torch import load_file
 
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import locate
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.linear import Linear
+from cosmos3.tools import checks, sensitivity
 from cosmos3.tools.checks import Dequantized, compare_with_diffusers, diffusers_pipeline
 
 
@@ -47,7 +48,8 @@ def test_the_reference_is_diffusers_yet_never_holds_the_model(checkpoints, load)
     [("dense", "float32", 0, 1e-5), ("nvfp4-mixed", "float32", 0, 1e-5), ("fp8", "bfloat16", 1e-4, 0.05)],
 )
 def test_a_sound_checkpoint_passes(cli, checkpoints, variant, dtype, low, high):
-    done = cli("doctor", "--model", checkpoints() / variant, "--dtype", dtype)
+    done = cli("doctor", "--model", checkpoints() / variant, "--dtype", dtype, "--steps", 2, "--num-frames", 1)
+    assert ("Native steps and skipping" in done.out) == (variant != "dense")
     assert done.code == 0, done
     assert low <= figure(done.out, "relative L2") < high
 
@@ -56,7 +58,7 @@ def test_a_sound_checkpoint_passes(cli, checkpoints, variant, dtype, low, high):
 def test_an_engine_that_misreads_the_weights_fails(cli, checkpoints, monkeypatch, dtype):
     right = Linear.a16
     monkeypatch.setattr(Linear, "a16", lambda self, x: right(self, x) * 1.1)
-    done = cli("doctor", "--model", checkpoints() / "fp8", "--dtype", dtype)
+    done = cli("doctor", "--model", checkpoints() / "fp8", "--dtype", dtype, "--steps", 1, "--num-frames", 1)
     assert done.code == 1 and "FAIL" in done.out
 
 
@@ -71,6 +73,21 @@ def test_stored_defaults_and_a_distilled_schedule_do_not_disturb_the_comparison(
 
 def test_the_edge_architecture_passes(checkpoints, load):
     assert compare_with_diffusers(load(checkpoints("edge") / "fp8").engine.model).value < 1e-5
+
+
+def test_native_steps_are_judged_on_a_short_clip_or_on_the_first_sample(cli, checkpoints, monkeypatch, tmp_path):
+    seen, measure = [], sensitivity.step_errors
+    monkeypatch.setattr(sensitivity, "step_errors", lambda *args: seen.append(args[1]) or measure(*args))
+    monkeypatch.setattr(checks, "compare_with_diffusers", lambda _: checks.Check("left out", 0, 1))
+    (tmp_path / "mine.json").write_text(json.dumps(SMALL | {"prompt": "A cube.", "num_frames": 21}))
+    command = ("doctor", "--model", checkpoints() / "nvfp4", "--steps", 2)
+    done = cli(*command)
+    assert done.code == 0  # It advises, and fails nothing.
+    assert re.search(r"true change +- +[\d.]+\n +paired( +[\d.]+){2}\n +separate( +[\d.]+){2}\n", done.out)
+    assert "the A16 run of mine" in cli(*command, "-i", "mine.json").out
+    assert [(request.num_frames, request.prompt) for request in seen] == [(17, checks.PROMPT), (21, "A cube.")]
+    monkeypatch.setattr(sensitivity, "runs_natively", lambda *_: False)
+    assert "native step" not in cli(*command).out
 
 
 def test_a_dry_run_needs_no_weights(cli, editable):

@@ -8,7 +8,8 @@ from helpers import SMALL, edit_tensors
 from PIL import Image
 
 from cosmos3.model.generator import Generator
-from cosmos3.tools.tune import measurements, plan
+from cosmos3.tools import sensitivity
+from cosmos3.tools.tune import measurements
 
 STEPS = 12
 WEAK_LAYER = "layers.1.mlp_moe_gen.down_proj"
@@ -151,7 +152,7 @@ def test_the_output_may_not_replace_a_file_that_a_sample_reads(checkpoints, cli,
 
 
 def test_a_device_without_the_matmul_cannot_tune(checkpoints, cli, samples, monkeypatch):
-    monkeypatch.setattr(plan, "runs_natively", lambda *_: False)
+    monkeypatch.setattr(sensitivity, "runs_natively", lambda *_: False)
     finished = cli("tune", "--model", checkpoints() / "nvfp4", *samples, "--a16-steps", 3, "-o", "policy.yaml")
     assert (finished.code, "none can be measured" in finished.err) == (2, True)
 

@@ -12,8 +12,9 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.media.write import Clip, encode
 from cosmos3.runtime.model import Model
 from cosmos3.tools.compare.rows import REFERENCE, Row
-from cosmos3.tools.experiment import Experiment, Trial, run_trial
+from cosmos3.tools.experiment import Experiment, Trial, make_room, run_trial
 from cosmos3.tools.metrics import MAX_PSNR, Estimate, flicker, is_faster, psnr, relative_l2, ssim
+from cosmos3.tools.sensitivity import has_native_matmul, step_errors
 
 FORMAT_VERSION = 1
 FIGURES = ("psnr", "ssim", "flicker", "action_error", "seconds", "clip_seconds", "passes")
@@ -44,6 +45,13 @@ def compare(experiment: Experiment, rows: Sequence[Row], floor: float) -> tuple[
         sample |= {"num_frames": len(base.frames), "reference_seconds": base.seconds}
         samples.append(sample | {REFERENCE: runs.pop(REFERENCE), "policies": runs})
         clips.append(urls)
+    native_steps = {}
+    for model in models.values():
+        if has_native_matmul(model.checkpoint, model.device):
+            make_room(model, last)
+            last = model
+            request = experiment.requests_under(checkpoint=model.checkpoint)[0]
+            native_steps[describe(model.checkpoint)] = step_errors(model, request)
     summary = {row.name: _summary(samples, row) for row in rows}
     reference = describe(experiment.reference)
     if experiment.reference.quantization.policy is None:
@@ -59,6 +67,7 @@ def compare(experiment: Experiment, rows: Sequence[Row], floor: float) -> tuple[
         "verdict": judge(samples, summary, floor),
         "reference_summary": summary.pop(REFERENCE),
         "summary": summary,
+        "native_steps": native_steps,
         "samples": samples,
     }, clips
 

@@ -13,9 +13,16 @@ import jinja2
 from cosmos3.tools.compare.measure import Figures
 from cosmos3.tools.compare.rows import REFERENCE
 from cosmos3.tools.metrics import MAX_PSNR
+from cosmos3.tools.sensitivity import describe_step_errors
 
 COLOURS = ("#e69f00", "#56b4e9", "#2fbf95", "#cc79a7", "#f0783c", "#a594f0", "#b8c232")  # For both themes.
 REFERENCE_COLOUR = "#a3a3a3"
+FIXED_MARKS = {
+    REFERENCE: ("R", REFERENCE_COLOUR),
+    "true change": ("T", REFERENCE_COLOUR),
+    "paired": ("P", COLOURS[2]),
+    "separate": ("S", COLOURS[4]),
+}
 BELOW_SAME = 14  # The top of the PSNR axis. Above it stand the rows that equal the reference.
 
 
@@ -31,7 +38,7 @@ def as_page(figures: Figures, clips: list[dict[str, str]], title: str) -> str:
         title=title,
         rows=_rows(figures),
         clips=clips,
-        marks={REFERENCE: ("R", REFERENCE_COLOUR)} | marks,
+        marks=FIXED_MARKS | marks,
         quality=quality_by_time(_rows(figures), figures["verdict"]["min_psnr"]),
         errors=by_step({name: row["error_by_step"] for name, row in figures["summary"].items()}),
         script=script,
@@ -47,6 +54,8 @@ def as_text(figures: Figures) -> str:
         table = [cells[:-1] for cells in table]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
+    for model, errors in figures["native_steps"].items():
+        lines += ["", f"{model}:", describe_step_errors(errors)]
     lines += ["", f"The reference is {figures['reference']}.", verdict["text"], *verdict["notes"]]
     lines += [f"{name} is both slower and further off than {other}." for name, other in verdict["beaten_by"].items()]
     if pick := rows.get(verdict["pick"]):

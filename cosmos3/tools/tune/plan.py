@@ -11,7 +11,6 @@ import yaml
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import write_text
-from cosmos3.quant.formats import runs_natively
 from cosmos3.quant.tuned import Policy, TunedPolicy, write_policy
 from cosmos3.request.plans import SAMPLER_FIELDS, overridden_parts
 from cosmos3.request.rules.action import first_window
@@ -19,7 +18,7 @@ from cosmos3.request.schema import SPEEDUP_FIELDS, Request
 from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.tools.experiment import Experiment
 from cosmos3.tools.metrics import Estimate, is_faster
-from cosmos3.tools.sensitivity import Ranking
+from cosmos3.tools.sensitivity import Ranking, has_native_matmul
 from cosmos3.tools.tune.candidates import Candidate, DryRuns, as_tuned
 from cosmos3.tools.tune.measurements import MIN_TO_PASS, Measurements, Quality
 from cosmos3.tools.tune.search import MIN_GAIN, REPEATS, Search, in_turn, speedup
@@ -71,8 +70,7 @@ def check_samples(experiment: Experiment, precision_only: bool) -> bool:
             f"{name} is dense, so it has no precision to choose. "
             "Give --min-psnr alone, or make a quantized model with `cosmos3 quantize`."
         )
-    formats = {fmt for block in experiment.checkpoint.declared_formats["generator"] for fmt in block.values()}
-    if not (requests[0].attention_8bit or any(runs_natively(fmt, device) for fmt in formats)):
+    if not (requests[0].attention_8bit or has_native_matmul(experiment.checkpoint, device)):
         raise InputError(
             f"{device} has no matmul for the format of {name}, so every policy runs at A16 "
             "and none can be measured. Tune on a GPU that has one, or with --device cpu."
