@@ -11,6 +11,7 @@ lasts. Errors of different steps and layers are taken to be independent, so thei
 import copy
 import math
 import statistics
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,7 +114,7 @@ def judge_skipping(request: Request, series: dict[str, list[float]]) -> dict[str
     elif ratios[own] < UNSAFE_RATIO:
         verdict, advice = "doubtful", "are doubtful together: look for flicker before you use both."
     else:
-        verdict, advice = "unsafe", "are not safe together: expect flicker. Skip steps only at A16, or skip none."
+        verdict, advice = "unsafe", "are not safe together, and may flicker: skip steps only at A16, or skip none."
     others = "".join(f" ({ratios[name]:.2f} with {name})" for name in roundings if name != own)
     text = (
         f"Native steps and skipping {advice} With {own} rounding, a native step's error is typically "
@@ -132,7 +133,7 @@ def describe_step_errors(errors: dict[str, Any]) -> str:
         for name, values in series.items():
             cells = (f"{100 * values[step]:.2f}" if values[step] else "-" for step in steps)
             lines.append(f"  {name:<12}" + "".join(cell.rjust(7) for cell in cells))
-    return "\n".join([*lines, errors["text"]])
+    return "\n".join([*lines, *textwrap.wrap(errors["text"], 100)])
 
 
 def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:

@@ -90,7 +90,7 @@ def test_the_page_and_the_figures(checkpoints, cli, tmp_path):
     assert HOSTILE in page.text
     assert (tags.count("video"), tags.count("polyline"), tags.count("script"), tags.count("img")) == (6, 4 + 3, 1, 0)
     (native,) = figures["native_steps"].values()
-    assert native["text"] in page.text and native["text"] in as_text(figures)
+    assert native["text"] in page.text and native["text"] in as_text(figures).replace("\n", " ")
     assert "Too few samples to pick" in page.text and "±" not in page.text and figures["verdict"]["pick"] is None
     assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
     assert "--overwrite" in cli("compare", "--model", checkpoints() / "nvfp4", "--prompt", "a").err
