@@ -14,6 +14,7 @@ from cosmos3.model.attention import sparse
 from cosmos3.model.attention.backends import _with_exact_prompt, dense_attention
 from cosmos3.model.attention.branch import BlockAttention, BranchContext, attend_branch
 from cosmos3.model.attention.dense import attention, attention_with_lse
+from cosmos3.model.attention.kv_cache import BlockHistory, FrameKV
 from cosmos3.model.attention.sparse import sparse_attention_
 
 DENSE, SPARSE = (BlockAttention("sdpa", False, is_sparse) for is_sparse in (False, True))
@@ -124,6 +125,18 @@ def test_offset_keys_do_not_change_the_error_of_8_bits(deviations):
     q[..., :8] = 0  # The exact result no longer depends on the offset.
     assert error_of(q, k + offset) == pytest.approx(error_of(q, k), rel=0.1)
     assert error_of(q, k + 50) == pytest.approx(error_of(q, k), rel=0.1)  # An outlier that all keys share.
+
+
+def test_8_bits_round_a_history_but_not_the_prompt():
+    def error_under(prompt):
+        frame = FrameKV(keys=[k[prompt:200]], values=[v[prompt:200]])
+        context = BranchContext(k[:prompt], v[:prompt], len(q), (), (), BlockHistory(0, 1, [frame], True, 0, None))
+        result = attend_branch(DENSE._replace(in_8_bits=True), context, q, k[200:], v[200:])
+        return error(result, attention(q, k, v))
+
+    q, k, v = clip(30, 200, head_dim=32)
+    q[..., 0], k[200:, :, 0] = 4, -40  # Its own keys get no weight.
+    assert error_under(prompt=200) < 1e-5 < 1e-3 < error_under(prompt=10) < 0.05
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([(1, 1), (4, 2)]))

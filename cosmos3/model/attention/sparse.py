@@ -78,8 +78,9 @@ def sparse_attention_(
         else:
             sparse_rows.append(rows)
     step = math.ceil(k.shape[1] / HEAD_CHUNKS)
-    for queries, *pair in zip(q.split(step * group, 1), k.split(step, 1), v.split(step, 1), strict=True):
-        keys = KeyBlocks.of(*pair, exact_keys)
+    parts = zip(q.split(step * group, 1), k.split(step, 1), v.split(step, 1), strict=True)
+    for queries, own_keys, own_values in parts:
+        keys = KeyBlocks.of(own_keys, own_values, exact_keys)
         for rows in sparse_rows:
             queries[rows] = _approximate(queries[rows], keys, prompt + rows.start, tau)
     return q
