@@ -53,6 +53,7 @@ ROWS = (
     Row("diffusers, BF16", None),
     Row("BF16", Format.DENSE),
     Row("FP8 3/3", Format.FP8),
+    Row("FP8 3/3, separate rounding", Format.FP8, {"guidance_rounding": "separate"}),
     Row("FP8 + pass_budget=0.4", Format.FP8, {"pass_budget": 0.4}),
     Row("FP8 + sparse_attention", Format.FP8, {"sparse_attention": True}),
     Row("FP8 + sea_cache=0.25", Format.FP8, {"sea_cache": 0.25}),
@@ -118,8 +119,8 @@ class Ours:
     def shorten(self, shortcuts: Shortcuts, patches: ExitStack) -> None:
         run_blocks, decode = self.model.generator.run_blocks, self.model.video.decode
 
-        def run_each_kind_once(x: Tensor, rope: Any, contexts: Any, plan: Any, *rest: Any) -> Tensor:
-            return shortcuts.run((len(x), plan), lambda: run_blocks(x, rope, contexts, plan, *rest), x)
+        def run_each_kind_once(x: Tensor, rope: Any, contexts: Any, plan: Any, packing: Any, lora: Any) -> Tensor:
+            return shortcuts.run((packing.spans, plan), lambda: run_blocks(x, rope, contexts, plan, packing, lora), x)
 
         def decode_the_start(latents: Tensor, tile: int | None) -> Iterator[Tensor]:
             chunks, frames, decoding = decode(latents, tile), None, object()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -60,17 +61,23 @@ def random_branches(config: ModelConfig, workload: Workload, device: torch.devic
     return [Branch([stream], PromptKV(layers, layers), timestep=500.0)] * 2
 
 
-def precisions(native: Sequence[Format]) -> Iterator[tuple[str, Format, PassPlan]]:
-    yield "BF16", Format.DENSE, PassPlan(A16)
+class Setting(NamedTuple):
+    name: str
+    format: Format
+    plan: PassPlan
+    paired: bool = False
+
+
+def settings(native: Sequence[Format]) -> Iterator[Setting]:
+    yield Setting("BF16", Format.DENSE, PassPlan(A16))
     for fmt in QUANTIZED:
-        yield f"{fmt} {fmt.label(native=False)}", fmt, PassPlan(A16)
+        yield Setting(f"{fmt} {fmt.label(native=False)}", fmt, PassPlan(A16))
         if fmt in native:
-            yield f"{fmt} {fmt.label(native=True)}", fmt, PassPlan(NATIVE)
-            yield (
-                f"{fmt} {fmt.label(native=True)}, 8-bit attention",
-                fmt,
-                PassPlan(NATIVE, PassAttention(in_8_bits=True)),
-            )
+            name = f"{fmt} {fmt.label(native=True)}"
+            yield Setting(f"{name}, separate", fmt, PassPlan(NATIVE))
+            yield Setting(f"{name}, paired", fmt, PassPlan(NATIVE), paired=True)
+            in_8_bits = PassPlan(NATIVE, PassAttention(in_8_bits=True))
+            yield Setting(f"{name}, paired, 8-bit attention", fmt, in_8_bits, paired=True)
 
 
 def seconds_of(generator: Generator, branches: Sequence[Branch], precision: PassPlan) -> float:
@@ -106,16 +113,18 @@ def timing_table(
     """Each row may spend an equal share of the time that is left, and none starts after `deadline`."""
     with device:
         heads = Heads(config).place(device, DTYPE)
-    rows = list(precisions(native))
+    rows = list(settings(native))
     for workload in workloads:
         yield f"\n{workload.name + ', both branches':<36}{'ms/layer':>10}{'ms/step':>11}{'speed-up':>10}"
-        branches, baseline = random_branches(config, workload, device), None
-        for index, (name, fmt, precision) in enumerate(rows):
+        prompted, negative = random_branches(config, workload, device)
+        baseline = None
+        for index, (name, fmt, precision, paired) in enumerate(rows):
             if (allowance := (deadline - time.monotonic()) / (len(rows) - index)) <= 0:
                 yield f"{name:<36}skipped: out of time"
                 continue
             try:
                 block = random_block(config, fmt, device)
+                branches = [prompted, replace(negative, paired=paired)]
                 layer, step, ran = time_layer_and_step(heads, block, branches, precision, allowance)
             except torch.OutOfMemoryError:
                 yield f"{name:<36}skipped: out of memory"

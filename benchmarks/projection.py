@@ -111,7 +111,10 @@ class Projection:
         attention: dict[BlockAttention, Count] = defaultdict(Counter)
         rest = self._reading(fmt, precisions.reasoner).copy()
         for step, count in enumerate(passes):
-            trace = functools.partial(self._pass, fmt, precision := precisions.at(step), footprint.latent_grid)
+            precision = precisions.at(step)
+            paired = max(count, 1) if precision.native and request.guidance_rounding != "separate" else 1
+            count //= paired
+            trace = functools.partial(self._pass, fmt, precision, footprint.latent_grid, paired)
             heads, dense = trace(False)
             rest += repeated(heads, count)
             for method in map(schedule.at(step, precision).of_block, range(self.config.num_hidden_layers)):
@@ -131,16 +134,16 @@ class Projection:
         block.assign(block.state_dict())  # As loading does, which finds the linears that share an input.
         return block
 
-    def _pass(self, fmt: Format, precision: Precision, grid: Grid, is_sparse: bool) -> tuple[Count, Count]:
-        """What one guidance branch takes outside the blocks, and in each."""
+    def _pass(self, fmt: Format, precision: Precision, grid: Grid, paired: int, is_sparse: bool) -> tuple[Count, Count]:
+        """What one guidance branch, or so many paired ones, take outside the blocks, and in each."""
         config, block = self.config, self._block("generator", fmt)
         with META:
             heads = Heads(config).place(META, DTYPE)
             stream = Stream("vision", torch.empty(1, config.latent_channel, *grid), 24.0)
             keys = (torch.empty(PROMPT_TOKENS, config.num_key_value_heads, config.head_dim, dtype=DTYPE),)
-        branch = Branch([stream], PromptKV(keys, keys), 500)
+        branches = [Branch([stream], PromptKV(keys, keys), 500, paired=index > 0) for index in range(paired)]
         plan = PassPlan(precision, PassAttention(sparse_blocks=frozenset([0] if is_sparse else [])))
-        return _growth(lambda blocks: Generator(config, heads, [block] * blocks)([branch], plan), 0)
+        return _growth(lambda blocks: Generator(config, heads, [block] * blocks)(branches, plan), 0)
 
     def _reading(self, fmt: Format, precision: Precision) -> Count:
         config, block = self.config, self._block("reasoner", fmt)
@@ -182,6 +185,9 @@ def report(projection: Projection, rates: Rates) -> Iterator[str]:
         rows.append(f"| {name} | {alone:.1f} | {stacked.seconds(rates):.1f} | {stacked.passes} | {parts} |")
     yield "\n".join(rows)
 
+    all_steps, fast = (_pairing_seconds(projection, rates, settings) for settings in (LEVERS["FP8 3/3"], FAST))
+    yield f"Paired rounding is counted. It adds {all_steps:.2f} s to FP8 3/3, and {fast:.2f} s under `pass_budget=0.4`."
+
     rows = ["| Unchecked assumption | Taken as | The last row would be |", "|---" * 3 + "|"]
     for name, (meaning, *values) in DOUBTS.items():
         cells = (f"{stacked.seconds(replace(rates, **{name: value})):.1f} s at {value}" for value in values)
@@ -200,6 +206,11 @@ def report(projection: Projection, rates: Rates) -> Iterator[str]:
         theirs = ", ".join(f"{peer} {time}" for peer, time in peers.items())
         rows.append(f"| {resolution}p, {'BF16' if fmt is Format.DENSE else 'FP8 3/3'} | {ours:.1f} | {theirs} |")
     yield "\n".join(rows)
+
+
+def _pairing_seconds(projection: Projection, rates: Rates, settings: Settings) -> float:
+    separate = projection.clip(settings | {"guidance_rounding": "separate"})
+    return projection.clip(settings).seconds(rates) - separate.seconds(rates)
 
 
 def headline(projection: Projection, rates: Rates) -> str:

@@ -36,6 +36,8 @@ seen = SimpleNamespace(waits=Counter(), cudnn_shapes=set(), captures=0, replays=
 seen.seconds = 0.0  # Only attention advances this clock.
 seen.reserved = Counter()  # By stream: freed memory serves only the stream that allocated it, until `empty_cache`.
 seen.peak_reserved = 0
+seen.fast_accumulation = set()  # What FP8 matmuls have asked for.
+_freed_workspaces = Counter()  # By stream.
 _live = Counter()
 graphs = weakref.WeakSet()
 _thread = threading.local()
@@ -123,8 +125,15 @@ class Graph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         assert getattr(_thread, "stream", None), "CUDA graphs must be captured on a non-default stream."
         _thread.graph = self
+        self.stream = _thread.stream
+        self.workspace = _freed_workspaces[self.stream]
         seen.captures += 1
         graphs.add(self)
+
+    def __del__(self):
+        """Torch then frees the cuBLAS workspace of the capture's stream, whoever else still uses it."""
+        if hasattr(self, "stream"):
+            _freed_workspaces[self.stream] += 1
 
     def capture_end(self):
         _thread.graph = None
@@ -141,6 +150,7 @@ class Graph:
 
     def replay(self):
         assert all(allocation() for allocation in self.borrowed), "A graph reads memory that was freed."
+        assert self.workspace == _freed_workspaces[self.stream], "A graph reads a cuBLAS workspace that was freed."
         seen.replays += 1
         with _disable_current_modes(), torch.inference_mode():
             for function, (args, kwargs), targets in self.operations:
@@ -233,7 +243,8 @@ class _Mode(TorchDispatchMode):
         return _dispatch(func, args, kwargs or {})
 
 
-def _scaled_mm(a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b, bias, dtype, *rest, **options):
+def _scaled_mm(a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b, bias, dtype, axes=(), fast=False):
+    seen.fast_accumulation.add(fast)
     assert a.dtype == b.dtype == torch.float8_e4m3fn and a.stride(1) == b.stride(0) == 1, "row-major x column-major"
     assert a.shape[1] % 16 == b.shape[1] % 16 == 0, f"cuBLAS needs multiples of 16: {a.shape} x {b.shape}"
     assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (*scale_a, *scale_b))

@@ -137,7 +137,7 @@ def test_a_request_depends_neither_on_its_company_nor_on_chunks(rows):
     requests.append(separate(request()))
     alone = torch.cat([velocities(generator, branches) for branches in requests])
     together = velocities(generator, [branch for branches in requests for branch in branches], rows=rows)
-    assert distance(together, alone) < 1e-3  # Rounding with another's rows would give over 1e-2.
+    assert distance(together, alone) < 1e-3 < distance(velocities(generator, separate(requests[0])), alone[:2])
 
 
 @pytest.mark.parametrize("fmt", FORMATS)

@@ -342,8 +342,38 @@ def captures_by_width(path, widths):
     return [after - before for before, after in pairwise(counts)], len(simulated_gpu.graphs) - others
 
 
-def test_graphs_are_bounded_and_only_idle_ones_give_way(on_gpu, fp8):
-    assert on_gpu(captures_by_width, fp8, [32, 64, 96, 32, 96, 96, 32]) == ([3, 3, 0, 0, 0, 3, 0], 6)
+def test_graphs_are_bounded_and_give_way_all_at_once_when_one_is_idle(on_gpu, fp8):
+    assert on_gpu(captures_by_width, fp8, [32, 64, 96, 32, 96, 96, 32, 96]) == ([3, 3, 0, 0, 0, 3, 3, 0], 6)
+
+
+def replay_after_dropping_another():
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for graph in (first, second):
+            graph.capture_begin()
+            graph.capture_end()
+    del first
+    second.replay()
+
+
+def test_the_simulated_gpu_notices_a_graph_that_outlives_another_of_its_stream(on_gpu):
+    with pytest.raises(AssertionError, match="workspace"):
+        on_gpu(replay_after_dropping_another)
+
+
+def by_rounding(path):
+    """All three have the same number of rows in a pass."""
+    calls = [{"guidance_rounding": "paired"}, {"guidance_rounding": "separate"}, {"guidance_scale": 1.0, "width": 64}]
+    graphed, plain = pipeline(path), without_graphs(path)
+    seen.fast_accumulation.clear()
+    return [[latents(pipe, **call) for call in calls] for pipe in (graphed, plain)], seen.fast_accumulation
+
+
+def test_paired_passes_have_their_own_graphs_and_fp8_accumulates_fast(on_gpu, fp8):
+    (graphed, plain), fast_accumulation = on_gpu(by_rounding, fp8)
+    assert all(map(np.array_equal, graphed, plain))
+    assert not np.array_equal(*graphed[:2])
+    assert fast_accumulation == {True}
 
 
 def with_a_fault(path, fault):
@@ -469,7 +499,7 @@ def test_gpu_check_times_every_lever_and_goes_on_after_a_failure(on_gpu):
     assert list(passes) == [row.name for row in gpu_clips.ROWS]
     assert passes["diffusers, BF16"] == passes["BF16"] == passes["FP8 3/3"] == "20"
     assert int(passes["FP8 + pass_budget=0.4"]) <= 8
-    assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 7  # An H100 has no W4A4.
+    assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 9  # An H100 has no W4A4.
 
 
 def run_episodes():

@@ -49,6 +49,12 @@ def test_sparse_attention_saves_time_but_not_in_every_step(projection):
     assert 0.1 * dense < sparse < 0.45 * dense
 
 
+def test_paired_rounding_adds_no_arithmetic_and_under_a_second(projection):
+    paired, separate = (projection.clip({"format": Format.FP8, "guidance_rounding": x}) for x in ("paired", "separate"))
+    assert flops(paired.rest) == flops(separate.rest)
+    assert 0 < paired.seconds(Rates()) - separate.seconds(Rates()) < 1
+
+
 def test_the_docs_show_the_projection_as_computed(projection):
     """If this fails, paste the output of `python -m benchmarks.projection`."""
     section = (ROOT / "docs/benchmarks.md").read_text().split("## A 720p clip on an H100")[1].split("\n## ")[0]

@@ -14,7 +14,7 @@ from cosmos3.model.attention.dense import attention
 from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.selfcheck import difference, probe, reference, values_of
-from cosmos3.quant.kernels.variants import Variant, all_variants
+from cosmos3.quant.kernels.variants import Variant, all_variants, paired_variants
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 # No width is a power of two, and the wider ones take several tiles and end inside one.
@@ -23,10 +23,12 @@ CASES = [
     *((variant, 9) for variant in all_variants(BF16, **RAGGED)),
     *((variant, 37) for variant in all_variants(torch.float32, 80, 112, 128, 2) if variant.has_kernel),
     *((variant, 1) for variant in all_variants(torch.float16, 128, 256, 64, 1)),
+    *((variant, 5) for variant in paired_variants(3, BF16, 80, 112, 24)),
+    *((Variant("activate_quantize", BF16, 112, Format.FP8, branches=count), 5) for count in (2, 3)),
     *((Variant("decode_matmul", BF16, 144, fmt), 37) for fmt in (Format.FP8, Format.INT8, Format.NVFP4)),
 ]
 # These take no sum and no exponential, so nothing excuses a difference.
-EXACT = ("quantize", "decode_fp8", "decode_int8", "decode_nvfp4", "scale_sums")
+EXACT = ("quantize", "unpair", "decode_fp8", "decode_int8", "decode_nvfp4", "scale_sums")
 
 
 @pytest.fixture(scope="module")

@@ -8,16 +8,17 @@ pytest.importorskip("triton")
 from kernel_rig import assembler_report, compile_launches, narrow_products, plain_cast
 
 from cosmos3.quant.kernels.selfcheck import moved, probe
-from cosmos3.quant.kernels.variants import all_variants
+from cosmos3.quant.kernels.variants import all_variants, paired_variants
 
 # The most that one block may have, in KiB. sm_86 runs sm_80's code in the 99 KiB of sm_89.
 SHARED_MEMORY = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 CASES = [
     (variant, capability)
     for variant in all_variants()
-    for capability in SHARED_MEMORY
+    for capability in (SHARED_MEMORY if variant.branches == 1 else (89, 90, 100))
     if divmod(capability, 10) >= (variant.native_format.capability if variant.native_format else (8, 0))
 ]
+CASES += [(variant, 100) for variant in paired_variants(3, torch.bfloat16, 4096, 12288, 128) if variant.reads_paired]
 
 
 @pytest.mark.parametrize(("variant", "capability"), CASES, ids=str)
