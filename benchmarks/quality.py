@@ -104,7 +104,7 @@ def policies(part: str, folder: Path) -> None:
     path = quantized(folder, kind, sampler)
     file = folder / "tuned.json"
     cosmos3("tune", "--model", path, "--reference", "tiny-world", *sample_flags(sampler), "--a16-steps", 6, "-o", file)
-    settings = write_policy(ALL_NATIVE), {}, json.loads(file.read_text()), write_policy(ALL_A16)
+    settings = [write_policy(ALL_NATIVE), {}, json.loads(file.read_text()), write_policy(ALL_A16)]
     runs = [generate(load(path), sampler_fields(sampler) | fields)[0] for fields in settings]
     native, fixed, tuned, a16 = (closeness(clips, dense_clips(sampler)) for clips in runs)
     against_a16 = closeness(runs[2], runs[3]) - closeness(runs[1], runs[3])

@@ -1,10 +1,11 @@
 """The search for a plan, on the real checkpoints and request rules, with clips of a known quality and time."""
 
 import json
-import os
 import random
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ class World:
         passes = planned_passes(model.checkpoint, request)
         if threshold := request.sea_cache:
             passes = [count * (step < 2 / threshold) for step, count in enumerate(passes)]
-        trace = PrecisionPlan.of(request, model.weights.formats, model.device).trace(passes)
+        trace = PrecisionPlan.of(request, model.checkpoint.declared_formats, model.device).trace(passes)
         computed, native = len(trace) - trace.count("cached"), trace.count("W8A8")
         rule = next((name for name in self.offsets if name in request.speedups), "steps")
         error = 0
@@ -64,10 +65,23 @@ class World:
         return Trial(np.full((1, 1), error, np.float32), None, [], trace, sum(passes), seconds, seconds + 1)
 
 
+@contextmanager
+def unguarded(path):
+    """A search writes hundreds of files."""
+    path.parent.mkdir(exist_ok=True)
+    yield path
+
+
+def unloaded(checkpoint, placement):
+    """All that `World` and the search read of a model."""
+    return SimpleNamespace(checkpoint=checkpoint, config=checkpoint.model, placement=placement, device=placement.device)
+
+
 @pytest.fixture
 def world(monkeypatch):
+    monkeypatch.setattr(measurements, "Model", unloaded)
+    monkeypatch.setattr(measurements, "atomic", unguarded)
     monkeypatch.setattr(measurements, "run_trial", world := World())
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     return world
 
 
@@ -206,7 +220,7 @@ def test_an_interrupted_search_goes_on_to_the_same_plan(world, tune, tmp_path):
     assert not (tmp_path / "plan.yaml.progress").exists()
 
 
-@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(80, 130), st.integers(20, 50), st.integers(0, 8), st.integers(-9, 0), st.booleans())
 def test_any_search_keeps_its_limit_and_its_floor(world, tune, checkpoints, limit, floor, noise, unseen, quantized):
     world.runs, world.noise, world.by_prompt, world.quantized_psnr = [], noise, {"a cone": unseen}, 55

@@ -106,7 +106,8 @@ class Search:
         powers = range(1, math.ceil(-math.log(total, STEP_RATIO)) + 1)
         counts = sorted({round(total * STEP_RATIO**power) for power in powers} - {total})
         budgets = [math.ceil(round(1000 * count / total, 6)) / 1000 for count in counts]
-        values = {"num_inference_steps": counts, "pass_budget": budgets, "sea_cache": SEA_THRESHOLDS}[field]
+        sweeps: dict[str, Sequence[float]] = {"num_inference_steps": counts, "pass_budget": budgets}
+        values = sweeps.get(field, SEA_THRESHOLDS)
         return [candidate.having(field, value) for value in (*values, getattr(self.start, field))]
 
     def _try_with_best(self, field: str, value: Any) -> None:
