@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import socket
 import threading
 import time
 from collections import defaultdict
@@ -182,24 +181,23 @@ def with_vision(dense, root):
 
 
 @contextmanager
-def serving(model, folder, *, device="cpu", checker=None, max_queue=64, cache_tokens=8192, **settings):
+def serving(model, folder, *, device="cpu", checker=None, max_queue=64, cache_tokens=8192, listener=None, **settings):
     """The real server on loopback, in a thread."""
     import httpx
     import openai
-    import uvicorn
 
+    from cosmos3.cli.serve import listen
     from cosmos3.serve.app import create_app
-    from cosmos3.serve.settings import Settings
-    from cosmos3.serve.store import Store
+    from cosmos3.serve.jobs import JobStore
+    from cosmos3.serve.server import Server
+    from cosmos3.serve.service import Settings
 
     checkpoint, capacity = open_checkpoint(locate(model)), Capacity(max_queue, cache_tokens=cache_tokens)
-    store = Store(folder)
+    store, chosen = JobStore(folder), Settings("tiny", **settings)
     engine = start_engine(Loader(checkpoint, Placement.choose(device), checker is not None, capacity, checker))
-    app = create_app(engine, checkpoint, store, Settings("tiny", **settings))
-    server, listener = uvicorn.Server(uvicorn.Config(app, log_level="warning")), socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    (thread := threading.Thread(target=server.run, args=([listener],))).start()
-    url, key = f"http://127.0.0.1:{listener.getsockname()[1]}", settings.get("api_key") or "none"
+    server = Server(create_app(engine, store, chosen), listener or listen("127.0.0.1", 0), chosen.limits)
+    (thread := threading.Thread(target=server.run_until)).start()
+    url, key = f"http://127.0.0.1:{server.listener.getsockname()[1]}", settings.get("api_key") or "none"
     try:
         with (
             httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=120) as http,

@@ -50,10 +50,10 @@ from cosmos3.request.sampling import Sampling
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, parse_source
 from cosmos3.runtime.placement import Placement
-from cosmos3.serve import bodies, fields, robot
+from cosmos3.serve import bodies, fields, intake, robot
 from cosmos3.serve.app import create_app
-from cosmos3.serve.settings import Limits, Settings
-from cosmos3.serve.store import Store
+from cosmos3.serve.jobs import JobStore
+from cosmos3.serve.service import Limits, Settings
 
 NUMBERS = [0, 1, 2, 3, 4, 5, 9, 16, 32, 33, 100, 256, 1000, -1, 0.01, 0.5, 1.0, -0.0, 1e-320, 1e38, 1e308, 2**31, 2**63]
 NUMBERS += [2**64, -(2**63) - 1, 10**400, float("nan"), float("inf")]
@@ -187,7 +187,14 @@ class Fuzzer:
         self.observation |= msgpack.unpackb(robot.pack(arrays))
         good = [self.samples, self.configs, self.texts, self.observation]
         self.keys = [key for _, key in places(good) if isinstance(key, str)] + f"{SCHEMA_KEYS} {MORE_KEYS}".split()
-        self.media_keys = [*FIELDS, *FRAMEWORK_NAMES, *RENAMED, *TEXT_FIELDS, *fields.JSON_FIELDS, *fields.REFERENCES]
+        self.media_keys = [
+            *FIELDS,
+            *FRAMEWORK_NAMES,
+            *RENAMED,
+            *TEXT_FIELDS,
+            *sorted(intake.JSON_FIELDS),
+            *fields.REFERENCES,
+        ]
         self.text_keys = [*Sampling.model_fields, *bodies.ChatBody.model_fields]
         self.choices = {name: re.findall(r"'([\w,-]+)'", str(f.annotation)) for name, f in Request.model_fields.items()}
         self.known = [container[key] for container, key in places(good)]
@@ -294,7 +301,7 @@ class Fuzzer:
         """Nested values go as JSON, or flattened as OpenAI's client does."""
 
         def parts(name, value):
-            if isinstance(value, dict | list) and self.random.random() < 0.8 and name not in fields.JSON_FIELDS:
+            if isinstance(value, dict | list) and self.random.random() < 0.8 and name not in intake.JSON_FIELDS:
                 items = value.items() if isinstance(value, dict) else (("", item) for item in value)
                 return [part for key, item in items for part in parts(f"{name}[{key}]", item)]
             text = value if isinstance(value, str) else as_json(value)
@@ -405,7 +412,7 @@ def fuzz(models, root, seed, cases, seconds=float("inf")):
             defaults=parse_source({"image_size": 256, "action_chunk_size": 4, "num_inference_steps": 2}, "defaults"),
         )
         engine = start_engine(Loader(checkpoint, Placement.choose("cpu"), False, Capacity(cache_tokens=2048)))
-        app = create_app(engine, checkpoint, Store(root / "jobs"), settings)
+        app = create_app(engine, JobStore(root / "jobs"), settings)
         fuzzer = Fuzzer(quantized, folder, f"http://{host}", stack.enter_context(TestClient(app, "http://localhost")))
         deadline = time.monotonic() + seconds
         for case in itertools.takewhile(lambda _: time.monotonic() < deadline, cases):

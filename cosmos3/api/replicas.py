@@ -138,10 +138,10 @@ class Cosmos3Replicas(Cosmos3Engine):
 
     def _openai(self, body: Mapping[str, Any], is_chat: bool) -> Future[dict[str, Any]]:
         # The one import that points up: these calls are the server's own, and need its extra.
-        from cosmos3.serve.futures import submit
+        from cosmos3.serve.text import answer
 
         self.engine.require_running()
-        return submit(self.engine, body, is_chat)
+        return answer(self.engine, body, is_chat)
 
     def _commit(self, member: Member) -> None:
         try:

@@ -52,12 +52,12 @@ def _show(args: argparse.Namespace, folder: ReviewFolder) -> int:
     serve.require_extra("The review page")
     from cosmos3.serve.review import create_review_app
     from cosmos3.serve.server import Server, connections_allowed
-    from cosmos3.serve.settings import Limits
+    from cosmos3.serve.service import Limits
 
     with serve.listen("127.0.0.1", args.port, "--port") as listener, suppress(KeyboardInterrupt):
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         print(f"review {args.folder} at {address}, and press Ctrl-C when you are done", file=sys.stderr, flush=True)
-        Server(create_review_app(folder), listener, Limits(connections=connections_allowed(64))).run_on_listener()
+        Server(create_review_app(folder), listener, Limits(connections=connections_allowed(64))).run_until()
     return 0
 
 

@@ -18,7 +18,7 @@ from cosmos3.errors import GenerationError, InputError, suggest, warn
 
 if TYPE_CHECKING:
     from cosmos3.checkpoint.config import Checkpoint
-    from cosmos3.serve.settings import Limits, Settings
+    from cosmos3.serve.service import Limits, Settings
 
 PACKAGES = ("fastapi", "llguidance", "msgpack", "prometheus_client", "python_multipart", "uvicorn", "websockets")
 
@@ -48,10 +48,10 @@ def run(args: argparse.Namespace) -> int:
     require_extra("Serving")
     from cosmos3.engine.loader import Capacity, Loader
     from cosmos3.engine.local import start_engine
+    from cosmos3.serve.access import is_loopback
     from cosmos3.serve.app import create_app
-    from cosmos3.serve.guard import is_loopback
+    from cosmos3.serve.jobs import JobStore
     from cosmos3.serve.server import Server, connections_allowed
-    from cosmos3.serve.store import Store
 
     capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
     loader = Loader.open(args.model, args.revision, options.placement(args), args.guardrails, capacity)
@@ -61,34 +61,25 @@ def run(args: argparse.Namespace) -> int:
         if not is_loopback(address) and not settings.api_key:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-        store = Store(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
+        store = JobStore(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
         on_ray = options.wants_replicas(args) or loader.placement.layout.ranks > 1
         engine = options.start_replicas(args, loader, replaces_dead=True) if on_ray else start_engine(loader)
         limits = replace(settings.limits, connections=connections_allowed(settings.limits.connections))
         settings = replace(settings, limits=limits)
-        app = create_app(engine, loader.checkpoint, store, settings)
+        app = create_app(engine, store, settings)
         host = f"[{address}]" if ":" in address else address
         print(f"serving {settings.name} at http://{host}:{port}", file=sys.stderr, flush=True)
-        server = Server(app, listener, limits)
-
-        async def exit_without_engine() -> None:
-            if (failure := app.state.engine.failure) is not None:
-                failures.append(failure)
-                server.should_exit = True
-
-        failures: list[GenerationError] = []
-        server.config.callback_notify, server.config.timeout_notify = exit_without_engine, 0  # Called every second.
         gc.freeze()  # A full collection would stop every thread to walk all that torch and diffusers have imported.
-        server.run_on_listener()
-    if failures:
-        raise GenerationError(f"{failures[0]} Start the server again, and its jobs will go on.")
+        failure = Server(app, listener, limits).run_until(lambda: engine.failure)
+    if failure is not None:
+        raise GenerationError(f"{failure} Start the server again, and its jobs will go on.")
     return 0
 
 
 def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
     from cosmos3.request.resolve import resolve_defaults
     from cosmos3.request.sources import stack
-    from cosmos3.serve.settings import Settings
+    from cosmos3.serve.service import Settings
 
     overrides = options.overrides(args)
     defaults = stack([overrides.config, overrides.flags], "the server's defaults")
@@ -96,7 +87,8 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
     for folder in filter(None, (args.lora_dir, *args.allowed_local_media_path)):
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder.")
-    if (key := os.environ.get("COSMOS3_API_KEY") if args.api_key is None else args.api_key) == "":
+    key = os.environ.get("COSMOS3_API_KEY") if args.api_key is None else args.api_key
+    if key == "":
         raise InputError("The API key is empty, which would let everyone in. Set one, or leave it out.")
     return Settings(
         name=args.served_model_name or args.model or checkpoint.source.name,
@@ -114,9 +106,10 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
 
 
 def _limits(assignments: list[str]) -> Limits:
-    from cosmos3.serve.settings import Limits
+    from cosmos3.serve.service import Limits
 
-    limits, names = Limits(), [field.name for field in fields(Limits)]
+    limits = Limits()
+    names = [field.name for field in fields(Limits)]
     for assignment in assignments:
         name, _, value = assignment.partition("=")
         if name not in names:

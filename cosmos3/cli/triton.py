@@ -19,15 +19,17 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.lora import read_adapters
     from cosmos3.checkpoint.source import locate
-    from cosmos3.integrations.triton.repository import Options, write_model
+    from cosmos3.integrations.triton.repository import TritonOptions, write_model
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.hints import Hint
     from cosmos3.request.resolve import resolve_defaults
     from cosmos3.request.sources import stack
 
     options.placement(args)  # Checked now, but chosen on the machine that serves.
-    overrides, loras = options.overrides(args), _loras(args.lora)
-    checkpoint = open_checkpoint(source := locate(args.model, args.revision))
+    overrides = options.overrides(args)
+    loras = _loras(args.lora)
+    source = locate(args.model, args.revision)
+    checkpoint = open_checkpoint(source)
     layer = stack([overrides.config, overrides.flags], "the defaults")
     resolved = resolve_defaults(layer, "http", checkpoint.profile)
     for path in loras.values():
@@ -36,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     if defaults.pop("policy", None) is not None and resolved.policy is not None:
         defaults |= write_policy(resolved.policy)
     chosen = {name: getattr(args, name) for name in ("device", "dtype", "max_memory", "compile", "guardrails")}
-    stored = Options(model=source.name, revision=source.revision, defaults=defaults, **chosen)
+    stored = TritonOptions(model=source.name, revision=source.revision, defaults=defaults, **chosen)
     print(write_model(args.repository, args.name, stored, loras))
     return 0
 

@@ -38,6 +38,12 @@ def drop_step_cache(fields: dict[str, Any], source: str) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name != STEP_CACHE}
 
 
+def first_server_defaults(is_action: bool) -> dict[str, Any]:
+    """Those that have changed since the first release, under which its stored jobs must still run."""
+    defaults = {"prompt_format": "framework", "negative_metadata_mode": "none"}
+    return defaults | {"image_size": "256", "action_canvas": "tier"} if is_action else defaults
+
+
 def recorded_value(record: dict[str, Any], name: str) -> Any:
     """Also for a field that is newer than the record."""
     field = Request.model_fields.get(name)

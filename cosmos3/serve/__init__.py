@@ -1,1 +1,1 @@
-"""The HTTP server. It knows the engine by `engine.interface` alone, and a checkpoint by its configs."""
+"""The HTTP server. `app.py` lists its routes, and `service.py` holds what they share."""

@@ -1,78 +1,87 @@
-"""The application: its routes, its errors, and what happens at start and stop."""
+"""The application: its routes, its metrics, and what happens at start and stop."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.source import BUILT_IN_REVISIONS
 from cosmos3.engine.interface import Engine
-from cosmos3.errors import GenerationError, InputError, suggest
-from cosmos3.serve.admission import Admission
-from cosmos3.serve.errors import ApiError
-from cosmos3.serve.guard import Guard
-from cosmos3.serve.images import image_routes
+from cosmos3.errors import collect_warnings, suggest
+from cosmos3.request.resolve import resolve_defaults
+from cosmos3.serve.access import Guard, page_response
+from cosmos3.serve.errors import EXPECTED, ApiError
 from cosmos3.serve.intake import Intake
-from cosmos3.serve.jobs import Jobs
-from cosmos3.serve.live.route import live_routes
-from cosmos3.serve.metrics import Timed, registry_for
-from cosmos3.serve.page import about_model, page_response
+from cosmos3.serve.jobs import JobRunner, JobStore
+from cosmos3.serve.live import live_routes
+from cosmos3.serve.media import image_routes, video_routes
+from cosmos3.serve.rendering import describe_settings
 from cosmos3.serve.robot import robot_routes
-from cosmos3.serve.service import Service
-from cosmos3.serve.settings import Settings
-from cosmos3.serve.store import Store
+from cosmos3.serve.service import PRESET, Service, Settings
 from cosmos3.serve.text import text_routes
-from cosmos3.serve.videos import video_routes
 
-EXPECTED = (ApiError, InputError, GenerationError, HTTPException, RequestValidationError, ClientDisconnect)
+BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
-def create_app(engine: Engine, checkpoint: Checkpoint, store: Store, settings: Settings) -> FastAPI:
+def create_app(engine: Engine, store: JobStore, settings: Settings) -> FastAPI:
     """When the application stops, it closes `engine` and `store`."""
-    service = Service(engine, checkpoint, settings)
-    jobs, intake, registry = Jobs(service, store), Intake(settings.limits), registry_for(engine)
+    service = Service(engine, settings)
+    jobs = JobRunner(service, store)
+    intake = Intake(settings, jobs.count_unfinished)
+    registry = CollectorRegistry()
+    registry.register(EngineCollector(engine))
+    ProcessCollector(registry=registry)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        jobs.resume()
-        sweeper = asyncio.create_task(jobs.sweep())
-        yield
-        sweeper.cancel()
-        await jobs.suspend()
-        await asyncio.to_thread(service.engine.close)
+        async with jobs.running():
+            yield
+        await asyncio.to_thread(engine.close)
         store.close()
 
+    async def respond(_: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, error.detail)
+        elif isinstance(error, RequestValidationError):
+            param = str(error.errors()[0]["loc"][-1])
+            error = ApiError(400, f"{param}: {error.errors()[0]['msg']}.", param)
+        elif isinstance(error, ClientDisconnect):
+            error = ApiError(499, "The client went away.")
+        return service.public(error).response()
+
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.state.engine = service.engine
-    app.include_router(_about(service, registry))
+    app.include_router(_status_routes(service, registry))
     app.include_router(video_routes(service, jobs, intake))
     app.include_router(image_routes(service, store, intake))
     app.include_router(text_routes(service, intake))
-    app.include_router(robot_routes(service))
-    app.include_router(live_routes(service))
-    for kind in (*EXPECTED, Exception):
-        app.add_exception_handler(kind, partial(_respond, service))
-    app.add_middleware(Admission, settings=settings, jobs=jobs.unfinished)
-    app.add_middleware(Guard, settings=settings)
-    app.add_middleware(Timed, registry=registry)
+    for sockets in (robot_routes(service), live_routes(service)):
+        app.include_router(sockets, dependencies=[Depends(intake.admit_websocket)])
+    for kind in (*EXPECTED, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond)
+    app.add_middleware(Guard, key=settings.api_key)
+    app.add_middleware(RouteTimer, registry=registry)
     return app
 
 
-def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
-    router, name, started = APIRouter(), service.settings.name, int(time.time())
+def _status_routes(service: Service, registry: CollectorRegistry) -> APIRouter:
+    router = APIRouter()
+    name = service.settings.name
+    started = int(time.time())
 
     @router.get("/")
     async def page() -> Response:
-        return page_response()
+        return page_response("page")
 
     @router.get("/health")
     async def health() -> Response:
@@ -84,7 +93,7 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     def offered() -> dict[str, dict[str, Any]]:
-        about = {"object": "model", "created": started, "owned_by": "cosmos3", **about_model(service)}
+        about = {"object": "model", "created": started, "owned_by": "cosmos3", **_describe_model(service)}
         parents = {name: None} | dict.fromkeys(service.adapters(), name)
         return {id: {"id": id, "parent": parent, **about} for id, parent in parents.items()}
 
@@ -96,19 +105,56 @@ def _about(service: Service, registry: CollectorRegistry) -> APIRouter:
     def model(id: str) -> Response:
         if not id:
             return models()
-        if id not in (known := offered()):
+        known = offered()
+        if id not in known:
             raise ApiError(404, f"There is no model {id!r:.80}. {suggest(id, known)}", "model")
         return JSONResponse(known[id])
 
     return router
 
 
-async def _respond(service: Service, _: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, error.detail)
-    elif isinstance(error, RequestValidationError):
-        param = str(error.errors()[0]["loc"][-1])
-        error = ApiError(400, f"{param}: {error.errors()[0]['msg']}.", param)
-    elif isinstance(error, ClientDisconnect):
-        error = ApiError(499, "The client went away.")
-    return service.public(error).response()
+def _describe_model(service: Service) -> dict[str, Any]:
+    """Whether it is built in, under any name; whether arrows can steer it; the settings of a video given none."""
+    checkpoint = service.engine.checkpoint
+    with collect_warnings([]):  # The server gave them when it started.
+        request = resolve_defaults(service.settings.defaults, PRESET, checkpoint.profile)
+    return {
+        "built_in": any(checkpoint.source.root in each.values() for each in BUILT_IN_REVISIONS.values()),
+        "playable": checkpoint.profile.causal is not None and request.raw_action_dim == 2,
+        **describe_settings(request),
+    }
+
+
+class EngineCollector(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self.engine.stats().items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"cosmos3_{name}", name.replace("_", " ").capitalize(), value)
+
+
+class RouteTimer:
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self.app = app
+        self.seconds = Histogram(
+            "cosmos3_http_seconds", "Time to a reply's end", ("route", "status"), registry=registry, buckets=BUCKETS
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        started = time.monotonic()
+        status = 500
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, noting)
+        finally:  # By the route's name, never the path: users' paths would be labels without end.
+            route = getattr(scope.get("endpoint"), "__name__", "other")
+            self.seconds.labels(route, status).observe(time.monotonic() - started)

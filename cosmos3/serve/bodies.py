@@ -1,21 +1,44 @@
-"""The bodies of OpenAI's text routes, less the fields of `Sampling`, which are checked there."""
+"""The bodies of OpenAI's text routes, less the fields of `Sampling`, and from a chat's messages to a `Conversation`."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from cosmos3.serve.errors import ApiError
+from cosmos3.engine.interface import Conversation, Picture
+from cosmos3.engine.text.language import THINKING, VIDEO_FPS, sample_video
+from cosmos3.media.read import read_image
+from cosmos3.serve.errors import ApiError, bad
+from cosmos3.serve.fields import temporary_uploads
+from cosmos3.serve.parsing import UnsupportedFields, neutral, parse_object, validate
+from cosmos3.serve.service import Settings
 
+UNSUPPORTED = UnsupportedFields(
+    harmless={"service_tier": ("auto", "default"), "verbosity": ("medium",), "stream_interval": (1,)}
+    | {"prompt_cache_retention": ("in_memory", "in-memory"), "watermarking": (True, False)}
+    | neutral("prompt_cache_options prediction vllm_xargs", {})
+    | neutral("priority routed_experts_prompt_start", 0)
+    | neutral("truncation_side"),
+    essential=neutral("use_beam_search include_stop_str_in_output ignore_eos", False)
+    | neutral("return_tokens_as_token_ids return_token_ids return_token_offsets", False)
+    | neutral("skip_special_tokens spaces_between_special_tokens", True)
+    | neutral("min_p min_tokens", 0)
+    | neutral("length_penalty best_of", 1)
+    | neutral("stop_token_ids bad_words logprob_token_ids", [])
+    | neutral("structured_outputs kv_transfer_params ec_transfer_params repetition_detection", {})
+    | neutral("truncate_prompt_tokens prompt_logprobs allowed_token_ids cache_salt thinking_token_budget"),
+)
 Deferred = Annotated[Literal[False] | None, Field(exclude=True)]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million wrong items would make a million errors.
 
 
-class Strict(BaseModel):
+class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Location(BaseModel):
+class MediaUrl(BaseModel):
     url: str
 
 
@@ -26,15 +49,15 @@ class TextPart(BaseModel):
 
 class ImagePart(BaseModel):
     type: Literal["image_url"]
-    image_url: Location
+    image_url: MediaUrl
 
 
 class VideoPart(BaseModel):
     type: Literal["video_url"]
-    video_url: Location
+    video_url: MediaUrl
 
 
-class Call(BaseModel):
+class FunctionCall(BaseModel):
     name: str
     arguments: str
 
@@ -42,7 +65,7 @@ class Call(BaseModel):
 class ToolCall(BaseModel):
     id: str = ""
     type: Literal["function"] = "function"
-    function: Call
+    function: FunctionCall
 
 
 class Message(BaseModel):
@@ -55,7 +78,7 @@ class Message(BaseModel):
     tool_call_id: str | None = None
 
 
-class Function(Strict):
+class Function(Closed):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -63,40 +86,40 @@ class Function(Strict):
     defer_loading: Deferred = None
 
 
-class Tool(Strict):
+class Tool(Closed):
     type: Literal["function"]
     function: Function
     defer_loading: Deferred = None
 
 
-class Schema(Strict):
+class NamedSchema(Closed):
     name: str = ""
     description: str | None = None
     content: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Closed):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema | None = None
+    json_schema: NamedSchema | None = None
 
 
-class StreamOptions(Strict):
+class StreamOptions(Closed):
     include_usage: bool | None = False
     include_obfuscation: bool | None = None  # OpenAI's padding of events, which clients ignore.
     continuous_usage_stats: Literal[False] | None = None
 
 
-class VideoSampling(Strict):
+class VideoSampling(Closed):
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     num_frames: Annotated[int, Field(gt=0)] | None = None
 
 
-class MediaOptions(Strict):
+class MediaOptions(Closed):
     video: VideoSampling = VideoSampling()
 
 
-class PixelBounds(Strict):
+class PixelBounds(Closed):
     """They are areas, though transformers calls them edges."""
 
     shortest_edge: Annotated[int, Field(gt=0, lt=2**40)] | None = None
@@ -108,7 +131,7 @@ class ProcessorOptions(VideoSampling):
     do_sample_frames: Literal[True] = True
 
 
-class TextBody(Strict):
+class TextBody(Closed):
     model: str | None = None
     lora: Any = None
     n: Any = 1
@@ -117,6 +140,14 @@ class TextBody(Strict):
     max_completion_tokens: Any = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     extra_params: dict[str, Any] = {}
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]]  # Beside `UNSUPPORTED.essential`.
+
+    @classmethod
+    def parse(cls, sent: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """The body, and the fields that it leaves for `Sampling`."""
+        rest = UNSUPPORTED._replace(essential=UNSUPPORTED.essential | cls.unsupported).remove(sent)
+        own = {name: rest.pop(name) for name in cls.model_fields if name in rest}
+        return validate(cls, own), rest
 
 
 class ChatBody(TextBody):
@@ -131,21 +162,56 @@ class ChatBody(TextBody):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     store: Literal[False] = False
+    unsupported = (
+        {"modalities": (["text"],), "function_call": ("none", "auto")}
+        | neutral("add_generation_prompt include_reasoning", True)
+        | neutral("continue_final_message add_special_tokens return_prompt_text return_assistant_tokens_mask", False)
+        | neutral("functions documents", [])
+        | neutral("audio moderation web_search_options chat_template")
+    )
 
 
 class CompletionBody(TextBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    unsupported = neutral("suffix", "") | neutral("add_special_tokens", True) | neutral("prompt_embeds")
 
 
-Body = TypeVar("Body", bound=TextBody)
+def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
+    pixels_left = settings.limits.input_pixels
+
+    def read(part: TextPart | ImagePart | VideoPart, param: str) -> str | Picture:
+        nonlocal pixels_left
+        if isinstance(part, TextPart):
+            return part.text
+        location = part.image_url if isinstance(part, ImagePart) else part.video_url
+        with temporary_uploads(settings) as uploads, uploads.hidden(param):
+            path = uploads.folder / uploads.take(location.url, param)
+            if isinstance(part, ImagePart):
+                picture = Picture([read_image(str(path))])
+            else:
+                first, second = body.media_io_kwargs.video, body.mm_processor_kwargs
+                fps = first.fps or second.fps or VIDEO_FPS
+                picture = sample_video(str(path), fps, first.num_frames or second.num_frames, pixels_left)
+        pixels_left -= sum(frame.width * frame.height for frame in picture.frames)
+        if pixels_left < 0:
+            raise bad(param, f"takes the pictures past the limit of {settings.limits.input_pixels:,} pixels.")
+        bounds = body.mm_processor_kwargs.size
+        return replace(picture, min_pixels=bounds.shortest_edge, max_pixels=bounds.longest_edge)
+
+    turns = [_turn(message) for message in body.messages]
+    for index, message in enumerate(body.messages):
+        if isinstance(message.content, list):
+            parts = enumerate(message.content)
+            turns[index]["content"] = [read(part, f"messages.{index}.content.{i}") for i, part in parts]
+    tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
+    thinking = {} if body.reasoning_effort is None else {THINKING: body.reasoning_effort != "none"}  # As in vLLM.
+    return Conversation(turns, tools, thinking | body.chat_template_kwargs)
 
 
-def parse_body(kind: type[Body], sent: dict[str, Any]) -> tuple[Body, dict[str, Any]]:
-    """The body, and the fields that it leaves for `Sampling`."""
-    try:
-        body = kind.model_validate({name: value for name, value in sent.items() if name in kind.model_fields})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))  # Less the names of types.
-        raise ApiError(400, f"{where}: {fault['msg']}.", where) from None
-    return body, {name: value for name, value in sent.items() if name not in kind.model_fields}
+def _turn(message: Message) -> dict[str, Any]:
+    turn = message.model_dump(exclude_none=True)
+    turn["role"] = "system" if message.role == "developer" else message.role
+    for call in turn.get("tool_calls", ()):
+        with suppress(ApiError):  # Templates expect the arguments as an object.
+            call["function"]["arguments"] = parse_object(call["function"]["arguments"], "arguments")
+    return turn

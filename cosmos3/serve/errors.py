@@ -1,6 +1,7 @@
-"""Errors in OpenAI's shape, which name the field at fault."""
+"""Errors in OpenAI's shape, which name the field at fault, and warnings as a header."""
 
 import errno
+import json
 import os
 import re
 from typing import Any
@@ -15,9 +16,16 @@ from cosmos3.request.sources import FIELDS
 
 SOURCE = "request"  # What the layers below call it, at the start of their messages.
 RETRY_SECONDS = 2
+MAX_WARNINGS_HEADER = 4000
+STATUSES = {Overloaded: 429, Cancelled: 499, TimedOut: 504}
 TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-SHORTAGES = {errno.EMFILE: (503, "The server has too many open files.")}
-SHORTAGES |= dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (507, "The server's disk is full."))
+DISK_FULL = (507, "The server's disk is full. Delete some videos, or try again later.")
+SHORTAGES = {
+    errno.EMFILE: (503, "The server has too many open files. Try again later."),
+    errno.ENOSPC: DISK_FULL,
+    errno.EDQUOT: DISK_FULL,
+    errno.EFBIG: DISK_FULL,
+}
 # Fields that have another name over HTTP.
 HTTP_NAMES = {
     "vision_path": "input_reference",
@@ -37,27 +45,28 @@ NAMES = {*FIELDS, *Sampling.model_fields, *POLICY_KEYS, *HTTP_NAMES.values(), *T
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.param = status, message, param
+        self.status = status
+        self.message = message.encode(errors="replace").decode()  # It may quote half of a surrogate pair.
+        self.param = param and param.encode(errors="replace").decode()
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
-        for code, (status, message) in SHORTAGES.items():  # By its text, as other errors wrap it and blame the file.
-            if os.strerror(code) in str(error) and getattr(error, "status", None) != status:
-                return cls(status, f"{message} Try again later.")
+        for code, shortage in SHORTAGES.items():
+            if os.strerror(code) in str(error):  # By its text, as other errors wrap it and blame the file.
+                return cls(*shortage)
         if isinstance(error, ApiError):
             return error
         message = str(error).removeprefix(f"{SOURCE}: ")
         if isinstance(error, InputError):
             return cls(400, message.replace("vision_path", "input_reference"), _field_in(message))
         if isinstance(error, GenerationError):
-            return cls({Overloaded: 429, Cancelled: 499, TimedOut: 504}.get(type(error), 500), message)
+            return cls(STATUSES.get(type(error), 500), message)
         return cls(500, "The server failed. Its log says why.")
 
     @property
     def body(self) -> dict[str, Any]:
         kind = TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        message, param = (text and text.encode(errors="replace").decode() for text in (self.message, self.param))
-        return {"error": {"message": message, "type": kind, "param": param, "code": self.status}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.status}}
 
     def response(self) -> JSONResponse:
         # OpenAI's client repeats a 5xx unless told not to, and here that would repeat minutes of work.
@@ -69,13 +78,26 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, headers)
 
 
+EXPECTED = (ApiError, InputError, GenerationError)  # Any other error is a bug, and is logged.
+
+
 def bad(param: str, problem: str) -> ApiError:
     return ApiError(400, f"{param} {problem}", param)
+
+
+def warnings_header(warnings: list[str]) -> dict[str, str]:
+    """As JSON in ASCII, since warnings quote the user."""
+    kept = [warning[:300] for warning in warnings]
+    while len(json.dumps(kept)) > MAX_WARNINGS_HEADER:
+        kept.pop()
+    return {"X-Warnings": json.dumps(kept)} if kept else {}
 
 
 def _field_in(message: str) -> str | None:
     """Messages name the field at fault before any other."""
     if unknown := re.match(r"unknown field '([^']*)'", message):
         return unknown[1]
-    name = next((word for word in re.findall(r"\w+", message) if word in NAMES or word.startswith("prompt_up")), None)
-    return name and HTTP_NAMES.get(name, name)
+    for word in re.findall(r"\w+", message):
+        if word in NAMES or word.startswith("prompt_up"):
+            return HTTP_NAMES.get(word, word)
+    return None

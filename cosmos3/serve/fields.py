@@ -1,24 +1,40 @@
-"""From vLLM-Omni's and OpenAI's field names to ours. The result is plain JSON, so a job can be stored and run again."""
+"""From what an OpenAI or vLLM-Omni client sends to our fields and a folder of files, from which a job can run again."""
 
-import base64
+import binascii
+import io
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any
+import tempfile
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlsplit
 
-from cosmos3.errors import warn
-from cosmos3.quant.tuned import POLICY_KEYS
+from cosmos3.errors import InputError, collect_warnings, warn
+from cosmos3.media.fetch import FAILURES, open_url, save
 from cosmos3.request.deploy import RENAMED
 from cosmos3.request.hints import HINTS
-from cosmos3.request.reasoning import UPSAMPLING
-from cosmos3.request.sources import PATH_FIELDS
-from cosmos3.serve import neutral
-from cosmos3.serve.errors import bad
-from cosmos3.serve.media import Uploads
-from cosmos3.serve.service import MAX_DEPTH, check_nested, load_json, parse_object
+from cosmos3.request.sources import PATH_FIELDS, is_url
+from cosmos3.serve.errors import ApiError, bad
+from cosmos3.serve.parsing import UnsupportedFields, neutral, without_nulls
+from cosmos3.serve.service import Settings
 
+UNSUPPORTED = UnsupportedFields(
+    harmless=neutral("guidance_scale_2 boundary_ratio short_edge layers bot_task sys_type style")  # For other models.
+    | neutral("true_cfg_scale strength frame_interpolation_exp frame_interpolation_scale", 1)
+    | neutral("enable_frame_interpolation vae_use_slicing vae_use_tiling store", False)
+    | neutral("frame_interpolation_model_path complexity frame_duration_ms")
+    | neutral("quality background moderation", "auto")
+    | neutral("start_time_seconds partial_images", 0)
+    | {"generator_device": ("cpu",), "input_fidelity": ("low",)},
+    essential=neutral("num_outputs_per_prompt frame_count", 1)
+    | neutral("audio_reference mask markup previous_request_id encrypted_edit_state")
+    | {"svg": (False,)},
+)
 WITHOUT_EFFECT = {
     "max_sequence_length": "prompts are never cut",
     "system_prompt": "use_system_prompt adds the one that the model was trained with",
@@ -29,48 +45,86 @@ WITHOUT_EFFECT = {
 # A scheduler's config chooses a class to run; the others would name the server's files.
 REFUSED = ("scheduler", "name", "num_outputs", "output_dir", *PATH_FIELDS)
 FILE_FIELDS = {"action_path": ".json", "action_stats_path": ".json", "sound_path": ".wav"}
-JSON_FIELDS = (
-    "extra_params",
-    "extra_args",
-    "video_params",
-    "lora",
-    "image_reference",
-    "video_reference",
-    "additional_config",
-    *POLICY_KEYS,
-)
-SWITCHES = ("guardrails", "stream", UPSAMPLING, *HINTS)  # No schema turns a form's text into these booleans.
 REFERENCES = ("input_reference", "input_references", "image_reference", "video_reference")
+IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")
 
 
-def from_form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """OpenAI's client flattens nested values to `a[b][c]` and `a[b][]`, and vLLM-Omni's clients send JSON."""
-    fields: dict[str, Any] = {}
-    for key, value in items:
-        if value == "" and key not in ("prompt", "negative_prompt"):  # As FastAPI reads a form: left blank.
-            continue
-        *parents, leaf = path = re.findall(r"[^\[\]]+", key) or [key]
-        if len(path) > MAX_DEPTH:
-            raise bad(path[0], f"is nested more than {MAX_DEPTH} deep.")
-        if len(path) > 1 and isinstance(value, str):
-            with suppress(ValueError, RecursionError):
-                value = load_json(value)
-        elif key in JSON_FIELDS and isinstance(value, str):
-            value = parse_object(value, key)
-        elif key in SWITCHES and value in ("true", "false", "True", "False"):
-            value = value.lower() == "true"
-        elif key not in (*REFERENCES, *FILE_FIELDS, "control_reference") and not isinstance(value, str):
-            raise bad(key, "must be text, not an upload.")
-        target = fields
-        for parent in parents:
-            if not isinstance(target := target.setdefault(parent, {}), dict):
-                raise bad(parent, "is given twice. Send it once, as JSON.")
-        if key.endswith("[]") and isinstance(target.setdefault(leaf, []), list):
-            target[leaf].append(value)
-        elif target.setdefault(leaf, value) is not value:
-            raise bad(key, "is given twice. Keep one.")
-    check_nested(fields, "body")
-    return fields
+@dataclass(frozen=True)
+class Uploads:
+    """One request's files: sent with it, or from where the operator allowed. No name that a user chose is a path."""
+
+    settings: Settings
+    folder: Path
+
+    def take(self, source: Any, param: str, name: str | None = None, suffix: str | None = None) -> str:
+        """Copy an open file, bytes, a data URL, a URL or a path into the folder, and return the copy's name."""
+        path = self.folder / (name or param)
+        limit = self.settings.limits.body_bytes
+        try:
+            if not save(self._open(source, param), path, limit):
+                raise ApiError(413, f"{param} is over the limit of {limit:,} bytes.", param)
+        except FAILURES as error:
+            raise bad(param, f"cannot be read ({getattr(error, 'strerror', None) or error}).") from None
+        with path.open("rb") as file:
+            head = file.read(12)
+        # The layers below tell an image from a video by the suffix, and then go by the content.
+        suffix = suffix or (".png" if head.startswith(IMAGE_MAGIC) or head[8:] == b"WEBP" else ".mp4")
+        return path.rename(path.with_name(path.name + suffix)).name
+
+    @contextmanager
+    def hidden(self, param: str | None = None) -> Iterator[None]:
+        """Keep the folder out of errors and warnings, which then name the field."""
+        warnings: list[str] = []
+        try:
+            with collect_warnings(warnings):
+                yield
+        except (InputError, ApiError) as error:
+            failure = ApiError.of(InputError(self._hide(str(error))) if isinstance(error, InputError) else error)
+            raise ApiError(failure.status, self._hide(failure.message), param or failure.param) from None
+        for warning in warnings:
+            warn(self._hide(warning))
+
+    def _hide(self, text: str) -> str:
+        """The copy's suffix is our guess, so it goes too."""
+        return re.sub(rf"{re.escape(str(self.folder))}/([\w.]+)\.\w+", r"\1", text)
+
+    def _open(self, source: Any, param: str) -> IO[bytes]:
+        if hasattr(source, "read"):
+            return source
+        if isinstance(source, bytes):
+            return io.BytesIO(source)
+        if not isinstance(source, str):
+            raise bad(param, "must be an upload or a URL.")
+        if source.startswith("data:"):
+            start = source.find(",") + 1
+            if not source.endswith(";base64,", 0, start):
+                raise bad(param, "must be a data URL in base64.")
+            return io.BytesIO(binascii.a2b_base64(source[start:]))
+        if self.settings.uploads_only:
+            raise bad(param, "is a path or a URL, which are not read here. Send the file itself, as a data URL.")
+        if is_url(source):
+            return open_url(source, lambda url: self._check_host(url, param))
+        local = urllib.request.url2pathname(urlsplit(source).path) if source.startswith("file:") else source
+        path = Path(local).resolve()  # Through links and `..`, before the comparison.
+        if not any(path.is_relative_to(folder.resolve()) for folder in self.settings.allowed_folders):
+            raise bad(param, "is a path outside the folders of --allowed-local-media-path. Upload the file.")
+        if not path.is_file():
+            raise bad(param, "names no file.")
+        return path.open("rb")
+
+    def _check_host(self, url: str, param: str) -> None:
+        parts = urlsplit(url)
+        allowed = {host.lower() for host in self.settings.allowed_hosts}
+        # Parsers disagree on the host where there is an `@`, or a port that is no number, for which `port` raises.
+        plain = is_url(url) and "@" not in parts.netloc and parts.port != 0
+        if not plain or allowed.isdisjoint((parts.hostname, parts.netloc.lower())):
+            raise bad(param, "is on a host that is not in --allowed-media-domains. Upload the file.")
+
+
+@contextmanager
+def temporary_uploads(settings: Settings) -> Iterator[Uploads]:
+    with tempfile.TemporaryDirectory(prefix="cosmos3-") as folder:
+        yield Uploads(settings, Path(folder))
 
 
 def translate(sent: Mapping[str, Any], uploads: Uploads) -> dict[str, Any]:
@@ -78,9 +132,13 @@ def translate(sent: Mapping[str, Any], uploads: Uploads) -> dict[str, Any]:
     sent = dict(sent)
     if not isinstance(sent.get("prompt"), str):
         raise bad("prompt", "is required, and must be text.")
-    shape, *extras = (_take_object(sent, key) for key in ("video_params", "extra_args", "extra_params"))
-    fields = {RENAMED.get(k, k): v for layer in (shape, sent, *extras) for k, v in layer.items() if v is not None}
-    fields = neutral.MEDIA.remove(fields)
+    for key in ("video_params", "extra_args", "extra_params"):
+        if not isinstance(sent.get(key, {}), dict):
+            raise bad(key, "must be a JSON object.")
+    fields: dict[str, Any] = {}
+    for layer in (sent.pop("video_params", {}), sent, sent.pop("extra_args", {}), sent.pop("extra_params", {})):
+        fields |= {RENAMED.get(name, name): value for name, value in without_nulls(layer).items()}
+    fields = UNSUPPORTED.remove(fields)
     for name in fields.keys() & WITHOUT_EFFECT.keys():
         fields.pop(name)
         warn(f"{name} has no effect: {WITHOUT_EFFECT[name]}.")
@@ -93,15 +151,8 @@ def translate(sent: Mapping[str, Any], uploads: Uploads) -> dict[str, Any]:
     _take_reference(fields, uploads)
     _take_controls(fields, uploads)
     _take_size(fields)
-    _take_image_size(fields)
     fields.setdefault("seed", uploads.settings.defaults.fields.get("seed", secrets.randbits(31)))
     return fields
-
-
-def _take_object(sent: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(value := sent.pop(key, {}), dict):
-        raise bad(key, "must be a JSON object.")
-    return value
 
 
 def _take_action_file(fields: dict[str, Any]) -> None:
@@ -111,8 +162,9 @@ def _take_action_file(fields: dict[str, Any]) -> None:
         return
     if "actions" not in fields or "action_path" in fields:
         raise bad("domain_names" if names else "action", "needs the rows in action, and no action_path beside them.")
-    stored = given if isinstance(given := fields.pop("actions"), dict) else {"action": given}
-    fields["action_path"] = "data:;base64," + base64.b64encode(json.dumps(stored | names).encode()).decode()
+    given = fields.pop("actions")
+    stored = given if isinstance(given, dict) else {"action": given}
+    fields["action_path"] = json.dumps(stored | names).encode()
 
 
 def _take_reference(fields: dict[str, Any], uploads: Uploads) -> None:
@@ -130,8 +182,9 @@ def _take_reference(fields: dict[str, Any], uploads: Uploads) -> None:
 def _take_controls(fields: dict[str, Any], uploads: Uploads) -> None:
     hints = {name: fields[name] for name in HINTS if isinstance(fields.get(name), str | dict)}
     hints = {name: {"control_path": hint} if isinstance(hint, str) else dict(hint) for name, hint in hints.items()}
-    upload, kind = fields.pop("control_reference", None), fields.pop("control_type", None)
-    if (upload, kind) != (None, None):
+    upload = fields.pop("control_reference", None)
+    kind = fields.pop("control_type", None)
+    if upload is not None or kind is not None:
         if upload is None or kind not in HINTS:
             raise bad("control_type", f"must be one of {', '.join(HINTS)}, and come with control_reference.")
         if hints.setdefault(kind, {}).setdefault("control_path", upload) is not upload:
@@ -143,13 +196,10 @@ def _take_controls(fields: dict[str, Any], uploads: Uploads) -> None:
 
 
 def _take_size(fields: dict[str, Any]) -> None:
-    if (size := fields.pop("size", "auto")) != "auto":
-        if not (match := re.fullmatch(r"([0-9]{1,5})x([0-9]{1,5})", str(size))):
-            raise bad("size", f"is {size!r:.80}, but must be WIDTHxHEIGHT, such as 1280x720.")
-        fields["width"], fields["height"] = int(match[1]), int(match[2])
-
-
-def _take_image_size(fields: dict[str, Any]) -> None:
-    """For actions, vLLM-Omni takes `resolution` as another name of `image_size`."""
-    if fields.keys() & {"domain_name", "domain_id"} and "resolution" in fields:
+    size = fields.pop("size", "auto")
+    if match := re.fullmatch(r"([0-9]{1,5})x([0-9]{1,5})", str(size)):
+        fields["width"], fields["height"] = map(int, match.groups())
+    elif size != "auto":
+        raise bad("size", f"is {size!r:.80}, but must be WIDTHxHEIGHT, such as 1280x720.")
+    if fields.keys() & {"domain_name", "domain_id"} and "resolution" in fields:  # vLLM-Omni's other name for it.
         fields.setdefault("image_size", fields.pop("resolution"))

@@ -1,165 +1,314 @@
-"""Running video jobs. One that a restart interrupted runs again from its stored seed, so its result is the same.
+"""Video jobs: a row in SQLite and a folder each. One that a restart interrupted runs again, from its stored seed.
 
 A job may itself be what kills the server. So a crash is counted before anything touches the job, and taken back at
 an orderly stop. Jobs that a crash met are suspects, which run one at a time; on its last attempt one runs alone.
 """
 
 import asyncio
-import logging
+import json
 import math
 import os
+import re
+import secrets
+import shutil
+import sqlite3
+import tempfile
 import time
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cosmos3.engine.interface import EngineStopped, Output, Overloaded, Progress
-from cosmos3.errors import GenerationError, InputError
+from cosmos3.errors import GenerationError, InputError, collect_warnings
 from cosmos3.media.atomic import atomic
-from cosmos3.request.embodiments import embodiment_of
-from cosmos3.serve.errors import ApiError
-from cosmos3.serve.media import Uploads
-from cosmos3.serve.page import settings_of
-from cosmos3.serve.rendering import Rendering, plan
-from cosmos3.serve.service import Service
-from cosmos3.serve.store import NO_ROOM, Job, Store, no_room
+from cosmos3.request.migrations import drop_step_cache
+from cosmos3.serve.errors import DISK_FULL, EXPECTED, ApiError
+from cosmos3.serve.fields import Uploads
+from cosmos3.serve.rendering import Rendering, describe_action, describe_settings, read_fields, revised_prompt
+from cosmos3.serve.service import Service, logger
 
+FORMAT_VERSION = 1
+ID = re.compile(r"video_gen_[0-9a-f]{32}")
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    fields TEXT NOT NULL,     -- JSON: the request, with its seed, and its files by their names in the folder
+    view TEXT NOT NULL,       -- JSON: the job as clients see it
+    crashes INTEGER NOT NULL, -- how often the server died while it ran; a run under way is counted in advance
+    expires REAL              -- null until it has ended
+)
+"""
+LIVE = "(expires IS NULL OR expires > :now)"
 DEFAULTS_VERSION = "defaults_version"  # A job stores only what was sent, and must resume under the same defaults.
 MAX_CRASHES = 3
 SWEEP_SECONDS = 5.0
+RETRY_SECONDS = 0.5
 FULL_DISK_SECONDS = 600.0  # How long a finished clip waits for room.
+ENCODER_BYTES = 2**24  # The room that is worth another attempt at encoding.
 
 
-class Jobs:
-    def __init__(self, service: Service, store: Store) -> None:
-        self.service, self.store = service, store
-        self._live: dict[str, tuple[Job, asyncio.Task[None]]] = {}
+@dataclass
+class StoredJob:
+    id: str
+    fields: dict[str, Any]
+    view: dict[str, Any]
+    crashes: int = 0
+    expires: float | None = None
+
+
+class JobStore:
+    """One thread uses it at a time. A change is on the disk when its method returns, unless the disk refuses it.
+
+    Then `add` raises. An update or a deletion holds in memory, and a later `flush` saves it.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        path = root / "jobs.sqlite3"
+        self._unsaved: dict[str, StoredJob | None] = {}  # None stands for a deleted job.
+        try:
+            root.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self.db = sqlite3.connect(path, timeout=1, isolation_level=None, check_same_thread=False)
+            # The lock lasts until the process ends, however it ends, and keeps a second server from the same jobs.
+            self.db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+            [version] = self.db.execute("PRAGMA user_version").fetchone()
+            if version not in (0, FORMAT_VERSION):
+                self.db.close()
+                raise InputError(f"{path}: has format version {version}, but this release reads {FORMAT_VERSION}.")
+            if version == 0:
+                self.db.executescript(f"PRAGMA journal_mode = WAL; {SCHEMA}; PRAGMA user_version = {FORMAT_VERSION}")
+        except (sqlite3.Error, OSError) as error:
+            raise InputError(f"{path}: cannot be used ({error}). Is it another server's? Set --jobs-dir.") from None
+        known = dict(self.db.execute("SELECT id, json_extract(view, '$.status') FROM jobs"))
+        for id, status in known.items():
+            if status == "completed" and not (root / id).exists():  # It was deleted while the disk was full.
+                self.delete(id)
+        for folder in root.iterdir():
+            if ID.fullmatch(folder.name) and folder.name not in known:  # Its request was never answered.
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def new_folder(self) -> Iterator[Path]:
+        """Its name is a new id. It stays if a job of that id is added meanwhile."""
+        folder = self.root / f"video_gen_{secrets.token_hex(16)}"
+        try:
+            folder.mkdir()
+            yield folder
+        finally:
+            if self.get(folder.name) is None:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def add(self, job: StoredJob) -> None:
+        values = (job.id, json.dumps(job.fields), json.dumps(job.view), job.crashes)
+        try:
+            self.db.execute("INSERT INTO jobs (id, fields, view, crashes) VALUES (?, ?, ?, ?)", values)
+        except sqlite3.OperationalError:
+            raise ApiError(*DISK_FULL) from None
+
+    def update(self, job: StoredJob) -> None:
+        self._change(job.id, job)
+
+    def flush(self) -> bool:
+        """Whether every change is now on the disk."""
+        with suppress(sqlite3.OperationalError):
+            for id, job in list(self._unsaved.items()):
+                if job is None:
+                    self.db.execute("DELETE FROM jobs WHERE id = ?", (id,))
+                else:
+                    values = (json.dumps(job.view), job.crashes, job.expires, id)
+                    self.db.execute("UPDATE jobs SET view = ?, crashes = ?, expires = ? WHERE id = ?", values)
+                del self._unsaved[id]
+        return not self._unsaved
+
+    def get(self, id: str) -> StoredJob | None:
+        return next(iter(self._select("id = :id", id=id)), None)
+
+    def page(self, after: str | None, limit: int, newest_first: bool) -> list[StoredJob]:
+        beyond = f"number {'<' if newest_first else '>'} (SELECT number FROM jobs WHERE id = :after)"
+        order = f"ORDER BY number {'DESC' if newest_first else ''} LIMIT :limit"
+        return self._select(f"(:after IS NULL OR {beyond}) {order}", after=after, limit=limit)
+
+    def unfinished(self) -> list[StoredJob]:
+        return self._select("expires IS NULL ORDER BY number")
+
+    def delete(self, id: str) -> None:
+        shutil.rmtree(self.root / id, ignore_errors=True)  # First, as removing a row takes room.
+        self._change(id, None)
+
+    def expire(self) -> None:
+        now = time.time()
+        saved = [id for (id,) in self.db.execute(f"SELECT id FROM jobs WHERE NOT {LIVE}", {"now": now})]
+        unsaved = [id for id, job in self._unsaved.items() if job and job.expires is not None and job.expires <= now]
+        for id in saved + unsaved:
+            self.delete(id)
+
+    def close(self) -> None:
+        self.flush()
+        self.db.close()
+
+    def _change(self, id: str, job: StoredJob | None) -> None:
+        was_saved = not self._unsaved
+        self._unsaved[id] = job
+        if not self.flush() and was_saved:
+            logger.warning("%s cannot be written. Is its disk full?", self.root)
+
+    def _select(self, clause: str, **values: Any) -> list[StoredJob]:
+        deleted = json.dumps([id for id, job in self._unsaved.items() if job is None])
+        present = f"{LIVE} AND id NOT IN (SELECT value FROM json_each(:deleted))"
+        query = f"SELECT id, fields, view, crashes, expires FROM jobs WHERE {present} AND {clause}"
+        rows = self.db.execute(query, values | {"now": time.time(), "deleted": deleted})
+        return [
+            self._unsaved.get(id) or StoredJob(id, json.loads(fields), json.loads(view), *rest)
+            for id, fields, view, *rest in rows
+        ]
+
+
+class JobRunner:
+    def __init__(self, service: Service, store: JobStore) -> None:
+        self.service = service
+        self.store = store
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[str, StoredJob] = {}
         self._resuming = asyncio.Lock()  # One at a time, so that they keep their order.
         self._suspects = asyncio.Lock()
         self._last_attempts: list[asyncio.Task[None]] = []
         self._counted: set[str] = set()  # Jobs whose `crashes` hold one in advance.
 
-    def unfinished(self) -> int:
-        return len(self._live)
+    def count_unfinished(self) -> int:
+        return len(self._tasks)
 
-    async def create(self, fields: dict[str, Any], rendering: Rendering, folder: Path) -> dict[str, Any]:
+    async def create(self, rendering: Rendering, warnings: list[str]) -> dict[str, Any]:
         if not all(task.done() for task in self._last_attempts):
             raise Overloaded("The server is running a job alone, as it may have caused a crash. Try again later.")
+        folder = rendering.uploads.folder
         await asyncio.to_thread(_sync_files, folder)
-        await rendering.place()
-        job = Job(folder.name, fields | {DEFAULTS_VERSION: 2}, _first_view(folder.name, fields["model"], rendering))
-        job.crashes = 1
+        await rendering.start()
+        fields = {**rendering.fields, DEFAULTS_VERSION: 2}
+        job = StoredJob(folder.name, fields, _first_view(folder.name, rendering, warnings), crashes=1)
         try:
             self.store.add(job)
         except BaseException:
             rendering.cancel()
             raise
         self._counted.add(job.id)
-        self._start(job, rendering)
+        task = self._start(job, rendering)
+        task.add_done_callback(lambda _: rendering.cancel())  # If it is cancelled at once, it runs none of its code.
         return job.view
 
-    def view(self, job: Job) -> dict[str, Any]:
+    def view(self, job: StoredJob) -> dict[str, Any]:
         """Progress changes too often to be stored."""
-        return self._live[job.id][0].view if job.id in self._live else job.view
+        return self._running.get(job.id, job).view
 
     def video(self, id: str) -> Path:
         return self.store.root / id / "video.mp4"
 
     async def delete(self, id: str) -> None:
-        if id in self._live:
-            (task := self._live[id][1]).cancel()
+        if task := self._tasks.get(id):
+            task.cancel()
             await asyncio.wait([task])
         self._counted.discard(id)
         self.store.delete(id)
 
-    def resume(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Resume the stored jobs, and remove those that expire. Leaving is an orderly stop."""
         jobs = self.store.unfinished()
         for job in jobs:
             if job.view["status"] == "in_progress":  # Only the first release stored it, and blamed all that ran.
                 job.crashes = min(job.crashes + 1, MAX_CRASHES - 1)
                 self._requeue(job)
-        for job in sorted(jobs, key=lambda job: (-job.crashes, _pixels(job) if job.crashes else 0)):
-            self._start(job, None)
+        for job in sorted(jobs, key=_resume_order):
+            task = self._start(job, None)
             if job.crashes == MAX_CRASHES - 1:
-                self._last_attempts.append(self._live[job.id][1])
+                self._last_attempts.append(task)
+        sweeper = asyncio.create_task(self._sweep())
+        yield
+        interrupted = list(self._running.values())
+        for task in (sweeper, *self._tasks.values()):
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        for job in interrupted:
+            if job.expires is None:
+                self._requeue(job)
 
-    async def sweep(self) -> None:
+    async def _sweep(self) -> None:
         while True:
             try:
                 self.store.expire()
                 self.store.flush()
             except Exception:
-                logging.getLogger("cosmos3").exception("Expired jobs could not be removed.")
+                logger.exception("Expired jobs could not be removed.")
             await asyncio.sleep(min(SWEEP_SECONDS, self.service.settings.keep_seconds))
 
-    async def suspend(self) -> None:
-        """An orderly stop, which does not count against the jobs."""
-        live = list(self._live.values())
-        for _, task in live:
-            task.cancel()
-        await asyncio.gather(*(task for _, task in live), return_exceptions=True)
-        for job, _ in live:
-            if job.expires is None:
-                self._requeue(job)
-
-    def _requeue(self, job: Job) -> None:
+    def _requeue(self, job: StoredJob) -> None:
         job.view |= {"status": "queued", "progress": 0}
         self._save_stopped(job)
 
-    def _save_stopped(self, job: Job) -> None:
+    def _save_stopped(self, job: StoredJob) -> None:
         """It stopped without a crash, so the one that was counted in advance is taken back."""
-        job.crashes -= job.id in self._counted
-        self._counted.discard(job.id)
+        if job.id in self._counted:
+            self._counted.remove(job.id)
+            job.crashes -= 1
         self.store.update(job)
 
-    def _start(self, job: Job, rendering: Rendering | None) -> None:
-        task = asyncio.create_task(self._run(job, rendering))
-        self._live[job.id] = (job, task)
-        task.add_done_callback(lambda _: self._live.pop(job.id))
-        if rendering is not None:  # A task that is cancelled before it starts runs none of its code.
-            task.add_done_callback(lambda _: rendering.cancel())
+    def _start(self, job: StoredJob, rendering: Rendering | None) -> asyncio.Task[None]:
+        def forget(_: object) -> None:
+            del self._tasks[job.id], self._running[job.id]
 
-    async def _run(self, job: Job, rendering: Rendering | None) -> None:
+        task = asyncio.create_task(self._run(job, rendering))
+        task.add_done_callback(forget)
+        self._tasks[job.id] = task
+        self._running[job.id] = job
+        return task
+
+    async def _run(self, job: StoredJob, rendering: Rendering | None) -> None:
         is_suspect = rendering is None and job.crashes > 0
         try:
             async with self._suspects if is_suspect else nullcontext():
                 started = time.monotonic()
-                rendering, media = await self._render(job, rendering)
-            result = _result_view(media, rendering.warnings) | {"inference_time_s": time.monotonic() - started}
-            await _write(self.video(job.id), media)
+                output = await self._render(job, rendering or await self._start_again(job))
+            result = _result_view(output) | {"inference_time_s": time.monotonic() - started}
+            await _when_room(lambda: _write(self.video(job.id), output.content))
             job.view |= result
+        except EngineStopped:
+            self._counted.discard(job.id)  # It counts as a crash.
+            job.view |= {"status": "queued", "progress": 0}
+            await asyncio.Future()  # The server is about to exit, and the next one will run it.
         except Exception as error:
-            if not isinstance(error, ApiError | InputError | GenerationError):
-                logging.getLogger("cosmos3").exception("A job failed.")
-            failure = ApiError.of(error)
+            if not isinstance(error, EXPECTED):
+                logger.exception("A job failed.")
+            failure = self.service.public(error)
             job.view |= {"status": "failed", "error": {"code": failure.status, "message": failure.message}}
         job.expires = time.time() + self.service.settings.keep_seconds
         job.view |= {"completed_at": int(time.time()), "expires_at": int(job.expires)}
         self._save_stopped(job)
 
-    async def _render(self, job: Job, rendering: Rendering | None) -> tuple[Rendering, Output]:
+    async def _render(self, job: StoredJob, rendering: Rendering) -> Output:
         def show(progress: Progress) -> None:  # The last percent is decoding.
             job.view |= {"status": "in_progress", "progress": 99 * progress.step // progress.total}
 
-        try:
-            rendering = rendering or await self._place_again(job)
-            [media] = await rendering.finish(show)
-        except Exception as error:
-            cause = rendering.run.error if rendering and rendering.run else None
-            if any(isinstance(each, EngineStopped) for each in (error, cause)):
-                self._counted.discard(job.id)  # It counts as a crash.
-                job.view |= {"status": "queued", "progress": 0}
-                await asyncio.Future()  # The server is about to exit, and the next one will run it.
-            raise
-        return rendering, media
+        with collect_warnings(job.view["warnings"]):
+            try:
+                [output] = await rendering.outputs(show)
+            except Exception as error:
+                if not _is_disk_full(error):
+                    raise
+                await _when_room(_probe_temporary_folder)  # An MP4 is encoded there.
+                await rendering.start(patiently=True)
+                [output] = await rendering.outputs(show)
+        return output
 
-    async def _place_again(self, job: Job) -> Rendering:
+    async def _start_again(self, job: StoredJob) -> Rendering:
         if job.crashes >= MAX_CRASHES:
             raise GenerationError(f"The server died {job.crashes} times while it ran this job.")
         uploads = Uploads(self.service.settings, self.store.root / job.id)
-        fields = dict(job.fields)
+        with collect_warnings(job.view["warnings"]):
+            fields = drop_step_cache(job.fields, "The stored job")
         first_defaults = fields.pop(DEFAULTS_VERSION, 1) == 1
         if self._last_attempts and job.crashes < MAX_CRASHES - 1:
             await asyncio.wait(self._last_attempts)
@@ -169,9 +318,9 @@ class Jobs:
             self.store.update(job)
             while not self.store.flush():  # Uncounted, it could kill every restart.
                 await asyncio.sleep(SWEEP_SECONDS)
-            rendering = await asyncio.to_thread(plan, self.service, fields, uploads, [], first_defaults)
-            rendering.warnings = list(job.view["warnings"])
-            await rendering.place(patiently=True)
+            with collect_warnings([]):  # It gave them when it was accepted.
+                rendering = await asyncio.to_thread(read_fields, self.service, fields, uploads, first_defaults)
+            await rendering.start(patiently=True)
         return rendering
 
 
@@ -181,38 +330,52 @@ def _sync_files(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-async def _write(path: Path, media: Output) -> None:
+def _write(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def _probe_temporary_folder() -> None:
+    with tempfile.TemporaryFile() as file:
+        file.write(bytes(ENCODER_BYTES))
+
+
+def _is_disk_full(error: Exception) -> bool:
+    return ApiError.of(error).status == 507
+
+
+async def _when_room(write: Callable[[], None]) -> None:
     deadline = time.monotonic() + FULL_DISK_SECONDS
     while True:
         try:
-            with atomic(path) as scratch:
-                scratch.write_bytes(bytes(media.content))
-            return
+            return write()
         except OSError as error:
-            if error.errno not in NO_ROOM:
+            if not _is_disk_full(error):
                 raise
             if time.monotonic() >= deadline:
-                raise no_room(error) from None
-        await asyncio.sleep(SWEEP_SECONDS)
+                raise ApiError(*DISK_FULL) from None
+        await asyncio.sleep(RETRY_SECONDS)
 
 
-def _pixels(job: Job) -> int:
-    """Small suspects go first, so that a long clip does not hold them up."""
-    return job.view.get("num_frames", 1) * math.prod(map(int, job.view.get("size", "1").split("x")))
+def _resume_order(job: StoredJob) -> tuple[int, int]:
+    """Suspects go first, and among them the small ones, so that a long clip does not hold them up."""
+    sides = map(int, job.view.get("size", "1").split("x"))
+    pixels = job.view.get("num_frames", 1) * math.prod(sides)
+    return -job.crashes, pixels if job.crashes else 0
 
 
-def _first_view(id: str, model: str, rendering: Rendering) -> dict[str, Any]:
+def _first_view(id: str, rendering: Rendering, warnings: list[str]) -> dict[str, Any]:
     request = rendering.job.request
     unknown = ("completed_at", "expires_at", "error", "remixed_from_video_id", "inference_time_s", "action")
     return {
         "id": id,
         "object": "video",
-        "model": model,
+        "model": rendering.fields["model"],
         "prompt": request.prompt,
         "status": "queued",
         "progress": 0,
         "created_at": int(time.time()),
-        **settings_of(request),
+        **describe_settings(request),
         "seconds": str(max(round(request.num_frames / request.fps), 1)),
         "duration_s": request.num_frames / request.fps,
         "fps": request.fps,
@@ -220,25 +383,17 @@ def _first_view(id: str, model: str, rendering: Rendering) -> dict[str, Any]:
         "media_type": "video/mp4",
         "file_name": f"{id}.mp4",
         "seed": request.seed,
-        "warnings": list(rendering.warnings),
+        "warnings": warnings,
         **dict.fromkeys((*unknown, "precision_trace", "revised_prompt")),
     }
 
 
-def _result_view(media: Output, warnings: list[str]) -> dict[str, Any]:
-    record = media.record
-    view = {"status": "completed", "progress": 100, "precision_trace": record["precision_trace"], "warnings": warnings}
-    if "prompt_before_upsampling" in record["extra"]:
-        view["revised_prompt"] = record["prompt"]
-    if media.action is not None:
-        if not np.isfinite(media.action).all():  # JSON cannot hold it, so no list of jobs could be sent.
+def _result_view(output: Output) -> dict[str, Any]:
+    view = {"status": "completed", "progress": 100, "precision_trace": output.record["precision_trace"]}
+    view["revised_prompt"] = revised_prompt(output)
+    if output.action is not None:
+        if not np.isfinite(output.action).all():  # JSON cannot hold it, so no list of jobs could be sent.
             raise InputError("action_stats_path scales the actions past float32. Compute the statistics again.")
-        view["action"] = {
-            "data": media.action.tolist(),
-            "shape": list(media.action.shape),
-            "dtype": str(media.action.dtype),
-            "raw_action_dim": record["raw_action_dim"],
-            "action_mode": record["mode"],
-            "domain_id": embodiment_of(record["domain_name"], record["domain_id"]).domain,
-        }
+        array = {"data": output.action.tolist(), "shape": list(output.action.shape), "dtype": str(output.action.dtype)}
+        view["action"] = array | describe_action(output)
     return view

@@ -1,92 +1,188 @@
-"""The only way by which a request's media reaches the server: sent with it, or from where the operator allowed."""
+"""The routes for videos and images: OpenAI's, as vLLM-Omni extends them."""
 
-import binascii
+import asyncio
+import base64
 import io
+import json
 import re
-import tempfile
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
-from urllib.parse import urlsplit
+import time
+import zipfile
+from typing import Annotated, Any, Literal
 
-from cosmos3.errors import InputError
-from cosmos3.media.fetch import FAILURES, open_url, save
-from cosmos3.request.sources import is_url
-from cosmos3.serve.errors import ApiError, bad
-from cosmos3.serve.settings import Settings
+from fastapi import APIRouter, Depends, Query, Response
+from fastapi.responses import FileResponse, JSONResponse
+from PIL import Image
 
-IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")
+from cosmos3.engine.interface import Output
+from cosmos3.errors import collect_warnings
+from cosmos3.serve.errors import ApiError, bad, warnings_header
+from cosmos3.serve.fields import Uploads
+from cosmos3.serve.intake import Body, Intake
+from cosmos3.serve.jobs import JobRunner, JobStore, StoredJob
+from cosmos3.serve.rendering import Rendering, read_request, revised_prompt
+from cosmos3.serve.service import Service, cancel_when
 
-
-@dataclass(frozen=True)
-class Uploads:
-    """One request's files. They are named for their fields, so no name that a user chose becomes a path."""
-
-    settings: Settings
-    folder: Path
-
-    def take(self, source: Any, param: str, name: str | None = None, suffix: str | None = None) -> str:
-        """Copy an upload, a data URL, a URL or a path into the folder, and return the copy's name."""
-        path, limit = self.folder / (name or param), self.settings.limits.body_bytes
-        try:
-            if not save(self._open(source, param), path, limit):
-                raise ApiError(413, f"{param} is over the limit of {limit:,} bytes.", param)
-        except FAILURES as error:
-            raise bad(param, f"cannot be read ({getattr(error, 'strerror', None) or error}).") from None
-        with path.open("rb") as file:
-            head = file.read(12)
-        # The layers below tell an image from a video by the suffix, and then go by the content.
-        suffix = suffix or (".png" if head.startswith(IMAGE_MAGIC) or head[8:] == b"WEBP" else ".mp4")
-        return path.rename(path.with_name(path.name + suffix)).name
-
-    @contextmanager
-    def hidden(self, warnings: list[str], param: str | None = None) -> Iterator[None]:
-        """Keep the folder out of messages, which then name the field."""
-        try:
-            yield
-        except (InputError, ApiError) as error:
-            failure = ApiError.of(InputError(self._hide(str(error))) if isinstance(error, InputError) else error)
-            raise ApiError(failure.status, self._hide(failure.message), param or failure.param) from None
-        warnings[:] = dict.fromkeys(map(self._hide, warnings))
-
-    def _hide(self, text: str) -> str:
-        """The copy's suffix is our guess, so it goes too."""
-        return re.sub(rf"{re.escape(str(self.folder))}/([\w.]+)\.\w+", r"\1", text)
-
-    def _open(self, source: Any, param: str) -> IO[bytes]:
-        if hasattr(source, "file"):
-            return source.file
-        if not isinstance(source, str):
-            raise bad(param, "must be an upload or a URL.")
-        if source.startswith("data:"):
-            start = source.find(",") + 1
-            if not source.endswith(";base64,", 0, start):
-                raise bad(param, "must be a data URL in base64.")
-            return io.BytesIO(binascii.a2b_base64(source[start:]))
-        if self.settings.uploads_only:
-            raise bad(param, "is a path or a URL, which are not read here. Send the file itself, as a data URL.")
-        if is_url(source):
-            return open_url(source, lambda url: self._check_host(url, param))
-        local = urllib.request.url2pathname(urlsplit(source).path) if source.startswith("file:") else source
-        path = Path(local).resolve()  # Through links and `..`, before the comparison.
-        if not any(path.is_relative_to(folder.resolve()) for folder in self.settings.allowed_folders):
-            raise bad(param, "is a path outside the folders of --allowed-local-media-path. Upload the file.")
-        if not path.is_file():
-            raise bad(param, "names no file.")
-        return path.open("rb")
-
-    def _check_host(self, url: str, param: str) -> None:
-        parts, allowed = urlsplit(url), {host.lower() for host in self.settings.allowed_hosts}
-        # Parsers disagree on the host where there is an `@`, or a port that is no number, for which `port` raises.
-        plain = is_url(url) and "@" not in parts.netloc and parts.port != 0
-        if not plain or allowed.isdisjoint((parts.hostname, parts.netloc.lower())):
-            raise bad(param, "is on a host that is not in --allowed-media-domains. Upload the file.")
+POLL_AFTER_MS = "250"
+IMAGE_CHOICES: dict[str, tuple[Any, ...]] = {  # The first is the default.
+    "output_format": ("png", "jpeg", "webp"),
+    "response_format": ("b64_json", "file"),
+    "stream": (False,),
+    "num_frames": (1,),
+}
 
 
-@contextmanager
-def temporary_uploads(settings: Settings) -> Iterator[Uploads]:
-    with tempfile.TemporaryDirectory(prefix="cosmos3-") as folder:
-        yield Uploads(settings, Path(folder))
+def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter:
+    router = APIRouter(prefix="/v1/videos")
+    store = jobs.store
+
+    async def read(body: Body, uploads: Uploads, **options: Any) -> Rendering:
+        is_json = body.request.headers.get("content-type", "").startswith("application/json")
+        async with intake.parsed(body, is_form=not is_json) as sent:
+            return await read_request(service, sent, uploads, **options)
+
+    def find(id: str, param: str = "video_id") -> StoredJob:
+        if job := store.get(id):
+            return job
+        raise ApiError(404, f"There is no video {id!r:.80}. It may have expired.", param)
+
+    @router.post("")
+    async def create(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        warnings: list[str] = []
+        with store.new_folder() as folder, collect_warnings(warnings):
+            rendering = await read(body, Uploads(service.settings, folder))
+            return JSONResponse(await jobs.create(rendering, warnings))
+
+    @router.post("/sync")
+    async def create_and_wait(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        started = time.monotonic()
+        warnings: list[str] = []
+        with store.new_folder() as folder, collect_warnings(warnings):
+            rendering = await read(body, Uploads(service.settings, folder), timeout=service.settings.timeout)
+            [output] = await cancel_when(body.disconnected(), rendering.outputs())
+        if output.action is not None:
+            warnings.append("The predicted action is not in this reply. POST to /v1/videos to get it.")
+        headers = {
+            "X-Request-Id": folder.name,
+            "X-Model": json.dumps(rendering.fields["model"])[1:-1],  # Escaped to ASCII.
+            "X-Inference-Time-S": f"{time.monotonic() - started:.3f}",
+            "X-Seed": str(output.record["seed"]),
+            "X-Precision-Trace": ",".join(output.record["precision_trace"]),
+        }
+        return Response(output.content, headers=headers | warnings_header(warnings), media_type="video/mp4")
+
+    @router.get("")
+    async def list_jobs(
+        after: str | None = None,
+        limit: Annotated[int | None, Query(ge=0, le=100)] = None,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        found = store.page(after and find(after, "after").id, -1 if limit is None else limit + 1, order == "desc")
+        data = [jobs.view(job) for job in found[:limit]]
+        ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+        return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(found) > len(data)})
+
+    @router.get("/{video_id}")
+    async def retrieve(video_id: str) -> Response:
+        return JSONResponse(jobs.view(find(video_id)), headers={"OpenAI-Poll-After-Ms": POLL_AFTER_MS})
+
+    @router.get("/{video_id}/content")
+    async def content(video_id: str, variant: str = "video") -> Response:
+        job = find(video_id)
+        if variant != "video":
+            raise bad("variant", "must be 'video'.")
+        if job.view["status"] == "failed":
+            raise ApiError(422, f"The job failed: {job.view['error']['message']}")
+        if job.view["status"] != "completed":
+            raise ApiError(404, "The video is not ready yet.")
+        return FileResponse(jobs.video(job.id), media_type="video/mp4", filename=job.view["file_name"])
+
+    @router.delete("/{video_id}")
+    async def delete(video_id: str) -> Response:
+        await jobs.delete(find(video_id).id)
+        return JSONResponse({"id": video_id, "deleted": True, "object": "video.deleted"})
+
+    return router
+
+
+def image_routes(service: Service, store: JobStore, intake: Intake) -> APIRouter:
+    router = APIRouter(prefix="/v1/images")
+
+    @router.post("/generations")
+    async def generate(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        return await answer(body, is_edit=False)
+
+    @router.post("/edits")
+    async def edit(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        return await answer(body, is_edit=True)
+
+    async def answer(body: Body, is_edit: bool) -> Response:
+        warnings: list[str] = []
+        with store.new_folder() as folder, collect_warnings(warnings):
+            async with intake.parsed(body, is_form=is_edit) as sent:
+                if is_edit:
+                    _translate_edit(sent)
+                chosen = _take_image_choices(sent)
+                options = {"n": service.check_n(sent.pop("n", 1)), "timeout": service.settings.timeout}
+                uploads = Uploads(service.settings, folder)
+                rendering = await read_request(service, sent, uploads, output="frames", **options)
+            if rendering.job.request.num_frames != 1:
+                raise bad("extra_params", "ask for a video. Use /v1/videos.")
+            outputs = await cancel_when(body.disconnected(), rendering.outputs())
+        respond = _images_as_file if chosen["response_format"] == "file" else _images_as_json
+        return await asyncio.to_thread(respond, outputs, chosen["output_format"], warnings)
+
+    return router
+
+
+def _translate_edit(sent: dict[str, Any]) -> None:
+    given = [sent.pop(name) for name in ("image", "url") if name in sent]
+    images = [image for each in given for image in (each if isinstance(each, list) else [each])]
+    if len(images) != 1:
+        raise bad("image", f"is given {len(images)} times, but the model edits one image.")
+    sent |= {"input_reference": images[0], "mode": "image2image"}
+    if re.fullmatch(r"[0-9]{1,9}", str(sent.get("n"))):
+        sent["n"] = int(sent["n"])
+
+
+def _take_image_choices(sent: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: sent.pop(name, values[0]) for name, values in IMAGE_CHOICES.items()}
+    for name, value in chosen.items():
+        if value not in IMAGE_CHOICES[name]:
+            raise bad(name, f"is {value!r:.80}, but must be {' or '.join(map(repr, IMAGE_CHOICES[name]))}.")
+    sent["num_frames"] = 1
+    if "output_compression" in sent:
+        sent["image_save_quality"] = sent.pop("output_compression")
+    return chosen
+
+
+def _images_as_json(outputs: list[Output], kind: str, warnings: list[str]) -> Response:
+    record = outputs[0].record
+    data = [
+        {
+            "b64_json": base64.b64encode(_encode(output, kind)).decode(),
+            "url": None,
+            "revised_prompt": revised_prompt(output),
+            "seed": output.record["seed"],
+            "precision_trace": output.record["precision_trace"],
+        }
+        for output in outputs
+    ]
+    about = {"output_format": kind, "size": f"{record['width']}x{record['height']}", "warnings": warnings}
+    return JSONResponse({"created": int(time.time()), "data": data, **about})
+
+
+def _images_as_file(outputs: list[Output], kind: str, warnings: list[str]) -> Response:
+    headers = {"X-Precision-Trace": ",".join(outputs[0].record["precision_trace"])} | warnings_header(warnings)
+    if len(outputs) == 1:
+        return Response(_encode(outputs[0], kind), headers=headers, media_type=f"image/{kind}")
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for index, output in enumerate(outputs):
+            archive.writestr(f"image_{index}.{kind}", _encode(output, kind))
+    return Response(file.getvalue(), headers=headers, media_type="application/zip")
+
+
+def _encode(output: Output, kind: str) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(output.content[0]).save(file, kind, quality=output.record["image_save_quality"])
+    return file.getvalue()

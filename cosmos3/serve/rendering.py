@@ -2,149 +2,133 @@
 
 import asyncio
 import math
-import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fastapi import Request as HttpRequest
 from PIL import Image
 
-from cosmos3.engine.interface import Job, MediaJob, Output, Overloaded, Progress, TextJob
+from cosmos3.engine.interface import MediaJob, Output, Overloaded, Progress, TextJob
 from cosmos3.engine.text.upsample import caption_job, take_upsampling, with_caption
 from cosmos3.errors import collect_warnings, warn
 from cosmos3.media.read import read_image, read_video
 from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
 from cosmos3.pipelines.rates import settle_rate
+from cosmos3.request.embodiments import embodiment_of
+from cosmos3.request.migrations import first_server_defaults
 from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.schema import ACTION_MODES, Request
 from cosmos3.request.sources import ConfigSource, media_kind, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
-from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, ApiError, bad
-from cosmos3.serve.fields import translate
-from cosmos3.serve.media import Uploads
-from cosmos3.serve.service import Run, Service
-from cosmos3.serve.settings import Limits
+from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
+from cosmos3.serve.fields import Uploads, temporary_uploads, translate
+from cosmos3.serve.service import PRESET, Limits, Service, Submission
 
-ROOM_SECONDS, ROOM_BYTES = 600, 2**24
 LENGTH_AND_SIZE = ("num_frames", "height", "width")
-# The defaults that have changed since their version 1, which stored jobs may have: for all modes, and for actions.
-FIRST_DEFAULTS = {"prompt_format": "framework", "negative_metadata_mode": "none"}
-FIRST_ACTION_DEFAULTS = {"image_size": "256", "action_canvas": "tier"}
+SCHEDULE_FIELDS = ("first_steps", "last_steps", "reasoner")
 
 
 @dataclass
 class Rendering:
     service: Service
     uploads: Uploads
+    fields: Mapping[str, Any]  # As `translate` returns them, and as a job stores them.
     job: MediaJob
     caption: TextJob | None  # Runs first, and rewrites the prompt.
-    warnings: list[str]
-    wants_guardrails: bool = False
-    http: HttpRequest | None = None
-    run: Run | None = None
+    _submission: Submission | None = None
 
-    async def place(self, job: Job | None = None, patiently: bool = False) -> None:
+    async def start(self, patiently: bool = False) -> None:
         """Raises what the engine refuses. Work that was accepted before waits `patiently` for room in the queue."""
         while True:
-            self.run = Run(self.service, self.http)
+            self._submission = Submission(self.service.engine)
             try:
-                return await self.run.place([job or self.caption or self.job])
+                return await self._submission.start([self.caption or self.job])
             except Overloaded:
                 if not patiently:
                     raise
             await asyncio.sleep(RETRY_SECONDS / 10)
 
-    async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Output]:
-        assert self.run is not None
+    async def outputs(self, on_progress: Callable[[Progress], None] = lambda progress: None) -> list[Output]:
+        """Starts it, if nobody has."""
+        if self._submission is None:
+            await self.start()
+        assert self._submission is not None
         if self.caption is not None:
             started = time.monotonic()
-            self.job = with_caption(self.job, *await self.run.finish())
+            [completion] = await self._submission.outputs()
+            self.job = with_caption(self.job, completion)
+            self.caption = None
             if self.job.timeout is not None:  # The two jobs share it.
                 self.job = replace(self.job, timeout=self.job.timeout - (time.monotonic() - started))
-            await self.place(self.job, patiently=True)
-        with self.uploads.hidden(self.warnings):
-            outputs = await self._outputs(on_progress)
-            self.warnings += self.run.warnings
-        if self.wants_guardrails and not outputs[0].record["run"]["guardrails"]:
-            self.warnings.append("guardrails has no effect: this server runs without them.")
+            await self.start(patiently=True)
+        with self.uploads.hidden():
+            outputs = await self._submission.outputs(on_progress)
+        if self.fields.get("guardrails") is True and not outputs[0].record["run"]["guardrails"]:
+            warn("guardrails has no effect: this server runs without them.")
         return outputs
 
-    async def _outputs(self, on_progress: Callable[[Progress], None] | None) -> list[Output]:
-        """An MP4 is encoded in the temporary folder. If that was full, a job runs once more when there is room."""
-        assert self.run is not None
-        try:
-            return await self.run.finish(on_progress)
-        except ApiError as error:
-            if error.status != 507 or self.job.timeout is not None or not await _room_returns():
-                raise
-        await self.place(self.job, patiently=True)
-        return await self.run.finish(on_progress)
-
     def cancel(self) -> None:
-        if self.run is not None:
-            self.run.cancel()
+        if self._submission is not None:
+            self._submission.cancel()
 
 
-async def _room_returns() -> bool:
-    for _ in range(ROOM_SECONDS):
-        with suppress(OSError), tempfile.TemporaryFile() as file:
-            file.write(bytes(ROOM_BYTES))
-            file.flush()
-            return True
-        await asyncio.sleep(1)
-    return False
+async def render(service: Service, sent: Mapping[str, Any], n: int = 1, encoded: bool = False) -> list[Output]:
+    """For a host. The contents are frames, or if `encoded` an MP4 or one frame's PNG."""
+    with temporary_uploads(service.settings) as uploads:
+        rendering = await read_request(service, sent, uploads, n=service.check_n(n), output="frames")
+        if encoded:
+            rendering.job = replace(rendering.job, output=".png" if rendering.job.request.num_frames == 1 else ".mp4")
+        return await rendering.outputs()
 
 
-async def receive(
-    service: Service, sent: Mapping[str, Any], uploads: Uploads, warnings: list[str], **options: Any
-) -> tuple[dict[str, Any], Rendering]:
-    """The fields as a job stores them, and what they come to."""
-    with collect_warnings(warnings):
-        fields = {"model": service.settings.name} | await asyncio.to_thread(translate, sent, uploads)
-    return fields, await asyncio.to_thread(plan, service, fields, uploads, warnings, **options)
+async def read_request(service: Service, sent: Mapping[str, Any], uploads: Uploads, **options: Any) -> Rendering:
+    """`sent` holds the fields of /v1/videos, and `options` those of the engine's job."""
+    fields = await asyncio.to_thread(translate, sent, uploads)
+    return await asyncio.to_thread(read_fields, service, {"model": service.settings.name} | fields, uploads, **options)
 
 
-def plan(
-    service: Service,
-    given: Mapping[str, Any],
-    uploads: Uploads,
-    warnings: list[str],
-    first_defaults: bool = False,
-    **options: Any,
+def read_fields(
+    service: Service, given: Mapping[str, Any], uploads: Uploads, first_defaults: bool = False, **options: Any
 ) -> Rendering:
-    """`given` is as `translate` returns it, and `options` are the job's. It reads media, so it blocks."""
+    """`given` is as `translate` returns it. It reads media, so it blocks."""
     fields = dict(given)
-    with uploads.hidden(warnings), collect_warnings(warnings):
-        upsampling, guardrails = take_upsampling(fields, SOURCE), fields.pop("guardrails", None)
+    profile = service.engine.checkpoint.profile
+    with uploads.hidden():
+        upsampling = take_upsampling(fields, SOURCE)
+        guardrails = fields.pop("guardrails", None)
         if guardrails not in (None, True, False):
             raise bad("guardrails", "must be true or false.")
-        lora = fields.pop("lora", None)
-        fields = service.choose_adapter(fields.pop("model", None), lora) | fields
-        if "lora_scale" in given and "scale" in (lora or {}):
-            raise bad("lora", "has a scale, and lora_scale is given too. Keep one.")
-        seconds, sound_seconds = (_duration(fields, name) for name in ("seconds", "sound_duration"))
-        config = stack(
-            [service.settings.defaults, parse_source(fields | {"name": SOURCE}, SOURCE, uploads.folder)], SOURCE
-        )
-        profile, is_action = service.checkpoint.profile, config.fields.get("mode") in ACTION_MODES
+        seconds = _take_duration(fields, "seconds")
+        sound_seconds = _take_duration(fields, "sound_duration")
+        config = stack([service.settings.defaults, parse_fields(service, fields, uploads)], SOURCE)
         if seconds is not None and "num_frames" not in fields:
             config = _with_frames(config, max(round(seconds * _rate(config, profile)), 1))
+        is_action = config.fields.get("mode") in ACTION_MODES
         if is_action:  # The server's own length and size are for clips.
-            config = _without(config, [name for name in LENGTH_AND_SIZE if config.sources.get(name) != SOURCE])
+            config = without(config, [name for name in LENGTH_AND_SIZE if config.sources.get(name) != SOURCE])
         if first_defaults:
-            then = ConfigSource("the defaults", FIRST_DEFAULTS | (FIRST_ACTION_DEFAULTS if is_action else {}))
+            then = ConfigSource("the defaults", first_server_defaults(is_action))
             profile = replace(profile, defaults=stack([then, profile.defaults], profile.defaults.source))
             if is_action and config.fields["mode"] != "inverse_dynamics":
-                config = _without(config, ["num_frames"])  # It did not set the chunk.
+                config = without(config, ["num_frames"])  # It did not set the chunk.
         request, inputs = _resolve(service, profile, config, is_sized={"width", "height"} <= fields.keys())
         if sound_seconds is not None and abs(sound_seconds * request.fps - request.num_frames) > 1:
             warn("sound_duration has no effect: the sound is as long as the video.")
         job = MediaJob(request, inputs, guardrails=guardrails is not False, **options)
         caption = None if upsampling is None else caption_job(job, upsampling)
-    return Rendering(service, uploads, job, caption, warnings, wants_guardrails=guardrails is True)
+    return Rendering(service, uploads, given, job, caption)
+
+
+def parse_fields(service: Service, given: Mapping[str, Any], uploads: Uploads) -> ConfigSource:
+    """Request fields, with an adapter that is chosen by its name."""
+    fields = dict(given)
+    lora = fields.pop("lora", None)
+    adapter = service.choose_adapter(fields.pop("model", None), lora)
+    if "lora_scale" in fields and "scale" in (lora or {}):
+        raise bad("lora", "has a scale, and lora_scale is given too. Keep one.")
+    return parse_source(adapter | fields | {"name": SOURCE}, SOURCE, uploads.folder)
 
 
 def check_limits(request: Request, limits: Limits) -> None:
@@ -161,44 +145,67 @@ def check_limits(request: Request, limits: Limits) -> None:
             raise bad(param, f"asks for {value:,} {unit}, but this server's limit is {limit:,}.")
 
 
+def describe_settings(request: Request) -> dict[str, Any]:
+    """Dense weights have no schedule, and a tuned policy has no first and last steps."""
+    schedule = request.policy and {name: getattr(request.policy, name, None) for name in SCHEDULE_FIELDS}
+    return {
+        "size": f"{request.width}x{request.height}",
+        "num_inference_steps": request.num_inference_steps,
+        "pass_budget": request.pass_budget,
+        **({"cosmos3_mixed_precision": schedule} if schedule else {}),
+    }
+
+
+def describe_action(output: Output) -> dict[str, Any]:
+    """In vLLM-Omni's words."""
+    record = output.record
+    embodiment = embodiment_of(record["domain_name"], record["domain_id"])
+    return {"raw_action_dim": record["raw_action_dim"], "action_mode": record["mode"], "domain_id": embodiment.domain}
+
+
+def revised_prompt(output: Output) -> str | None:
+    return output.record["prompt"] if "prompt_before_upsampling" in output.record["extra"] else None
+
+
 def _rate(config: ConfigSource, profile: ModelProfile) -> float:
     """The clip's, which its mode or an input video may set. The request itself will give the warnings."""
     with collect_warnings([]):
-        return settle_rate(resolve(_with_frames(config, MAX_FRAMES), "http", profile), profile).fps
+        return settle_rate(resolve(_with_frames(config, MAX_FRAMES), PRESET, profile), profile).fps
 
 
 def _with_frames(config: ConfigSource, count: int) -> ConfigSource:
     return stack([config, parse_source({"num_frames": count}, SOURCE)], SOURCE)
 
 
-def _without(config: ConfigSource, names: list[str]) -> ConfigSource:
+def without(config: ConfigSource, names: Collection[str]) -> ConfigSource:
     return replace(config, fields={name: value for name, value in config.fields.items() if name not in names})
 
 
 def _resolve(service: Service, profile: ModelProfile, config: ConfigSource, is_sized: bool) -> tuple[Request, Inputs]:
-    limits, path, inputs, in_memory = service.settings.limits, config.fields.get("vision_path"), Inputs(), None
+    limits = service.settings.limits
+    path = config.fields.get("vision_path")
+    inputs = Inputs()
     if is_sized and path is not None and media_kind(path) == "image":  # vLLM-Omni stretches it to the size.
         size = (config.fields["width"], config.fields["height"])
-        inputs, in_memory = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)]), "image"
-        config = _without(config, ["vision_path"])
-    request = resolve(config, "http", profile, in_memory)
+        inputs = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)])
+        config = without(config, ["vision_path"])
+    request = resolve(config, PRESET, profile, "image" if inputs.frames else None)
     if not request.hints:  # Transfer's length is its control video's, and it is read a frame at a time.
         check_limits(request, limits)
     if path is not None and media_kind(path) == "video" and not request.hints:
         pixels = frames_needed(request) * math.prod(read_video(path, 1)[0].size)
         if pixels > limits.input_pixels:
             raise bad("input_reference", f"takes {pixels:,} pixels, but the limit is {limits.input_pixels:,}.")
-    request, inputs = read_inputs(request, service.checkpoint, inputs)
+    request, inputs = read_inputs(request, service.engine.checkpoint, inputs)
     check_limits(request, limits)  # Some modes take their size from the media.
     return request, inputs
 
 
-def _duration(fields: dict[str, Any], name: str) -> float | None:
-    if (value := fields.pop(name, None)) is None:
+def _take_duration(fields: dict[str, Any], name: str) -> float | None:
+    value = fields.pop(name, None)
+    if value is None:
         return None
-    try:
-        if 0 < (seconds := float(value)) < 1e6:
-            return seconds
-    except (TypeError, ValueError, OverflowError):
-        pass
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 < float(value) < 1e6:
+            return float(value)
     raise bad(name, f"is {value!r:.80}, but must be a positive number.")

@@ -12,13 +12,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from cosmos3.batch.decisions import Verdict
 from cosmos3.errors import InputError
+from cosmos3.serve.access import Guard, page_response
 from cosmos3.serve.errors import ApiError
-from cosmos3.serve.guard import Guard
-from cosmos3.serve.page import page_response
-from cosmos3.serve.settings import Settings
 from cosmos3.tools.review import Replaced, ReviewedClip, ReviewFolder
 
-MAX_BODY_BYTES, MAX_CLIPS = 2**20, 1000  # Of one decision.
+MAX_BODY_BYTES = 2**20
+MAX_CLIPS = 1000  # Of one decision.
 INDEX_SECONDS = 2.0  # A decision is stored at once. The index is rewritten whole, so it waits for a few.
 PRIVATE = {"Cross-Origin-Resource-Policy": "same-origin", "X-Content-Type-Options": "nosniff"}
 
@@ -48,7 +47,7 @@ def create_review_app(folder: ReviewFolder) -> FastAPI:
 
     @app.get("/")
     def page() -> Response:
-        return page_response(name="review")
+        return page_response("review")
 
     @app.get("/clips")
     def clips() -> Response:
@@ -74,7 +73,7 @@ def create_review_app(folder: ReviewFolder) -> FastAPI:
 
     for kind in (ApiError, InputError, OSError):
         app.add_exception_handler(kind, _respond)
-    app.add_middleware(Guard, settings=Settings("review"))
+    app.add_middleware(Guard)
     return app
 
 

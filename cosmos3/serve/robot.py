@@ -11,14 +11,13 @@ import torch
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from cosmos3.engine.interface import MediaJob
-from cosmos3.errors import GenerationError, InputError
+from cosmos3.errors import InputError, collect_warnings
 from cosmos3.pipelines import droid
 from cosmos3.request.sources import parse_source, stack
-from cosmos3.serve.errors import SOURCE, ApiError
-from cosmos3.serve.packing import unpack_map
+from cosmos3.serve.errors import EXPECTED, SOURCE
+from cosmos3.serve.parsing import unpack_map
 from cosmos3.serve.rendering import check_limits
-from cosmos3.serve.service import Run, Service
-from cosmos3.serve.settings import Limits
+from cosmos3.serve.service import Limits, Service, Submission
 
 
 class Dialect(NamedTuple):
@@ -33,24 +32,29 @@ DIALECTS = {
 
 
 def robot_routes(service: Service) -> APIRouter:
-    router, settings, seeds = APIRouter(), service.settings, droid.seeds()
+    router = APIRouter()
+    settings = service.settings
+    seeds = droid.seeds()
 
     def job_for(observation: dict[str, Any], seed: int) -> MediaJob:
         given = stack([parse_source({"seed": seed}, SOURCE), settings.defaults], SOURCE)
-        request, inputs = droid.observe(observation, service.checkpoint, given)
+        request, inputs = droid.observe(observation, service.engine.checkpoint, given)
         check_limits(request, settings.limits)
         return MediaJob(request, inputs, output="latents", timeout=settings.timeout)
 
     async def respond(message: bytes | None, dialect: Dialect) -> Any:
         observation = await asyncio.to_thread(unpack, message, settings.limits.values)
-        if (endpoint := str(observation.get("endpoint", "infer"))) == "reset":  # No state is kept between calls.
+        endpoint = str(observation.get("endpoint", "infer"))
+        if endpoint == "reset":  # No state is kept between calls.
             return {"status": "reset successful"}
         if endpoint != "infer":
             raise InputError(f"endpoint is {endpoint!r:.80}, but must be 'infer' or 'reset'.")
-        job, run = await asyncio.to_thread(job_for, observation, next(seeds)), Run(service)
-        await run.place([job])
-        [media] = await run.finish()
-        return dialect.answer(droid.actions(job.request, torch.from_numpy(media.action)))
+        job = await asyncio.to_thread(job_for, observation, next(seeds))
+        submission = Submission(service.engine)
+        await submission.start([job])
+        with collect_warnings([]):  # The protocol has no place for them.
+            [output] = await submission.outputs()
+        return dialect.answer(droid.actions(job.request, torch.from_numpy(output.action)))
 
     async def converse(socket: WebSocket) -> None:
         dialect = DIALECTS[socket.scope["route"].path]
@@ -60,7 +64,7 @@ def robot_routes(service: Service) -> APIRouter:
             while (message := await socket.receive())["type"] == "websocket.receive":
                 try:
                     reply = await respond(message.get("bytes"), dialect)
-                except (ApiError, InputError, GenerationError) as error:
+                except EXPECTED as error:
                     reply = dialect.complaint(service.public(error).message)
                 await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
 
@@ -82,7 +86,8 @@ def unpack(message: bytes | None, most: int = Limits.values) -> dict[str, Any]:
             return value[b"data"]
         if b"__ndarray__" not in value:
             return value
-        if (dtype := np.dtype(value[b"dtype"])).kind not in "buif":  # Objects would be pointers that the client chose.
+        dtype = np.dtype(value[b"dtype"])
+        if dtype.kind not in "buif":  # Objects would be pointers that the client chose.
             raise ValueError(f"an array holds {dtype}, not numbers")
         return np.frombuffer(value[b"data"], dtype).reshape(value[b"shape"]).copy()
 

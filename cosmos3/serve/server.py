@@ -1,4 +1,8 @@
-"""uvicorn, with connections that can neither use up the process's files nor keep it waiting for ever."""
+"""uvicorn, with connections that can neither use up the process's files nor keep it waiting for ever.
+
+uvicorn waits without end for a request's headers, and for a client to read. So the listening socket keeps the
+connections that it accepts, and an ASGI middleware tells it when the server waits for one.
+"""
 
 import asyncio
 import logging
@@ -6,27 +10,28 @@ import resource
 import socket
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
-import h11
 import psutil
 import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cosmos3.serve.settings import Limits
+from cosmos3.serve.service import Limits
 
 GRACE_SECONDS = 10  # For the replies under way when the server is told to stop.
 SPARE_FILES = 64  # For weights, media and the job store.
 LOGGERS = ("uvicorn.error", "asyncio", "python_multipart.multipart")  # Clients can make these write.
 REPEATS_PER_MINUTE = 10
+PIECE_BYTES = 2**16  # Of a reply. A client must read this much in `idle_seconds`.
+NEW_SECONDS = 0.1  # For so long, a silent connection may only be one that we have not read yet.
 
 
 def connections_allowed(wanted: int) -> int:
     """Raises the process's limit on open files if it may. Each connection can need a file for its body or its reply."""
-    (soft, hard), taken = resource.getrlimit(resource.RLIMIT_NOFILE), psutil.Process().num_fds() + SPARE_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    taken = psutil.Process().num_fds() + SPARE_FILES
     files = taken + 2 * wanted if hard == resource.RLIM_INFINITY else min(taken + 2 * wanted, hard)
     if 0 <= soft < files:
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
@@ -35,116 +40,128 @@ def connections_allowed(wanted: int) -> int:
 
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, listening: socket.socket, limits: Limits) -> None:
-        self.listener = Listener(listening, limits)
+        self.listener = Listener(app, listening, limits)
         config = uvicorn.Config(
-            app,
+            self.listener.serve,
+            interface="asgi3",
             loop="asyncio",  # uvloop would not call the listener's `accept`.
-            http=cast(Any, partial(Connection, self.listener)),
+            proxy_headers=False,  # A connection is known by its true address.
             log_level="warning",
             ws_max_size=limits.body_bytes,
             ws_per_message_deflate=False,  # It would compress every raw frame on the event loop.
             timeout_graceful_shutdown=GRACE_SECONDS,
+            timeout_notify=0,  # So `callback_notify` is called every second.
         )
         super().__init__(config)
         for name in LOGGERS:
             logging.getLogger(name).addFilter(_REPEATS)
 
-    def run_on_listener(self) -> None:
+    def run_until(self, find_failure: Callable[[], Exception | None] = lambda: None) -> Exception | None:
+        """Serve until a signal comes, or until there is a failure, which is returned."""
+        failure = None
+
+        async def check() -> None:
+            nonlocal failure
+            failure = find_failure()
+            self.should_exit |= failure is not None
+
+        self.config.callback_notify = check
         with self.listener:
             self.run([self.listener])
+        return failure
+
+
+class Connection:
+    def __init__(self, accepted: socket.socket) -> None:
+        self.socket = accepted
+        self.requests = 0
+        self.waiting_since: float | None = None  # None while it is the server's turn.
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start_waiting(self, seconds: float | None) -> None:
+        self.stop_waiting()
+        self.waiting_since = time.monotonic()
+        if seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.drop)
+
+    def stop_waiting(self) -> None:
+        self.waiting_since = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def drop(self) -> None:
+        """To uvicorn it looks as if the client had left."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
 
 class Listener(socket.socket):
-    """When it is full, the connection whose client has kept us waiting longest makes way for the new one."""
-
-    def __init__(self, listening: socket.socket, limits: Limits) -> None:
+    def __init__(self, app: ASGIApp, listening: socket.socket, limits: Limits) -> None:
         super().__init__(fileno=listening.detach())
+        self.app = app
         self.limits = limits
-        self.connections: set[Connection] = set()
-        self.starting = 0  # Accepted, and about to be among `connections`.
-        self._sockets: list[socket.socket] = []  # WebSockets' too.
+        self._connections: dict[Any, Connection] = {}  # By the addresses of both ends.
 
     def accept(self) -> tuple[socket.socket, Any]:
-        """After a `BlockingIOError`, asyncio calls it again in the loop's next turn."""
-        if len(self._sockets) >= self.limits.connections:
-            self._sockets = [accepted for accepted in self._sockets if accepted.fileno() >= 0]
-        if len(self._sockets) >= self.limits.connections:
-            if self.starting:
-                raise BlockingIOError
-            if idle := [connection for connection in self.connections if connection.waits_for_client]:
-                min(idle, key=lambda connection: connection.heard_at).transport.abort()
-            else:
-                super().accept()[0].close()
-            raise BlockingIOError
+        if len(self._connections) >= self.limits.connections:
+            self._connections = {ends: each for ends, each in self._connections.items() if each.socket.fileno() >= 0}
+        if len(self._connections) >= self.limits.connections:
+            self._make_way()
+            raise BlockingIOError  # asyncio calls it again in the loop's next turn.
         accepted, address = super().accept()
-        self._sockets.append(accepted)
-        self.starting += 1
+        connection = Connection(accepted)
+        connection.start_waiting(self.limits.idle_seconds)
+        self._connections[address[:2], accepted.getsockname()[:2]] = connection
         return accepted, address
 
+    def _make_way(self) -> None:
+        """Drop the connection that has kept us waiting longest. If all wait for us, turn the new one away."""
+        waiting = {each.waiting_since: each for each in self._connections.values() if each.waiting_since is not None}
+        if not waiting:
+            newest, _ = super().accept()
+            newest.close()
+        elif time.monotonic() - min(waiting) > NEW_SECONDS:
+            waiting[min(waiting)].drop()
 
-class Connection(H11Protocol):
-    """uvicorn waits without end for a request's headers, and for a client to read. `Admission` times the body."""
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = self._connections.get((scope.get("client"), scope.get("server")))
+        if connection is None:  # The lifespan, or a client that has left.
+            return await self.app(scope, receive, send)
+        expects_body = scope["type"] == "http"
 
-    def __init__(self, listener: Listener, **options: Any) -> None:
-        super().__init__(**options)
-        self.listener, self.app = listener, partial(self._serve, self.app)
-        self.heard_at, self._requests, self._unsent = time.monotonic(), 0, 0
-        self._timer = self.loop.call_later(listener.limits.idle_seconds, self._check)
-        listener.starting -= 1
+        async def receiving() -> Message:
+            nonlocal expects_body
+            if not expects_body:
+                return await receive()
+            connection.start_waiting(None)  # `Intake` times the body.
+            message = await receive()
+            connection.stop_waiting()
+            expects_body = message.get("more_body", False)
+            return message
 
-    @property
-    def waits_for_client(self) -> bool:
-        is_sending = self.conn.their_state is h11.SEND_BODY
-        return not self._requests or is_sending or self.transport.get_write_buffer_size() > 0
+        async def sending(message: Message) -> None:
+            for piece in _pieces(message):
+                connection.start_waiting(self.limits.idle_seconds)
+                await send(piece)
+                connection.stop_waiting()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.listener.connections.add(self)
-
-    def data_received(self, data: bytes) -> None:
-        self.heard_at = time.monotonic()
-        super().data_received(data)
-
-    def resume_writing(self) -> None:
-        self.heard_at, self._unsent = time.monotonic(), 0
-        super().resume_writing()
-
-    def handle_websocket_upgrade(self, event: h11.Request) -> None:
-        self._leave()
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Closing waits for what is unsent, which a stalled client never takes.
-            patience = min(1000 * self.listener.limits.idle_seconds, 2**31 - 1)
-            self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
-        super().handle_websocket_upgrade(event)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._leave()
-        super().connection_lost(exc)
-
-    def _leave(self) -> None:
-        self.listener.connections.discard(self)
-        self._timer.cancel()
-
-    async def _serve(self, app: Callable[..., Awaitable[None]], *exchange: Any) -> None:
-        self._requests += 1
+        connection.requests += 1
+        connection.stop_waiting()
         try:
-            await app(*exchange)
+            await self.app(scope, receiving, sending)
         finally:
-            self._requests -= 1
-            self.heard_at, self._unsent = time.monotonic(), 0
-            self._restart_timer()
+            connection.requests -= 1
+            if not connection.requests:
+                connection.start_waiting(self.limits.idle_seconds)
 
-    def _restart_timer(self) -> None:
-        self._timer.cancel()
-        if self in self.listener.connections:
-            self._timer = self.loop.call_later(self.listener.limits.idle_seconds, self._check)
 
-    def _check(self) -> None:
-        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
-        is_unread, is_unused = 0 < self._unsent == before, not self._unsent and not self._requests
-        if is_unread or is_unused:
-            self.transport.abort()
-        else:
-            self._restart_timer()
+def _pieces(message: Message) -> Iterator[Message]:
+    """uvicorn buffers a body of any size at once, and waits for the client only before the next."""
+    body = message.get("body", b"")
+    last = max(len(body) - PIECE_BYTES, 0)
+    for start in range(0, last, PIECE_BYTES):
+        yield {**message, "body": body[start : min(start + PIECE_BYTES, last)], "more_body": True}
+    yield {**message, "body": body[last:]} if last else message
 
 
 class _Repeats(logging.Filter):
@@ -152,12 +169,15 @@ class _Repeats(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._since, self._counts = time.monotonic(), Counter[object]()
+        self._since = time.monotonic()
+        self._counts = Counter[object]()
 
     def filter(self, record: logging.LogRecord) -> bool:
         if time.monotonic() - self._since > 60:
-            self._since, self._counts = time.monotonic(), Counter()
-        self._counts[key := (record.pathname, record.lineno, record.exc_info and record.exc_info[0])] += 1
+            self._since = time.monotonic()
+            self._counts.clear()
+        key = (record.pathname, record.lineno, record.exc_info and record.exc_info[0])
+        self._counts[key] += 1
         return self._counts[key] <= REPEATS_PER_MINUTE
 
 

@@ -1,34 +1,67 @@
-"""What the routes share: the engine as asyncio sees it, the models on offer, and a request's JSON."""
+"""What every route and host shares: the operator's settings, the models on offer, and the engine as asyncio sees it."""
 
 import asyncio
-import json
+import copy
 import logging
-import math
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from fastapi import Request
-
-from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import lora_file
 from cosmos3.engine.interface import Engine, Job, JobFuture, Progress, TextDelta
-from cosmos3.errors import InputError, collect_warnings, suggest
+from cosmos3.engine.loader import Capacity, Loader
+from cosmos3.engine.local import start_engine
+from cosmos3.errors import InputError, suggest
+from cosmos3.request.resolve import resolve_defaults
+from cosmos3.request.sampling import DEFAULT_MAX_TOKENS
+from cosmos3.request.sources import ConfigSource
 from cosmos3.serve.errors import ApiError, bad
-from cosmos3.serve.settings import Settings
 
-MAX_WARNINGS_HEADER = 4000
-MAX_DEPTH = 128  # Of nested JSON. Much that reads it is recursive.
+PRESET = "http"  # Of a request that names none.
+POLL_SECONDS = 0.2
+Outcome = TypeVar("Outcome")
+logger = logging.getLogger("cosmos3")
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 128 * 2**20  # Also of a WebSocket message, and of each file or URL that a request names.
+    upload_bytes: int = 4 * 2**30  # Of the bodies of all open requests, which wait on the disk.
+    values: int = 1_000_000  # In one body. A tenth of them may be lists, objects and keys.
+    connections: int = 4096  # Fewer if the process may not open twice as many files.
+    idle_seconds: int = 60  # How long a client may keep the server waiting.
+    pixels: int = 1920 * 1088  # Of one generated frame.
+    input_pixels: int = 250_000_000  # Of all the frames that are read from a request's media.
+    frames: int = 401
+    steps: int = 200
+    n: int = 16
+    sessions: int = 8  # Live ones.
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str  # The model's, in requests and replies.
+    keep_seconds: float = 24 * 3600  # How long a job stays after it has ended.
+    timeout: float = 600  # Of requests that wait for their answer. Jobs have none.
+    max_queue: int = Capacity.max_queue  # Of all replicas together.
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    api_key: str | None = field(default=None, repr=False)
+    lora_folder: Path | None = None
+    loras: dict[str, Path] = field(default_factory=dict)  # By name, beside those in the folder.
+    uploads_only: bool = False  # Inside another server, which has no flag that would allow a folder or a site.
+    allowed_folders: tuple[Path, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    defaults: ConfigSource = field(default_factory=lambda: ConfigSource("the server's defaults"))
 
 
 @dataclass(frozen=True)
 class Service:
     engine: Engine
-    checkpoint: Checkpoint
     settings: Settings
 
     def adapters(self) -> dict[str, Path]:
@@ -44,11 +77,10 @@ class Service:
         """The request fields for an adapter named as the `model`, or in vLLM-Omni's `lora` object."""
         if lora is not None and (not isinstance(lora, dict) or "name" not in lora or lora.keys() - {"name", "scale"}):
             raise bad("lora", 'must be {"name": ..., "scale": ...}, with a name from /v1/models and no path.')
-        wanted: dict[str, Any] = {
-            "model": None if model == self.settings.name else model,
-            "lora": lora and lora["name"],
-        }
-        if not (names := {param: name for param, name in wanted.items() if name is not None}):
+        names = {} if model in (None, self.settings.name) else {"model": model}
+        if lora and lora["name"] is not None:
+            names["lora"] = lora["name"]
+        if not names:
             return {}
         adapters = self.adapters()
         for param, name in names.items():
@@ -69,9 +101,10 @@ class Service:
 
     def public(self, error: BaseException) -> ApiError:
         """The error as a client may see it. The server's folders, and trouble with its weights, are for the log."""
-        failure, root = ApiError.of(error), re.escape(str(self.checkpoint.source.root))
+        failure = ApiError.of(error)
+        root = re.escape(str(self.engine.checkpoint.source.root))
         if re.match(rf"{root}/[^:]*\.safetensors:", failure.message):
-            logging.getLogger("cosmos3").error("%s", failure.message)
+            logger.error("%s", failure.message)
             return ApiError(500, "The server could not read the model's weights. Its log says why.")
         message = re.sub(rf"{root}(?=[/:])", lambda _: self.settings.name, failure.message)
         if self.settings.lora_folder is not None:
@@ -79,134 +112,87 @@ class Service:
         return ApiError(failure.status, message, failure.param)
 
 
-class Run:
-    """Jobs in the engine. If `request` is given, they are cancelled when its client goes away."""
+def start_hosted(loader: Loader, settings: Settings) -> Service:
+    """For a host that has routes of its own."""
+    resolve_defaults(settings.defaults, PRESET, loader.checkpoint.profile)  # A bad default would fail every request.
+    return Service(start_engine(loader), replace(settings, uploads_only=True))
 
-    def __init__(self, service: Service, request: Request | None = None) -> None:
-        self.service, self.request = service, request
+
+class Submission:
+    """One request's jobs in the engine. They are cancelled together when the wait for them ends."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self.futures: list[JobFuture] = []
-        self.outputs: dict[int, list[Any]] = {}  # Of the jobs that have finished, by their position.
-        self.warnings: list[str] = []
-        self.error: BaseException | None = None
+        self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Progress | TextDelta | JobFuture]] = asyncio.Queue()
         self._is_cancelled = False
-        self._watcher: asyncio.Task[None] | None = None
 
-    async def place(self, jobs: Sequence[Job]) -> None:
+    async def start(self, jobs: Sequence[Job]) -> None:
         """All of them or none. Checking a job tokenizes and resizes, so it runs off the event loop."""
-        loop = asyncio.get_running_loop()
-
-        def listen(position: int, event: Any) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._events.put_nowait, (position, event))
-
-        def submit() -> None:
-            for position, job in enumerate(jobs):
-                self.futures.append(self.service.engine.submit(job, partial(listen, position)))
-                self.futures[-1].add_done_callback(partial(listen, position))
-            if self._is_cancelled:
-                self.cancel()
-
         try:
-            await asyncio.to_thread(submit)
+            await asyncio.to_thread(self._submit, jobs)
         except BaseException:
             self.cancel()
             raise
-        if self.request is not None:
-            self._watcher = asyncio.create_task(self._watch(self.request))
 
-    async def events(self) -> AsyncIterator[tuple[int, Progress | TextDelta]]:
-        """Until all have finished. Raises for the first that ends otherwise."""
+    async def progress(self) -> AsyncIterator[tuple[int, Progress | TextDelta]]:
+        """Each event with its job's index, until all jobs have finished. Raises the error of the first that fails."""
+        running = len(self.futures)
         try:
-            while len(self.outputs) < len(self.futures):
-                position, event = await self._events.get()
+            while running:
+                index, event = await self._events.get()
                 if not isinstance(event, JobFuture):
-                    yield position, event
-                    continue
-                self.error = event.exception()
-                if self.error is not None:
-                    raise self.service.public(self.error)
-                with collect_warnings(self.warnings):
-                    self.outputs[position] = event.result()
+                    yield index, event
+                elif error := event.exception():
+                    raise copy.copy(error)  # In a cycle with this frame, the future's own would keep the job alive.
+                else:
+                    running -= 1
         finally:
             self.cancel()
-            if self._watcher is not None:
-                self._watcher.cancel()
 
-    async def finish(self, on_progress: Callable[[Progress], None] | None = None) -> list[Any]:
-        async for _, event in self.events():
-            if on_progress is not None and isinstance(event, Progress):
-                on_progress(event)
-        return [output for position in sorted(self.outputs) for output in self.outputs[position]]
+    async def outputs(self, on_progress: Callable[[Any], None] = lambda event: None) -> list[Any]:
+        """Also gives the jobs' warnings."""
+        async for _, event in self.progress():
+            on_progress(event)
+        return [output for future in self.futures for output in future.result()]
 
     def cancel(self) -> None:
         self._is_cancelled = True
         for future in self.futures:
-            future.stop()
+            future.cancel()
 
-    async def _watch(self, request: Request) -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        self.cancel()
-
-
-def check_count(texts: Sequence[str], most: int) -> None:
-    """Before parsing, which nothing can interrupt. Strings count too, escaped or not, as some hold JSON themselves."""
-    structure = sum(text.count(sign) for text in texts for sign in ("[", "{", ":", "\\u005", "\\u007"))
-    if structure > most // 10 or sum(text.count(sign) for text in texts for sign in (",", "\\u002")) > most:
-        limit = f"{most:,} values, or {most // 10:,} lists, objects and keys"
-        raise ApiError(413, f"The body has more than {limit}. Send less, or raise --limit values.")
+    def _submit(self, jobs: Sequence[Job]) -> None:
+        for index, job in enumerate(jobs):
+            notify = partial(_notify, self._loop, self._events, index)
+            future = self.engine.submit(job, notify)
+            future.add_done_callback(notify)
+            self.futures.append(future)
+        if self._is_cancelled:
+            self.cancel()
 
 
-def load_json(text: str) -> Any:
-    """Python reads numbers that JSON cannot carry back, and takes quadratic time over long ones."""
-
-    def finite(number: str) -> float:
-        if not math.isfinite(value := float(number)):
-            raise ValueError(f"{number:.20} is out of range")
-        return value
-
-    def whole(number: str) -> int:
-        finite(number)
-        return int(number)
-
-    return json.loads(text, parse_int=whole, parse_float=finite, parse_constant=finite)
+def _notify(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Any], index: int, event: Any) -> None:
+    with suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(events.put_nowait, (index, event))
 
 
-def parse_object(text: str, param: str) -> dict[str, Any]:
+async def cancel_when(abandoned: Awaitable[object], work: Awaitable[Outcome]) -> Outcome:
+    """The result of `work`, unless `abandoned` ends first."""
+    working = asyncio.ensure_future(work)
+    watching = asyncio.ensure_future(abandoned)
     try:
-        value = load_json(text)
-    except (ValueError, RecursionError) as error:
-        raise bad(param, f"is not valid JSON ({error}).") from None
-    if not isinstance(value, dict):
-        raise bad(param, "must be a JSON object.")
-    check_nested(value, param)
-    return value
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            return working.result()
+        watching.result()  # A host may raise an error of its own.
+        raise ApiError(499, "The request was cancelled.")
+    finally:
+        working.cancel()
+        watching.cancel()
 
 
-def check_nested(value: Any, param: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = [child for item in level for child in ((*item, *item.values()) if isinstance(item, dict) else item)]
-        try:
-            for child in children:
-                if isinstance(child, str) and not child.isascii():
-                    child.encode()
-        except UnicodeEncodeError as error:
-            raise bad(param, f"is not valid JSON ({error}).") from None
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return
-    raise bad(param, f"is nested more than {MAX_DEPTH} deep.")
-
-
-def body_fields(text: str) -> dict[str, Any]:
-    """A null leaves its field unset."""
-    return {key: value for key, value in parse_object(text, "body").items() if value is not None}
-
-
-def warnings_header(warnings: Sequence[str]) -> dict[str, str]:
-    """As JSON in ASCII, since warnings quote the user."""
-    kept = [warning[:300] for warning in warnings]
-    while len(json.dumps(kept)) > MAX_WARNINGS_HEADER:
-        kept.pop()
-    return {"X-Warnings": json.dumps(kept)} if kept else {}
+async def until(condition: Callable[[], object]) -> None:
+    """Hosts do not announce that a client has gone; they have to be asked."""
+    while not condition():
+        await asyncio.sleep(POLL_SECONDS)

@@ -1,63 +1,104 @@
-"""OpenAI's chats and completions: as functions of a body, and as routes."""
+"""OpenAI's chats and completions: from a body to the engine's jobs, and from those to a whole or streamed reply."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+import json
+import secrets
+import threading
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import cache
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from cosmos3.engine.interface import TextJob
-from cosmos3.errors import InputError, collect_warnings
+from cosmos3.engine.interface import Completion, Engine, TextDelta, TextJob, Token
+from cosmos3.errors import GenerationError, InputError, collect_warnings
 from cosmos3.request.resolve import resolve_defaults
 from cosmos3.request.sampling import Sampling, parse_sampling
 from cosmos3.request.sources import parse_source, stack
-from cosmos3.serve import neutral
-from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, parse_body
-from cosmos3.serve.calls import call_schema, forced_tools
-from cosmos3.serve.conversation import read_conversation
-from cosmos3.serve.errors import SOURCE, ApiError, bad
-from cosmos3.serve.intake import Intake
-from cosmos3.serve.replies import ChatReply, Reply
-from cosmos3.serve.service import Run, Service, warnings_header
+from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, read_conversation
+from cosmos3.serve.errors import EXPECTED, SOURCE, ApiError, bad, warnings_header
+from cosmos3.serve.intake import Body, Intake
+from cosmos3.serve.parsing import parse_object, without_nulls
+from cosmos3.serve.service import PRESET, Limits, Service, Settings, Submission, cancel_when
+from cosmos3.serve.tool_calls import CallReader, call_schema, forced_tools
+
+UNLIMITED = 10**9
 
 
 def text_routes(service: Service, intake: Intake) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        async with intake.json(request) as sent:
-            reply = await start_chat(service, sent, request)
-        return await _respond(reply)
+    async def chat(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        return await respond(body, is_chat=True)
 
     @router.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        async with intake.json(request) as sent:
-            reply = await start_completion(service, sent, request)
-        return await _respond(reply)
+    async def complete(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        return await respond(body, is_chat=False)
+
+    async def respond(body: Body, is_chat: bool) -> Response:
+        warnings: list[str] = []
+        with collect_warnings(warnings):
+            async with intake.parsed(body) as sent:
+                reply = await _start(service, sent, is_chat)
+            if reply.body.stream:
+                return StreamingResponse(reply.stream(), 200, warnings_header(warnings), "text/event-stream")
+            whole = await cancel_when(body.disconnected(), reply.whole())
+        return JSONResponse(whole, headers=warnings_header(warnings))
 
     return router
 
 
-async def start_chat(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
-    with collect_warnings(warnings := list[str]()):
-        body, sampling = await asyncio.to_thread(_check_chat, service, sent)
-        conversation = await asyncio.to_thread(read_conversation, body, service.settings, warnings)
-    body.messages = []  # The reply keeps the body, and has no use for its data URLs.
-    run = await _place(service, body, [conversation], sampling, http)
-    return ChatReply(body, run, body.model or service.settings.name, body.logprobs, warnings)
+def answer(engine: Engine, body: Mapping[str, Any], is_chat: bool) -> Future[dict[str, Any]]:
+    """For a caller that has no server and no event loop. Cancelling the future cancels the request."""
+    if not isinstance(body, Mapping) or body.get("stream"):
+        raise InputError("body must be a dict of OpenAI's fields without stream. To stream, use `cosmos3 serve`.")
+    try:
+        sent = json.dumps(dict(body))  # A copy, which the caller cannot change while it waits.
+    except (TypeError, ValueError) as error:
+        raise InputError(f"body is not JSON ({error}). Give pictures as data URLs.") from None
+    # The caller is the operator, and a request may wait out a long pause.
+    service = Service(engine, Settings(engine.checkpoint.source.name, timeout=UNLIMITED, limits=Limits(n=UNLIMITED)))
+
+    async def run() -> dict[str, Any]:
+        try:
+            reply = await _start(service, without_nulls(parse_object(sent, "body")), is_chat)
+            return await reply.whole()
+        except ApiError as error:
+            raise (InputError if error.status == 400 else GenerationError)(error.message) from None
+
+    return asyncio.run_coroutine_threadsafe(run(), _loop())
 
 
-async def start_completion(service: Service, sent: dict[str, Any], http: Request | None = None) -> Reply:
-    with collect_warnings(warnings := list[str]()):
-        body, sampling, prompts = await asyncio.to_thread(_check_completion, service, sent)
-    run = await _place(service, body, prompts, sampling, http)
-    return Reply(body, run, body.model or service.settings.name, sampling.logprobs is not None, warnings)
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="cosmos3-openai", daemon=True).start()
+    return loop
 
 
-def _check_chat(service: Service, sent: dict[str, Any]) -> tuple[ChatBody, Sampling]:
-    body, rest = parse_body(ChatBody, neutral.CHAT.remove(sent))
+async def _start(service: Service, sent: dict[str, Any], is_chat: bool) -> "Reply":
+    body, sampling, prompts = await asyncio.to_thread(_read_chat if is_chat else _read_completion, service, sent)
+    options = service.choose_adapter(body.model, body.lora)
+    options |= {"reasoner": reasoner_precision(service, body.extra_params), "timeout": service.settings.timeout}
+    submission = Submission(service.engine)
+    try:
+        await submission.start([TextJob(prompt, sampling, body.n, **options) for prompt in prompts])
+    except InputError as error:
+        if not str(error).startswith("json_schema"):
+            raise
+        param = "tools" if body.response_format.type == "text" else "response_format"
+        raise ApiError(400, f"{param}: {error}", param) from None
+    kind = ChatReply if is_chat else Reply
+    return kind(service, body, submission, has_logprobs=sampling.logprobs is not None)
+
+
+def _read_chat(service: Service, sent: dict[str, Any]) -> tuple[TextBody, Sampling, Sequence[Any]]:
+    body, rest = ChatBody.parse(sent)
     if body.top_logprobs and not body.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true.")
     forced = forced_tools(body)
@@ -68,11 +109,13 @@ def _check_chat(service: Service, sent: dict[str, Any]) -> tuple[ChatBody, Sampl
         raise bad("echo", "cannot be used with tools.")
     if forced:
         sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
-    return body, sampling
+    conversation = read_conversation(body, service.settings)
+    body.messages = []  # The reply keeps the body, and has no use for its data URLs.
+    return body, sampling, [conversation]
 
 
-def _check_completion(service: Service, sent: dict[str, Any]) -> tuple[CompletionBody, Sampling, Sequence[Any]]:
-    body, rest = parse_body(CompletionBody, neutral.COMPLETION.remove(sent))
+def _read_completion(service: Service, sent: dict[str, Any]) -> tuple[TextBody, Sampling, Sequence[Any]]:
+    body, rest = CompletionBody.parse(sent)
     sampling = _sampling(service, body, rest)
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
@@ -81,35 +124,17 @@ def _check_completion(service: Service, sent: dict[str, Any]) -> tuple[Completio
     return body, sampling, prompts
 
 
-async def _respond(reply: Reply) -> Response:
-    if reply.body.stream:
-        return StreamingResponse(reply.stream(), 200, warnings_header(reply.warnings), "text/event-stream")
-    return JSONResponse(await reply.whole(), headers=warnings_header(reply.warnings))
-
-
-async def _place(
-    service: Service, body: TextBody, prompts: Sequence[Any], sampling: Sampling, http: Request | None
-) -> Run:
-    options: dict[str, Any] = service.choose_adapter(body.model, body.lora) | {"reasoner": _reasoner(service, body)}
-    jobs = [TextJob(prompt, sampling, body.n, timeout=service.settings.timeout, **options) for prompt in prompts]
-    try:
-        await (run := Run(service, http)).place(jobs)
-    except InputError as error:
-        if not str(error).startswith("json_schema"):
-            raise
-        param = "tools" if body.response_format.type == "text" else "response_format"
-        raise ApiError(400, f"{param}: {error}", param) from None
-    return run
-
-
 def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Sampling:
     service.check_n(body.n)
     if internal := rest.keys() & {"json_schema", "default_max_tokens"}:
         raise bad(internal.pop(), "is not a field of this route. Use response_format and max_tokens.")
-    fields, spelled = rest | {"default_max_tokens": service.settings.max_tokens}, {}
+    fields = rest | {"default_max_tokens": service.settings.max_tokens}
+    spelled = {}
     if body.max_completion_tokens is not None:
-        fields["max_tokens"], spelled["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
-    if (wanted := body.response_format).type == "json_object":
+        fields["max_tokens"] = body.max_completion_tokens
+        spelled["max_tokens"] = "max_completion_tokens"
+    wanted = body.response_format
+    if wanted.type == "json_object":
         fields["json_schema"] = {"type": "object"}
     elif wanted.type == "json_schema":
         if wanted.json_schema is None:
@@ -118,10 +143,108 @@ def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Samplin
     return parse_sampling(fields, SOURCE, spelled)
 
 
-def _reasoner(service: Service, body: TextBody) -> str | None:
+def reasoner_precision(service: Service, additional_config: dict[str, Any]) -> str | None:
     """Of a policy, text needs only the reasoner's precision."""
-    given = parse_source({"additional_config": body.extra_params}, SOURCE)
+    given = parse_source({"additional_config": additional_config}, SOURCE)
     if "policy" in given.fields:
-        resolve_defaults(given, "http", service.checkpoint.profile)  # Refuses a policy on dense weights.
+        resolve_defaults(given, PRESET, service.engine.checkpoint.profile)  # Refuses a policy on dense weights.
     policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")
     return policy and policy.reasoner
+
+
+class Reply:
+    """For /v1/completions."""
+
+    prefix = "cmpl"
+    kind = streamed_kind = "text_completion"
+
+    def __init__(self, service: Service, body: Any, submission: Submission, has_logprobs: bool) -> None:
+        self.service = service
+        self.body = body
+        self.submission = submission
+        self.has_logprobs = has_logprobs
+        model = body.model or service.settings.name
+        self._head = {"id": f"{self.prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+        self._offsets: dict[int, int] = defaultdict(int)
+        self._readers: dict[int, CallReader] = defaultdict(lambda: CallReader(body))
+
+    async def whole(self) -> dict[str, Any]:
+        completions = await self.submission.outputs()
+        choices = [self.choice(index, completion) for index, completion in enumerate(completions)]
+        return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
+
+    async def stream(self) -> AsyncIterator[str]:
+        with_usage = self.body.stream_options.include_usage
+        head = self._head | {"object": self.streamed_kind} | ({"usage": None} if with_usage else {})
+        try:
+            async for prompt_index, event in self.submission.progress():
+                if isinstance(event, TextDelta):
+                    choice = self.choice(prompt_index * self.body.n + event.index, event)
+                    yield _event(head | {"choices": [choice]})
+            if with_usage:
+                yield _event(head | {"choices": [], "usage": self._usage()})
+        except EXPECTED as error:  # The status line has been sent.
+            yield _event(self.service.public(error).body)
+        yield "data: [DONE]\n\n"
+
+    def choice(self, index: int, part: TextDelta | Completion) -> dict[str, Any]:
+        logprobs = self.logprobs(index, part.tokens) if self.has_logprobs else None
+        return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+
+    def logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(token.text)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                None if token.logprob is None else {t.text: t.logprob for t in (*token.likeliest, token)}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+    def _usage(self) -> dict[str, Any]:
+        with collect_warnings([]):  # Those of a stream come too late for its header.
+            jobs = [future.result() for future in self.submission.futures]
+        prompt = sum(choices[0].prompt_tokens for choices in jobs)
+        written = sum(choice.completion_tokens for choices in jobs for choice in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": sum(choices[0].cached_tokens for choices in jobs)},
+        }
+
+
+class ChatReply(Reply):
+    prefix = "chatcmpl"
+    kind = "chat.completion"
+    streamed_kind = "chat.completion.chunk"
+
+    def choice(self, index: int, part: TextDelta | Completion) -> dict[str, Any]:
+        message: dict[str, Any] = {} if index in self._readers else {"role": "assistant"}
+        reader = self._readers[index]
+        content = reader.read(part.text, is_last=part.finish_reason is not None)
+        message["content"] = content or (None if reader.calls or reader.is_forced else "")
+        if reader.calls:
+            message["tool_calls"] = [{"index": i, **call} for i, call in enumerate(reader.calls)]
+        return {
+            "index": index,
+            "delta" if isinstance(part, TextDelta) else "message": message,
+            "logprobs": self.logprobs(index, part.tokens) if self.has_logprobs else None,
+            "finish_reason": "tool_calls" if reader.calls else part.finish_reason,
+        }
+
+    def logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
+        def scored(token: Token) -> dict[str, Any]:
+            return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+
+        known = [token for token in tokens if token.logprob is not None]
+        return {"content": [scored(token) | {"top_logprobs": list(map(scored, token.likeliest))} for token in known]}
+
+
+def _event(value: dict[str, Any]) -> str:
+    return f"data: {json.dumps(value)}\n\n"

@@ -18,16 +18,16 @@ from PIL import Image
 from cosmos3 import InputError
 from cosmos3.engine.interface import TextJob
 from cosmos3.engine.loader import Loader
-from cosmos3.integrations.hosting import render, start_service, while_wanted
+from cosmos3.integrations.triton.model import answer
 from cosmos3.integrations.triton.repository import INPUTS, OUTPUTS, read_version
-from cosmos3.integrations.triton.responses import answer
 from cosmos3.integrations.vllm_omni.fields import FOR_OTHER_MODELS, SAME_NAMES, sent_fields
 from cosmos3.media.read import read_video, video_timing
 from cosmos3.request.sampling import Sampling
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError
-from cosmos3.serve.settings import Settings
+from cosmos3.serve.rendering import render
+from cosmos3.serve.service import Settings, cancel_when, start_hosted, until
 
 PROMPT = "A red ball moves left."
 CLIP = SMALL | {"num_inference_steps": 2, "seed": 1}
@@ -35,7 +35,7 @@ CLIP = SMALL | {"num_inference_steps": 2, "seed": 1}
 
 @pytest.fixture(scope="module")
 def service():
-    started = start_service(Loader.open(None, None, Placement.choose("cpu"), False), Settings("cosmos3"))
+    started = start_hosted(Loader.open(None, None, Placement.choose("cpu"), False), Settings("cosmos3"))
     yield started
     started.engine.close()
 
@@ -43,7 +43,7 @@ def service():
 @pytest.fixture(scope="module")
 def writer(checkpoints):
     """Unlike the built-in model, it has a text head, if a random one."""
-    started = start_service(
+    started = start_hosted(
         Loader.open(checkpoints() / "fp8", None, Placement.choose("cpu"), False), Settings("cosmos3")
     )
     yield started
@@ -158,9 +158,9 @@ def test_a_request_whose_client_has_gone_leaves_the_engine(service):
     before = stats()["requests_cancelled_total"]
 
     async def abandon():
-        rendering = render(service, CLIP | {"prompt": PROMPT, "num_inference_steps": 200, "num_frames": 101}, [])
+        rendering = render(service, CLIP | {"prompt": PROMPT, "num_inference_steps": 200, "num_frames": 101})
         with pytest.raises(ApiError, match="cancelled"):
-            await while_wanted(rendering, lambda: stats()["requests_running"])
+            await cancel_when(until(lambda: stats()["requests_running"]), rendering)
         while stats()["requests_running"]:
             await asyncio.sleep(0.01)
 
@@ -170,8 +170,8 @@ def test_a_request_whose_client_has_gone_leaves_the_engine(service):
 
 def test_vllm_omnis_placeholders_give_way_to_the_checkpoints_defaults(service):
     sent = sent_fields({"prompt": PROMPT, "modalities": ["video"]}, parsed(num_inference_steps=1))
-    [media] = asyncio.run(render(service, sent, []))
-    stored = service.checkpoint.profile.defaults.fields
+    [media] = asyncio.run(render(service, sent))
+    stored = service.engine.checkpoint.profile.defaults.fields
     assert (len(media.content), media.record["guidance_scale"]) == (stored["num_frames"], stored["guidance_scale"])
 
 
@@ -183,7 +183,7 @@ def test_vllm_omnis_frames_arrive_unchanged(tmp_path):
     sent = sent_fields(
         {"prompt": PROMPT, "multi_modal_data": {"video": Frames(map(Image.fromarray, pixels))}}, parsed()
     )
-    (path := tmp_path / "clip.mp4").write_bytes(sent["input_reference"].file.read())
+    (path := tmp_path / "clip.mp4").write_bytes(sent["input_reference"])
     assert np.array_equal(read_video(str(path), 3), pixels)
     assert video_timing(str(path)).fps == pytest.approx(Frames.fps, rel=1e-3)
 
@@ -194,7 +194,7 @@ def test_only_vllm_omnis_own_uploads_are_read(service, tmp_path, monkeypatch):
     def controlled(name):
         Image.new("RGB", (32, 32), "gray").save(path := tmp_path / name)
         params = parsed(**CLIP, extra_args={"depth": {"control_path": str(path)}})
-        return asyncio.run(render(service, sent_fields(PROMPT, params), []))
+        return asyncio.run(render(service, sent_fields(PROMPT, params)))
 
     assert controlled("vllm_omni_control_reference_x1.png")[0].record["depth"]
     with pytest.raises(ApiError, match="not read here"):

@@ -13,7 +13,7 @@ from oracle import frames
 
 from cosmos3 import Cosmos3Warning
 from cosmos3.pipelines import footage
-from cosmos3.serve.settings import Limits
+from cosmos3.serve.service import Limits
 
 ROBOT = dict(mode="inverse_dynamics", domain_name="pusht", image_size=256, num_inference_steps=2, guidance_scale=1)
 VIDEO = frames(49, 32, 48)

@@ -22,8 +22,7 @@ from cosmos3 import InputError
 from cosmos3.checkpoint.causal import MANIFEST, idle_row
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
-from cosmos3.serve.live.actions import FreeRunning
-from cosmos3.serve.live.frames import FrameFormat
+from cosmos3.serve.live_protocol import FrameFormat, FreeRunning
 
 REALTIME = "runtime/entrypoints/openai/realtime"
 ADAPTER, IDLE = f"{REALTIME}/adapters/cosmos_dreams_realtime_adapter.py", [0.0, 1.0]

@@ -18,8 +18,8 @@ from cosmos3.pipelines.prompts import action_texts, scene_texts, transfer_texts
 from cosmos3.request.resolve import ModelProfile, resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.serve.bodies import ChatBody
-from cosmos3.serve.calls import CallReader
-from cosmos3.serve.store import Job, Store
+from cosmos3.serve.jobs import JobStore, StoredJob
+from cosmos3.serve.tool_calls import CallReader
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of its video methods.
 
@@ -147,12 +147,12 @@ def test_a_job_of_the_first_release_resumes_as_it_was_accepted(checkpoints, tmp_
     clip = {"prompt": json.dumps(STALE), "num_frames": 5, "height": 32, "width": 32, "add_duration_template": True}
     robot = {"prompt": "go", "mode": "policy", "domain_name": "av", "num_frames": 9, "height": 16, "width": 400}
     common, names = {"model": "tiny", "seed": 0, "num_inference_steps": 1}, [f"video_gen_{c * 32}" for c in "ab"]
-    with closing(Store(tmp_path)) as store:
+    with closing(JobStore(tmp_path)) as store:
         for name, fields in zip(names, (clip, robot | {"vision_path": "a.png"}), strict=True):
             (tmp_path / name).mkdir()
             (tmp_path / name / "a.png").write_bytes(png())
             view = {"id": name, "status": "queued", "warnings": [], "file_name": "a.mp4", "completed_at": None}
-            store.add(Job(name, common | fields, view))
+            store.add(StoredJob(name, common | fields, view))
     with serving(checkpoints() / "dense", tmp_path) as server:
         eventually(lambda: all(server.openai.videos.retrieve(name).completed_at for name in names))
         then = {"prompt_format": "framework", "negative_metadata_mode": "none"}

@@ -14,7 +14,7 @@ from benchmarks import planning
 from cosmos3 import Cosmos3Review
 from cosmos3.serve import review
 from cosmos3.serve.server import Server
-from cosmos3.serve.settings import Limits
+from cosmos3.serve.service import Limits
 from cosmos3.tools.review import ReviewFolder
 from tests.batch.test_datasets import rows
 from tests.serve.test_serve_page import CHROMIUM, PATIENCE_MS, SCREENS, browser, button, expect  # noqa: F401
@@ -46,7 +46,7 @@ def http(folder, monkeypatch):
     monkeypatch.setattr(review, "INDEX_SECONDS", 0)
     listening = socket.create_server(("127.0.0.1", 0))
     url, app = f"http://127.0.0.1:{listening.getsockname()[1]}", review.create_review_app(ReviewFolder(folder))
-    (thread := threading.Thread(target=(server := Server(app, listening, Limits())).run_on_listener)).start()
+    (thread := threading.Thread(target=(server := Server(app, listening, Limits())).run_until)).start()
     with httpx.Client(base_url=url, timeout=60) as client:
         yield client
     server.should_exit = True

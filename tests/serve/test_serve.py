@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cosmos3.pipelines import droid, loop
 from cosmos3.request.sources import parse_source
-from cosmos3.serve.settings import Limits
+from cosmos3.serve.service import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of its video methods.
 
@@ -384,3 +384,18 @@ def test_openpis_client_in_both_dialects(checkpoints, tmp_path):
         assert omni.infer({"prompt": "x"})["type"] == "error"
         actions = omni.infer(observation | {"endpoint": "infer", "session_id": "a"})
         assert (actions.dtype, actions.shape) == (np.float32, (4, 8)) and np.allclose(actions, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--limit", "step=5"], "Did you mean 'steps'"),
+        (["--lora-dir", "missing"], "no such folder"),
+        (["--api-key", ""], "empty"),
+        (["--set", "cosmos3_mixed_precision.first_steps=1"], "cosmos3 quantize"),
+        (["--port", "70000"], "Cannot listen"),
+    ],
+)
+def test_bad_flags_stop_it_before_it_starts(checkpoints, cli, flags, message):
+    finished = cli("serve", "--model", checkpoints() / "dense", *flags)
+    assert finished.code == 2 and message in finished.err

@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 from engine_rig import eventually, serving
 
+from cosmos3 import InputError
 from cosmos3.pipelines import loop
 from cosmos3.serve import jobs
-from cosmos3.serve.store import Store
+from cosmos3.serve.jobs import JobStore
 
 FORM = {"prompt": "a cat", "size": "32x32", "num_frames": "1", "num_inference_steps": "3"}
 
@@ -107,6 +108,7 @@ def disk(monkeypatch):
     monkeypatch.setattr(sqlite3, "connect", lambda *args, **options: connect(*args, factory=Connection, **options))
     monkeypatch.setattr(Path, "write_bytes", write)
     monkeypatch.setattr(jobs, "SWEEP_SECONDS", 0.02)
+    monkeypatch.setattr(jobs, "RETRY_SECONDS", 0.02)
     return disk
 
 
@@ -125,14 +127,14 @@ def test_a_clip_waits_for_room_on_the_disk(model, tmp_path, disk, gate):
 
 
 def test_a_job_ends_though_the_disk_stays_full(model, tmp_path, disk, gate, monkeypatch):
-    monkeypatch.setattr(jobs, "FULL_DISK_SECONDS", 0, raising=False)
+    monkeypatch.setattr(jobs, "FULL_DISK_SECONDS", 0)
     with serving(model, tmp_path) as server:
         id = post(server).json()["id"]
         disk.is_full = True
         gate.set()
         assert eventually(lambda: server.http.get(f"/v1/videos/{id}").json()["error"])["code"] == 507
         disk.is_full = False
-    with closing(Store(tmp_path)) as store:
+    with closing(JobStore(tmp_path)) as store:
         assert store.get(id).view["status"] == "failed"
 
 
@@ -143,16 +145,23 @@ def test_deleting_frees_a_full_disk(model, tmp_path, disk):
         disk.is_full = True
         assert server.http.delete(f"/v1/videos/{gone}").status_code == 200 and not (tmp_path / gone).exists()
         assert server.http.get(f"/v1/videos/{gone}").status_code == 404 and statuses(server) == ["completed"]
-    with closing(Store(tmp_path)) as store:  # Its row could never be removed.
+    with closing(JobStore(tmp_path)) as store:  # Its row could never be removed.
         assert [job.id for job in store.page(None, -1, True)] == [kept]
 
 
 def test_expiry_goes_on_with_a_full_disk(model, tmp_path, disk, monkeypatch):
-    now = SimpleNamespace(time=lambda: 0)
-    monkeypatch.setattr("cosmos3.serve.store.time", now)
+    now = SimpleNamespace(time=lambda: 0, monotonic=time.monotonic)
+    monkeypatch.setattr("cosmos3.serve.jobs.time", now)
     with serving(model, tmp_path) as server:
         id = post(server).json()["id"]
         eventually(lambda: have_ended(server))
         disk.is_full, now.time = True, lambda: float("inf")
         eventually(lambda: disk.refused.count("DELETE") > 3)
         assert not (tmp_path / id).exists()
+
+
+def test_a_newer_job_database_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite3")) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match="format version 2"):
+        JobStore(tmp_path)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.parse import parse_qsl, urlencode
@@ -24,20 +24,19 @@ import pytest
 from engine_rig import eventually, png, serving
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from cosmos3 import InputError
 from cosmos3.checkpoint.shards import WEIGHTS_FILE, open_safetensors
-from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import start_engine
-from cosmos3.runtime.placement import Placement
 from cosmos3.serve import rendering
-from cosmos3.serve.app import create_app
 from cosmos3.serve.intake import url_fields
+from cosmos3.serve.jobs import MAX_CRASHES, JobStore
 from cosmos3.serve.server import Server
-from cosmos3.serve.settings import Limits, Settings
-from cosmos3.serve.store import Store
+from cosmos3.serve.service import Limits
 
 SMALL = {"prompt": "a cat", "size": "32x32", "num_frames": 5, "num_inference_steps": 2, "seed": 0}
 ENDLESS = SMALL | {"size": "256x256", "num_frames": 101, "num_inference_steps": 200}
@@ -57,7 +56,9 @@ def process(checkpoints, tmp_path_factory):
         try:
             [url] = eventually(lambda: re.findall(r"http://\S+\n", log.read_text()) or child.poll())
             with httpx.Client(base_url=url.strip(), timeout=PATIENCE, headers={"Connection": "close"}) as client:
-                yield SimpleNamespace(url=url.strip(), http=client, log=log, child=psutil.Process(child.pid))
+                yield SimpleNamespace(
+                    url=url.strip(), http=client, log=log, folder=folder, child=psutil.Process(child.pid)
+                )
         finally:
             child.kill()
 
@@ -65,15 +66,9 @@ def process(checkpoints, tmp_path_factory):
 @pytest.fixture(scope="module")
 def strict(checkpoints, tmp_path_factory):
     limits = Limits(idle_seconds=1, body_bytes=4 * MIB, upload_bytes=9 * MIB, connections=8)
-    loader = Loader.open(checkpoints() / "fp8", None, Placement.choose("cpu"), False, Capacity(cache_tokens=1024))
-    folder, listening = tmp_path_factory.mktemp("strict"), socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listening.getsockname()[1]}"
-    app = create_app(start_engine(loader), loader.checkpoint, Store(folder), Settings("tiny", limits=limits))
-    (thread := threading.Thread(target=(server := Server(app, listening, limits)).run_on_listener)).start()
-    with httpx.Client(base_url=url, timeout=PATIENCE, headers={"Connection": "close"}) as client:
-        yield SimpleNamespace(url=url, http=client, folder=folder)
-    server.should_exit = True
-    thread.join()
+    with serving(checkpoints() / "fp8", tmp_path_factory.mktemp("strict"), limits=limits) as server:
+        server.http.headers["Connection"] = "close"
+        yield server
 
 
 @pytest.fixture
@@ -252,19 +247,40 @@ def test_a_reply_that_nobody_reads_is_dropped(strict, dial):
     eventually(lambda: strict.http.get(f"/v1/videos/{id}").json()["completed_at"])
     (strict.folder / id / "video.mp4").write_bytes(bytes(32 * MIB))
     connection = dial(strict, f"GET /v1/videos/{id}/content HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
-    time.sleep(2.5)
+    address = connection.getsockname()
+    connection.recv(1, socket.MSG_PEEK)
+    eventually(lambda: all(each.raddr != address for each in psutil.Process().net_connections()))
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
         reply(connection)
 
 
-def test_robots_leave_half_of_the_connections_to_others(strict):
+def test_robots_leave_half_of_the_connections_to_others(strict, dial):
     with ExitStack() as stack:
         robots = [stack.enter_context(connect(strict.url.replace("http", "ws"))) for _ in range(4)]
         with pytest.raises(InvalidStatus, match="429"):
             connect(strict.url.replace("http", "ws"))
-        time.sleep(1.2)  # A robot may rest for longer than the limit.
+        assert dial(strict).recv(1) == b""  # The limit has passed, but a robot may rest for longer.
         robots[0].send(msgpack.packb({"endpoint": "reset"}))
         assert b"reset successful" in [robots[0].recv() for _ in range(2)][1]
+
+
+def test_a_slow_reader_gets_all_of_a_large_reply():
+    """One that is sent in one message, as an MP4 from /v1/videos/sync is."""
+    listening, content = socket.create_server(("127.0.0.1", 0)), bytes(range(256)) * 4097
+    listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # Or the kernel would take it all.
+    address = listening.getsockname()
+    server = Server(Starlette(routes=[Route("/", Response(content))]), listening, Limits(idle_seconds=1))
+    (thread := threading.Thread(target=server.run_until)).start()
+    try:
+        with socket.socket() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**15)
+            connection.connect(address)
+            connection.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            (response := http.client.HTTPResponse(connection)).begin()
+            assert b"".join(time.sleep(0.15) or response.read(2**17) for _ in range(9)) == content
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def test_an_exhausted_file_limit_is_not_called_damage(checkpoints):
@@ -309,3 +325,34 @@ def test_the_servers_own_trouble_is_not_the_clients_fault_and_shows_no_path(chec
         response = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": [picture]}]})
         error = response.json()["error"]
         assert error["code"] == 503 and "open files" in error["message"] and "/" not in error["message"]
+
+
+def test_a_sigkill_loses_no_job_and_changes_no_result(process, checkpoints):
+    """It comes last, as it ends the shared process."""
+    model, folder, http, upload = checkpoints() / "fp8", process.folder, process.http, {"input_reference": png()}
+    done = http.post("/v1/videos", data=SMALL).json()["id"]
+    eventually(lambda: http.get(f"/v1/videos/{done}").json()["status"] == "completed")
+    content = http.get(f"/v1/videos/{done}/content").content
+    with pytest.raises(InputError, match="another server"):
+        JobStore(folder)
+    endless = http.post("/v1/videos", data=ENDLESS).json()["id"]
+    eventually(lambda: http.get(f"/v1/videos/{endless}").json()["status"] == "in_progress")
+    form = SMALL | {"num_inference_steps": 20, "seed": ""}
+    last = http.post("/v1/videos", data=form, files=upload).json()
+    process.child.kill()
+    process.child.wait()
+    (stray := folder / f"video_gen_{'0' * 32}").mkdir()
+    with serving(model, folder) as server:
+        assert server.http.get(f"/v1/videos/{done}/content").content == content and not stray.exists()
+        eventually(lambda: server.http.get(f"/v1/videos/{last['id']}").json()["status"] == "completed")
+        expected = server.http.post("/v1/videos/sync", data=form | {"seed": last["seed"]}, files=upload).content
+        assert server.http.get(f"/v1/videos/{last['id']}/content").content == expected
+        eventually(lambda: server.http.get(f"/v1/videos/{endless}").json()["status"] == "in_progress")
+
+    with closing(JobStore(folder)) as store:  # The kill counted against it, and the orderly stop did not.
+        [job] = store.unfinished()
+        assert (job.id, job.crashes, job.view["status"]) == (endless, 1, "queued")
+        job.crashes = MAX_CRASHES
+        store.update(job)
+    with serving(model, folder) as server:
+        assert "died" in eventually(lambda: server.http.get(f"/v1/videos/{endless}").json()["error"])["message"]

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import dataclasses
 import socket
-import threading
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -20,13 +19,7 @@ from sglang_oracle import definitions
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import start_engine
-from cosmos3.runtime.placement import Placement
-from cosmos3.serve.app import create_app
-from cosmos3.serve.server import Server
-from cosmos3.serve.settings import Limits, Settings
-from cosmos3.serve.store import Store
+from cosmos3.serve.service import Limits
 
 PATH, PATIENCE = "/v1/realtime_video/generate", 60  # The bound only keeps a failure from hanging.
 PROMPT, RIGHT = "A red ball.", [1.0, 0.0]
@@ -264,11 +257,8 @@ def test_silent_and_stalled_clients_are_dropped(dial, tmp_path):
     limits, listening = Limits(idle_seconds=1, sessions=2), socket.create_server(("127.0.0.1", 0))
     listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # Or the kernel would hold a hundred chunks.
     address = listening.getsockname()
-    loader = Loader.open("tiny-sim", None, Placement.choose("cpu"), False, Capacity(cache_tokens=1024))
-    app = create_app(engine := start_engine(loader), loader.checkpoint, Store(tmp_path), Settings("t", limits=limits))
-    (thread := threading.Thread(target=(running := Server(app, listening, limits)).run_on_listener)).start()
-    server = SimpleNamespace(url=f"http://127.0.0.1:{address[1]}")
-    try:
+    with serving("tiny-sim", tmp_path, limits=limits, listener=listening) as server:
+        engine = server.engine
         mute, thinking = dial(server), dial(server).init()
         (narrow := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         narrow.connect(address)
@@ -279,6 +269,3 @@ def test_silent_and_stalled_clients_are_dropped(dial, tmp_path):
         eventually(lambda: not any(c.raddr and c.laddr == address for c in psutil.Process().net_connections()))
         eventually(lambda: engine.stats()["memory_rollouts_bytes"] == 0)
         assert engine.stats()["requests_finished_total"] < 16
-    finally:
-        running.should_exit = True
-        thread.join()

@@ -15,7 +15,7 @@ from cosmos3.cluster.router import MAX_LOSSES, Router
 from cosmos3.engine.interface import Output
 from cosmos3.engine.loader import Loader
 from cosmos3.runtime.placement import Placement
-from cosmos3.serve.store import Store
+from cosmos3.serve.jobs import JobStore
 from tests.cluster.test_replicas import clip, gate, latents  # noqa: F401
 
 
@@ -92,5 +92,5 @@ def test_a_server_that_cannot_replace_its_last_replica_exits(checkpoints, loader
     threading.Thread(target=send_a_job, daemon=True).start()
     finished = cli("serve", "--model", checkpoints() / "dense", "--replicas", 1, "--port", 0, "--jobs-dir", tmp_path)
     assert finished.code == 1 and "Every replica has stopped" in finished.err
-    with closing(Store(tmp_path)) as store:
+    with closing(JobStore(tmp_path)) as store:
         assert [(job.view["status"], job.crashes) for job in store.unfinished()] == [("queued", 1)]

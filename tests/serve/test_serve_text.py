@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from cosmos3.engine.text import upsample
 from cosmos3.serve.bodies import ChatBody
-from cosmos3.serve.calls import CallReader
+from cosmos3.serve.tool_calls import CallReader
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of /v1/completions.
 
@@ -206,7 +206,7 @@ def test_closing_a_stream_frees_its_blocks(server, chat):
 
 def test_a_caption_uses_up_its_requests_time(server, short_captions, monkeypatch):
     timeouts, submit = [], server.engine.submit
-    monkeypatch.setattr(server.engine, "submit", lambda id, job: (timeouts.append(job.timeout), submit(id, job)))
+    monkeypatch.setattr(server.engine, "submit", lambda job, *rest: timeouts.append(job.timeout) or submit(job, *rest))
     fields = {"num_inference_steps": 1, "num_frames": 5, "prompt_upsampling": True}
     assert server.http.post("/v1/videos/sync", data={"prompt": "a cat", "size": "32x32"} | fields).status_code == 200
     assert timeouts[0] == 600 > timeouts[1] > 0

@@ -37,7 +37,7 @@ OUTPUTS = {
 }
 
 
-class Options(BaseModel):
+class TritonOptions(BaseModel):
     """What `model.json` holds."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -54,11 +54,12 @@ class Options(BaseModel):
     enable_lora: bool = False
 
 
-def write_model(repository: Path, name: str, options: Options, loras: Mapping[str, Path]) -> Path:
+def write_model(repository: Path, name: str, options: TritonOptions, loras: Mapping[str, Path]) -> Path:
     """The folder is built under another name and renamed, so a server never loads half of it."""
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(f"The name {name!r} must consist of letters, digits, '_', '.' and '-'.")
-    if os.path.lexists(folder := repository / name):
+    folder = repository / name
+    if os.path.lexists(folder):
         raise InputError(f"{folder}: exists. Remove it, or choose another --name.")
     files = {
         "config.pbtxt": _config(),
@@ -76,10 +77,10 @@ def write_model(repository: Path, name: str, options: Options, loras: Mapping[st
     return folder
 
 
-def read_version(folder: Path) -> tuple[Options, dict[str, Path]]:
+def read_version(folder: Path) -> tuple[TritonOptions, dict[str, Path]]:
     """The options and the adapters of one version of the model."""
     try:
-        options = Options.model_validate(read_mapping(folder / OPTIONS_FILE))
+        options = TritonOptions.model_validate(read_mapping(folder / OPTIONS_FILE))
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"{folder / OPTIONS_FILE}: {fault['loc'][0]}: {fault['msg']}.") from None

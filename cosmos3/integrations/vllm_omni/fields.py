@@ -4,7 +4,6 @@ import io
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any
@@ -20,11 +19,6 @@ ASSUMED_FPS = 24  # What vLLM-Omni counts `seconds` in, and what we assume of fr
 SAME_NAMES = ("seed", "height", "width", "num_inference_steps", "max_sequence_length", "quality")
 FOR_OTHER_MODELS = ("true_cfg_scale", "boundary_ratio", "strength", "sigmas", "enable_frame_interpolation")
 CONTROL_UPLOAD = re.compile(r"vllm_omni_control_reference_\w+\.\w+")
-
-
-@dataclass(frozen=True)
-class Upload:
-    file: IO[bytes]
 
 
 def sent_fields(prompt: str | Mapping[str, Any], params: Any) -> dict[str, Any]:
@@ -54,7 +48,7 @@ def wants_image(prompt: str | Mapping[str, Any]) -> bool:
     return not isinstance(prompt, str) and "image" in (prompt.get("modalities") or ())
 
 
-def _reference(media: Mapping[str, Any]) -> Upload | None:
+def _reference(media: Mapping[str, Any]) -> bytes | None:
     """Decoded media as a lossless file, which then takes the same way as an upload to our own server."""
     given = {kind: value for kind, value in media.items() if value is not None}
     if not given:
@@ -69,8 +63,7 @@ def _reference(media: Mapping[str, Any]) -> Upload | None:
         frames[0].convert("RGB").save(file, "png", compress_level=1)
     else:
         _write_video(frames, getattr(value, "fps", None) or ASSUMED_FPS, file)
-    file.seek(0)
-    return Upload(file)
+    return file.getvalue()
 
 
 def _write_video(frames: Sequence[Image.Image], fps: float, file: IO[bytes]) -> None:
@@ -88,5 +81,5 @@ def _with_upload(hint: Any) -> Any:
     if isinstance(hint, Mapping) and isinstance(location := hint.get("control_path"), str):
         path = Path(location)
         if path.parent == Path(tempfile.gettempdir()) and CONTROL_UPLOAD.fullmatch(path.name) and path.is_file():
-            return {**hint, "control_path": Upload(io.BytesIO(path.read_bytes()))}
+            return {**hint, "control_path": path.read_bytes()}
     return hint

@@ -19,15 +19,14 @@ from vllm_omni.errors import OmniClientError
 from cosmos3.engine.interface import Output
 from cosmos3.engine.loader import Loader
 from cosmos3.errors import InputError, collect_warnings
-from cosmos3.integrations.hosting import render, start_service, while_wanted
 from cosmos3.integrations.vllm_omni import ARCHITECTURE
 from cosmos3.integrations.vllm_omni.fields import sent_fields, wants_image
-from cosmos3.request.embodiments import embodiment_of
 from cosmos3.request.sources import parse_source
 from cosmos3.request.types import MAX_FRAMES, MAX_SIDE, MAX_STEPS
 from cosmos3.runtime.placement import Placement
-from cosmos3.serve.errors import ApiError
-from cosmos3.serve.settings import Limits, Settings
+from cosmos3.serve.errors import EXPECTED
+from cosmos3.serve.rendering import describe_action, render
+from cosmos3.serve.service import Limits, Settings, cancel_when, start_hosted, until
 
 logger = init_logger("vllm.cosmos3")  # vLLM shows only the loggers below its own.
 
@@ -52,7 +51,7 @@ class Cosmos3OmniPipeline(nn.Module):
         guardrails = bool((od_config.model_config or {}).get("guardrails", True))
         with set_default_torch_dtype(torch.float32), torch.device("cpu"):  # The host's loader has changed both.
             loader = Loader.open(od_config.model, od_config.revision, placement, guardrails)
-            self.service = start_service(loader, settings)
+            self.service = start_hosted(loader, settings)
 
     @classmethod
     def reference_video_decode_spec(cls, **request: Any) -> Any:
@@ -66,14 +65,15 @@ class Cosmos3OmniPipeline(nn.Module):
 
     @torch.inference_mode(False)  # Tensors made here go to the engine's thread, which is not in that mode.
     def forward(self, batch: Any) -> Any:
-        [prompt], params, warnings = batch.prompts, batch.sampling_params, list[str]()
+        [prompt] = batch.prompts
+        params = batch.sampling_params
+        warnings: list[str] = []
         try:
             with collect_warnings(warnings):
-                sent = sent_fields(prompt, params)
-            rendering = render(self.service, sent, warnings, params.num_outputs_per_prompt)
-            outputs = asyncio.run(while_wanted(rendering, check_request_cancellation))
-        except (InputError, ApiError) as error:
-            failure = ApiError.of(error)  # Returned, as the host turns whatever is raised here into a 500.
+                work = render(self.service, sent_fields(prompt, params), params.num_outputs_per_prompt)
+                outputs = asyncio.run(cancel_when(until(check_request_cancellation), work))
+        except EXPECTED as error:
+            failure = self.service.public(error)  # Returned, as the host turns whatever is raised here into a 500.
             return DiffusionOutput.from_exception(OmniClientError(failure.message, status_code=failure.status))
         # The host's replies have no place for either.
         for warning in warnings:
@@ -108,16 +108,16 @@ def _refuse_host_features(config: Any) -> None:
 
 
 def _envelope(outputs: Sequence[Output], as_images: bool) -> dict[str, Any]:
-    record, clips = outputs[0].record, [np.asarray(media.content) for media in outputs]
+    record = outputs[0].record
+    clips = [output.content for output in outputs]
     if as_images:
         return {"payload": {"image": [Image.fromarray(clip[0]) for clip in clips]}, "metadata": {}}
     payload: dict[str, Any] = {"video": clips}
     metadata: dict[str, Any] = {"video": {"fps": record["fps"]}}
     if outputs[0].sound is not None:
-        payload["audio"] = [media.sound for media in outputs]
+        payload["audio"] = [output.sound for output in outputs]
         metadata["audio"] = {"sample_rate": record["run"]["sound_sampling_rate"]}
     if outputs[0].action is not None:
-        payload["actions"] = actions = np.array([media.action for media in outputs])
-        domain = embodiment_of(record["domain_name"], record["domain_id"]).domain
-        metadata["actions"] = {"raw_action_dim": actions.shape[-1], "action_mode": record["mode"], "domain_id": domain}
+        payload["actions"] = np.array([output.action for output in outputs])
+        metadata["actions"] = describe_action(outputs[0])
     return {"payload": payload, "metadata": metadata}

@@ -24,7 +24,8 @@ def forced_tools(body: ChatBody) -> list[Function]:
     """Those of which one must be called."""
     offered = [tool.function for tool in body.tools]
     if isinstance(body.tool_choice, Tool):
-        if not (named := [function for function in offered if function.name == body.tool_choice.function.name]):
+        named = [function for function in offered if function.name == body.tool_choice.function.name]
+        if not named:
             raise bad("tool_choice", f"names {body.tool_choice.function.name!r:.80}, which is not in tools.")
         return named[:1]
     if body.tool_choice == "required" and not offered:
@@ -56,7 +57,8 @@ def _moved(schema: Any, home: str) -> Any:
     if not isinstance(schema, dict):
         return schema
     moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and target.startswith("#"):
+    target = moved.get("$ref")
+    if isinstance(target, str) and target.startswith("#"):
         moved["$ref"] = home + target[1:]
     return moved
 
@@ -67,7 +69,8 @@ class CallReader:
     def __init__(self, body: ChatBody) -> None:
         offered = [] if body.tool_choice == "none" else body.tools
         self.schemas = {tool.function.name: tool.function.parameters or {} for tool in offered}
-        self.is_forced, self.most = bool(forced_tools(body)), None if body.parallel_tool_calls else 1
+        self.is_forced = bool(forced_tools(body))
+        self.max_calls = None if body.parallel_tool_calls else 1
         self.calls: list[dict[str, Any]] = []
         self._held = ""
 
@@ -79,9 +82,10 @@ class CallReader:
         if is_last and self.is_forced:
             return "" if self._take(held) else held
         if is_last:
-            start = thought.end() if (thought := THOUGHT.match(held)) else 0  # A call in a thought is not made.
+            thought = THOUGHT.match(held)
+            start = thought.end() if thought else 0  # A call in a thought is not made.
             return held[:start] + TAGGED.sub(lambda match: "" if self._take(match[1]) else match[0], held[start:])
-        free = 0 if self.is_forced else held.find(OPENING) if OPENING in held else certain_length(held, [OPENING])
+        free = 0 if self.is_forced else certain_length(held.partition(OPENING)[0], [OPENING])
         self._held = held[free:]
         return held[:free]
 
@@ -89,7 +93,7 @@ class CallReader:
         with suppress(ValueError, RecursionError):
             match self._from_xml(text) or json.loads(text):
                 case {"name": str(name), "arguments": dict(arguments)} if (
-                    name in self.schemas and len(self.calls) != self.most
+                    name in self.schemas and len(self.calls) != self.max_calls
                 ):
                     function = {"name": name, "arguments": json.dumps(arguments)}
                     self.calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
@@ -97,9 +101,11 @@ class CallReader:
         return False
 
     def _from_xml(self, text: str) -> dict[str, Any] | None:
-        if not (call := FUNCTION.fullmatch(text)) or PARAMETER.sub("", call[2]).strip():
+        call = FUNCTION.fullmatch(text)
+        if not call or PARAMETER.sub("", call[2]).strip():
             return None
-        root = self.schemas.get(name := call[1].strip(), {})
+        name = call[1].strip()
+        root = self.schemas.get(name, {})
         declared = root["properties"] if isinstance(root.get("properties"), dict) else {}
         written = {key.strip(): value for key, value in PARAMETER.findall(call[2])}
         if any("<parameter=" in value for value in written.values()):  # One was left open, and swallowed the next.

@@ -1,1 +1,0 @@
-"""Stepping a world over a WebSocket, in SGLang's protocol. See docs/live.md."""
