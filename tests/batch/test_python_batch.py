@@ -8,6 +8,7 @@ from helpers import MIXED
 
 from cosmos3 import Cosmos3Engine, Cosmos3Review, InputError, generate_batch
 from tests.batch.test_batch import QUICK, files
+from tests.cluster.test_replicas import start  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::cosmos3.Cosmos3Warning")
 ROWS = [{"prompt": "A cube."}, {"name": "ball", "prompt": "A ball.", "extra": {"round": True}}]
@@ -34,6 +35,13 @@ def test_a_name_a_pipeline_an_engine_and_the_command_write_the_same_files(pipe, 
         assert statuses(generate_batch(iter(rows), "engine", model=engine)) == ["made", "made"]
         assert engine.chat("Why?", max_tokens=1).result()  # It is still open.
     assert files("name") == files("command") == files("pipeline") == files("engine") and len(files("name")) == 6
+
+
+def test_loaded_replicas_share_a_batch_that_a_pipeline_then_finds_finished(pipe, start):  # noqa: F811
+    rows = [{"prompt": f"Cube {index}."} for index in range(4)]
+    report = generate_batch(rows, model=start(), **QUICK)
+    assert {outcome.record["run"]["replica"] for outcome in report} == {0, 1}
+    assert statuses(generate_batch(rows, model=pipe, **QUICK)) == ["skipped"] * 4
 
 
 def test_the_report_says_what_became_of_each_sample(pipe, capsys):

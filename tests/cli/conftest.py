@@ -1,0 +1,1 @@
+from tests.batch.conftest import shared_models  # noqa: F401
