@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.tools.review import ReviewFolder
 
     folder = ReviewFolder(args.folder)
-    if not (clips := folder.clips()):
+    clips = folder.clips()
+    if not clips:
         raise InputError(f"{args.folder}: holds no finished clip or image. Name the folder that generate's -o did.")
     folder.index.update()  # The last command may have been killed.
     with folder.index.updated_after():
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(args: argparse.Namespace, folder: ReviewFolder) -> int:
     for name in JUDGE_FLAGS:
-        if (value := getattr(args, name)) is not None and value is not False:
+        value = getattr(args, name)
+        if value is not None and value is not False:
             warn(f"--{name.replace('_', '-')} has no effect without --judge.")
     serve.require_extra("The review page")
     from cosmos3.serve.review import create_review_app
@@ -73,7 +75,8 @@ def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[ReviewedC
     from cosmos3.request.sources import parse_source
     from cosmos3.tools.judge import Judge
 
-    if not (question := parse_source({"prompt": args.judge}, "--judge").fields["prompt"].strip()):
+    question = parse_source({"prompt": args.judge}, "--judge").fields["prompt"].strip()
+    if not question:
         raise InputError('--judge is empty. Ask a question to which a good clip\'s answer is "yes".')
     model, revision = recorded_model(args.model, args.revision, clips[0].run)
     loader = Loader.open(model, revision, options.placement(args), guardrails=False)

@@ -7,7 +7,9 @@ in their last bits between releases and machines, so a replay is close to the st
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from helpers import ROOT, decode, edit_json
 from cosmos3 import Cosmos3Review, Cosmos3Warning
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
+from cosmos3.integrations.triton.model import TritonPythonModel
 
 SEPARATE = "--set=guidance_rounding=separate"
 
@@ -252,3 +255,27 @@ def test_step_cache_in_a_checkpoints_defaults_is_a_warning(editable):
     (model / "cosmos3_defaults.json").write_text(json.dumps({"defaults": {"step_cache": 0.2, "fps": 7}}))
     with pytest.warns(Cosmos3Warning, match="step_cache has been removed"):
         assert open_checkpoint(locate(model)).profile.defaults.fields == {"fps": 7}
+
+
+def test_a_queued_job_with_step_cache_is_finished_without_skipping(second, tmp_path):
+    """The finished job is the same request without it."""
+    [clip] = tmp_path.glob("jobs/*/video.mp4")
+    content = clip.read_bytes()
+    with serving("tiny-world", tmp_path / "jobs") as server:
+        assert server.http.get(f"/v1/videos/{clip.parent.name}/content").content == content
+        [queued] = {job["id"] for job in server.http.get("/v1/videos").json()["data"]} - {clip.parent.name}
+        eventually(lambda: server.http.get(f"/v1/videos/{queued}").json()["status"] in ("completed", "failed"))
+        job = server.http.get(f"/v1/videos/{queued}").json()
+        Path("resumed.mp4").write_bytes(server.http.get(f"/v1/videos/{queued}/content").content)
+    assert "step_cache has been removed" in job["warnings"][-1] and "cached" not in job["precision_trace"]
+    assert distance("resumed.mp4", clip) < 2
+
+
+def test_a_triton_model_with_step_cache_loads(second, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", SimpleNamespace())
+    place = {"model_repository": "triton/cosmos3", "model_version": "1", "model_name": "cosmos3"}
+    model = TritonPythonModel()
+    with pytest.warns(Cosmos3Warning, match="model.json: step_cache has been removed"):
+        model.initialize(place | {"model_instance_kind": "CPU", "model_instance_device_id": "0"})
+    model.service.engine.close()
+    assert model.service.settings.defaults.fields == {"num_inference_steps": 4}

@@ -56,7 +56,7 @@ def test_help_imports_nothing_heavy():
 # Layers
 
 
-def test_each_layer_replaces_the_weaker_ones_policy_whole(generate, configs_only):
+def test_each_layer_replaces_the_weaker_ones_policy_but_a_dotted_key_amends_it(generate, configs_only):
     def planned(*args):
         (line,) = generate("--dry-run", "--steps", 10, *args, model=configs_only).lines
         return schedule(line)
@@ -66,7 +66,7 @@ def test_each_layer_replaces_the_weaker_ones_policy_whole(generate, configs_only
     assert planned("--prompt", "a") == "HHH....HHH"
     assert planned("--prompt", "a", *config) == "H........."
     assert planned(*sample, *config) == "HHH......H"
-    assert planned(*sample, *config, "--set", "cosmos3_mixed_precision.first_steps=5") == "HHHHH..HHH"
+    assert planned(*sample, *config, "--set", "cosmos3_mixed_precision.first_steps=5") == "HHHHH....H"
     assert planned(*sample, "--additional-config", '{"cosmos3_mixed_precision": {"enabled": false}}') == "." * 10
 
 
