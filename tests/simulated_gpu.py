@@ -22,7 +22,6 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 PACKAGE = f"{Path(__file__).parents[1] / 'cosmos3'}/"
 GPU, CPU, MEMORY = torch.device("cuda", 0), torch.device("cpu"), 80 * 10**9
@@ -42,6 +41,24 @@ _live = Counter()
 graphs = weakref.WeakSet()
 _thread = threading.local()
 _allocations = weakref.WeakValueDictionary()
+
+
+def tree_leaves(value):
+    """This and the next stand in for torch's pytree functions, which are slow."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for item in value for leaf in tree_leaves(item)] if isinstance(value, (list, tuple)) else [value]
+
+
+def tree_map_only(kind, function, value):
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: tree_map_only(kind, function, item) for key, item in value.items()}
+    if not isinstance(value, (list, tuple)):
+        return value
+    items = [tree_map_only(kind, function, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
 def gpu_process():

@@ -480,7 +480,9 @@ def test_the_server_answers_as_on_a_cpu_and_captures_once(on_gpu, tmp_path):
 def run_gpu_check(broken):
     config = ModelConfig(32, 64, 2, 2, 1, 16, vocab_size=576, rope_axes_dim=(4, 2, 2))
     rows = [*gpu_clips.ROWS[:2], broken, *gpu_clips.ROWS[2:]]
-    job = gpu_clips.Job(config, THIN_VAE | {"dim_mult": [1] * 4}, [(32, 32)], 1, 10, 8, rows)
+    job = gpu_clips.Job(
+        replace(config, num_hidden_layers=1), THIN_VAE | {"dim_mult": [1] * 4}, [(32, 32)], 1, 7, 8, rows
+    )
     with (
         mock.patch.object(gpu_clips, "Job", lambda: job),
         mock.patch.object(gpu_check, "episodes", lambda *_: ()),
@@ -497,8 +499,8 @@ def test_gpu_check_times_every_lever_and_goes_on_after_a_failure(on_gpu):
     assert "\n0 mismatches" in output
     passes = dict(re.findall(r"^(.+?) +[\d.]+ +[\d.]+x +(\d+) +[\d.]+$", output, re.MULTILINE))
     assert list(passes) == [row.name for row in gpu_clips.ROWS]
-    assert passes["diffusers, BF16"] == passes["BF16"] == passes["FP8 3/3"] == "20"
-    assert int(passes["FP8 + pass_budget=0.4"]) <= 8
+    assert passes["diffusers, BF16"] == passes["BF16"] == passes["FP8 3/3"] == "14"
+    assert int(passes["FP8 + pass_budget=0.4"]) <= 0.4 * 14
     assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 9  # An H100 has no W4A4.
 
 
