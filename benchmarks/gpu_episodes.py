@@ -22,10 +22,10 @@ from cosmos3.model import graphs
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import Frame, Inputs, read_inputs
+from cosmos3.pipelines.inputs import Frame, Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.formats import Format
-from cosmos3.request.causal import CausalEmbodiment, CausalProfile
-from cosmos3.request.resolve import resolve
+from cosmos3.request.profile import CausalEmbodiment, CausalProfile
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
@@ -104,7 +104,9 @@ def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int,
         if state.error is not None:
             raise state.error
         if state.is_chunk_done:
-            [(_, history)] = loop.decode(model, [state.streams[0].latents], [history], state.memory)
+            model.residency.for_decoding(state.memory)
+            with torch.no_grad():
+                [(_, history)] = model.video.decode_on([state.streams[0].latents], [history])
             ends.append(now())
     rate = FRAMES_PER_LATENT * size * timed_chunks / (ends[-1] - ends[-1 - timed_chunks])
     return rate, torch.cuda.max_memory_reserved(), state.memory.peak_bytes

@@ -21,9 +21,9 @@ from cosmos3.model.reasoner import Reasoner
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.footprint import OVERHEAD, SOLVER_COPIES
 from cosmos3.pipelines.memory import plan_memory
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.codecs import VideoCodec
 from cosmos3.runtime.placement import Placement

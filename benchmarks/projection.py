@@ -30,11 +30,11 @@ from cosmos3.model.reasoner import PromptKV, Reasoner
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionSchedule
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import Precision
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.codecs import VideoCodec
 from cosmos3.runtime.placement import Placement
@@ -105,7 +105,7 @@ class Projection:
         checkpoint, placement = self._checkpoint(fmt), Placement.choose("cuda:99", DTYPE)
         request = resolve(parse_source(fields, "the projection"), "files", checkpoint.profile)
         footprint = Footprint(checkpoint, placement, request, PROMPT_TOKENS)
-        precisions = PrecisionPlan.of(request, checkpoint.declared_formats, META)
+        precisions = PrecisionSchedule.of(request, checkpoint.declared_formats, META)
         schedule = AttentionSchedule.planned(checkpoint, placement, request)
         passes = planned_passes(checkpoint, request)
         attention: dict[BlockAttention, Count] = defaultdict(Counter)

@@ -23,7 +23,7 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.quant.policy import ALL_NATIVE
 from cosmos3.quant.tuned import write_policy
 from cosmos3.request.sources import ConfigSource, parse_source

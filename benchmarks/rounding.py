@@ -23,7 +23,7 @@ from cosmos3.batch.samples import Overrides, load_samples, resolve_samples
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.request.sources import ConfigSource, parse_source

@@ -18,9 +18,9 @@ from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.engine.interface import MediaJob
 from cosmos3.engine.loader import Loader
 from cosmos3.engine.local import start_engine
-from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.formats import Format
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 

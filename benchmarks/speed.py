@@ -22,11 +22,10 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.model.generator import PassPlan
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import Precision
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement

@@ -1,1 +1,1 @@
-"""The denoising loop, and the modes, guidance and plans that feed it."""
+"""From a user's fields to finished latents: `resolve`, the loop, and the modes and schedules that feed it."""

@@ -10,7 +10,7 @@ from cosmos3.model.attention import backends, sparse
 from cosmos3.model.attention.branch import PassAttention
 from cosmos3.pipelines.footprint import Footprint, estimated_tokens
 from cosmos3.quant.precision import Precision
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import Request, SpeedPart
 from cosmos3.runtime.placement import Placement
 
 # With fewer video tokens to denoise, dense attention is about as fast. Measured on a CPU, published for a GPU.
@@ -29,9 +29,10 @@ class AttentionSchedule:
     @classmethod
     def planned(cls, checkpoint: Checkpoint, placement: Placement, request: Request) -> "AttentionSchedule":
         """What the configs alone decide, or an error if it cannot run. Nothing runs on a GPU."""
-        _check_backend(placement, request)
+        _check_backend(placement, request.speed)
         schedule = cls(request.attention_8bit, request.attention_backend.replace("auto", "sdpa"))
-        if not (blocks := _sparse_blocks(checkpoint, placement, request)):
+        blocks = _sparse_blocks(checkpoint, placement, request)
+        if not blocks:
             return schedule
         steps = request.num_inference_steps
         return replace(schedule, sparse_blocks=blocks, sparse_steps=range(min(steps // 3, MAX_DENSE_STEPS), steps))
@@ -39,11 +40,12 @@ class AttentionSchedule:
     @classmethod
     def of(cls, checkpoint: Checkpoint, placement: Placement, request: Request) -> "AttentionSchedule":
         """For a run: on a GPU, kernels are checked and timed the first time that it meets their size."""
-        schedule, config = cls.planned(checkpoint, placement, request), checkpoint.model
+        schedule = cls.planned(checkpoint, placement, request)
         if placement.device.type == "cpu" and request.attention_8bit:
             warn(f"{request.name}: on a CPU attention_8bit only rounds as a GPU would, and is slower. Leave it off.")
         if placement.device.type == "cpu" or not placement.is_present:
             return schedule
+        config = checkpoint.model
         sizes = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         heads = backends.HeadLayout(placement.device, placement.dtype, *sizes)
         work = _work(checkpoint, placement, request)
@@ -79,17 +81,18 @@ def _work(checkpoint: Checkpoint, placement: Placement, request: Request) -> bac
     return backends.AttentionWork(footprint.tokens, prompt, footprint.history_tokens, calls)
 
 
-def _check_backend(placement: Placement, request: Request) -> None:
+def _check_backend(placement: Placement, speed: SpeedPart) -> None:
     def obstacle(name: str) -> str | None:
         return backends.obstacle(name, placement.device, placement.dtype, placement.is_present)
 
-    if (name := request.attention_backend) == "auto":
+    name = speed.attention_backend
+    if name == "auto":
         return
-    if backends.BACKENDS[name].is_lossy and request.attention_8bit:
-        raise InputError(f"{request.name}: attention_backend {name!r} and attention_8bit do the same job. Keep one.")
+    if backends.BACKENDS[name].is_lossy and speed.attention_8bit:
+        raise InputError(f"{speed.name}: attention_backend {name!r} and attention_8bit do the same job. Keep one.")
     if reason := obstacle(name):
         usable = ["auto", *(other for other in backends.BACKENDS if not obstacle(other))]
-        raise InputError(f"{request.name}: attention_backend {name!r} {reason}. Use {' or '.join(map(repr, usable))}.")
+        raise InputError(f"{speed.name}: attention_backend {name!r} {reason}. Use {' or '.join(map(repr, usable))}.")
 
 
 def _sparse_blocks(checkpoint: Checkpoint, placement: Placement, request: Request) -> frozenset[int]:
@@ -105,7 +108,8 @@ def _sparse_blocks(checkpoint: Checkpoint, placement: Placement, request: Reques
         return frozenset()
     if len(set(dense)) == depth:
         warn(f"{request.name}: sparse_attention has no effect, since dense_attention_layers names every layer.")
-    tokens, least = _noisy_tokens(checkpoint, placement, request), MIN_SPARSE_TOKENS[placement.device.type]
+    tokens = _noisy_tokens(checkpoint, placement, request)
+    least = MIN_SPARSE_TOKENS[placement.device.type]
     if tokens < least:
         warn(
             f"{request.name}: sparse_attention has no effect: this clip denoises {tokens:,} video tokens, "

@@ -16,10 +16,9 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
-from cosmos3.pipelines import poses
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.resolve import resolve
-from cosmos3.request.schema import Request
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
+from cosmos3.request.schema import ActionPart, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 
 SOURCE = "the observation"
@@ -60,7 +59,8 @@ def observe(
     profile = checkpoint.profile
     defaults = parse_source(DEFAULTS | (EDGE_DEFAULTS if profile.is_edge else {}), "the DROID defaults")
     settings = stack([defaults, profile.action_defaults, given or ConfigSource(SOURCE)], SOURCE)
-    if not isinstance(prompt := observation.get("prompt", settings.fields.get("prompt")), str):
+    prompt = observation.get("prompt", settings.fields.get("prompt"))
+    if not isinstance(prompt, str):
         raise InputError(f"{SOURCE}: prompt must be a text that says what to do.")
     state = _state_rows(observation, settings.fields["raw_action_dim"], history_length)
     seed = observation.get("seed")
@@ -69,15 +69,15 @@ def observe(
     return read_inputs(request, checkpoint, Inputs(frames=[_resized(_picture(observation), IMAGE_SIZE)]))
 
 
-def actions(request: Request, predicted: Tensor) -> np.ndarray:
+def actions(request: ActionPart, predicted: Tensor) -> np.ndarray:
     """Float32 `[chunk, 8]`: seven joint positions, or a position and a quaternion, and then the gripper."""
     rows = predicted.double().numpy()
     arm, gripper = rows[:, :-1], 1 - rows[:, -1:]
     if request.raw_action_dim == POSE_WIDTH:  # Each row moves the gripper on from the row before.
         assert request.action_state is not None
-        (start,) = poses.from_rows(np.array(request.action_state[-1:]))
-        path = np.stack(list(accumulate(poses.from_rows(arm), np.matmul, initial=start)))[1:]
-        arm = np.concatenate([path[:, :3, 3], poses.to_quaternions(path)], axis=1)
+        (start,) = _from_rows(np.array(request.action_state[-1:]))
+        path = np.stack(list(accumulate(_from_rows(arm), np.matmul, initial=start)))[1:]
+        arm = np.concatenate([path[:, :3, 3], _to_quaternions(path)], axis=1)
     return np.concatenate([arm, gripper], axis=1, dtype=np.float32)
 
 
@@ -95,9 +95,9 @@ def _state_rows(observation: Mapping[str, Any], width: int, count: int) -> np.nd
     quaternions = _rows(observation, "eef_quat", 4, count)
     if np.linalg.norm(quaternions, axis=1).min() < 1e-8:
         raise InputError(f"{SOURCE}: observation/eef_quat is zero. Give a rotation as x, y, z, w.")
-    path = poses.from_quaternions(_rows(observation, "eef_pos", 3, count), quaternions)
-    moves = np.concatenate([poses.to_rows(np.linalg.inv(path[:-1]) @ path[1:]), gripper[1:]], axis=1)
-    return np.concatenate([moves, np.concatenate([poses.to_rows(path[-1:]), gripper[-1:]], axis=1)])
+    path = _from_quaternions(_rows(observation, "eef_pos", 3, count), quaternions)
+    moves = np.concatenate([_to_rows(np.linalg.inv(path[:-1]) @ path[1:]), gripper[1:]], axis=1)
+    return np.concatenate([moves, np.concatenate([_to_rows(path[-1:]), gripper[-1:]], axis=1)])
 
 
 def _rows(observation: Mapping[str, Any], name: str, width: int, count: int) -> np.ndarray:
@@ -144,3 +144,41 @@ def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Bilinear, without antialiasing, and rounded down: the pixels that NVIDIA's server would see."""
     pixels = F.interpolate(torch.from_numpy(image).permute(2, 0, 1)[None].float(), size, mode="bilinear")
     return pixels[0].permute(1, 2, 0).to(torch.uint8).numpy()
+
+
+def _from_quaternions(positions: np.ndarray, quaternions: np.ndarray) -> np.ndarray:
+    """`[n, 3]` and `[n, 4]` (x, y, z, w) to `[n, 4, 4]`."""
+    unit = quaternions / np.linalg.norm(quaternions, axis=1, keepdims=True)
+    turn = np.cross(np.eye(3), unit[:, None, :3])  # The matrix of the cross product with each vector part.
+    return _assemble(positions, np.eye(3) + 2 * unit[:, 3, None, None] * turn + 2 * turn @ turn)
+
+
+def _to_quaternions(poses: np.ndarray) -> np.ndarray:
+    """Each row of q q^T is a multiple of q; the one with the largest diagonal is the most exact (Shepperd, 1978)."""
+    rotations = poses[:, :3, :3]
+    trace = np.trace(rotations, axis1=1, axis2=2)
+    outer = np.empty((len(poses), 4, 4))
+    outer[:, :3, :3] = rotations + rotations.swapaxes(1, 2) + (1 - trace)[:, None, None] * np.eye(3)
+    outer[:, 3, :3] = outer[:, :3, 3] = (rotations - rotations.swapaxes(1, 2))[:, (2, 0, 1), (1, 2, 0)]
+    outer[:, 3, 3] = 1 + trace
+    rows = outer[np.arange(len(poses)), outer.diagonal(axis1=1, axis2=2).argmax(1)]
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _to_rows(poses: np.ndarray) -> np.ndarray:
+    """From 4x4 matrices to the model's nine numbers: a translation, then a rotation's first two columns."""
+    return np.concatenate([poses[:, :3, column] for column in (3, 0, 1)], axis=1)
+
+
+def _from_rows(rows: np.ndarray) -> np.ndarray:
+    """Predicted columns are not quite orthonormal, so the nearest rotation is taken."""
+    first, second = rows[:, 3:6], rows[:, 6:9]
+    left, _, right = np.linalg.svd(np.stack([first, second, np.cross(first, second)], axis=2))
+    left[:, :, 2] *= np.sign(np.linalg.det(left @ right))[:, None]
+    return _assemble(rows[:, :3], left @ right)
+
+
+def _assemble(positions: np.ndarray, rotations: np.ndarray) -> np.ndarray:
+    poses = np.tile(np.eye(4), (len(positions), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = rotations, positions
+    return poses

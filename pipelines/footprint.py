@@ -14,7 +14,6 @@ from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
-from cosmos3.request.causal import MAX_REMEMBERED_FRAMES
 from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import STREAMED_BLOCKS
@@ -60,44 +59,36 @@ class Footprint:
     @property
     def tokens(self) -> int:
         """Of one guidance branch."""
-        config, request, (time, height, width) = self.checkpoint.model, self.request, self.latent_grid
+        config, request = self.checkpoint.model, self.request
+        time, height, width = self.latent_grid
         vision = time * math.ceil(height / config.latent_patch_size) * math.ceil(width / config.latent_patch_size)
         sound = request.enable_sound * request.num_frames / request.fps * config.sound_latent_fps
-        actions = (request.action_chunk_size or 0) + len(request.action_state or ())
-        if request.latent_chunk_size is not None and not request.hints:
-            actions = request.chunk_frames
+        actions = request.chunk_action_rows + len(request.action_state or ())
         return vision * (1 + request.num_controls) + math.ceil(sound) + actions
 
     @property
     def frame_history(self) -> int:
         """The keys and values of one latent frame, with its actions or its control."""
-        size = self.request.latent_chunk_size
-        return 0 if size is None else self._token_history * self.tokens // size
+        return self._token_history * self.tokens // self.latent_grid[0]
 
     @property
     def history_tokens(self) -> int:
-        return self._frames_held * self.frame_history // self._token_history
+        return self.request.remembered_frames * self.frame_history // self._token_history
 
     @property
     def history(self) -> int:
-        """All that a causal run holds between chunks, once its window is full."""
-        if self.request.latent_chunk_size is None:
-            return 0
-        return self._frames_held * self.frame_history + self.decoder_history
+        """All that a run holds between chunks, once its window is full."""
+        frames = self.request.remembered_frames
+        return frames * self.frame_history + self.decoder_history if frames else 0
+
+    def added_history(self, chunks: int, with_decoder: bool) -> int:
+        """What a rollout holds after these chunks, beyond the history that it continues."""
+        frames = chunks * self.latent_grid[0] * self.frame_history
+        return min(frames + with_decoder * self.decoder_history, self.history)
 
     @property
     def decoder_history(self) -> int:
         return self._vae_elements(True, *self.latent_grid[1:])[0] * self.placement.codec_dtype.itemsize
-
-    @property
-    def _frames_held(self) -> int:
-        """A request for one frame opens an episode of any length. The state that it goes on from holds a chunk more."""
-        request = self.request
-        if request.window_frames is None:
-            most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT
-        else:
-            most = request.window_frames - 1 + 2 * (request.latent_chunk_size or 0)
-        return most if request.num_frames == 1 else min(most, request.latent_frames)
 
     @property
     def _token_history(self) -> int:
@@ -147,7 +138,7 @@ class Footprint:
         if not self.is_paired:
             branches = 1 if layout.pipeline > 1 else math.ceil(branches / layout.guidance)
             branches = max(min(branches, chunk_rows // self.tokens), 1)
-        gathered = self._frames_held * self.frame_history // self.checkpoint.model.num_hidden_layers  # For one block.
+        gathered = self.history_tokens * self._token_history // self.checkpoint.model.num_hidden_layers  # One block's.
         return self._tower_activations("generator", branches * self.tokens, chunk_rows) + gathered
 
     def decoding(self, tile: int | None) -> int:
@@ -164,10 +155,10 @@ class Footprint:
     def _tower_activations(self, tower: Tower, tokens: int, chunk_rows: int) -> int:
         config, size = self.checkpoint.model, self.placement.dtype.itemsize
         formats = {fmt for block in self.checkpoint.declared_formats[tower] for fmt in block.values()}
-        qkv = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
         layout = self._layout(tower)
+        qkv = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim // layout.tensor
         rows = math.ceil(tokens / layout.sequence)
-        qkv, wide = qkv // layout.tensor, config.intermediate_size // layout.tensor
+        wide = config.intermediate_size // layout.tensor
         held = (tokens * 2 * config.hidden_size + rows * qkv) * size
         attending = rows * qkv * size * (1 if layout.sequence == 1 else ULYSSES_COPIES)
         native = tower == "generator" or (self.request.policy is not None and self.request.policy.reasoner == "native")
@@ -183,7 +174,8 @@ class Footprint:
         return [vae.base_dim * m for m in (1, *vae.dim_mult)]
 
     def _vae_parameters(self, decoder: bool) -> int:
-        widths, convolutions = self._vae_widths(decoder), 2 * (self.checkpoint.vae.num_res_blocks + decoder)
+        widths = self._vae_widths(decoder)
+        convolutions = 2 * (self.checkpoint.vae.num_res_blocks + decoder)
         stages = sum(27 * (a * b + (convolutions - 1) * b * b) + 12 * b * b for a, b in pairwise(widths))
         return stages + 4 * 28 * max(widths) ** 2
 
@@ -192,9 +184,10 @@ class Footprint:
 
     def _vae_elements(self, decoder: bool, height: int, width: int) -> tuple[int, int]:
         """Two frames of history for each causal convolution, and the busiest stage's working set."""
-        vae, stages = self.checkpoint.vae, list(pairwise(self._vae_widths(decoder)))
+        vae = self.checkpoint.vae
+        stages = list(pairwise(self._vae_widths(decoder)))
         convolutions = 2 * (vae.num_res_blocks + decoder)
-        moving = self.request.num_frames > 1 or self.request.latent_chunk_size is not None
+        moving = self.request.num_frames > 1 or self.request.remembered_frames > 0
         doubles_time = (False, *vae.temperal_downsample[::-1])
         each, besides = VAE_WORKING_COPIES["cpu" if self.on_cpu else "decoder" if decoder else "encoder"]
         frames, history, working = 1, 0, 0

@@ -49,12 +49,15 @@ def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_pair
     need = Footprint(checkpoint, placement, request, estimated_tokens(text), is_paired)
     budget, kind = placement.budget(), placement.device.type
     room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always
-    reasoner, count = sum(need.blocks("reasoner")), len(need.blocks("generator"))
+    reasoner = sum(need.blocks("reasoner"))
+    count = len(need.blocks("generator"))
     resident = [0, *accumulate(need.blocks("generator"))]
-    streaming, chunk_sizes = need.streaming("generator"), CHUNK_ROWS[kind]
+    streaming = need.streaming("generator")
+    chunk_sizes = CHUNK_ROWS[kind]
 
     busiest = max(need.encoding(), need.reading(), need.denoising(chunk_sizes[0]), need.decoding(None))
-    if (total := reasoner + resident[-1] + busiest) <= room and (kind == "cuda" or reasoner <= SMALL_REASONER):
+    total = reasoner + resident[-1] + busiest
+    if total <= room and (kind == "cuda" or reasoner <= SMALL_REASONER):
         return MemoryPlan(need.always + total, True, count, count, count, chunk_sizes[0], None)
 
     def fits(rows: int, weights: int) -> bool:
@@ -65,16 +68,17 @@ def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_pair
     if kind == "cuda":
         choices = [(rows, resident[-1]) for rows in chunk_sizes[:2]] + choices[1:]
     rows = next((rows for rows, weights in choices if fits(rows, weights)), chunk_sizes[-1])
-    tiles = TILES[:1] if checkpoint.profile.causal else TILES
+    tiles = TILES[:1] if need.history else TILES  # A decoder that goes on from its history takes whole frames.
     tile = next((tile for tile in tiles if need.decoding(tile) <= room), min(tiles, key=need.decoding))
     stages = (
         max(need.encoding(), need.reading() + need.streaming("reasoner")),
         need.denoising(rows) + (0 if fits(rows, resident[-1]) else streaming),
         need.decoding(tile),
     )
-    if checkpoint.profile.causal:  # The stages take turns, and a block that left would take its CUDA graphs with it.
+    if need.history:  # The stages take turns, and a block that left would take its CUDA graphs with it.
         must_stream = max(stages) + resident[-1] > room
-        stages = (most := max(*stages, need.denoising(rows) + must_stream * streaming)), most, most
+        most = max(*stages, need.denoising(rows) + must_stream * streaming)
+        stages = most, most, most
     if max(stages) > room:
         assert budget is not None
         least = (need.always + max(stages)) / HEADROOM[kind]

@@ -11,49 +11,39 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.formats import Format, runs_natively
 from cosmos3.quant.precision import A16, NATIVE, Precision
-from cosmos3.quant.tuned import TunedPolicy
+from cosmos3.quant.tuned import Policy, TunedPolicy
 from cosmos3.request.schema import Request
 
 
-def has_native_steps(request: Request, checkpoint: Checkpoint, device: torch.device) -> bool:
-    """Whether any step really quantizes its activations on this device."""
-    policy, count = request.policy, request.num_inference_steps
-    if policy is None or all(policy.use_high_precision(step, count) for step in range(count)):
-        return False
-    stored = {fmt for block in checkpoint.declared_formats["generator"] for fmt in block.values()}
-    return any(runs_natively(fmt, device) for fmt in stored)
-
-
 @dataclass(frozen=True)
-class PrecisionPlan:
-    request: Request
+class PrecisionSchedule:
+    policy: Policy | None
+    num_steps: int  # Of a chunk. Each follows the policy anew.
     narrowest: Format  # Of the generator's linears; it names the steps.
     runs_natively: bool
 
     @classmethod
-    def of(cls, request: Request, formats: Formats, device: torch.device) -> "PrecisionPlan":
-        stored = {fmt for block in formats["generator"] for fmt in block.values()}
+    def of(cls, request: Request, formats: Formats, device: torch.device) -> "PrecisionSchedule":
+        stored = _generator_formats(formats)
         narrowest = min(stored, key=lambda fmt: fmt.bits)
-        plan = cls(request, narrowest, runs_natively(narrowest, device))
-        if any(plan.at(step).native for step in range(request.num_inference_steps)):
+        if _asks_for_native_steps(request):
             for fmt in sorted(stored - {Format.DENSE}):
                 if not runs_natively(fmt, device):
                     warn(f"{device} has no {fmt.name} matmul, so those layers run at {fmt.label(False)} in every step.")
-        return plan
+        return cls(request.policy, request.num_inference_steps, narrowest, runs_natively(narrowest, device))
 
     def at(self, step: int) -> Precision:
-        policy, count = self.request.policy, self.request.num_inference_steps
-        if policy is None or policy.use_high_precision(step % count, count):  # Each chunk follows it anew.
+        if self.policy is None or self.policy.use_high_precision(step % self.num_steps, self.num_steps):
             return A16
         return Precision(native=True, pinned=self.pinned)
 
     @property
     def reasoner(self) -> Precision:
-        return NATIVE if self.request.policy is not None and self.request.policy.reasoner == "native" else A16
+        return NATIVE if self.policy is not None and self.policy.reasoner == "native" else A16
 
     @property
     def pinned(self) -> frozenset[str]:
-        return frozenset(self.request.policy.pinned_layers if isinstance(self.request.policy, TunedPolicy) else ())
+        return frozenset(self.policy.pinned_layers if isinstance(self.policy, TunedPolicy) else ())
 
     def pinned_share(self, config: ModelConfig) -> float:
         return round(sum(config.group_shares[name.rsplit(".", 1)[1]] for name in self.pinned), 6) + 0.0
@@ -64,3 +54,18 @@ class PrecisionPlan:
     def trace(self, passes: Sequence[int]) -> list[str]:
         """Of a run whose steps take these passes."""
         return [self.label(step) if count else SKIPPED for step, count in enumerate(passes)]
+
+
+def has_native_steps(request: Request, checkpoint: Checkpoint, device: torch.device) -> bool:
+    """Whether any step really quantizes its activations on this device."""
+    stored = _generator_formats(checkpoint.declared_formats)
+    return _asks_for_native_steps(request) and any(runs_natively(fmt, device) for fmt in stored)
+
+
+def _asks_for_native_steps(request: Request) -> bool:
+    policy, count = request.policy, request.num_inference_steps
+    return policy is not None and not all(policy.use_high_precision(step, count) for step in range(count))
+
+
+def _generator_formats(formats: Formats) -> set[Format]:
+    return {fmt for block in formats["generator"] for fmt in block.values()}

@@ -1,24 +1,97 @@
-"""diffusers' schedulers: one private copy for each stream of each request, since they keep history."""
+"""The noise that a chunk starts from, and the solver that takes it away."""
 
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
-import diffusers
 import numpy as np
 import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
-from cosmos3.model.streams import upload
-from cosmos3.request.schema import Request
+from cosmos3.model.streams import Stream, upload
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.request.schema import Request, SamplingPart
 
 MAX_TABLE = 100_000  # Schedulers build lists as long as their order and their count of timesteps.
 # diffusers checks few of a scheduler's settings, so a bad one fails wherever it is first used.
 UNSUITABLE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError, ImportError)
 
 
+def noise_generator(seed: int | None, inputs: Inputs) -> torch.Generator:
+    """A seed draws on the CPU, so that it gives the same clip on every device."""
+    if inputs.generator is not None:
+        return inputs.generator
+    assert seed is not None, "Seeds are resolved before a request reaches the loop."
+    return torch.Generator().manual_seed(seed)
+
+
+def seed_or_draw(seed: int | None, generator: torch.Generator) -> int:
+    """A request has no seed if the caller's generator is a used one, or on a GPU."""
+    return int(torch.randint(2**32, (), generator=generator, device=generator.device)) if seed is None else seed
+
+
+def add_noise(
+    streams: Sequence[Stream], sampling: SamplingPart, start: dict[str, Tensor], generator: torch.Generator, chunk: int
+) -> list[Stream]:
+    """As each peer draws it, so that a seed means what its users expect. `start` holds the caller's own, by kind."""
+
+    def draw(stream: Stream) -> Tensor:
+        shape = tuple(stream.latents.shape)
+        if chunk == 0 and (own := start.get(stream.kind)) is not None:
+            if own.shape != shape:
+                raise InputError(f"The {stream.kind} latents have shape {tuple(own.shape)}, but must have {shape}.")
+            return own
+        if sampling.noise_source == "numpy":
+            seed = (seed_or_draw(sampling.seed, generator) + chunk) % 2**32
+            return torch.from_numpy(np.random.RandomState(seed).standard_normal(shape))
+        return torch.randn(shape, generator=generator, device=generator.device)
+
+    for kind in sorted(start.keys() - {stream.kind for stream in streams}):
+        warn(f"{sampling.name}: {kind}_latents has no effect, as this request makes no {kind}.")
+    # Noise is drawn in order and at full shape, and then what is given overwrites it.
+    return [replace(s, latents=torch.where(s.noisy_mask(), draw(s).to(s.latents), s.latents)) for s in streams]
+
+
+class StepSolver(Protocol):
+    @property
+    def timesteps(self) -> Tensor: ...
+
+    def sigma(self, index: int) -> float: ...
+
+    def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor: ...
+
+
+class Solver:
+    """A scheduler of diffusers. Each stream of each request has its own, since they keep history."""
+
+    def __init__(self, scheduler: Any, generator: torch.Generator) -> None:
+        self.scheduler = scheduler
+        self._sigmas = getattr(scheduler, "sigmas", ())  # These stay on the host.
+        draws_noise = "generator" in inspect.signature(scheduler.step).parameters
+        self._options = {"generator": generator} if draws_noise else {}
+
+    @property
+    def timesteps(self) -> Tensor:
+        return self.scheduler.timesteps
+
+    def sigma(self, index: int) -> float:
+        return float(self._sigmas[index])
+
+    def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
+        scheduler = self.scheduler
+        if type(scheduler).__name__ == "UniPCMultistepScheduler" and scheduler.sigmas.device != latents.device:
+            # It would copy six of them in every step, and wait for the GPU each time.
+            scheduler.sigmas = upload(scheduler.sigmas, latents.device)
+        moved = scheduler.step(velocity[None], self.timesteps[index], latents[None], return_dict=False, **self._options)
+        return moved[0][0]
+
+
 def build_scheduler(config: dict[str, Any]) -> Any:
+    import diffusers  # It is slow to import, and a dry run is quick.
+
     name = str(config.get("_class_name"))
     cls = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if not (isinstance(cls, type) and issubclass(cls, diffusers.SchedulerMixin)):
@@ -37,50 +110,30 @@ def settings_of(config: Any) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key[:1] != "_" and key != "fixed_step_sampler_config"}
 
 
-class Solver:
-    def __init__(self, checkpoint: Checkpoint, request: Request, generator: torch.Generator, like: Any = None) -> None:
-        """`like` is a scheduler whose class and config are used in place of the request's."""
-        try:
-            self.scheduler = _scheduled(
-                like or build_scheduler(request.scheduler or checkpoint.scheduler), checkpoint, request
-            )
-        except InputError:
-            raise
-        except UNSUITABLE as error:
-            raise InputError(f"{request.name}: the scheduler cannot run this request ({error}). Change it.") from None
-        self._sigmas = getattr(self.scheduler, "sigmas", ())  # These stay on the host.
-        stochastic = "generator" in inspect.signature(self.scheduler.step).parameters
-        self._options = {"generator": generator} if stochastic else {}
-
-    @property
-    def timesteps(self) -> Tensor:
-        return self.scheduler.timesteps
-
-    def sigma(self, index: int) -> float:
-        return float(self._sigmas[index])
-
-    def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
-        if type(self.scheduler) is diffusers.UniPCMultistepScheduler and self.scheduler.sigmas.device != latents.device:
-            # It would copy six of them in every step, and wait for the GPU each time.
-            self.scheduler.sigmas = upload(self.scheduler.sigmas, latents.device)
-        step = self.scheduler.step
-        return step(velocity[None], self.timesteps[index], latents[None], return_dict=False, **self._options)[0][0]
+def scheduler_for(checkpoint: Checkpoint, request: Request, like: Any = None) -> Any:
+    """With its timesteps set. `like` is a scheduler whose class and config are used in place of the request's."""
+    template = like or build_scheduler(request.scheduler or checkpoint.scheduler)
+    # diffusers' transfer takes no notice of the checkpoint's choice.
+    native_grid = request.sigma_grid == "native" or (checkpoint.use_native_flow_schedule and not request.hints)
+    try:
+        return _with_timesteps(template, request.sampling, checkpoint.profile.fixed_sigmas, native_grid)
+    except UNSUITABLE as error:
+        raise InputError(f"{request.name}: the scheduler cannot run this request ({error}). Change it.") from None
 
 
-def _scheduled(template: Any, checkpoint: Checkpoint, request: Request) -> Any:
-    settings, steps = settings_of(template.config), request.num_inference_steps
-    if request.sigma_grid == "native" and "use_karras_sigmas" in settings:
+def _with_timesteps(template: Any, sampling: SamplingPart, fixed_sigmas: Sequence[float], native_grid: bool) -> Any:
+    settings, steps = settings_of(template.config), sampling.num_inference_steps
+    if sampling.sigma_grid == "native" and "use_karras_sigmas" in settings:
         settings["use_karras_sigmas"] = False
     shift = "flow_shift" if "flow_shift" in settings else "shift"
-    if request.flow_shift not in (None, settings.get(shift)):
-        settings[shift] = request.flow_shift
+    if sampling.flow_shift not in (None, settings.get(shift)):
+        settings[shift] = sampling.flow_shift
         if settings.get("use_karras_sigmas"):
-            warn(f"{request.name}: flow_shift has no effect on Karras sigmas. Set sigma_grid to 'native'.")
+            warn(f"{sampling.name}: flow_shift has no effect on Karras sigmas. Set sigma_grid to 'native'.")
     scheduler = type(template).from_config(settings)
-    if sigmas := checkpoint.profile.fixed_sigmas:
-        scheduler.set_timesteps(sigmas=list(sigmas))
-    # diffusers' transfer takes no notice of the checkpoint's choice.
-    elif request.sigma_grid == "native" or (checkpoint.use_native_flow_schedule and not request.hints):
+    if fixed_sigmas:
+        scheduler.set_timesteps(sigmas=list(fixed_sigmas))
+    elif native_grid:
         first = 1 - 1 / settings["num_train_timesteps"]
         scheduler.set_timesteps(steps, sigmas=np.linspace(first, 0, steps + 1)[:-1])
     else:

@@ -1,9 +1,10 @@
-"""A request on its way through the loop."""
+"""A request on its way through the loop, and a rollout between its steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +17,11 @@ from cosmos3.model.streams import Stream
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.guidance import Guidance
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionSchedule
 from cosmos3.pipelines.prompts import Texts
-from cosmos3.pipelines.samplers import StepSolver
-from cosmos3.pipelines.skipping.rule import SkipRule, Step
+from cosmos3.pipelines.skipping import SkipRule, StepView
+from cosmos3.pipelines.solver import StepSolver, noise_generator
+from cosmos3.pipelines.stochastic import StochasticSolver, Trajectory
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
 from cosmos3.runtime.residency import MemoryPlan
@@ -28,34 +30,29 @@ from cosmos3.runtime.residency import MemoryPlan
 PromptReader = Callable[[Sequence[Sequence[int]], Precision, Lora | None], list[PromptKV]]
 
 
-@dataclass(frozen=True)
-class StepPlan(PassPlan):
-    """All that the loop needs to know of a step."""
-
-    computes: bool = True  # Otherwise the skipping rule predicts it.
-
-
 @dataclass(eq=False)
 class State:
     """All that one request changes as it runs. The model holds nothing of it."""
 
     request: Request
-    precision: PrecisionPlan
+    inputs: Inputs
+    precision: PrecisionSchedule
     attention: AttentionSchedule
+    guidance_by_step: Sequence[Guidance]  # Of any chunk.
     memory: MemoryPlan
     lora: Lora | None
-    prompts: list[PromptKV]  # The prompt's, then the negative prompt's if any step is guided.
-    inputs: Inputs
     generator: torch.Generator
     read_prompts: PromptReader
-    texts: Texts  # What `prompts` were read from.
-    # Of the current chunk.
+    # Of the current chunk. The mode sets these.
+    texts: Texts | None = None
+    token_ids: list[tuple[int, ...]] = field(default_factory=list)  # The prompt's, then the negative's if it is used.
+    prompts: list[PromptKV] = field(default_factory=list)  # Likewise.
     controls: list[Stream] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
+    history: History | None = None  # The earlier frames that it attends to.
     solvers: Sequence[StepSolver] = ()
     skipping: SkipRule = field(default_factory=SkipRule)
     chunk_start: int = 0  # The steps taken before it.
-    history: History | None = None  # The frames before it, in a causal mode.
     # Of the whole run.
     earlier_chunks: list[list[Stream]] = field(default_factory=list)  # Their final streams, on the host.
     trace: list[str] = field(default_factory=list)
@@ -72,6 +69,10 @@ class State:
         return self.request.total_steps
 
     @property
+    def done(self) -> bool:
+        return self.error is not None or self.index == self.total_steps
+
+    @property
     def chunk_step(self) -> int:
         """Steps taken in the chunk that `streams` hold."""
         return self.index - self.chunk_start
@@ -81,56 +82,46 @@ class State:
         return self.chunk_step == self.request.num_inference_steps or all(stream.is_given for stream in self.streams)
 
     @property
-    def latents(self) -> Tensor:
-        """The video's, with its chunks one after another. If there are several, it is on the host."""
-        earlier, last = [chunk[0].latents for chunk in self.earlier_chunks], self.streams[0].latents
-        return torch.cat([*earlier, last.cpu()], 2) if earlier else last
+    def chunks(self) -> list[list[Stream]]:
+        """The streams of each that has begun."""
+        return [*self.earlier_chunks, self.streams] if self.streams else []
 
     @property
-    def done(self) -> bool:
-        return self.error is not None or self.index == self.total_steps
+    def latents(self) -> Tensor:
+        """The video's, with its chunks one after another. If there are several, it is on the host."""
+        if not self.earlier_chunks:
+            return self.streams[0].latents
+        return torch.cat([streams[0].latents.cpu() for streams in self.chunks], 2)
 
     @property
     def timestep(self) -> float:
-        return self.solvers[0].timesteps[self.index % self.request.num_inference_steps].item()
+        return self.solvers[0].timesteps[self.chunk_step].item()
 
     @property
     def sigma(self) -> float:
-        return self.solvers[0].sigma(self.index % self.request.num_inference_steps)
+        return self.solvers[0].sigma(self.chunk_step)
 
     @property
     def guidance(self) -> Guidance:
-        return Guidance.at(self.request, self.timestep)
+        return self.guidance_by_step[self.chunk_step]
 
     @property
-    def step(self) -> Step:
-        return Step(self.chunk_step, self.sigma, self.timestep, self.streams, self.guidance)
+    def step(self) -> StepView:
+        return StepView(self.chunk_step, self.sigma, self.timestep, self.streams, self.guidance)
 
-    @cached_property
-    def history_after(self) -> History | None:
-        """With the chunk's own frames, once it is done. All that go on from this state share them."""
-        return self.remembering()
+    def restarted(self, request: Request, inputs: Inputs) -> Self:
+        """For a request with the same schedules, which shares this one's prompts and history."""
+        generator = noise_generator(request.seed, inputs)
+        return replace(self, request=request, inputs=inputs, generator=generator, earlier_chunks=[], trace=[], passes=0)
 
-    def remembering(self) -> History | None:
-        if self.history is None:
-            return None
-        streams, count = [*self.controls, *self.streams], self.streams[0].length
-        cuts = [(stream, stream.length // count) for stream in streams]
-        frames = [[stream.steps(at * size, (at + 1) * size) for stream, size in cuts] for at in range(count)]
-        return self.history.then(frames, self.prompts[0])
-
-    def plan_step(self) -> StepPlan:
-        precision = self.precision.at(self.index)
-        return StepPlan(precision, self.attention.at(self.chunk_step, precision), self.skipping.computes(self.step))
-
-    def plan_clean_pass(self) -> PassPlan:
-        precision = self.precision.at(last := self.request.num_inference_steps - 1)
-        return PassPlan(precision, self.attention.at(last, precision))
+    def pass_plan(self, chunk_step: int) -> PassPlan:
+        precision = self.precision.at(chunk_step)
+        return PassPlan(precision, self.attention.at(chunk_step, precision))
 
     def branches(self, precision: Precision) -> list[Branch]:
-        streams, weights = [*self.controls, *self.streams], self.request.control_weights
+        streams = [*self.controls, *self.streams]
         seen = self.history and self.history.seen_from(self.streams[0].first_step)
-        prompted = Branch(streams, self.prompts[0], self.timestep, weights, seen)
+        prompted = Branch(streams, self.prompts[0], self.timestep, self.request.control_weights, seen)
         paired = precision.native and self.memory.pairs_branches
         branches = [prompted]
         if self.guidance.without_controls:
@@ -139,3 +130,24 @@ class State:
         if self.guidance.negative:
             branches.append(replace(prompted, prompt=self.prompts[1], paired=paired))
         return branches
+
+    def guided(self, outputs: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """One velocity for each stream, from the generator's output for each branch, which begins with its controls."""
+        return self.guidance.combine([output[-len(self.streams) :] for output in outputs])
+
+    def trajectory(self) -> Trajectory | None:
+        solver = self.solvers[0]
+        return solver.trajectory(self.streams[0], self.token_ids) if isinstance(solver, StochasticSolver) else None
+
+
+@dataclass(frozen=True)
+class RolloutState:
+    """How far a rollout has come. A step makes a new one, so a fork is a second reference."""
+
+    request: Request  # Of its start, but with the prompt that holds now.
+    inputs: Inputs  # What the next chunk starts from.
+    frame: np.ndarray | None  # The latest, as the user saw it. None while the model has yet to make the first.
+    pending: Tensor  # [rows, width]: actions that do not yet fill a chunk.
+    chunks: int = 0
+    checked_prompt: str | None = None  # The last that the guardrail has passed.
+    history: Any = None  # `Histories`, if the mode keeps them. Outside a replica, a handle stands in for them.

@@ -10,8 +10,9 @@ from torch import Tensor
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines.solver import Solver
-from cosmos3.request.schema import Request
+from cosmos3.pipelines.solver import Solver, scheduler_for
+from cosmos3.request.pending import CHUNK, PendingRequest
+from cosmos3.request.schema import ACTION_MODES, NO_SPEEDUPS, SKIP_FIELDS, Request, StochasticPart
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class Transition:
     std: float
 
     @classmethod
-    def at(cls, request: Request, sigmas: list[float], step: int) -> "Transition":
-        now, then, level = sigmas[step], sigmas[step + 1], request.rollout_noise_level
-        chosen, stride = request.rollout_sde_step_indices, then - now
-        if request.rollout_sde_type == "ode" or (chosen is not None and step not in chosen):
+    def at(cls, settings: StochasticPart, sigmas: list[float], step: int) -> "Transition":
+        now, then = sigmas[step], sigmas[step + 1]
+        stride = then - now
+        level, chosen = settings.rollout_noise_level, settings.rollout_sde_step_indices
+        if settings.rollout_sde_type == "ode" or (chosen is not None and step not in chosen):
             return cls(1.0, stride, 0.0)
-        if request.rollout_sde_type == "cps":
+        if settings.rollout_sde_type == "cps":
             std = then * math.sin(level * math.pi / 2)
             kept = math.sqrt(then**2 - std**2)  # Of the noise that the latents hold.
             return cls(1 - then + kept, kept * (1 - now) - now * (1 - then), std)
@@ -80,18 +82,20 @@ class StochasticSolver(Solver):
 
     _sigmas: Tensor
 
-    def __init__(self, checkpoint: Checkpoint, request: Request, generator: torch.Generator, like: Any = None) -> None:
-        super().__init__(checkpoint, request, generator, like)
+    def __init__(self, scheduler: Any, generator: torch.Generator, settings: StochasticPart) -> None:
+        super().__init__(scheduler, generator)
+        steps = len(scheduler.timesteps)
         sigmas = torch.as_tensor(self._sigmas, dtype=torch.float32)
         # From just under 1, as Cosmos3's schedules begin, an `sde` step would multiply the latents several times over.
         self._sigmas = torch.cat([torch.ones(1), sigmas[1:]])
-        if len(sigmas) != request.num_inference_steps + 1 or sigmas[0] > 1 or not (self._sigmas.diff() < 0).all():
+        if len(sigmas) != steps + 1 or sigmas[0] > 1 or not (self._sigmas.diff() < 0).all():
             raise InputError(
-                f"{request.name}: rollout needs sigmas that fall at every step, from at most 1, and this scheduler's "
+                f"{settings.name}: rollout needs sigmas that fall at every step, from at most 1, and this scheduler's "
                 "do not. Use the checkpoint's scheduler, or fewer steps."
             )
-        self._request, self._generator, levels = request, generator, self._sigmas.tolist()
-        self._transitions = [Transition.at(request, levels, step) for step in range(request.num_inference_steps)]
+        self._settings, self._generator = settings, generator
+        levels = self._sigmas.tolist()
+        self._transitions = [Transition.at(settings, levels, step) for step in range(steps)]
         self._latents: dict[int, Tensor] = {}
         self._deviations: list[Tensor] = []  # For each step, the root mean square of each frame's deviation.
 
@@ -100,7 +104,8 @@ class StochasticSolver(Solver):
         return self._sigmas[:-1] * self.scheduler.config.num_train_timesteps
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
-        transition, deviation = self._transitions[index], torch.zeros_like(latents)
+        transition = self._transitions[index]
+        deviation = torch.zeros_like(latents)
         if transition.std:
             noise = torch.randn(latents.shape, generator=self._generator, device=self._generator.device)
             deviation = transition.std * noise.to(latents.device)
@@ -111,7 +116,8 @@ class StochasticSolver(Solver):
     def trajectory(self, result: Stream, token_ids: list[tuple[int, ...]]) -> Trajectory:
         self._keep(len(self._transitions), result.latents)
         # Given frames are put back after every step, so what was drawn for them does not count.
-        noisy, no_const = result.noisy_steps().cpu(), self._request.rollout_log_prob_no_const
+        noisy = result.noisy_steps().cpu()
+        no_const = self._settings.rollout_log_prob_no_const
         steps = zip(self._transitions, torch.stack(self._deviations).cpu(), strict=True)
         log_probs = torch.stack([transition.log_prob(sizes[noisy], no_const) for transition, sizes in steps])
         return Trajectory(
@@ -119,9 +125,61 @@ class StochasticSolver(Solver):
         )
 
     def _keep(self, index: int, latents: Tensor) -> None:
-        if (wanted := self._request.rollout_return_step_indices) is None or index in wanted:
+        wanted = self._settings.rollout_return_step_indices
+        if wanted is None or index in wanted:
             self._latents[index] = latents.to("cpu", copy=True)
 
 
-def solver_of(request: Request) -> type[Solver]:
-    return StochasticSolver if request.rollout else Solver
+def make_solver(checkpoint: Checkpoint, request: Request, generator: torch.Generator, like: Any = None) -> Solver:
+    scheduler = scheduler_for(checkpoint, request, like)
+    if request.rollout:
+        return StochasticSolver(scheduler, generator, request.stochastic)
+    return Solver(scheduler, generator)
+
+
+def resolve_stochastic(pending: PendingRequest, returns_trajectory: bool) -> None:
+    """What would make the log-probabilities wrong is refused."""
+    fields = pending.fields
+    if not fields.get("rollout"):
+        pending.drop(StochasticPart.own_fields(), "without rollout")
+        return
+    _refuse_other_paths(pending)
+    steps = fields["num_inference_steps"]
+    for name, last in (("rollout_sde_step_indices", steps - 1), ("rollout_return_step_indices", steps)):
+        highest = max(fields.get(name, ()), default=0)
+        if highest > last:
+            raise pending.error(name, f"holds {highest}, but with {steps} steps it goes from 0 to {last}. Lower it.")
+    settings = StochasticPart.model_construct(**fields)
+    kind, level, chosen = settings.rollout_sde_type, settings.rollout_noise_level, settings.rollout_sde_step_indices
+    if kind == "ode":
+        pending.drop(["rollout_noise_level", "rollout_sde_step_indices"], "when rollout_sde_type is 'ode'")
+    elif kind == "cps" and level > 1:
+        raise pending.error("rollout_noise_level", f"is {level:g}, but under 'cps' 1 replaces all the noise. Lower it.")
+    elif not settings.rollout_log_prob_no_const:
+        fix = "or set rollout_log_prob_no_const"
+        if level == 0:
+            raise pending.error("rollout_noise_level", f"is 0, so no step has a density. Raise it, {fix}.")
+        if kind == "cps" and (chosen is None or steps - 1 in chosen):
+            problem = "is 'cps', whose last step draws no noise and so has no density"
+            raise pending.error("rollout_sde_type", f"{problem}. Leave it out of rollout_sde_step_indices, {fix}.")
+    if not returns_trajectory:
+        pending.warn("rollout", "returns its log-probabilities and latents only in Python.")
+        fields["rollout_return_step_indices"] = ()
+
+
+def _refuse_other_paths(pending: PendingRequest) -> None:
+    """A trajectory is one run of steps over one video, each with the model's own velocity."""
+    fields = pending.fields
+    for name in pending.speedups_on(SKIP_FIELDS):
+        fix = f"Set it to {NO_SPEEDUPS[name]:g}."
+        raise pending.error(name, f"cannot go with rollout, as a skipped step is not the model's. {fix}")
+    if pending.model.fixed_sigmas:
+        raise pending.error("rollout", f"is set, but {pending.model.name} is distilled for its own sampler. Remove it.")
+    others = {
+        pending.mode: pending.mode in ACTION_MODES,
+        "transfer": pending.hints,
+        "sound": fields.get("enable_sound"),
+        "several chunks": fields.get(CHUNK, fields["num_frames"]) < fields["num_frames"],
+    }
+    for other in filter(others.get, others):
+        raise pending.error("rollout", f"covers images and silent videos, not {other}. Remove one of the two.")

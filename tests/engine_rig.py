@@ -30,10 +30,10 @@ from cosmos3.engine.text.language import Language
 from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import collect_warnings
 from cosmos3.media.write import Clip, encode
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.resolve import resolve
-from cosmos3.request.sampling import Sampling
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.sources import parse_source
+from cosmos3.request.text import Sampling
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 

@@ -1,16 +1,21 @@
 """Driving a causal checkpoint through the loop."""
 
+import weakref
+
 import torch
 from engine_rig import picture
 
-from cosmos3.pipelines import loop
-from cosmos3.pipelines.causal_inputs import following
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines import loop, stepping
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.modes import mode_of
+from cosmos3.pipelines.modes.causal import Histories
+from cosmos3.pipelines.resolve import read_inputs, resolve
+from cosmos3.pipelines.state import RolloutState
 from cosmos3.request.sources import parse_source
 
 IMAGE = picture(size=(64, 32))
 OPENING = {"mode": "forward_dynamics", "num_frames": 1}
+_histories = weakref.WeakKeyDictionary()
 
 
 def rows(count, width=2, seed=0):
@@ -24,11 +29,24 @@ def prepare(model, image=IMAGE, controls=None, **fields):
     return loop.prepare(model, *read_inputs(request, model.checkpoint, inputs))
 
 
+def first_chunk(model, request, inputs):
+    return mode_of(request).chunk(model, request, inputs, 0, iter(()))
+
+
 def run(model, *states):
     while running := [state for state in states if not state.done]:
         loop.step(model, running)
     return states[0]
 
 
+def rollout_after(state, prompt=None):
+    """What a step leaves once `state` is done. All that go on from one state share its history, as forks do."""
+    if state not in _histories:
+        _histories[state] = Histories.after(state, {})
+    request = state.request.with_fields(prompt=prompt or state.request.prompt)
+    return RolloutState(request, Inputs(), None, torch.zeros(0, 2), history=_histories[state])
+
+
 def extend(model, state, actions, prompt=None):
-    return loop.extend(model, state, *following(model.checkpoint, state.request, state.inputs, actions, prompt))
+    [begun] = stepping.begin(model, rollout_after(state, prompt), actions[None], state.read_prompts, False, False)
+    return begun.state

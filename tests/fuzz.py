@@ -45,10 +45,9 @@ from cosmos3.cli import main
 from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.local import start_engine
 from cosmos3.request.deploy import RENAMED
-from cosmos3.request.reasoning import TEXT_FIELDS
-from cosmos3.request.sampling import Sampling
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, parse_source
+from cosmos3.request.text import TEXT_FIELDS, Sampling
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve import bodies, fields, intake, robot
 from cosmos3.serve.app import create_app

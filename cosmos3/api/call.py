@@ -12,13 +12,12 @@ import torch
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.pixels import Frame, as_frames
-from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.solver import settings_of
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.tuned import Policy, read_policy
-from cosmos3.request.hints import HINTS
-from cosmos3.request.resolve import resolve
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import HINTS, Request
 from cosmos3.request.sources import PROMPT_FIELDS, ConfigSource, parse_source, stack
 
 SOURCE = "the call"

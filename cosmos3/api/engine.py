@@ -24,11 +24,11 @@ from cosmos3.media.atomic import atomic, check_writable, write_text
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, encode
 from cosmos3.parallel.workers import lead_or_follow
-from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve, resolve_defaults
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-from cosmos3.request.resolve import resolve, resolve_defaults
-from cosmos3.request.sampling import parse_sampling
 from cosmos3.request.sources import ConfigSource, stack
+from cosmos3.request.text import parse_sampling
 from cosmos3.runtime.placement import Placement
 
 if TYPE_CHECKING:  # It imports diffusers, which is slow.

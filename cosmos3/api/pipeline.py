@@ -16,8 +16,8 @@ from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.local import InlineEngine
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.loop import State
 from cosmos3.pipelines.solver import build_scheduler
+from cosmos3.pipelines.state import State
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.runtime.codecs import SoundCodec
 from cosmos3.runtime.model import Model

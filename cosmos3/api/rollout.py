@@ -26,12 +26,12 @@ from cosmos3.media.atomic import atomic, check_writable
 from cosmos3.media.read import MAX_HELD_PIXELS
 from cosmos3.media.write import check_format, encode
 from cosmos3.pipelines import droid, stepping
-from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
-from cosmos3.pipelines.stepping import RolloutState
-from cosmos3.request.hints import HINTS
-from cosmos3.request.resolve import resolve
-from cosmos3.request.rules.scene import CLEAN_FRAMES
-from cosmos3.request.schema import Request
+from cosmos3.pipelines.inputs import Inputs, frames_needed
+from cosmos3.pipelines.modes import simulator_for
+from cosmos3.pipelines.resolve import read_inputs, resolve
+from cosmos3.pipelines.state import RolloutState
+from cosmos3.request.pending import CLEAN_FRAMES
+from cosmos3.request.schema import HINTS, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 
@@ -83,7 +83,7 @@ class Rollout:
     def chunk_shape(self) -> tuple[int, int]:
         """How many rows of actions are turned into frames together, and the width of a row."""
         state = self._current()
-        return stepping.chunk_rows(state.request), state.pending.shape[1]
+        return state.request.chunk_action_rows, state.pending.shape[1]
 
     @property
     def fps(self) -> float:
@@ -110,7 +110,7 @@ class Rollout:
         if len(lengths) > 1:
             raise InputError(f"{SOURCE}: plans have {min(lengths)} to {max(lengths)} rows. Give them one length.")
         rows = torch.stack([torch.cat([state.pending, plan]) for plan in plans])
-        chunk = stepping.chunk_rows(state.request)
+        chunk = state.request.chunk_action_rows
         left_over = rows.shape[1] % chunk
         if left_over or not rows.shape[1]:
             raise InputError(
@@ -202,7 +202,8 @@ class Rollout:
         rows = _as_lists(actions)
         if isinstance(rows, list) and rows and not isinstance(rows[0], list):
             rows = [rows]
-        return stepping.check_actions(self._engine.checkpoint, self.request, rows, source)
+        model = self._engine.checkpoint.profile
+        return simulator_for(model).check_actions(self.request, model, rows, source)
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -245,7 +246,7 @@ class Rollout:
         if prompt is not None and prompt != state.request.prompt:
             changed = parse_source({"prompt": prompt}, SOURCE).fields
             state = replace(state, request=state.request.model_copy(update=changed))
-        whole = len(rows) - len(rows) % stepping.chunk_rows(state.request)
+        whole = len(rows) - len(rows) % state.request.chunk_action_rows
         return self._step_job(replace(state, pending=rows[whole:]), rows[None, :whole])
 
     def _step_job(self, state: RolloutState, plans: Tensor, is_trial: bool = False, only_last: bool = False) -> StepJob:

@@ -22,10 +22,10 @@ from cosmos3.media.fetch import digest
 from cosmos3.media.lerobot import ACTION, EPISODES, INFO, STATS, TASKS, VERSION, Episode, is_dataset, open_episode
 from cosmos3.media.read import video_frames, video_timing
 from cosmos3.media.write import encode_for_training
-from cosmos3.pipelines.actions import stored_actions
+from cosmos3.pipelines.modes.robot import stored_actions
 from cosmos3.request.documents import read_mapping
-from cosmos3.request.episodes import is_episode
-from cosmos3.request.hints import HINTS
+from cosmos3.request.locations import is_episode
+from cosmos3.request.schema import HINTS
 
 DEFAULT_CAMERA = "observation.images.main"
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")

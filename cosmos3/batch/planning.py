@@ -21,18 +21,26 @@ from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest, local_file
 from cosmos3.media.lerobot import ACTION, open_episode
 from cosmos3.media.read import episode_digest, read_image
-from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionSchedule
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.tuned import write_policy
-from cosmos3.request.episodes import episode_path, is_episode
 from cosmos3.request.files import Sample
+from cosmos3.request.locations import episode_path, is_episode, media_kind
 from cosmos3.request.migrations import FORMAT_VERSION
-from cosmos3.request.reasoning import REASONER, TEXT_FIELDS, UPSAMPLING, reasoning_of, without_reasoning
-from cosmos3.request.sampling import DEFAULT_MAX_TOKENS, Sampling, parse_sampling
 from cosmos3.request.schema import Request
-from cosmos3.request.sources import ConfigSource, media_kind
+from cosmos3.request.sources import ConfigSource
+from cosmos3.request.text import (
+    DEFAULT_MAX_TOKENS,
+    REASONER,
+    TEXT_FIELDS,
+    UPSAMPLING,
+    Sampling,
+    parse_sampling,
+    reasoning_of,
+    without_reasoning,
+)
 from cosmos3.runtime.placement import Placement
 
 TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
@@ -92,12 +100,13 @@ class Planner:
         from_media = {} if absent else self._read_media(request)
         filled = request.model_copy(update=from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
-        precision = PrecisionPlan.of(filled, self.checkpoint.declared_formats, self.placement.device)
+        precision = PrecisionSchedule.of(filled, self.checkpoint.declared_formats, self.placement.device)
         digests = None if absent else input_digests(request, self._digest)
         passes = planned_passes(self.checkpoint, filled) * filled.num_chunks
         _check_guidance_ranks(self.placement.layout.guidance, passes)
         facts = {"passes": None if filled.sea_cache else sum(passes), "input_sha256": digests}
-        record = make_record(self.checkpoint, self.placement, precision, memory, precision.trace(passes), **facts)
+        trace = precision.trace(passes)
+        record = make_record(self.checkpoint, self.placement, filled, precision, memory, trace, **facts)
         unknown = dict.fromkeys(request.media_decides if absent else ())
         decided = frozenset([*from_media, *request.media_decides])
         return PlannedSample(request, record | unknown, decided, is_complete=not absent)

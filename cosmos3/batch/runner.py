@@ -28,7 +28,7 @@ from cosmos3.engine.text.upsample import caption_job, with_caption
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.media.atomic import locked
 from cosmos3.media.write import Clip
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.request.files import Sample
 
 T = TypeVar("T")

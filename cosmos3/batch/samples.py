@@ -13,15 +13,14 @@ from typing import Any, Self, TypeVar
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.lerobot import ACTION, MAX_EPISODES, STATS, Dataset, Episode, is_dataset, open_dataset
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.documents import as_mapping
 from cosmos3.request.embodiments import EMBODIMENTS, named_domain
-from cosmos3.request.files import Sample, expand, parse_fields, sample_readers
-from cosmos3.request.hints import HINTS
-from cosmos3.request.plans import overridden_parts
-from cosmos3.request.reasoning import REASONER
-from cosmos3.request.resolve import ModelProfile, resolve
-from cosmos3.request.schema import ACTION_MODES, Request
+from cosmos3.request.files import Sample, expand, overridden_parts, parse_fields, sample_readers
+from cosmos3.request.profile import ModelProfile
+from cosmos3.request.schema import ACTION_MODES, HINTS, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.request.text import REASONER
 from cosmos3.request.types import MAX_FRAMES
 
 T = TypeVar("T")

@@ -10,11 +10,11 @@ from pydantic import AliasPath, BaseModel, Field, FiniteFloat, NonNegativeInt, P
 from cosmos3.checkpoint.source import RESTORE, Source, validated
 from cosmos3.errors import InputError
 from cosmos3.model.config import ModelConfig
-from cosmos3.request.causal import CausalEmbodiment, CausalProfile
 from cosmos3.request.documents import read_mapping
-from cosmos3.request.resolve import ModelProfile
+from cosmos3.request.profile import CausalEmbodiment, CausalProfile, ModelProfile
 
 MANIFEST = "cosmos3_nano_sim_bimanual"  # Sim-Transfer's has the same name.
+MAX_PROMPT_TOKENS = 4096  # Training cut longer ones.
 TRAINING_CONFIG = "config.json"
 MAX_CHUNK = 64
 NO_ROTATION = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)  # The first two columns of its matrix.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cosmos3.checkpoint.causal import MANIFEST, read_manifest
+from cosmos3.checkpoint.causal import MANIFEST, MAX_PROMPT_TOKENS, read_manifest
 from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
 from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, RESTORE, Source, validated
@@ -20,11 +20,11 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, group_name
 from cosmos3.request.documents import as_mapping, read_mapping
 from cosmos3.request.files import read_prompt
-from cosmos3.request.hints import HINTS
 from cosmos3.request.migrations import drop_step_cache, upgrade
-from cosmos3.request.resolve import ModelProfile
+from cosmos3.request.profile import ModelProfile
+from cosmos3.request.schema import HINTS
+from cosmos3.request.sizes import TrainedSize, nvidia_sizes
 from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
-from cosmos3.request.trained import TrainedSize, nvidia_sizes
 
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
@@ -131,6 +131,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
         is_super=model.hidden_size > ModelConfig.hidden_size,
         use_system_prompt=bool(index.get("default_use_system_prompt", True)),
         negative_prompt=read_prompt(negative_prompt) if negative_prompt.exists() else "",
+        max_prompt_tokens=MAX_PROMPT_TOKENS if is_causal else None,
         has_sound=model.sound_gen and sound is not None and not is_causal,
         encodes_sound=sound is not None and sound.encoder_enabled,
         action_dim=model.action_dim or 0,

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.request.sources import is_url
+    from cosmos3.request.locations import is_url
     from cosmos3.tools.bench import request_to_time, time_engines
 
     if not 0 <= args.repeats <= MAX_REPEATS:

@@ -13,6 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Exit with 1 if a check fails."""
     from cosmos3.batch.samples import Faults, Resolver, load_samples
+    from cosmos3.pipelines.modes import mode_of
+    from cosmos3.pipelines.resolve import resolve_defaults
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import ConfigSource
     from cosmos3.tools.doctor import describe_machine, describe_run
@@ -40,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
 
     model = Model(checkpoint, placement)
     checks = [compare_with_diffusers(model)]
-    unchecked = {"not compared": "history, which diffusers lacks"} if checkpoint.profile.causal else {}
+    keeps_history = mode_of(resolve_defaults(ConfigSource("doctor"), "files", checkpoint.profile)).keeps_history
+    unchecked = {"not compared": "history, which diffusers lacks"} if keeps_history else {}
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])} | unchecked)
     if runs and has_native_matmul(checkpoint, placement.device):
         request = runs[0][1] if args.input else short_clip(runs[0][1], checkpoint)

@@ -50,6 +50,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 PLACEMENT = ("--device", "--dtype", "--max-memory", "--compile")
 SCALING = ("--parallel", "--replicas", "--ray-address")
 FIELD_FLAGS = {
+    "preset": "whose defaults apply: diffusers, framework (the default here) or vllm-omni",
     "negative_prompt": "what to steer away from",
     "seed": "the noise's seed (default: derived from the sample's name and prompt)",
     "num_frames": "rounded up to 4k+1; 1 makes an image",

@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
-    from cosmos3.request.resolve import resolve_defaults
+    from cosmos3.pipelines.resolve import resolve_defaults
     from cosmos3.request.sources import stack
     from cosmos3.serve.service import Settings
 

@@ -20,9 +20,9 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.checkpoint.lora import read_adapters
     from cosmos3.checkpoint.source import locate
     from cosmos3.integrations.triton.repository import TritonOptions, write_model
+    from cosmos3.pipelines.resolve import resolve_defaults
     from cosmos3.quant.tuned import write_policy
-    from cosmos3.request.hints import Hint
-    from cosmos3.request.resolve import resolve_defaults
+    from cosmos3.request.schema import Hint
     from cosmos3.request.sources import stack
 
     options.placement(args)  # Checked now, but chosen on the machine that serves.

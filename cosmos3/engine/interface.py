@@ -17,9 +17,9 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.engine.cache import PromptMemo
 from cosmos3.errors import GenerationError, warn
 from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.stepping import RolloutState, chunk_rows
-from cosmos3.request.sampling import Sampling
+from cosmos3.pipelines.state import RolloutState
 from cosmos3.request.schema import Request
+from cosmos3.request.text import Sampling
 
 if TYPE_CHECKING:  # It imports diffusers, which is slow, and a dry run is quick.
     from cosmos3.pipelines.stochastic import Trajectory
@@ -89,7 +89,7 @@ class StepJob:
 
     @property
     def chunks(self) -> int:
-        return self.plans.shape[1] // chunk_rows(self.request)
+        return self.plans.shape[1] // self.request.chunk_action_rows
 
 
 @dataclass(frozen=True)

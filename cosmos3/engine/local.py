@@ -43,9 +43,10 @@ from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import GenerationError, InputError, collect_warnings
 from cosmos3.media.write import Clip
 from cosmos3.model.interrupt import interrupt_when
-from cosmos3.pipelines import loop, stepping
+from cosmos3.pipelines import loop
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.memory import HEADROOM, plan_memory
+from cosmos3.pipelines.state import PromptReader
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
@@ -233,7 +234,7 @@ class InlineEngine(Engine):
         self._is_closed = True
 
     def _task(self, job: MediaJob | DecodeJob | StepJob, future: JobFuture) -> VideoTask:
-        read_prompts: loop.PromptReader = self.model.reasoner.read
+        read_prompts: PromptReader = self.model.reasoner.read
         if not isinstance(job, DecodeJob) and job.prompt_memo is not None:
             read_prompts = functools.partial(job.prompt_memo.read, self.model.reasoner)
         lent = Resources(self.model, self.guardrail, self.budget, read_prompts)
@@ -294,7 +295,7 @@ class InlineEngine(Engine):
         plan = plan_memory(model.checkpoint, model.placement, job.request)
         footprint = Footprint(model.checkpoint, model.placement, job.request, 0)
         spare = (model.placement.budget() or 0) * HEADROOM[model.device.type] - plan.peak_bytes
-        each = stepping.added_bytes(footprint, job.chunks, job.is_trial) + footprint.denoising(plan.chunk_rows)
+        each = footprint.added_history(job.chunks, not job.is_trial) + footprint.denoising(plan.chunk_rows)
         return 1 + max(int(spare // each), 0)
 
 

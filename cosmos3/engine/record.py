@@ -5,8 +5,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.pipelines.precision import PrecisionPlan, has_native_steps
+from cosmos3.pipelines.precision import PrecisionSchedule, has_native_steps
 from cosmos3.request.migrations import FORMAT_VERSION
+from cosmos3.request.schema import Request
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import MemoryPlan
 
@@ -16,15 +17,16 @@ SHOWN_ABOVE = ("peak_bytes", "pairs_branches")  # Of the memory plan.
 def make_record(
     checkpoint: Checkpoint,
     placement: Placement,
-    precision: PrecisionPlan,
+    request: Request,
+    precision: PrecisionSchedule,
     memory: MemoryPlan | None,
     trace: list[str],
     **run: Any,
 ) -> dict[str, Any]:
     """It holds no times or dates, so that the same run gives the same file."""
-    source, fields = checkpoint.source, precision.request.to_fields()
+    source, fields = checkpoint.source, request.to_fields()
     if memory is not None:
-        was_paired = memory.pairs_branches and has_native_steps(precision.request, checkpoint, placement.device)
+        was_paired = memory.pairs_branches and has_native_steps(request, checkpoint, placement.device)
         fields["guidance_rounding"] = "paired" if was_paired else "separate"
     return {
         "format_version": FORMAT_VERSION,

@@ -23,7 +23,10 @@ from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, Clip, Sound, check_format, encode
 from cosmos3.pipelines import loop, stepping
 from cosmos3.pipelines.footprint import SOLVER_COPIES, Footprint
+from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import plan_memory
+from cosmos3.pipelines.modes import mode_of
+from cosmos3.pipelines.state import PromptReader
 from cosmos3.runtime.model import Model
 
 RIDER_SIZE = 4  # A request this many times the leader's size would slow it too much to share its passes.
@@ -55,7 +58,7 @@ class Resources:
     model: Model
     guardrail: Guardrail
     budget: MemoryBudget
-    read_prompts: loop.PromptReader
+    read_prompts: PromptReader
     encode: Callable[[Clip, str], Any] = encode_clip
     evicted_cache: PagedReasoner | None = None  # If given, a clip runs alone, and takes this cache's memory too.
 
@@ -115,8 +118,8 @@ class VideoTask(Task):
 
     def _record(self, state: loop.State, guardrail: Guardrail, **more: Any) -> dict[str, Any]:
         facts = {"passes": state.passes, **state.attention.facts(), "guardrails": guardrail.is_on, **more}
-        model = self.model
-        return make_record(model.checkpoint, model.placement, state.precision, state.memory, state.trace, **facts)
+        checkpoint, placement = self.model.checkpoint, self.model.placement
+        return make_record(checkpoint, placement, state.request, state.precision, state.memory, state.trace, **facts)
 
 
 class MediaTask(VideoTask):
@@ -218,7 +221,8 @@ class DecodeTask(VideoTask):
             task.steps = 1
 
     def conclude(self) -> list[Output]:
-        chunks = stepping.decode_chunk(self.model, self.request, self.latents)
+        memory = plan_memory(self.model.checkpoint, self.model.placement, self.request)
+        chunks = mode_of(self.request).frames(self.model, self.request, Inputs(), [self.latents], memory)
         return [Output(ARRAYS["frames"](self.lent.guardrail.check_frames(chunks)))]
 
 
@@ -228,13 +232,13 @@ class StepTask(VideoTask):
     def __init__(self, job: StepJob, future: JobFuture, lent: Resources) -> None:
         super().__init__(job, future, lent, max(job.chunks, 1) * job.request.num_inference_steps)
         self.job = job
-        self.runs: list[stepping.PlanRun] = []
+        self.runs: list[stepping.ActionRun] = []
         if job.request.prompt != job.state.checked_prompt:
             lent.guardrail.check_prompt(job.request)
 
     @functools.cached_property
     def claim(self) -> Claim:
-        added = stepping.added_bytes(self.footprint, self.job.chunks, self.job.is_trial)
+        added = self.footprint.added_history(self.job.chunks, not self.job.is_trial)
         claim = self._claim(f"There are {self.n} plans", added)
         history = self.job.state.history
         if history is None:
@@ -275,7 +279,7 @@ class StepTask(VideoTask):
         self.runs = []
         super().release()
 
-    def _output(self, run: stepping.PlanRun) -> Output:
+    def _output(self, run: stepping.ActionRun) -> Output:
         guardrail = self.lent.guardrail
         if guardrail.is_on:
             chunks = (torch.from_numpy(part).permute(0, 3, 1, 2) / 255 for part in run.frames)

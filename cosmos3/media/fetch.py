@@ -13,7 +13,7 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from cosmos3.errors import InputError
-from cosmos3.request.sources import is_url
+from cosmos3.request.locations import is_url
 
 MAX_DOWNLOAD_BYTES = 512 * 2**20
 MAX_DOWNLOAD_SECONDS = 120.0

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, ValidationError
 from cosmos3.errors import InputError, suggest
 from cosmos3.media.fetch import version_of
 from cosmos3.request.documents import read_mapping
-from cosmos3.request.episodes import EpisodePath, episode_path
+from cosmos3.request.locations import EpisodePath, episode_path
 
 if TYPE_CHECKING:
     import pyarrow as pa

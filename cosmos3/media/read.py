@@ -22,8 +22,7 @@ from cosmos3.errors import InputError, warn
 from cosmos3.media.colour import HDR_CURVES, WIDE_PRIMARIES, as_viewed, frame_as_viewed
 from cosmos3.media.fetch import local_file, version_of
 from cosmos3.media.lerobot import AGAIN, open_episode
-from cosmos3.request.episodes import is_episode
-from cosmos3.request.pictures import FORMATS, UNREADABLE, is_animation, open_picture, picture_kind
+from cosmos3.request.locations import FORMATS, UNREADABLE, is_animation, is_episode, open_picture, picture_kind
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # JPEG's. Resizing takes memory by the side, too.

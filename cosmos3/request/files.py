@@ -11,6 +11,7 @@ from typing import Any
 
 from cosmos3.errors import InputError, warn
 from cosmos3.quant.policy import POLICY_KEY, PolicyChange
+from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.deploy import DEPLOY_KEYS, deployed_fields
 from cosmos3.request.documents import (
     MAX_VALUES,
@@ -23,14 +24,18 @@ from cosmos3.request.documents import (
     read_text,
 )
 from cosmos3.request.migrations import upgrade
-from cosmos3.request.reasoning import split_reasoning
+from cosmos3.request.schema import SPEEDUP_FIELDS
 from cosmos3.request.sources import FLAG_NAMES, PATH_FIELDS, ConfigSource, parse_source, stack
 from cosmos3.request.tables import TABLE_SUFFIXES, table_rows
+from cosmos3.request.text import split_reasoning
 
 REPORT_KEYS = ("precision_trace", "pinned_share", "peak_bytes", "run")  # What a record adds to its request.
 SAMPLE_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", *TABLE_SUFFIXES)
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-TEXT_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
+VERBATIM_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
+# They decide how far a speed-up moves a clip, so a plan carries those that it was tuned with.
+SAMPLER_FIELDS = ("guidance_scale", "guidance_interval", "normalize_cfg", "sigma_grid", "flow_shift", "scheduler")
+PLAN_FIELDS = ("num_inference_steps", *SAMPLER_FIELDS, *SPEEDUP_FIELDS, "policy")
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         for parent in parents:
             empty = PolicyChange() if parent == POLICY_KEY else {}
             target = as_mapping(target.setdefault(parent, empty), f"--set {parent}")
-        target[leaf] = text if leaf in TEXT_FIELDS or leaf.endswith("_path") else parse_yaml(text, f"--set {key}")
+        target[leaf] = text if leaf in VERBATIM_FIELDS or leaf.endswith("_path") else parse_yaml(text, f"--set {key}")
     return fields
 
 
@@ -146,3 +151,23 @@ def _faults(fields: Mapping[str, Any], source: str, folder: Path) -> Iterator[st
             parse_source({key: value}, source, folder)
         except InputError as error:
             yield str(error)
+
+
+def overridden_parts(config: ConfigSource, sample: ConfigSource, flags: ConfigSource) -> dict[str, str]:
+    """If `config` is a plan of `tune`'s: a warning for each field that `sample` replaces and no flag settles."""
+    planned, own = config.fields, sample.fields
+    if not (planned.keys() & SPEEDUP_FIELDS or isinstance(planned.get("policy"), TunedPolicy)):
+        return {}
+    warnings = {}
+    for name in PLAN_FIELDS:
+        if name in planned and name not in flags.fields and own.get(name, planned[name]) != planned[name]:
+            if name == "policy":
+                what, fix = "its precision policy overrides that of", ""
+            else:
+                what = f"{name} is {own[name]}, which overrides the {planned[name]} of"
+                fix = f", or set {name} with a flag"
+            warnings[name] = (
+                f"{sample.source}: {what} the plan {config.sources[name]}, so the plan's speed and quality do not "
+                f"hold. Remove it from every sample that sets it{fix}."
+            )
+    return warnings

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from cosmos3.errors import InputError, warn
+from cosmos3.request.locations import media_kind
 from cosmos3.request.schema import Request
 from cosmos3.request.sizes import SIZES
-from cosmos3.request.sources import media_kind
 
 FORMAT_VERSION = 1  # Of sample files, config files and run records. A file without one is version 1.
 # What a run record without a field ran with. A new field needs a line only if that is not its default.

@@ -1,5 +1,7 @@
 """The frame sizes that Cosmos3 was trained on."""
 
+from dataclasses import dataclass
+
 ASPECT_RATIOS = ("1,1", "4,3", "3,4", "16,9", "9,16")
 
 # Per tier: the square's side, then the short and long sides at 4:3 and at 16:9.
@@ -19,6 +21,20 @@ SIZES: dict[str, dict[str, tuple[int, int]]] = {
 
 PORTRAIT_CANVAS = (768, 512)  # At tier 480 the framework also pads observations to this, which it calls "2,3".
 EDIT_SIDE, EDIT_MULTIPLE = 512, 32
+ADVISED_FRAMES = {"256": (24, 400), "480": (24, 300), "720": (24, 200), "768": (24, 200)}  # By NVIDIA's framework.
+
+
+@dataclass(frozen=True)
+class TrainedSize:
+    height: int
+    width: int
+    fewest_frames: int
+    most_frames: int
+
+
+def nvidia_sizes(largest_tier: str) -> tuple[TrainedSize, ...]:
+    tiers = [tier for tier in ADVISED_FRAMES if int(tier) <= int(largest_tier)]
+    return tuple(TrainedSize(*SIZES[tier]["16,9"], *ADVISED_FRAMES[tier]) for tier in tiers)
 
 
 def nearest_aspect_ratio(height: int, width: int) -> str:

@@ -6,19 +6,16 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.quant.policy import PolicyChange, check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
-from cosmos3.request.episodes import is_episode
-from cosmos3.request.hints import HINTS, Hint
-from cosmos3.request.pictures import picture_kind
-from cosmos3.request.schema import MEDIA_FIELDS, Request, Shorthand
+from cosmos3.request.locations import is_url
+from cosmos3.request.schema import HINTS, MEDIA_FIELDS, Hint, Request, Shorthand
 
 FIELDS = {name: info for name, info in (Request.model_fields | Shorthand.model_fields).items() if name != "policy"}
 FRAMEWORK_NAMES = {
@@ -32,8 +29,6 @@ FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "visi
 FLAG_NAMES["steps"] = "num_inference_steps"
 PROMPT_FIELDS = ("prompt", "prompt_path", "chunk_prompts")
 PATH_FIELDS = (*MEDIA_FIELDS, "prompt_path", "negative_prompt_file", "defaults_file")
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".gif", ".apng")
 WITHOUT_EFFECT = {
     "output_dir": "the output goes where -o says",
     "model": "--model chooses the checkpoint",
@@ -69,25 +64,6 @@ class ConfigSource:
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(f"{self.sources.get(name, self.source)}: {name} {problem}")
-
-
-def is_url(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
-
-
-def media_kind(location: str) -> str | None:
-    """A picture file that is here is told by its content, and all else by its name."""
-    if is_episode(location):
-        return "video"
-    named = kind_by_name(location)
-    return (named and os.path.isfile(location) and picture_kind(location)) or named  # noqa: PTH113
-
-
-def kind_by_name(location: str) -> str | None:
-    if is_episode(location):  # Where a mode takes no video, it stands for its first frame.
-        return "image"
-    suffix = PurePosixPath(urlsplit(location).path if is_url(location) else location).suffix.lower()
-    return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
 
 
 def parse_source(given: Mapping[str, Any], source: str, folder: Path = Path()) -> ConfigSource:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 MAX_TEXT = 200_000
 MAX_SIDE = 4096
 MAX_FRAMES = 5001
+MAX_REMEMBERED_FRAMES = 901  # Without a window, the longest clip that causal checkpoints were trained on.
 MAX_CHUNKS = 1250
 MAX_STEPS = 1000
 FRAME_STRIDE = 4  # The VAE keeps the first frame, then packs four into each latent.
@@ -74,6 +75,7 @@ def template_of(*names: str) -> Callable[[str], str]:
 
 
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Index = Annotated[Integer, Field(ge=0)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Text = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_as_text), AfterValidator(_encodable)]
 JsonObject = Annotated[dict[str, JsonValue], AfterValidator(_encodable)]

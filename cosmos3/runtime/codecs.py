@@ -98,6 +98,11 @@ class VideoCodec:
         decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder)
         yield from (self._decoded(decoder, latent)[0] for latent in latents.split(1, 2))
 
+    @staticmethod
+    def batch_size(latents: Tensor) -> int:
+        """How many clips like this one are decoded together."""
+        return max(BATCH_AREA // math.prod(latents.shape[-2:]), 1)
+
     def decode_on(
         self, latents: Sequence[Tensor], histories: Sequence[VaeHistory | None]
     ) -> list[tuple[Tensor, VaeHistory]]:
@@ -107,7 +112,7 @@ class VideoCodec:
             alike.setdefault((own.shape, sum(map(len, (history or {}).values()))), []).append(index)
         results: dict[int, tuple[Tensor, VaeHistory]] = {}
         for group in alike.values():
-            size = max(BATCH_AREA // math.prod(latents[group[0]].shape[-2:]), 1)
+            size = self.batch_size(latents[group[0]])
             for batch in (group[start : start + size] for start in range(0, len(group), size)):
                 history = joined([histories[index] or {} for index in batch])
                 decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder, history=history)

@@ -28,7 +28,6 @@ from cosmos3.parallel.layout import Layout, check_layout, portions
 from cosmos3.parallel.splits import SplitGenerator
 from cosmos3.parallel.tensor import narrowed, split_block
 from cosmos3.parallel.workers import WorkerGroup
-from cosmos3.request.causal import MAX_PROMPT_TOKENS
 from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import Blocks, Residency, load_block
@@ -48,7 +47,7 @@ class Model:
         source, device, dtype = checkpoint.source, placement.device, placement.dtype
         check_layout(placement.layout, self.config)
         self.weights = weights or Weights(checkpoint)
-        self.tokenizer = Tokenizer(source, MAX_PROMPT_TOKENS if checkpoint.profile.causal else None)
+        self.tokenizer = Tokenizer(source, checkpoint.profile.max_prompt_tokens)
         vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
         self.video = VideoCodec(vae.to(device))
         self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None

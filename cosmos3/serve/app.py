@@ -19,7 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from cosmos3.checkpoint.source import BUILT_IN_REVISIONS
 from cosmos3.engine.interface import Engine
 from cosmos3.errors import collect_warnings, suggest
-from cosmos3.request.resolve import resolve_defaults
+from cosmos3.pipelines.modes import mode_of
+from cosmos3.pipelines.resolve import resolve_defaults
 from cosmos3.serve.access import Guard, page_response
 from cosmos3.serve.errors import EXPECTED, ApiError
 from cosmos3.serve.intake import Intake
@@ -28,7 +29,7 @@ from cosmos3.serve.live import live_routes
 from cosmos3.serve.media import image_routes, video_routes
 from cosmos3.serve.rendering import describe_settings
 from cosmos3.serve.robot import robot_routes
-from cosmos3.serve.service import PRESET, Service, Settings
+from cosmos3.serve.service import Service, Settings
 from cosmos3.serve.text import text_routes
 
 BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
@@ -117,10 +118,10 @@ def _describe_model(service: Service) -> dict[str, Any]:
     """Whether it is built in, under any name; whether arrows can steer it; the settings of a video given none."""
     checkpoint = service.engine.checkpoint
     with collect_warnings([]):  # The server gave them when it started.
-        request = resolve_defaults(service.settings.defaults, PRESET, checkpoint.profile)
+        request = resolve_defaults(service.settings.defaults, "http", checkpoint.profile)
     return {
         "built_in": any(checkpoint.source.root in each.values() for each in BUILT_IN_REVISIONS.values()),
-        "playable": checkpoint.profile.causal is not None and request.raw_action_dim == 2,
+        "playable": mode_of(request).keeps_history and request.raw_action_dim == 2,
         **describe_settings(request),
     }
 

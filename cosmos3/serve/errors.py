@@ -11,8 +11,8 @@ from fastapi.responses import JSONResponse
 from cosmos3.engine.interface import Cancelled, Overloaded, TimedOut
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.quant.tuned import POLICY_KEYS
-from cosmos3.request.sampling import Sampling
 from cosmos3.request.sources import FIELDS
+from cosmos3.request.text import Sampling
 
 SOURCE = "request"  # What the layers below call it, at the start of their messages.
 RETRY_SECONDS = 2

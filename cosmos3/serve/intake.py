@@ -15,8 +15,8 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from cosmos3.quant.tuned import POLICY_KEYS
-from cosmos3.request.hints import HINTS
-from cosmos3.request.reasoning import UPSAMPLING
+from cosmos3.request.schema import HINTS
+from cosmos3.request.text import UPSAMPLING
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.fields import FILE_FIELDS, REFERENCES
 from cosmos3.serve.parsing import MAX_DEPTH, check_count, check_nested, load_json, parse_object, without_nulls

@@ -24,6 +24,7 @@ from cosmos3.engine.interface import EngineStopped
 from cosmos3.errors import GenerationError, InputError, collect_warnings, warn
 from cosmos3.media.read import read_image
 from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.pipelines.modes import simulator_for
 from cosmos3.request.sources import ConfigSource, stack
 from cosmos3.serve import live_protocol as protocol
 from cosmos3.serve.access import SUBPROTOCOL
@@ -318,8 +319,8 @@ class LiveSession:
 
 def _open_rollout(service: Service, init: Init) -> Rollout:
     settings = service.settings
-    profile = service.engine.checkpoint.profile
-    if profile.causal is None and not init.lock_step:
+    mode = simulator_for(service.engine.checkpoint.profile)
+    if not mode.keeps_history and not init.lock_step:
         raise bad("lock_step", f"must be true, as {settings.name} is not causal. Or serve tiny-sim.")
     image = None
     with temporary_uploads(settings) as uploads, uploads.hidden():
@@ -329,7 +330,7 @@ def _open_rollout(service: Service, init: Init) -> Rollout:
             image = read_image(str(uploads.folder / name))
         elif init.first_frame is not None:
             raise bad("first_frame", "must be an image file's bytes, or a URL.")
-    if image is None and profile.causal is None:
+    if image is None and mode.needs_image:
         raise bad("first_frame", f"is missing, and {settings.name} cannot start without one.")
     return Rollout(service.engine, config, image, settings.timeout, partial(check_limits, limits=settings.limits))
 
@@ -337,7 +338,7 @@ def _open_rollout(service: Service, init: Init) -> Rollout:
 def _read_config(service: Service, init: Init, uploads: Uploads) -> ConfigSource:
     defaults = service.settings.defaults
     limits = service.settings.limits
-    causal = service.engine.checkpoint.profile.causal
+    profile = service.engine.checkpoint.profile
     sent = {"prompt": init.prompt, "seed": defaults.fields.get("seed", DEFAULT_SEED), **(init.model_extra or {})}
     sent |= init.condition_inputs.model_dump(exclude={"action_rows"}, exclude_none=True)
     sent = protocol.UNSUPPORTED.remove(sent)
@@ -355,9 +356,9 @@ def _read_config(service: Service, init: Init, uploads: Uploads) -> ConfigSource
     pixels = own.fields.get("width", 1) * own.fields.get("height", 1)
     if pixels > limits.pixels:  # Before any is made.
         raise bad("size", f"asks for {pixels:,} pixels, but this server's limit is {limits.pixels:,}.")
-    most = max(limits.frames // FRAMES_PER_LATENT, (causal and causal.window_frames) or 0)
+    most = max(limits.frames // FRAMES_PER_LATENT, profile.window_frames or 0)
     window = own.fields.get("window_frames", 0)
     if window > most:
         raise bad("window_frames", f"is {window}, but this server's limit is {most}.")
-    for_clips = LENGTHS if causal else LENGTH_AND_SIZE
+    for_clips = LENGTH_AND_SIZE if simulator_for(profile).needs_image else LENGTHS
     return stack([without(defaults, for_clips), own], SOURCE)

@@ -14,17 +14,18 @@ from cosmos3.engine.interface import MediaJob, Output, Overloaded, Progress, Tex
 from cosmos3.engine.text.upsample import caption_job, take_upsampling, with_caption
 from cosmos3.errors import collect_warnings, warn
 from cosmos3.media.read import read_image, read_video
-from cosmos3.pipelines.inputs import Inputs, frames_needed, read_inputs
-from cosmos3.pipelines.rates import settle_rate
+from cosmos3.pipelines.inputs import Inputs, frames_needed, settle_rate
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.embodiments import embodiment_of
+from cosmos3.request.locations import media_kind
 from cosmos3.request.migrations import first_server_defaults
-from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import ACTION_MODES, Request
-from cosmos3.request.sources import ConfigSource, media_kind, parse_source, stack
+from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.types import MAX_FRAMES
 from cosmos3.serve.errors import RETRY_SECONDS, SOURCE, bad
 from cosmos3.serve.fields import Uploads, temporary_uploads, translate
-from cosmos3.serve.service import PRESET, Limits, Service, Submission
+from cosmos3.serve.service import Limits, Service, Submission
 
 LENGTH_AND_SIZE = ("num_frames", "height", "width")
 SCHEDULE_FIELDS = ("first_steps", "last_steps", "reasoner")
@@ -170,7 +171,7 @@ def revised_prompt(output: Output) -> str | None:
 def _rate(config: ConfigSource, profile: ModelProfile) -> float:
     """The clip's, which its mode or an input video may set. The request itself will give the warnings."""
     with collect_warnings([]):
-        return settle_rate(resolve(_with_frames(config, MAX_FRAMES), PRESET, profile), profile).fps
+        return settle_rate(resolve(_with_frames(config, MAX_FRAMES), "http", profile), profile).fps
 
 
 def _with_frames(config: ConfigSource, count: int) -> ConfigSource:
@@ -189,7 +190,7 @@ def _resolve(service: Service, profile: ModelProfile, config: ConfigSource, is_s
         size = (config.fields["width"], config.fields["height"])
         inputs = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)])
         config = without(config, ["vision_path"])
-    request = resolve(config, PRESET, profile, "image" if inputs.frames else None)
+    request = resolve(config, "http", profile, "image" if inputs.frames else None)
     if not request.hints:  # Transfer's length is its control video's, and it is read a frame at a time.
         check_limits(request, limits)
     if path is not None and media_kind(path) == "video" and not request.hints:

@@ -16,12 +16,11 @@ from cosmos3.engine.interface import Engine, Job, JobFuture, Progress, TextDelta
 from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.local import start_engine
 from cosmos3.errors import InputError, suggest
-from cosmos3.request.resolve import resolve_defaults
-from cosmos3.request.sampling import DEFAULT_MAX_TOKENS
+from cosmos3.pipelines.resolve import resolve_defaults
 from cosmos3.request.sources import ConfigSource
+from cosmos3.request.text import DEFAULT_MAX_TOKENS
 from cosmos3.serve.errors import ApiError, bad
 
-PRESET = "http"  # Of a request that names none.
 POLL_SECONDS = 0.2
 Outcome = TypeVar("Outcome")
 logger = logging.getLogger("cosmos3")
@@ -114,7 +113,7 @@ class Service:
 
 def start_hosted(loader: Loader, settings: Settings) -> Service:
     """For a host that has routes of its own."""
-    resolve_defaults(settings.defaults, PRESET, loader.checkpoint.profile)  # A bad default would fail every request.
+    resolve_defaults(settings.defaults, "http", loader.checkpoint.profile)  # A bad default would fail every request.
     return Service(start_engine(loader), replace(settings, uploads_only=True))
 
 

@@ -16,14 +16,14 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from cosmos3.engine.interface import Completion, Engine, TextDelta, TextJob, Token
 from cosmos3.errors import GenerationError, InputError, collect_warnings
-from cosmos3.request.resolve import resolve_defaults
-from cosmos3.request.sampling import Sampling, parse_sampling
+from cosmos3.pipelines.resolve import resolve_defaults
 from cosmos3.request.sources import parse_source, stack
+from cosmos3.request.text import Sampling, parse_sampling
 from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, read_conversation
 from cosmos3.serve.errors import EXPECTED, SOURCE, ApiError, bad, warnings_header
 from cosmos3.serve.intake import Body, Intake
 from cosmos3.serve.parsing import parse_object, without_nulls
-from cosmos3.serve.service import PRESET, Limits, Service, Settings, Submission, cancel_when
+from cosmos3.serve.service import Limits, Service, Settings, Submission, cancel_when
 from cosmos3.serve.tool_calls import CallReader, call_schema, forced_tools
 
 UNLIMITED = 10**9
@@ -147,7 +147,7 @@ def reasoner_precision(service: Service, additional_config: dict[str, Any]) -> s
     """Of a policy, text needs only the reasoner's precision."""
     given = parse_source({"additional_config": additional_config}, SOURCE)
     if "policy" in given.fields:
-        resolve_defaults(given, PRESET, service.engine.checkpoint.profile)  # Refuses a policy on dense weights.
+        resolve_defaults(given, "http", service.engine.checkpoint.profile)  # Refuses a policy on dense weights.
     policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")
     return policy and policy.reasoner
 

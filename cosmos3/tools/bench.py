@@ -25,6 +25,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.pipelines.memory import plan_memory
+from cosmos3.pipelines.modes import mode_of
 from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.tuned import write_policy
 from cosmos3.request.files import Sample
@@ -104,7 +105,7 @@ def time_engines(
     if request.policy:
         ours |= write_policy(request.policy) | {"guidance_rounding": request.guidance_rounding}
     yield time_engine("cosmos3", source.name, source.revision, placement, ours, repeats)
-    if checkpoint.profile.causal:
+    if mode_of(request).keeps_history:
         warn("diffusers is left out, as it does not run causal checkpoints.")
     elif theirs is None:
         warn("diffusers is left out, as it needs dense weights. Name them with --reference.")

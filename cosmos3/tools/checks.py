@@ -28,16 +28,18 @@ from cosmos3.media.read import video_frames, video_timing
 from cosmos3.model.generator import PassPlan
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.canvas import fit_canvas
-from cosmos3.pipelines.inputs import Inputs, read_inputs
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.modes.action import first_window
+from cosmos3.pipelines.modes.robot import fit_canvas
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.solver import build_scheduler, settings_of
 from cosmos3.quant.precision import A16
 from cosmos3.request.documents import parse_json, read_mapping, read_text
 from cosmos3.request.files import Sample
-from cosmos3.request.resolve import ModelProfile, media_kind, resolve
-from cosmos3.request.rules.action import first_window
+from cosmos3.request.locations import is_url, media_kind
+from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import Request
-from cosmos3.request.sources import is_url, parse_source
+from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.tools.metrics import psnr, relative_l2
 

@@ -7,9 +7,9 @@ import torch
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.pipelines.attention import AttentionSchedule
-from cosmos3.pipelines.inputs import read_inputs
 from cosmos3.pipelines.memory import plan_memory
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionSchedule
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.int8 import fastest_kernel
@@ -47,7 +47,7 @@ def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request)
     plan = plan_memory(checkpoint, placement, request)
     blocks = checkpoint.model.num_hidden_layers
     passes = planned_passes(checkpoint, request) * request.num_chunks
-    trace = PrecisionPlan.of(request, checkpoint.declared_formats, placement.device).trace(passes)
+    trace = PrecisionSchedule.of(request, checkpoint.declared_formats, placement.device).trace(passes)
     is_untimed = not placement.is_present and request.attention_backend == "auto"
     backend = AttentionSchedule.of(checkpoint, placement, request).backend  # What the run will choose, by timing.
     return {

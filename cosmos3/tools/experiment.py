@@ -21,8 +21,9 @@ from cosmos3.media.pixels import to_bytes
 from cosmos3.model.generator import PassPlan
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.attention import AttentionSchedule
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.precision import PrecisionSchedule
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.request.files import Sample
 from cosmos3.request.schema import NO_SPEEDUPS, Request
@@ -147,7 +148,7 @@ def now(device: torch.device) -> float:
 
 def _warm_up(model: Model, request: Request, inputs: Inputs) -> None:
     """Run each kind of pass that is new to the model, and decode: first runs load weights, compile and pick kernels."""
-    policy = PrecisionPlan.of(request, model.weights.formats, model.device)
+    policy = PrecisionSchedule.of(request, model.weights.formats, model.device)
     attention = AttentionSchedule.of(model.checkpoint, model.placement, request)
     precisions = map(policy.at, range(request.num_inference_steps))
     plans = {PassPlan(precision, attention.at(step, precision)) for step, precision in enumerate(precisions)}

@@ -16,7 +16,7 @@ from cosmos3.engine.loader import Loader
 from cosmos3.engine.local import start_engine
 from cosmos3.engine.text.language import THINKING
 from cosmos3.errors import GenerationError, InputError
-from cosmos3.request.sampling import Sampling
+from cosmos3.request.text import Sampling
 from cosmos3.runtime.vision import VisionEncoder
 from cosmos3.tools.review import ReviewedClip, ReviewFolder
 

@@ -26,7 +26,7 @@ from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import PassPlan
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.quant.formats import runs_natively
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.quant.precision import A16, LINEAR_GROUPS, NATIVE, Precision, group_name

@@ -1,39 +1,77 @@
-"""A mode says what the model reads, which latents are given, and how chunks begin and join. The loop names none."""
+"""The modes, and which of them a request takes. The loop names none."""
 
-from dataclasses import replace
+from cosmos3.errors import InputError
+from cosmos3.pipelines.modes.action import ActionMode, ForwardDynamics, InverseDynamics
+from cosmos3.pipelines.modes.causal import CausalTransfer
+from cosmos3.pipelines.modes.causal_actions import CausalActions
+from cosmos3.pipelines.modes.mode import Mode, Simulator
+from cosmos3.pipelines.modes.scene import EditMode, SceneMode
+from cosmos3.pipelines.modes.transfer import TransferMode
+from cosmos3.request.locations import IMAGE_SUFFIXES, VIDEO_SUFFIXES, kind_by_name, media_kind
+from cosmos3.request.profile import ModelProfile
+from cosmos3.request.schema import ACTION_MODES, HINTS, Request
+from cosmos3.request.sources import ConfigSource
 
-from cosmos3.pipelines.fixed_steps import begin_fixed_steps
-from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.modes import action, causal, edit, scene, transfer
-from cosmos3.pipelines.modes.chunks import join_chunks
-from cosmos3.pipelines.modes.task import Mode, Task
-from cosmos3.request.schema import Request
-from cosmos3.runtime.model import Model
-
-MODES = {
-    "text2image": Mode(scene.from_text),
-    "image2image": Mode(edit.from_image),
-    "text2video": Mode(scene.from_text, scene.next_chunk, join_chunks),
-    "image2video": Mode(scene.from_frames, scene.next_chunk, join_chunks),
-    "video2video": Mode(scene.from_frames, scene.next_chunk, join_chunks),
-    "audio_image2video": Mode(scene.from_frames),
-    "forward_dynamics": Mode(action.from_observation, action.next_chunk, join_chunks),
-    "policy": Mode(action.from_observation),
-    "inverse_dynamics": Mode(action.from_observation, action.next_window, action.join_frames, action.join_actions),
-    "transfer": Mode(transfer.first_chunk, transfer.next_chunk, transfer.join_frames),
+# Each with the kinds of `vision_path` that it starts from.
+FORWARD_DYNAMICS = ForwardDynamics("image", "video", is_chained=True)
+MODES: dict[str, Mode] = {
+    "text2image": SceneMode(None),
+    "image2image": EditMode("image"),
+    "text2video": SceneMode(None, is_chained=True),
+    "image2video": SceneMode("image", is_chained=True),
+    "video2video": SceneMode("video", is_chained=True),
+    "audio_image2video": SceneMode("image"),
+    "forward_dynamics": FORWARD_DYNAMICS,
+    "inverse_dynamics": InverseDynamics("video"),
+    "policy": ActionMode("image", "video"),
 }
-_CAUSAL = Mode(causal.under_actions, causal.under_actions, sampler=begin_fixed_steps, is_causal=True)
-CAUSAL_MODES = dict.fromkeys(("text2video", "image2video", "forward_dynamics"), _CAUSAL) | {
-    "transfer": replace(
-        _CAUSAL, first_chunk=causal.under_control, next_chunk=causal.under_control, join_frames=causal.join_transfer
-    )
-}
+TRANSFER = TransferMode()  # Under any of those names, if a hint is set.
+CAUSAL_ACTIONS = CausalActions()
+CAUSAL_TRANSFER = CausalTransfer()
 
 
 def mode_of(request: Request) -> Mode:
-    modes = MODES if request.latent_chunk_size is None else CAUSAL_MODES
-    return modes["transfer" if request.hints else request.mode]
+    if request.latent_chunk_size is not None:
+        return CAUSAL_TRANSFER if request.hints else CAUSAL_ACTIONS
+    return TRANSFER if request.hints else MODES[request.mode]
 
 
-def task_of(model: Model, request: Request, inputs: Inputs) -> Task:
-    return mode_of(request).first_chunk(model, request, inputs)
+def simulator_for(model: ModelProfile) -> Simulator:
+    """The mode of a rollout's steps on this checkpoint."""
+    if model.required_hints:
+        raise InputError(f"{model.name} follows a control video, not actions. Call the pipeline.")
+    return FORWARD_DYNAMICS if model.causal is None else CAUSAL_ACTIONS
+
+
+def choose_mode(said: ConfigSource, model: ModelProfile, in_memory: str | None) -> tuple[str, Mode]:
+    """Its name, which follows from the input unless it is set, and the mode."""
+    kind = _input_kind(said) or in_memory
+    hints = [name for name in HINTS if name in said.fields]
+    if model.causal is not None:
+        causal = CAUSAL_TRANSFER if model.required_hints else CAUSAL_ACTIONS
+        return causal.choose_name(said, model, kind, hints), causal
+    medium = "image" if said.fields.get("num_frames") == 1 and kind != "video" else "video"
+    name = said.fields.get("mode", f"{kind or 'text'}2{medium}")
+    if hints and name in ACTION_MODES:
+        raise said.error(hints[0], f"is a transfer hint, which {name} cannot follow. Remove it, or change mode.")
+    if hints:
+        return name, TRANSFER
+    wanted = MODES[name].starts_from
+    if kind not in wanted:
+        fix = f"Give it one {' or '.join(filter(None, wanted))}" if wanted[0] else "Remove it"
+        path = said.fields.get("vision_path", "not set")
+        raise said.error("vision_path", f"is {path}, which does not suit {name}. {fix}, or change mode.")
+    return name, MODES[name]
+
+
+def _input_kind(said: ConfigSource) -> str | None:
+    path = said.fields.get("vision_path")
+    if path is None:
+        return None
+    kind = media_kind(path)
+    if kind is None:
+        suffixes = ", ".join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+        raise said.error("vision_path", f"is {path}, but must end in one of {suffixes}.")
+    # Under a mode that asks for it, a still GIF is a video of one frame, and an animated WebP its first frame.
+    asked = MODES.get(said.fields.get("mode", ""))
+    return kind if asked is None or kind in asked.starts_from else kind_by_name(path)

@@ -1,28 +1,251 @@
-"""Causal checkpoints: frame 0, and then a few latent frames at a time, under actions or under a control video."""
+"""Causal checkpoints: frame 0, and then a few latent frames at a time, each attending to a history of those before.
 
-import math
-from collections.abc import Iterable
-from dataclasses import replace
-from itertools import islice
+Each checkpoint follows either one control video, as here, or actions, as in causal_actions.py.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from cosmos3.media.pixels import cover, frame_size, interpolate
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.errors import InputError, warn
+from cosmos3.model.generator import Branch, PassPlan
+from cosmos3.model.history import CachedFrame, CleanPass, History
+from cosmos3.model.lora import Lora
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
-from cosmos3.pipelines.canvas import fit_canvas, padded
-from cosmos3.pipelines.causal_inputs import frames_made
-from cosmos3.pipelines.footage import mirrored
-from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.footprint import Footprint
+from cosmos3.pipelines.inputs import Inputs, mirrored
 from cosmos3.pipelines.modes import transfer
-from cosmos3.pipelines.modes.task import Frames, Task
-from cosmos3.pipelines.prompts import causal_texts, transfer_texts
-from cosmos3.request.schema import Request
-from cosmos3.runtime.model import Model
+from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode
+from cosmos3.pipelines.prompts import INVERSE_TEMPLATES, transfer_texts
+from cosmos3.pipelines.solver import seed_or_draw
+from cosmos3.pipelines.state import State
+from cosmos3.request.pending import CHUNK, PendingRequest
+from cosmos3.request.presets import Defaults
+from cosmos3.request.profile import ModelProfile
+from cosmos3.request.schema import SKIP_FIELDS, Request
+from cosmos3.request.sources import ConfigSource
+from cosmos3.request.types import MAX_REMEMBERED_FRAMES
+from cosmos3.runtime.residency import MemoryPlan
 
-PIECE = 96  # Frames of a control video that are read at once. A multiple of 4.
+if TYPE_CHECKING:
+    from cosmos3.runtime.model import Model
+    from cosmos3.runtime.vae import VaeHistory
+
+SGLANG_DEFAULTS = {  # Under every preset.
+    "resolution": "480",
+    "aspect_ratio": "16,9",
+    "num_frames": 81,
+    "view_point": "ego_view",
+    "video_fit": "stretch",
+    "prompt_format": "vllm-omni",
+    "add_duration_template": True,
+    "add_resolution_template": True,
+    "emphasize_control_in_prompt": False,
+}
+CAUSAL_DEFAULTS: Defaults = tuple(("any", name, value, value, value) for name, value in SGLANG_DEFAULTS.items())
+FRAME_SEEDS, STEP_SEEDS = 1_000_003, 9_176  # NVIDIA's strides.
+TIMESTEPS = 1000
+MAX_DISTORTION = 0.03  # Of a control's shape, when Sim-Transfer was trained.
 # How training resized each kind of control: labels and lines must not be blended.
 RESIZING = {"edge": "nearest", "seg": "nearest", "depth": "bilinear", "blur": "bicubic"}
+
+_filling = threading.Lock()  # Forks share their frames, and may run on different threads.
+
+
+@dataclass(frozen=True)
+class FixedSteps:
+    """The sampler that they were distilled for: each step predicts the clean latents, and adds fresh noise."""
+
+    sigmas: tuple[float, ...]
+    timesteps: Tensor
+    seed: int
+
+    def sigma(self, index: int) -> float:
+        return self.sigmas[index] if index < len(self.sigmas) else 0.0
+
+    def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
+        clean = torch.add(latents, velocity, alpha=-self.sigma(index))
+        sigma = self.sigma(index + 1)
+        if not sigma:
+            return clean
+        return clean.lerp_(_noise(latents, self.seed + STEP_SEEDS * (index + 1), torch.float32), sigma)
+
+
+def begin_fixed_steps(vision: Stream, sigmas: tuple[float, ...], seed: int) -> tuple[Stream, FixedSteps]:
+    """The noise depends only on the seed and the frame."""
+    if not vision.is_given:
+        vision = replace(vision, latents=_noise(vision.latents, seed + vision.first_step, torch.bfloat16))
+    timesteps = torch.tensor(sigmas, device="cpu") * TIMESTEPS
+    return vision, FixedSteps(sigmas, timesteps, seed + FRAME_SEEDS * vision.first_step)
+
+
+@dataclass(frozen=True, eq=False)
+class Histories:
+    """What a rollout goes on from: the generator's history, in a state between chunks, and the decoder's."""
+
+    state: State
+    decoder: VaeHistory
+
+    @classmethod
+    def after(cls, state: State, decoder: VaeHistory) -> Histories:
+        return cls(replace(state, history=history_after(state), controls=[], streams=[]), decoder)
+
+    def parts(self, model: Model) -> Iterator[tuple[object, int]]:
+        """What takes device memory, with its bytes. Forks share the parts that they have in common."""
+        state = self.state
+        assert state.history is not None
+        frame_bytes = Footprint(model.checkpoint, model.placement, state.request, 0).frame_history
+        yield self, sum(frame.nbytes for window in self.decoder.values() for frame in window)
+        yield from ((prompt, 2 * sum(keys.nbytes for keys in prompt.keys)) for prompt in state.prompts)
+        yield from ((frame, frame_bytes) for frame in state.history.frames)
+
+
+class CausalMode(Mode):
+    defaults = CAUSAL_DEFAULTS
+    keeps_history = True
+
+    def resolve(self, pending: PendingRequest) -> None:
+        where = on_causal(pending)
+        pending.refuse_long_clip(f"{pending.model.name} is causal, and makes any num_frames in one go")
+        _resolve_window(pending)
+        lossy = (*SKIP_FIELDS, "sparse_attention")
+        for name in pending.speedups_on(name for name in lossy if name in pending.given.fields):
+            raise pending.error(name, f"cannot be used {where}: its chunks are short and take few steps. Remove it.")
+        of_guidance = ("negative_prompt", "normalize_cfg", "control_guidance_interval", *INVERSE_TEMPLATES)
+        pending.drop([*lossy, *of_guidance, "scheduler"], where)
+        pending.force(where, noise_source="torch", sigma_grid="native", negative_metadata_mode="none")
+
+    def begin_chunk(self, model: Model, state: State) -> None:
+        history = history_after(state) if state.streams else state.history  # Under the prompt that made its frames.
+        super().begin_chunk(model, state)
+        request = state.request
+        state.history = history or History(request.window_frames, request.sink_frames or 0, state.prompts[0].length)
+
+    def begin_sampling(self, model: Model, state: State) -> None:
+        seed = seed_or_draw(state.request.seed, state.generator)
+        vision, solver = begin_fixed_steps(state.streams[0], model.checkpoint.profile.fixed_sigmas, seed)
+        state.streams, state.solvers = [vision], [solver]
+
+    @torch.no_grad()
+    def before_pass(self, model: Model, states: Sequence[State]) -> None:
+        """A clean pass gives keys and values to the frames that lack them, at the precision of a chunk's last step."""
+        if not any(state.history and state.history.pending() for state in states):
+            return
+        with _filling:
+            groups: dict[tuple[PassPlan, Lora | None, int], dict[CachedFrame, CleanPass]] = {}
+            for state in states:
+                plan = state.pass_plan(state.request.num_inference_steps - 1)
+                group = groups.setdefault((plan, state.lora, state.memory.chunk_rows), {})
+                group.update(state.history.pending() if state.history else {})
+            for (plan, lora, chunk_rows), group in groups.items():
+                branches = []
+                for frame, (streams, prompt, seen) in group.items():
+                    if frame.pending:  # Else an earlier group had it too.
+                        frame.clear()
+                        branches.append(Branch(streams, prompt, 0.0, history=seen, written=frame))
+                model.generator.evaluate(branches, plan, chunk_rows, lora)
+                for frame in group:
+                    frame.pending = None
+
+    def frames(
+        self, model: Model, request: Request, inputs: Inputs, chunks: Sequence[Tensor], memory: MemoryPlan
+    ) -> Frames:
+        whole = torch.cat([latents.cpu() for latents in chunks], 2)
+        return super().frames(model, request, inputs, [whole], memory)
+
+
+class CausalTransfer(CausalMode):
+    defaults = transfer.TRANSFER_DEFAULTS + CAUSAL_DEFAULTS
+
+    def choose_name(self, said: ConfigSource, model: ModelProfile, kind: str | None, hints: list[str]) -> str:
+        taken = model.required_hints
+        fix = f"Give exactly one of {', '.join(taken)}."
+        if not hints:
+            raise said.error(taken[0], f"is not set, nor another hint, but {model.name} only follows a control. {fix}")
+        if len(hints) > 1 or hints[0] not in taken:
+            raise said.error(hints[-1], f"is a hint that {model.name} cannot follow here. {fix}")
+        name = said.fields.get("mode", "video2video" if kind else "text2video")
+        if not name.endswith("2video"):
+            raise said.error("mode", f"is {name}, but {model.name} only follows a control video. Remove it.")
+        return name
+
+    def resolve(self, pending: PendingRequest) -> None:
+        super().resolve(pending)
+        fields, where = pending.fields, on_causal(pending)
+        pending.drop([CHUNK], where)
+        pending.force(where, control_guidance=1.0, control_attention="joint", share_vision_temporal_positions=True)
+        pending.force(where, num_conditional_frames=0, num_first_chunk_conditional_frames=0)
+        has_control_files = all(hint.control_path for hint in pending.hints.values())
+        if pending.has_input and has_control_files and not fields["show_input"]:
+            warn(f"{pending.given.source}: the input video has no effect {where}: it reads only the control.")
+            fields.pop("vision_path", None)
+            pending = replace(pending, has_input=False)
+        transfer.resolve_transfer(pending, shape_from_control="aspect_ratio" not in pending.given.fields)
+        fields.pop(CHUNK, None)
+
+    def read_inputs(self, request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
+        request, inputs = transfer.read_controls(request, inputs)
+        check_causal(request, checkpoint.profile, inputs)
+        assert inputs.controls is not None
+        height, width = transfer.first_control(request, inputs.controls).size
+        ratios = height * request.size[1], width * request.size[0]
+        distortion = max(ratios) / min(ratios) - 1
+        if request.video_fit == "stretch" and distortion > MAX_DISTORTION:
+            warn(
+                f"{request.name}: the control is stretched by {distortion:.0%} to {request.width}x{request.height}, "
+                f"more than the {MAX_DISTORTION:.0%} of training. Set video_fit to crop, or height and width."
+            )
+        return request, inputs
+
+    def chunk(self, model: Model, request: Request, inputs: Inputs, index: int, previous: Frames) -> Chunk:
+        vision = blank_frames(model, request, chunk_range(request, inputs, index))
+        return Chunk(transfer_texts(request, as_one_clip=True), [vision])
+
+    def begin_chunk(self, model: Model, state: State) -> None:
+        """The control goes into the history first, at the positions of the frames that follow it."""
+        latents = state.inputs.control_latents
+        if latents is None:
+            latents = _encode_control(model, state.request, state.inputs)
+            state.inputs = replace(state.inputs, control_latents=latents)
+        super().begin_chunk(model, state)
+        assert state.history is not None
+        vision = state.streams[0]
+        known = upload(latents[:, :, vision.first_step : vision.first_step + vision.length], model.device)
+        control = replace(vision, latents=known, clean=tuple(range(vision.length)))
+        state.history = state.history.then([[control]], state.prompts[0])
+
+    def frames(
+        self, model: Model, request: Request, inputs: Inputs, chunks: Sequence[Tensor], memory: MemoryPlan
+    ) -> Frames:
+        return transfer.with_panels(request, inputs, super().frames(model, request, inputs, chunks, memory))
+
+
+def on_causal(pending: PendingRequest) -> str:
+    return f"on {pending.model.name}, which is causal"
+
+
+def check_causal(request: Request, model: ModelProfile, inputs: Inputs) -> None:
+    if inputs.start:
+        reason = f"{model.name} draws each chunk's own"
+        raise InputError(f"{request.name}: latents cannot be given, as {reason}. Give a seed.")
+    count = FRAMES_PER_LATENT * max(inputs.first_frame - 1, 0) + request.num_frames
+    if request.window_frames is None and count > MAX_REMEMBERED_FRAMES:
+        raise InputError(
+            f"{request.name}: would reach {count} frames, but {model.name} has no window, and remembers "
+            f"{MAX_REMEMBERED_FRAMES} at most. Make fewer, or set window_frames."
+        )
+
+
+def frames_made(request: Request, inputs: Inputs) -> range:
+    """A request's latent frames, on the clock of its rollout. One that takes up a rollout has its first already."""
+    return range(inputs.first_frame, max(inputs.first_frame, 1) + request.latent_frames - 1)
 
 
 def chunk_range(request: Request, inputs: Inputs, index: int) -> range:
@@ -34,73 +257,50 @@ def chunk_range(request: Request, inputs: Inputs, index: int) -> range:
     return frames[1 + (index - 1) * size :][:size] if index else frames[:1]
 
 
-def under_actions(model: Model, request: Request, inputs: Inputs, index: int = 0, _: Frames | None = None) -> Task:
-    frames, canvas = chunk_range(request, inputs, index), request.size
-    vision = _blank(model, request, frames)
-    if inputs.frames is not None:
-        canvas = fit_canvas(request, frame_size(inputs.frames[0]), model.checkpoint.profile.pixels_per_latent).size
-        if frames[0] == 0:
-            vision = replace(vision, latents=_first_frame(model, request, inputs, vision), clean=(0,))
-    return Task(causal_texts(request, canvas), [vision], [_actions(model, request, inputs, frames)])
-
-
-def under_control(model: Model, request: Request, inputs: Inputs, index: int = 0, _: Frames | None = None) -> Task:
-    """The control goes into the history first, at the positions of the frames that follow it."""
-    if (latents := inputs.control_latents) is None:
-        inputs = replace(inputs, control_latents=(latents := _encode_control(model, request, inputs)))
-    frames = chunk_range(request, inputs, index)
-    vision, known = _blank(model, request, frames), latents[:, :, frames.start : frames.stop]
-    control = replace(vision, latents=upload(known, model.device), clean=tuple(range(len(frames))))
-    return Task(transfer_texts(request), [vision], remembered=[control], inputs=inputs)
-
-
-def join_transfer(request: Request, inputs: Inputs, clips: Iterable[Frames]) -> Frames:
-    """As if the one clip were transfer's chunks, so that what is shown beside it is read a piece at a time."""
-    pieces = request.model_copy(update={"latent_chunk_size": None, "num_video_frames_per_chunk": PIECE})
-    frames = (frame for parts in clips for part in parts for frame in part.split(1))
-    count = math.ceil(request.num_frames / PIECE)
-    return transfer.join_frames(pieces, inputs, (islice(frames, PIECE) for _ in range(count)))
-
-
-def _blank(model: Model, request: Request, frames: range) -> Stream:
+def blank_frames(model: Model, request: Request, frames: range) -> Stream:
     height, width = (side // model.checkpoint.profile.pixels_per_latent for side in request.size)
     latents = torch.zeros(1, model.config.latent_channel, len(frames), height, width, device=model.device)
     return Stream("vision", latents, request.fps, first_step=frames[0])
 
 
-def _first_frame(model: Model, request: Request, inputs: Inputs, like: Stream) -> Tensor:
-    assert inputs.frames is not None
-    canvas = fit_canvas(request, frame_size(inputs.frames[0]), model.checkpoint.profile.pixels_per_latent)
-    if request.action_canvas == "size" and request.video_fit == "crop":
-        pixels = cover(inputs.frames[:1], *canvas.content)
-    else:
-        pixels = interpolate(inputs.frames[:1], *canvas.content, "bicubic")
-    height, width = like.latents.shape[-2:]
-    return model.video.encode(padded(pixels, canvas))[..., :height, :width].contiguous()
+def history_after(state: State) -> History:
+    """With the frames of its finished chunk, each with its share of the actions."""
+    assert state.history is not None
+    count = state.streams[0].length
+    shares = [(stream, stream.length // count) for stream in (*state.controls, *state.streams)]
+    frames = [[stream.steps(at * size, (at + 1) * size) for stream, size in shares] for at in range(count)]
+    return state.history.then(frames, state.prompts[0])
 
 
-def _actions(model: Model, request: Request, inputs: Inputs, frames: range) -> Stream:
-    """Four rows lead to each frame. Frame 0 has none, and takes the domain of the first."""
-    assert model.config.action_dim and request.domain_id is not None
-    count, first = FRAMES_PER_LATENT * len(frames), max(inputs.first_frame, 1)
-    start = FRAMES_PER_LATENT * max(frames[0] - first, 0)
-    rows = torch.zeros(count, model.config.action_dim, device="cpu")
-    is_null = inputs.actions is None or frames[0] == 0
-    if inputs.actions is not None and not is_null:
-        given = inputs.actions[start : start + count]
-        rows[:, : given.shape[1]] = given if inputs.action_scale is None else inputs.action_scale.normalise(given)
-    domains = inputs.domains[start : start + (count if frames[0] else 1)] or (request.domain_id,)
-    domain = domains if len(set(domains)) > 1 else domains[0]
-    step = FRAMES_PER_LATENT * (frames[0] - 1) + 1
-    latents = upload(rows, model.device)
-    return Stream("action", latents, request.fps, tuple(range(count)), domain, first_step=step, is_null=is_null)
+def _resolve_window(pending: PendingRequest) -> None:
+    fields, model, causal = pending.fields, pending.model.name, pending.model.causal
+    assert causal is not None
+    size = fields.setdefault("latent_chunk_size", causal.chunk_size)
+    if size != causal.chunk_size:
+        raise pending.error("latent_chunk_size", f"is {size}, but that of {model} is {causal.chunk_size}. Remove it.")
+    window = fields.setdefault("window_frames", causal.window_frames)
+    if window is None:
+        pending.drop(["sink_frames"], "without window_frames")
+        return
+    if causal.hints and size != 1:
+        raise pending.error("window_frames", f"needs chunks of 1 latent frame, but {model} has {size}. Remove it.")
+    sinks = fields.setdefault("sink_frames", causal.sink_frames)
+    if window - sinks < 2:
+        name = "sink_frames" if "sink_frames" in pending.given.fields else "window_frames"
+        problem = f"leaves no recent frame: the window of {window} holds {sinks} sinks and the frame being made"
+        raise pending.error(name, f"{problem}. Make window_frames at least sink_frames + 2.")
 
 
 def _encode_control(model: Model, request: Request, inputs: Inputs) -> Tensor:
     """All of it, onto the host. Played backwards, its end fills the last latent frame."""
-    (name,), controls = request.hints, inputs.controls
-    assert controls is not None
+    assert inputs.controls is not None
+    (name,) = request.hints
     played = mirrored(range(request.num_frames), request.num_frames + (1 - request.num_frames) % FRAMES_PER_LATENT)
-    pieces = [played[:1], *(played[start : start + PIECE] for start in range(1, len(played), PIECE))]
-    pixels = (controls.pixels(name, piece, request, RESIZING[name]) for piece in pieces)
-    return torch.cat([latent.cpu() for latent in model.video.encode_pieces(pixels)], 2)
+    pieces = [played[:1], *(played[start : start + transfer.PIECE] for start in range(1, len(played), transfer.PIECE))]
+    pixels = (inputs.controls.pixels(name, piece, request, RESIZING[name]) for piece in pieces)
+    return torch.cat([latents.cpu() for latents in model.video.encode_pieces(pixels)], 2)
+
+
+def _noise(like: Tensor, seed: int, dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator().manual_seed(seed % 2**64)
+    return upload(torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu").float(), like.device)

@@ -18,8 +18,8 @@ from oracle import relative_l2
 from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
 from cosmos3.pipelines import loop, precision
 from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant import linear
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 
 SIZE = {"height": 48, "width": 80}

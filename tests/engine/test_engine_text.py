@@ -26,7 +26,7 @@ from cosmos3.engine.text.language import sample_video
 from cosmos3.media.read import read_video
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
-from cosmos3.request.sampling import Sampling
+from cosmos3.request.text import Sampling
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_NAMES = {

@@ -22,8 +22,8 @@ from cosmos3.integrations.triton.model import answer
 from cosmos3.integrations.triton.repository import INPUTS, OUTPUTS, read_version
 from cosmos3.integrations.vllm_omni.fields import FOR_OTHER_MODELS, SAME_NAMES, sent_fields
 from cosmos3.media.read import read_video, video_timing
-from cosmos3.request.sampling import Sampling
 from cosmos3.request.sources import parse_source
+from cosmos3.request.text import Sampling
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import ApiError
 from cosmos3.serve.rendering import render

@@ -14,7 +14,7 @@ from cosmos3.errors import Cosmos3Warning, InputError, collect_warnings
 from cosmos3.media.pixels import as_frames, cover, stretch
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.media.sound import read_sound
-from cosmos3.request.pictures import picture_kind
+from cosmos3.request.locations import picture_kind
 from tests.media.test_media import QUARTERS, distance, greys, numbers, saved
 
 pytestmark = pytest.mark.filterwarnings("error::cosmos3.errors.Cosmos3Warning")

@@ -32,7 +32,7 @@ from cosmos3.parallel.group import Group
 from cosmos3.parallel.layout import Layout
 from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.pipelines.footprint import Footprint
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.sources import parse_source
 
 SCHEMES = ("guidance=2", "sequence=2", "tensor=2", "pipeline=2")

@@ -15,8 +15,8 @@ from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.model.attention import backends, branch, sparse
 from cosmos3.model.attention.dense import attention, attention_with_lse
 from cosmos3.pipelines.attention import AttentionSchedule
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.precision import A16, NATIVE
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from engine_rig import load_model, picture
-from episodes import IMAGE, OPENING, extend, prepare, rows, run
+from episodes import IMAGE, OPENING, extend, prepare, rollout_after, rows, run
 from helpers import policy
 from masked_pass import MaskedPass, Part
 from oracle import relative_l2
@@ -16,8 +16,8 @@ from oracle import relative_l2
 from cosmos3.errors import InputError
 from cosmos3.model.history import CachedFrame
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.causal_inputs import following
 from cosmos3.pipelines.footprint import Footprint
+from cosmos3.pipelines.modes import CAUSAL_ACTIONS
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_an_episode_in_pieces_equals_the_whole_clip(model, image):
         states.append(run(own, extend(own, states[-1], piece)))
     frames, history = [], None
     for state in states:
-        [(new, history)] = loop.decode(own, [state.latents], [history], state.memory)
+        [(new, history)] = own.video.decode_on([state.latents], [history])
         frames.append(new)
     assert [len(new) for new in frames] == [1, 8, 24, 8]
     assert torch.equal(torch.cat(frames), whole)
@@ -123,11 +123,11 @@ def test_forks_share_passes_and_leave_their_parent_as_it_was(model, monkeypatch)
 
 def test_clips_decode_together_as_they_do_alone(model):
     own, latents = model(), list(torch.randn(3, 1, 48, 4, 2, 4, generator=torch.Generator().manual_seed(0)))
-    memory, starts = prepare(own, **OPENING).memory, (1, 2, 2)
-    begun = loop.decode(own, [x[:, :, :at] for x, at in zip(latents, starts, strict=True)], [None] * 3, memory)
+    starts = (1, 2, 2)
+    begun = own.video.decode_on([x[:, :, :at] for x, at in zip(latents, starts, strict=True)], [None] * 3)
     later = [x[:, :, at : at + 2] for x, at in zip(latents, starts, strict=True)]
     for _ in ("again, from the same histories", ""):
-        ended = loop.decode(own, later, [history for _, history in begun], memory)
+        ended = own.video.decode_on(later, [history for _, history in begun])
         for x, (first, _), (then, _) in zip(latents, begun, ended, strict=True):
             frames = torch.cat((first, then))
             torch.testing.assert_close(frames, torch.cat(list(own.video.decode(x)))[: len(frames)])
@@ -152,8 +152,9 @@ def test_an_interrupted_clean_pass_runs_again(model, monkeypatch):
         patch.setattr(own.generator, "after_attention", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             run(own, extend(own, state, rows(8)))
-    loop.commit(own, [expected])
-    assert not expected.history_after.pending() and state.history_after.pending()
+    whole, interrupted = (rollout_after(each).history.state for each in (expected, state))
+    CAUSAL_ACTIONS.before_pass(own, [whole])
+    assert not whole.history.pending() and interrupted.history.pending()
     assert torch.equal(*(run(own, extend(own, each, rows(8))).latents for each in (expected, state)))
 
 
@@ -168,7 +169,7 @@ def test_a_long_episode_holds_what_was_planned_and_no_more(model):
     for chunk in range(12):
         state = run(own, extend(own, state, rows(8)))
         if chunk in (5, 11):
-            loop.commit(own, [state])
+            CAUSAL_ACTIONS.before_pass(own, [rollout_after(state).history.state])
             frames = set(held()) - before
             counts.append(len(frames))
             assert {sum(x.nbytes for x in (*f.keys, *f.values)) for f in frames} == {need.frame_history}
@@ -192,22 +193,20 @@ def test_each_chunk_follows_the_policy_and_a_clean_pass_its_last_step(model, mon
     ("actions", "words"),
     [
         (rows(8, 3), "row 0 has 3 values, but must have 2"),
-        (rows(6), "has 6 rows. Give a multiple of 4"),
         (rows(8) / 0, "finite numbers"),
     ],
 )
 def test_an_episode_refuses_bad_rows(model, actions, words):
     with pytest.raises(InputError, match=words):
-        extend(model(), run(model(), prepare(model(), **OPENING)), actions)
+        request = prepare(model(), **OPENING).request
+        CAUSAL_ACTIONS.check_actions(request, model().checkpoint.profile, actions.tolist(), "actions")
 
 
-def test_an_episode_ends_inside_a_chunk_or_where_a_history_without_a_window_does(model):
+def test_an_episode_ends_where_a_history_without_a_window_does(model):
     own = model()
     opened = run(own, prepare(own, **OPENING))
-    with pytest.raises(InputError, match="ended inside a chunk"):
-        extend(own, run(own, extend(own, opened, rows(4))), rows(8))
-    unbounded = opened.request.model_copy(update={"window_frames": None})
-    request, inputs = following(own.checkpoint, unbounded, opened.inputs, rows(896))
-    following(own.checkpoint, request, inputs, rows(4))
+    opened.request = opened.request.with_fields(window_frames=None)
+    late = extend(own, opened, rows(896))
+    extend(own, late, rows(4))
     with pytest.raises(InputError, match=r"would reach 905 frames.* set window_frames"):
-        following(own.checkpoint, request, inputs, rows(8))
+        extend(own, late, rows(8))

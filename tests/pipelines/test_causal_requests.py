@@ -15,8 +15,8 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.engine.loader import Loader
 from cosmos3.errors import Cosmos3Warning, InputError
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 
@@ -91,7 +91,7 @@ def test_a_long_control_is_encoded_and_shown_in_pieces(checkpoints, load, monkey
     control = [picture(seed, (32, 32)) for seed in range(18)]
     call = {"control_videos": {"seg": control}, "height": 32, "width": 32, "seed": 0, "output_type": "np"}
     whole = (pipe := load(checkpoints() / "sim-transfer"))("A cube.", **call).video
-    monkeypatch.setattr("cosmos3.pipelines.modes.causal.PIECE", 8)
+    monkeypatch.setattr("cosmos3.pipelines.modes.transfer.PIECE", 8)
     shown = pipe("A cube.", show_control_condition=True, **call).video
     assert len(whole) == 18 and np.array_equal(shown[:, :, 32:], whole)
     assert np.allclose(shown[:, :, :32], np.stack(control) / 255, atol=1e-6)

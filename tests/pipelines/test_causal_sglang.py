@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import FlowMatchEulerDiscreteScheduler
 from engine_rig import picture
+from episodes import first_chunk
 from helpers import edit_json
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,11 +25,9 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.model.history import History
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines import prompts
-from cosmos3.pipelines.fixed_steps import begin_fixed_steps
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.pipelines.modes import task_of
-from cosmos3.pipelines.modes.causal import chunk_range
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.modes.causal import begin_fixed_steps, chunk_range
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.sources import parse_source
 
 
@@ -156,8 +155,7 @@ def test_eviction_under_a_control(sinks, recent):
 
 @pytest.mark.parametrize("first", [0, 7])
 def test_noise_and_steps(checkpoint, first):
-    request = request_for(checkpoint())
-    [stream], [solver] = begin_fixed_steps(checkpoint(), request, Inputs(), None, [vision(first, 2, size=(4, 6))], 0)
+    stream, solver = begin_fixed_steps(vision(first, 2, size=(4, 6)), checkpoint().profile.fixed_sigmas, 5)
     ours, rng = stream.latents, torch.Generator().manual_seed(5 + first)
     theirs = torch.randn(ours.shape, generator=rng, dtype=torch.bfloat16).float()
     scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
@@ -181,14 +179,14 @@ PROMPTS = ["", " Go left ", "Stop!", "Wait...", '{"scene": "café", "aspect_rati
 def test_prompts(checkpoint, prompt, size):
     shape = dict(zip(("height", "width"), size, strict=True))
     request = request_for(checkpoint(), prompt=prompt, view_point="wrist_view")
-    assert prompts.causal_texts(request, size) == (
+    assert prompts.causal_texts(request.prompt, request.action, size) == (
         sglang().format_dreams_prompt(prompt, view_point="wrist_view", **shape),
         "",
         None,
     )
     for emphasize in (False, True):
         fields = {"prompt": prompt, "seg": {}, "fps": 29.97, "emphasize_control_in_prompt": emphasize, "num_frames": 61}
-        texts = prompts.transfer_texts(request_for(checkpoint("sim-transfer"), **fields | shape))
+        texts = prompts.transfer_texts(request_for(checkpoint("sim-transfer"), **fields | shape), as_one_clip=True)
         theirs = sglang().format_transfer_prompt(
             prompt, hint="seg", fps=30, num_frames=61, emphasize_control=emphasize, **shape
         )
@@ -203,7 +201,7 @@ def test_an_image_on_its_canvas(checkpoint, size, made):
     request, inputs = read_inputs(request_for(checkpoint(), "image"), checkpoint(), Inputs(frames=[image]))
     video = SimpleNamespace(encode=lambda pixels: encoded.append(pixels) or torch.zeros(1, 48, 1, 60, 60))
     model = SimpleNamespace(checkpoint=checkpoint(), config=checkpoint().model, device=torch.device("cpu"), video=video)
-    task_of(model, request, inputs)
+    first_chunk(model, request, inputs)
     width, height = sglang().closest_canvas(width=size[0], height=size[1], tier="480")
     pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
     theirs, _ = sglang().fit_image_to_canvas(pixels, target_height=height, target_width=width)

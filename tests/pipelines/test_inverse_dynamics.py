@@ -12,7 +12,7 @@ from helpers import decode
 from oracle import frames
 
 from cosmos3 import Cosmos3Warning
-from cosmos3.pipelines import footage
+from cosmos3.pipelines import inputs
 from cosmos3.serve.service import Limits
 
 ROBOT = dict(mode="inverse_dynamics", domain_name="pusht", image_size=256, num_inference_steps=2, guidance_scale=1)
@@ -82,13 +82,13 @@ def test_the_limit_is_named(generate, sample):
 
 
 def test_a_file_is_read_a_window_at_a_time(label, tmp_path, monkeypatch):
-    read, counts = footage.video_frames, []
+    read, counts = inputs.video_frames, []
 
     def counted(*args):
         counts.append(len(images := list(read(*args))))
         return iter(images)
 
-    monkeypatch.setattr(footage, "video_frames", counted)
+    monkeypatch.setattr(inputs, "video_frames", counted)
     path = save_video(tmp_path / "in.mp4", np.stack(VIDEO[:23]), fps=24, lossless=True)
     assert torch.equal(label(path, action_chunk_size=4).action[0], label(VIDEO[:23], action_chunk_size=4).action[0])
     assert max(counts) == 5

@@ -13,9 +13,10 @@ from cosmos3.cli import main
 from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.media.read import read_video
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines.resolve import resolve, warn_if_untrained
+from cosmos3.request.profile import ModelProfile
+from cosmos3.request.sizes import nvidia_sizes
 from cosmos3.request.sources import parse_source
-from cosmos3.request.trained import nvidia_sizes, warn_if_untrained
 
 QUICK = dict(num_inference_steps=2, noise_source="numpy")
 PROMPTS = ["A red ball moves right.", "A red ball rises."]
@@ -144,7 +145,7 @@ def test_a_size_far_from_the_trained_ones_is_warned_of(pipe, fields, message):
 def test_a_transfer_is_told_to_shorten_its_chunk():
     request = resolved(depth="a.mp4", height=256, width=256, num_video_frames_per_chunk=901)
     with pytest.warns(Cosmos3Warning, match="Lower num_video_frames_per_chunk"):
-        warn_if_untrained(request, "Nano", nvidia_sizes("768"))
+        warn_if_untrained(request, ModelProfile("Nano", trained_sizes=nvidia_sizes("768")))
 
 
 @pytest.mark.parametrize(
@@ -159,5 +160,8 @@ def test_a_transfer_is_told_to_shorten_its_chunk():
 )
 def test_nvidias_own_sizes_are_not(height, width, frames, is_far):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        warn_if_untrained(resolved(height=height, width=width, num_frames=frames), "Nano", nvidia_sizes("768"))
+        warn_if_untrained(
+            resolved(height=height, width=width, num_frames=frames),
+            ModelProfile("Nano", trained_sizes=nvidia_sizes("768")),
+        )
     assert len(caught) == is_far

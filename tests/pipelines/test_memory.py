@@ -18,8 +18,8 @@ from cosmos3.model.graphs import Buffers
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.memory import plan_memory
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.formats import Format
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime import codecs
 from cosmos3.runtime.placement import Placement, parse_bytes

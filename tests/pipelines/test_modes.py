@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from episodes import first_chunk
 from footage import ffmpeg, listen
 from helpers import decode
 from oracle import frames, relative_l2
@@ -18,9 +19,8 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.media.sound import read_sound
 from cosmos3.pipelines import droid, loop
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.pipelines.modes import task_of
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.sources import parse_source
 from tests.pipelines.test_transfer import modular
 
@@ -169,10 +169,10 @@ def test_droid_runs_as_nvidias_server_does(checkpoints, load):
     model = load(checkpoints() / "dense").engine.model
     request, inputs = droid.observe(OBSERVATION, model.checkpoint)
     assert (request.num_inference_steps, request.guidance_scale, request.flow_shift, request.fps) == (4, 3, 5, 15)
-    task = task_of(model, request, inputs)
-    assert task.texts.positive.startswith("Lift the cup. This video contains concatenated views")
-    assert task.texts.positive.endswith("2.0 seconds long and is of 15 FPS. This video is of 544x736 resolution.")
-    vision, action = task.streams
+    chunk = first_chunk(model, request, inputs)
+    assert chunk.texts.positive.startswith("Lift the cup. This video contains concatenated views")
+    assert chunk.texts.positive.endswith("2.0 seconds long and is of 15 FPS. This video is of 544x736 resolution.")
+    vision, action = chunk.streams
     assert (vision.latents.shape[2:], action.length, action.clean) == ((9, 33, 40), 33, (0,))
     assert action.latents[0, :8].tolist() == [0, 1, 2, 3, 4, 5, 6, 0.75]
     assert action.positions(0, model.config)[0, 0] == vision.positions(0, model.config)[0, 0]

@@ -11,8 +11,8 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.model.generator import Generator
 from cosmos3.pipelines.memory import plan_memory
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.formats import Format
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 

@@ -18,8 +18,7 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.model.generator import Generator
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines.guidance import Guidance
-from cosmos3.pipelines.skipping.pass_budget import PassBudget, computed_steps
-from cosmos3.pipelines.skipping.rule import Step
+from cosmos3.pipelines.skipping import PassBudget, StepView, computed_steps
 from cosmos3.tools.metrics import psnr
 
 
@@ -61,7 +60,7 @@ def test_sea_cache_matches_diffusers(checkpoints, load, case, threshold):
 
 @given(st.integers(1, 80), st.floats(0.01, 1), st.integers(0, 80), st.integers(0, 80))
 def test_a_budget_is_kept_or_refused_with_one_that_works(count, budget, start, stop):
-    guidance = [Guidance(False, start <= step < stop) for step in range(count)]
+    guidance = [Guidance(1, 6 if start <= step < stop else 1) for step in range(count)]
     try:
         steps = computed_steps(SimpleNamespace(name="x", pass_budget=budget), guidance)
     except InputError as error:
@@ -74,14 +73,14 @@ def test_a_budget_is_kept_or_refused_with_one_that_works(count, budget, start, s
 
 
 def test_a_large_budget_starts_exactly_and_a_small_one_crowds_both_ends():
-    large, small = (computed_steps(SimpleNamespace(pass_budget=x), [Guidance(False, True)] * 35) for x in (0.6, 0.4))
+    large, small = (computed_steps(SimpleNamespace(pass_budget=x), [Guidance(1, 6)] * 35) for x in (0.6, 0.4))
     assert large == {*range(6), *range(6, 35, 2)} and small == {0, 2, 4, *range(6, 31, 3), 32, 34}
 
 
 def test_a_skipped_step_follows_the_clean_estimate_as_far_as_its_line_has_held():
     def predicted_after(cleans):
         rule, stream = PassBudget(frozenset()), Stream("sound", torch.ones(1, 1), 25.0)
-        steps = [Step(0, sigma, 0, [stream], Guidance(False, True)) for sigma in (0.9, 0.8, 0.7, 0.6)]
+        steps = [StepView(0, sigma, 0, [stream], Guidance(1, 6)) for sigma in (0.9, 0.8, 0.7, 0.6)]
         for step, clean in zip(steps, cleans, strict=False):
             rule.remember(step, [(stream.latents - clean) / step.sigma])
         return float(stream.latents - 0.6 * rule.predict(steps[-1])[0])

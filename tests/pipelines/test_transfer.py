@@ -16,8 +16,7 @@ from oracle import frames, relative_l2
 
 from cosmos3 import Cosmos3Warning, GenerationError, InputError
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
-from cosmos3.request.resolve import resolve
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.sources import parse_source
 
 SHAPES = ("a", "b", "edge")

@@ -22,6 +22,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
+from episodes import first_chunk
 from oracle import frames
 from scipy.spatial.transform import Rotation
 
@@ -31,12 +32,12 @@ from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import Stream
 from cosmos3.pipelines import droid, prompts
-from cosmos3.pipelines.actions import read_scale
-from cosmos3.pipelines.footage import mirrored
-from cosmos3.pipelines.inputs import Inputs, read_inputs
-from cosmos3.pipelines.modes import task_of
+from cosmos3.pipelines.inputs import Inputs, mirrored
+from cosmos3.pipelines.modes import MODES
+from cosmos3.pipelines.modes.robot import read_scale
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.resolve import STARTS_FROM, ModelProfile, resolve
+from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_source
 
 pytestmark = pytest.mark.skipif("COSMOS_FRAMEWORK" not in os.environ, reason="COSMOS_FRAMEWORK is not set")
@@ -116,7 +117,7 @@ def test_defaults_and_prompts(mode, prompt, negative_mode):
     stored = json.loads((ROOT / "inference" / "defaults" / mode / "sample_args.json").read_text())
     fields = dict(prompt=prompt, negative_metadata_mode=negative_mode, resolution="480", aspect_ratio="4,3")
     sound = {"sound_path": "a.wav"} if mode.startswith("audio") else {}
-    request = request_for(STARTS_FROM[mode][0], mode=mode, **fields, **sound)
+    request = request_for(MODES[mode].starts_from[0], mode=mode, **fields, **sound)
     for name in ("num_steps", "guidance", "shift", "fps", "enable_sound"):
         assert getattr(request, FRAMEWORK_NAMES.get(name, name)) == stored[name]
     args = SimpleNamespace(**{"num_frames": 1} | stored | fields, native_prompt_upsampling=False, num_outputs=1)
@@ -130,15 +131,15 @@ def test_an_observation_and_its_caption(model, encoded, size, tier, prompt):
     (image,), theirs = frames(1, *size), framework()
     shared = dict(prompt=prompt, view_point="video_game_view", domain_name="av", action_chunk_size=4, fps=2)
     request = request_for("image", mode="wam", image_size=tier, **shared)
-    task = task_of(model, *read_inputs(request, model.checkpoint, Inputs([image])))
+    chunk = first_chunk(model, *read_inputs(request, model.checkpoint, Inputs([image])))
     batch = theirs.build_action_batch(
         **shared, video=torch.tensor(np.asarray(image)).permute(2, 0, 1)[:, None], action=torch.zeros(4, 64),
         raw_action_dim=9, model_mode=theirs.ModelMode.WAM, resolution=str(tier), input_video_key="video", device="cpu",
     )  # fmt: skip
-    assert task.texts.positive == batch["ai_caption"][0]
+    assert chunk.texts.positive == batch["ai_caption"][0]
     difference = (encoded[0][0] - batch["video"][0][0][:, 0]).abs()
     assert difference.max() < 1.001 and difference.mean() < 1e-3  # A tie may round the other way.
-    assert task.streams[0].latents.shape[-2:] == tuple(int(side) // 16 for side in batch["image_size"][0, 2:])
+    assert chunk.streams[0].latents.shape[-2:] == tuple(int(side) // 16 for side in batch["image_size"][0, 2:])
 
 
 @pytest.mark.parametrize("as_json", [False, True])
@@ -164,9 +165,9 @@ def test_the_droid_server(model, encoded, as_json, space, width, history):
 
     given = parse_source({"raw_action_dim": width, "action_caption": "json" if as_json else "text"}, "test")
     request, inputs = droid.observe(observation, model.checkpoint, given, history)
-    task, plan = task_of(model, request, inputs), sample["sequence_plan"]
-    action = task.streams[1]
-    assert task.texts.positive == sample["ai_caption"]
+    chunk, plan = first_chunk(model, request, inputs), sample["sequence_plan"]
+    action = chunk.streams[1]
+    assert chunk.texts.positive == sample["ai_caption"]
     assert (encoded[0][0] - sample["video"][:, 0]).abs().max() < 1e-3
     assert (list(action.clean), action.first_step) == (
         plan.condition_frame_indexes_action,
@@ -198,10 +199,10 @@ def test_statistics_files(domain, file, method):
 @pytest.mark.parametrize("size", [(100, 301), (700, 500)])
 def test_the_image_to_edit(model, encoded, size):
     (image,) = frames(1, *size)
-    task = task_of(model, *read_inputs(request_for("image", num_frames=1), model.checkpoint, Inputs([image])))
+    chunk = first_chunk(model, *read_inputs(request_for("image", num_frames=1), model.checkpoint, Inputs([image])))
     expected = np.asarray(framework().resize_pil_image(image, max_size=512, padding_constant=32))
     assert np.array_equal(encoded[0][0].permute(1, 2, 0).round(), expected)
-    assert task.texts.system == framework()._SYSTEM_PROMPT_IMAGE_EDITING
+    assert chunk.texts.system == framework()._SYSTEM_PROMPT_IMAGE_EDITING
 
 
 @pytest.mark.parametrize("length", [1, 4])

@@ -10,8 +10,9 @@ from engine_rig import mp4, picture, png
 from helpers import SMALL, SMALL_FLAGS
 
 from cosmos3 import Cosmos3Warning, InputError
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.files import read_config
-from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import parse_source
 
 DEPLOY = """

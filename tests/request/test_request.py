@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.pipelines.prompts import action_texts, scene_texts, transfer_texts
-from cosmos3.request.defaults import ENTRY_POINTS
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.request.presets import DEFAULT_PRESETS
+from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_source, stack
 
 NANO = ModelProfile(
@@ -209,7 +210,7 @@ VALUES = st.recursive(
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.sampled_from(STARTS), st.sampled_from(ENTRY_POINTS), VALUES)
+@given(st.sampled_from(STARTS), st.sampled_from(list(DEFAULT_PRESETS)), VALUES)
 def test_any_value_in_any_field_resolves_or_is_refused(start, entry_point, value):
     for name in FIELDS:
         try:
@@ -219,7 +220,7 @@ def test_any_value_in_any_field_resolves_or_is_refused(start, entry_point, value
         assert resolved.total_steps >= resolved.num_inference_steps
 
 
-@given(st.sampled_from(STARTS), st.sampled_from(ENTRY_POINTS), st.sampled_from([NANO, EDGE]))
+@given(st.sampled_from(STARTS), st.sampled_from(list(DEFAULT_PRESETS)), st.sampled_from([NANO, EDGE]))
 def test_a_resolved_request_means_the_same_in_a_file(start, entry_point, model):
     first = request(start, entry_point, model)
     unset = {name: None for name, value in first if value is None}

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from cosmos3.engine.text.language import Language
 from cosmos3.pipelines.prompts import action_texts, scene_texts, transfer_texts
-from cosmos3.request.resolve import ModelProfile, resolve
+from cosmos3.pipelines.resolve import resolve
+from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import parse_source
 from cosmos3.serve.bodies import ChatBody
 from cosmos3.serve.jobs import JobStore, StoredJob

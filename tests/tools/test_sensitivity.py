@@ -8,9 +8,8 @@ from helpers import ALL_A16, SMALL, policy
 
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.tuned import TunedPolicy
-from cosmos3.request.resolve import resolve
 from cosmos3.request.sources import parse_source
 from cosmos3.tools import sensitivity
 from cosmos3.tools.metrics import relative_l2

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from cosmos3.errors import GenerationError
 from cosmos3.pipelines import attention
-from cosmos3.pipelines.precision import PrecisionPlan
+from cosmos3.pipelines.precision import PrecisionSchedule
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.tools.experiment import Trial
 from cosmos3.tools.tune import measurements
@@ -50,7 +50,7 @@ class World:
         passes = planned_passes(model.checkpoint, request)
         if threshold := request.sea_cache:
             passes = [count * (step < 2 / threshold) for step, count in enumerate(passes)]
-        trace = PrecisionPlan.of(request, model.checkpoint.declared_formats, model.device).trace(passes)
+        trace = PrecisionSchedule.of(request, model.checkpoint.declared_formats, model.device).trace(passes)
         computed, native = len(trace) - trace.count("cached"), trace.count("W8A8")
         rule = next((name for name in self.offsets if name in request.speedups), "steps")
         error = 0

@@ -16,7 +16,7 @@ from torch import Tensor
 from cosmos3.engine.interface import TextJob, Token
 from cosmos3.engine.text.language import Language
 from cosmos3.errors import GenerationError, InputError
-from cosmos3.request.sampling import Sampling
+from cosmos3.request.text import Sampling
 
 COLDEST = 1e-5  # Below this temperature, the division could overflow.
 # Free whitespace would let a model fill all its tokens with blanks. These are the separators that it knows best.

@@ -9,8 +9,7 @@ from PIL import Image
 
 from cosmos3.engine.interface import Completion, Conversation, MediaJob, Picture, TextJob
 from cosmos3.errors import GenerationError, InputError, warn
-from cosmos3.request.reasoning import UPSAMPLER_PREFIX, UPSAMPLING
-from cosmos3.request.sampling import Sampling, parse_sampling
+from cosmos3.request.text import UPSAMPLER_PREFIX, UPSAMPLING, Sampling, parse_sampling
 
 # The framework's defaults. Its 20,000 tokens are a bound, so they give way to a smaller cache.
 DEFAULTS = {

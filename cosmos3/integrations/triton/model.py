@@ -15,8 +15,8 @@ from cosmos3.engine.loader import Loader
 from cosmos3.errors import collect_warnings
 from cosmos3.integrations.triton.repository import OPTIONS_FILE, OUTPUTS, read_version
 from cosmos3.request.migrations import drop_step_cache
-from cosmos3.request.sampling import parse_sampling
 from cosmos3.request.sources import parse_source
+from cosmos3.request.text import parse_sampling
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.errors import SOURCE, bad
 from cosmos3.serve.parsing import UnsupportedFields, check_count, neutral, parse_object

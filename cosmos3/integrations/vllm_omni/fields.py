@@ -12,7 +12,7 @@ import av
 from PIL import Image
 
 from cosmos3.errors import warn
-from cosmos3.request.hints import HINTS
+from cosmos3.request.schema import HINTS
 from cosmos3.serve.errors import bad
 
 ASSUMED_FPS = 24  # What vLLM-Omni counts `seconds` in, and what we assume of frames that come without a rate.

@@ -23,7 +23,7 @@ from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Rope, rope_at
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.inputs import read_inputs
+from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.quant.linear import LinearGroup
 from cosmos3.quant.precision import A16, LINEAR_GROUPS, Precision
 from cosmos3.request.documents import read_text

@@ -11,9 +11,9 @@ import yaml
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import write_text
+from cosmos3.pipelines.modes.action import first_window
 from cosmos3.quant.tuned import Policy, TunedPolicy, write_policy
-from cosmos3.request.plans import SAMPLER_FIELDS, overridden_parts
-from cosmos3.request.rules.action import first_window
+from cosmos3.request.files import SAMPLER_FIELDS, overridden_parts
 from cosmos3.request.schema import SPEEDUP_FIELDS, Request
 from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.tools.experiment import Experiment

@@ -1,11 +1,13 @@
-"""How text is drawn from the reasoner."""
+"""How text is drawn from the reasoner. No `Request` holds these fields, so a sample file's are set aside."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
-from cosmos3.errors import InputError, suggest
+from cosmos3.errors import InputError, suggest, warn
+from cosmos3.request.sources import ConfigSource
 from cosmos3.request.types import Integer, Number, Text
 
 DEFAULT_MAX_TOKENS = 1024
@@ -15,6 +17,12 @@ Stops = Annotated[
     Field(max_length=16),
     BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
 ]
+UPSAMPLING, UPSAMPLER_PREFIX = "prompt_upsampling", "prompt_upsampler_"
+REASONER = "reasoner"  # In a layer, it stands for the mode of that name.
+TEXT_FIELDS = (
+    *("max_new_tokens", "do_sample", "temperature", "top_k", "top_p"),
+    *("repetition_penalty", "presence_penalty", "video_fps"),
+)
 
 
 class Sampling(BaseModel):
@@ -47,3 +55,34 @@ def parse_sampling(given: Mapping[str, Any], source: str, spelled: Mapping[str, 
             raise InputError(f"{source}: unknown field {name!r}. {suggest(name, Sampling.model_fields)}") from None
         problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
         raise InputError(f"{source}: {(spelled or {}).get(name, name)} is {given[name]!r:.80}: {problem}.") from None
+
+
+def split_reasoning(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields for `parse_source`, and those that are set aside."""
+    modes = [key for key in ("mode", "model_mode") if str(given.get(key)).strip().lower() == REASONER]
+    aside = {key: value for key, value in given.items() if key != REASONER and is_reasoning(key)}
+    rest = {key: value for key, value in given.items() if key not in (*modes, *aside)}
+    aside = {key: value for key, value in aside.items() if value is not None}
+    return rest, aside | ({REASONER: True} if modes else {})
+
+
+def reasoning_of(config: ConfigSource) -> dict[str, Any]:
+    return {name: value for name, value in config.fields.items() if is_reasoning(name)}
+
+
+def without_reasoning(config: ConfigSource) -> ConfigSource:
+    return replace(config, fields={name: value for name, value in config.fields.items() if not is_reasoning(name)})
+
+
+def refuse_reasoning(config: ConfigSource) -> ConfigSource:
+    """For the commands that write no text."""
+    aside = reasoning_of(config)
+    if aside.get(REASONER):
+        raise config.error("model_mode", "is reasoner, which only `cosmos3 generate` runs. Leave this sample out.")
+    for name in filter(aside.get, aside):
+        warn(f"{config.source}: {name} has no effect here.")
+    return without_reasoning(config)
+
+
+def is_reasoning(name: object) -> bool:
+    return name in (REASONER, UPSAMPLING, *TEXT_FIELDS) or str(name).startswith(UPSAMPLER_PREFIX)

@@ -1,18 +1,30 @@
-"""CSV and TSV, as spreadsheets save them and as people type them."""
+"""A table's headings and cells, from CSV and TSV as spreadsheets save them and people type them, or from Parquet."""
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from cosmos3.errors import InputError, warn
-from cosmos3.request.documents import MAX_VALUES, read_text
-from cosmos3.request.tables.columns import Row, Table, column_name, is_known
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from cosmos3.errors import InputError, suggest, warn
+from cosmos3.quant.tuned import POLICY_KEYS
+from cosmos3.request.documents import MAX_BYTES, MAX_VALUES, read_text
+from cosmos3.request.migrations import STEP_CACHE
+from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT
+from cosmos3.request.text import is_reasoning
+
+LABEL = "extra."
+MAX_COLUMNS = 1000
+KNOWN = (*FIELDS, *FRAMEWORK_NAMES, *FLAG_NAMES, *POLICY_KEYS, "additional_config", "format_version")
+ROW_NUMBERS = re.compile(r"|#|unnamed:_\d+|__index_level_\d+__")  # As pandas and R head them.
 ONE_COLUMN = "\x1f"  # Under a lone heading, a comma is a part of the text.
 SEPARATORS = (ONE_COLUMN, ",", ";", "\t", "|")
 HEADER_LINES, HEADER_CHARACTERS = 30, 2**16  # The header lies within these.
@@ -20,6 +32,58 @@ PADDING = re.compile(r'\A[\s\ufeff\u200b]*+(?:="(.*)"|(.*[^\s\ufeff\u200b\x1a])?
 _reader = partial(csv.reader, skipinitialspace=True, strict=True)
 UNIT = re.compile(r"\([^()]{1,12}\)|\[[^\[\]\d]{1,12}\]")
 TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
+
+
+@dataclass(frozen=True)
+class Row:
+    source: str  # The file and the line.
+    cells: Sequence[Any]  # One for each heading.
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    header: Sequence[str]
+    rows: Sequence[Row]
+    separator: str | None = None  # None if its cells are not all text, but have types.
+
+
+def column_name(heading: str) -> str:
+    """`Negative Prompt` is `negative_prompt`. A label keeps its spelling, unless `extra` itself was respelled."""
+    heading = heading.removeprefix("#").strip() or heading
+    if heading.startswith(LABEL):
+        return heading
+    name = heading.lower()
+    return name if name.startswith(LABEL) else re.sub(r"[\s-]+", "_", name)
+
+
+def is_known(name: str) -> bool:
+    field = name.partition(".")[0]
+    return field in (*KNOWN, *WITHOUT_EFFECT, *REFUSED, STEP_CACHE) or is_reasoning(field)
+
+
+def named_columns(table: Table) -> dict[int, str]:
+    """By position. Columns that are empty and unnamed, or that only number the rows, are left out."""
+    if len(table.header) > MAX_COLUMNS:
+        raise InputError(f"{table.source}: has more than {MAX_COLUMNS:,} columns. Delete some.")
+    columns: dict[int, str] = {}
+    faults = []
+    for index, heading in enumerate(table.header):
+        if ROW_NUMBERS.fullmatch(name := column_name(heading)):
+            cells = (row.cells[index] for row in table.rows if not row.fault)
+            if any(cell and (index or not str(cell).isdecimal()) for cell in cells if not isinstance(cell, int)):
+                faults.append(f"column {index + 1} has values, but no name. Give it a heading, or delete it.")
+        elif name in columns.values():
+            faults.append(f"the column {heading!r} appears twice. Keep one.")
+        elif not is_known(name) or name == LABEL:
+            label = f"To keep it as a label, name it {LABEL + name!r}."
+            faults.append(f"unknown column {heading!r:.80}. {suggest(name, KNOWN)} {label}")
+        else:
+            columns[index] = name
+    if faults:
+        raise InputError("\n".join(f"{table.source}: {fault}" for fault in faults))
+    return columns
 
 
 def read_delimited(path: Path) -> Table:
@@ -113,3 +177,42 @@ def _warn_of_split_prompt(source: str, line: str, header: list[str], cells: list
             and column_name(heading).endswith("prompt")
         ):
             warn(f"{source}: {heading} ends at a comma, and {rest!r:.40} is read as {following}. If not, add quotes.")
+
+
+def read_parquet(path: Path) -> Table:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise InputError(f"{path}: Parquet needs pyarrow. Install the extra `parquet`.") from None
+
+    try:
+        file = pq.ParquetFile(pa.OSFile(str(path)))  # Given a name, pyarrow would take a URL for another file system.
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        too_large = InputError(f"{path}: expands past {MAX_VALUES:,} rows or {MAX_BYTES // 2**20} MiB. Split it.")
+        if file.metadata.num_rows > MAX_VALUES or max(size, 8 * sum(chunk.num_values for chunk in chunks)) > MAX_BYTES:
+            raise too_large
+        records: list[tuple[Any, ...]] = []
+        header, read = file.schema_arrow.names, 0
+        for batch in file.iter_batches(min(MAX_BYTES // max(size, 1), 4096)):  # Every row may repeat one long text.
+            if (read := read + batch.nbytes) > MAX_BYTES:
+                raise too_large
+            table = pa.Table.from_batches([batch]).flatten()  # A struct's members become `extra.weather`.
+            # Through text, so that a float32 0.4 is not 0.4000000059604645.
+            columns = [c.cast("string").cast("float64") if c.type == pa.float32() else c for c in table.columns]
+            header = table.column_names
+            records += zip(*(map(_cell, column.to_pylist()) for column in columns), strict=True)
+    except InputError:
+        raise
+    except (UnicodeDecodeError, PydanticSerializationError):
+        raise InputError(f"{path}: holds binary data. Save pictures as files, and give their paths.") from None
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(f"{path}: cannot be read as Parquet ({error}). Check the path, or write it again.") from None
+    rows = [Row(f"{path}, row {n}", cells) for n, cells in enumerate(records, 1) if any(c is not None for c in cells)]
+    return Table(str(path), [heading.strip() for heading in header], rows)
+
+
+def _cell(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else to_jsonable_python(value)

@@ -1,1 +1,0 @@
-"""How each family of modes settles its fields."""
