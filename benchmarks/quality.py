@@ -57,7 +57,7 @@ def denoise(model: Model, fields: dict[str, Any], takes: int, samples: Path = HE
     """Each sample's finished state, for each of `takes` seeds."""
     overrides = Overrides(ConfigSource("none"), parse_source(fields, "the benchmark"))
     first = resolve_samples(load_samples([str(samples)]), overrides, model.checkpoint.profile)
-    requests = [one.model_copy(update={"seed": (one.seed or 0) + 100 * n}) for n in range(takes) for one in first]
+    requests = [one.with_fields(seed=(one.seed or 0) + 100 * n) for n in range(takes) for one in first]
     for start in range(0, len(requests), BATCH):
         states = [loop.prepare(model, *read_inputs(each, model.checkpoint)) for each in requests[start : start + BATCH]]
         while running := [state for state in states if not state.done]:

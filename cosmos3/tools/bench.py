@@ -51,7 +51,7 @@ SERVER_EXTRAS = {
 
 
 @dataclass(frozen=True)
-class Timing:
+class EngineTiming:
     engine: str
     total: float  # Seconds for a call, without loading.
     peak_bytes: int | None
@@ -61,7 +61,7 @@ class Timing:
     warm_up: float | None = None  # Seconds for the first call, if others followed.
     repeats: tuple[float, ...] = ()  # And for each of those. `total` and `stages` are then their medians.
 
-    def figures(self, ours: "Timing") -> dict[str, Any]:
+    def figures(self, ours: "EngineTiming") -> dict[str, Any]:
         distance = None
         if self.latents is not None and ours.latents is not None and self is not ours:
             distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
@@ -92,7 +92,7 @@ def request_to_time(checkpoint: Checkpoint, overrides: Overrides, files: list[st
 
 def time_engines(
     checkpoint: Checkpoint, placement: Placement, request: Request, dense: str | None, url: str | None, repeats: int
-) -> Iterator[Timing]:
+) -> Iterator[EngineTiming]:
     """Ours, then diffusers on the dense weights, then the vLLM-Omni server at `url`."""
     placement.require_present()
     plan_memory(checkpoint, placement, request)
@@ -119,7 +119,7 @@ def time_engines(
 
 def time_engine(
     engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any], repeats: int = 0
-) -> Timing:
+) -> EngineTiming:
     """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that it takes, and a `seed`.
 
     For diffusers, `sea_cache` in it holds the fields of a `SeaCacheConfig`. With `repeats`, the first call is a
@@ -132,12 +132,12 @@ def time_engine(
             raise GenerationError(f"{engine} failed: {error}") from None
 
 
-def time_server(url: str, call: dict[str, Any], repeats: int = 0) -> Timing:
+def time_server(url: str, call: dict[str, Any], repeats: int = 0) -> EngineTiming:
     """A running vLLM-Omni server, through its synchronous video route. The time includes encoding the MP4."""
     return _repeat(lambda: _time_request(url, call), repeats)
 
 
-def _repeat(time_call: Callable[[], Timing], repeats: int) -> Timing:
+def _repeat(time_call: Callable[[], EngineTiming], repeats: int) -> EngineTiming:
     first = time_call()
     if not (warm := [time_call() for _ in range(repeats)]):
         return first
@@ -156,7 +156,7 @@ def _repeat(time_call: Callable[[], Timing], repeats: int) -> Timing:
     )
 
 
-def _time_request(url: str, call: dict[str, Any]) -> Timing:
+def _time_request(url: str, call: dict[str, Any]) -> EngineTiming:
     form = {key: value for key, value in call.items() if key not in SERVER_EXTRAS}
     extras = {theirs: call[ours] for ours, theirs in SERVER_EXTRAS.items() if ours in call}
     data = urllib.parse.urlencode(form | {"extra_params": json.dumps(extras)}).encode()
@@ -171,7 +171,7 @@ def _time_request(url: str, call: dict[str, Any]) -> Timing:
     seconds = time.perf_counter() - start
     stages = json.loads(response.headers.get("X-Stage-Durations", "{}"))
     stages = {name.removesuffix("_ms"): value / (1000 if name.endswith("_ms") else 1) for name, value in stages.items()}
-    return Timing(url, seconds, int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None, stages)
+    return EngineTiming(url, seconds, int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None, stages)
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -194,7 +194,7 @@ def stages_of(began: float, step_ends: Sequence[float], ended: float, computed: 
 
 def _time_here(
     engine: str, model: str, revision: str | None, placement: Placement, call: dict[str, Any], repeats: int
-) -> Timing:
+) -> EngineTiming:
     device = placement.device
     options: dict[str, Any] = {"revision": revision, "dtype": placement.dtype, "enable_safety_checker": False}
     if engine == "cosmos3":
@@ -224,7 +224,7 @@ def _time_here(
         last.update(tensors)
         return {}
 
-    def time_call() -> Timing:
+    def time_call() -> EngineTiming:
         step_ends.clear()
         passes.clear()
         start = now(device)
@@ -233,6 +233,6 @@ def _time_here(
         computed = set(passes) or {index for index, label in enumerate(output.precision_trace) if label != SKIPPED}
         stages = {"load": load} | stages_of(start, step_ends, end, computed)
         count = len(passes) or output.record["run"]["passes"]
-        return Timing(engine, end - start, peak_bytes(device), stages, last["latents"].cpu().numpy(), count)
+        return EngineTiming(engine, end - start, peak_bytes(device), stages, last["latents"].cpu().numpy(), count)
 
     return _repeat(time_call, repeats)

@@ -74,7 +74,7 @@ def short_clip(request: Request, checkpoint: Checkpoint) -> Request:
     unit = checkpoint.profile.pixels_per_latent
     limits = {"num_frames": frames, "height": height * unit, "width": width * unit}
     size = {name: min(getattr(request, name) or limit, limit) for name, limit in limits.items()}
-    return request.model_copy(update=size | {"prompt": request.prompt or PROMPT})
+    return request.with_fields(**size, prompt=request.prompt or PROMPT)
 
 
 def compare_with_diffusers(model: Model) -> Check:

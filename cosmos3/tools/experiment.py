@@ -98,7 +98,7 @@ class Trial:
 def exact(checkpoint: Checkpoint, request: Request) -> Request:
     """The request without anything lossy that can be turned off."""
     policy = None if checkpoint.quantization.policy is None else ALL_A16
-    return request.model_copy(update={"policy": policy, **NO_SPEEDUPS})
+    return request.with_fields(policy=policy, **NO_SPEEDUPS)
 
 
 def run_trial(model: Model, request: Request, idle: Model | None = None) -> Trial:

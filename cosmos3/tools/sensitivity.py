@@ -51,7 +51,7 @@ EXACT = PassPlan(A16)
 
 def _prepare(model: Model, request: Request) -> loop.State:
     """With every step computed, the prompt read at A16, and memory planned for native steps."""
-    plain = request.model_copy(update={"policy": Cosmos3MixedPrecisionConfig(0, 0), **NO_SPEEDUPS})
+    plain = request.with_fields(policy=Cosmos3MixedPrecisionConfig(0, 0), **NO_SPEEDUPS)
     return loop.prepare(model, *read_inputs(plain, model.checkpoint))
 
 
@@ -84,7 +84,7 @@ def step_errors(model: Model, request: Request) -> dict[str, Any]:
 
     Both are of the guided velocity, relative to its size. Only the first chunk is run.
     """
-    state = _prepare(model, request.model_copy(update={"guidance_rounding": "auto"}))
+    state = _prepare(model, request.with_fields(guidance_rounding="auto"))
     roundings = ["paired", "separate"] if state.memory.pairs_branches else ["separate"]
     series: dict[str, list[float]] = {name: [] for name in ("true change", *roundings)}
     before = None

@@ -31,7 +31,7 @@ def test_both_engines_run_the_same_request(checkpoints, cli, monkeypatch):
 
 
 def test_the_warm_up_is_left_out_of_the_figures(checkpoints, cli, monkeypatch):
-    calls = (bench.Timing("cosmos3", seconds, None, {"step": seconds / 10}) for seconds in (60, 2, 7, 3))
+    calls = (bench.EngineTiming("cosmos3", seconds, None, {"step": seconds / 10}) for seconds in (60, 2, 7, 3))
     monkeypatch.setattr(bench, "time_engine", lambda *args: bench._repeat(lambda: next(calls), args[-1]))
     assert cli("bench", "--model", checkpoints() / "fp8", *SMALL_FLAGS).out.splitlines() == [
         "cosmos3: 3.00 s (1.00x ours), 900 clips an hour",
@@ -55,7 +55,7 @@ def test_our_time_outlives_a_peer_that_fails_and_unused_fields_are_named(cli, mo
     def time_engine(engine, *_):
         if engine == "diffusers":
             raise GenerationError("diffusers failed: out of memory")
-        return bench.Timing(engine, 2.0, None)
+        return bench.EngineTiming(engine, 2.0, None)
 
     monkeypatch.setattr(bench, "time_engine", time_engine)
     finished = cli("bench", "--steps", 4, "--set", "shift=3", "--set", "normalize_cfg=true")

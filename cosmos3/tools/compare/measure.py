@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.media.write import Clip, encode
 from cosmos3.runtime.model import Model
-from cosmos3.tools.compare.rows import REFERENCE, Row
+from cosmos3.tools.compare.rows import REFERENCE, Setting
 from cosmos3.tools.experiment import Experiment, Trial, make_room, run_trial
 from cosmos3.tools.metrics import MAX_PSNR, Estimate, flicker, is_faster, psnr, relative_l2, ssim
 from cosmos3.tools.sensitivity import has_native_matmul, step_errors
@@ -23,7 +23,7 @@ MIN_SAMPLES = 5  # To pick a row.
 Figures = dict[str, Any]
 
 
-def compare(experiment: Experiment, rows: Sequence[Row], floor: float) -> tuple[Figures, list[dict[str, str]]]:
+def compare(experiment: Experiment, rows: Sequence[Setting], floor: float) -> tuple[Figures, list[dict[str, str]]]:
     """Return the figures, and for each sample a data URL of each row's clip. The first row is the reference.
 
     Each sample runs under every row in turn, so that a machine whose speed drifts slows them alike.
@@ -133,7 +133,7 @@ def _run_figures(trial: Trial, base: Trial) -> Figures:
     }
 
 
-def _summary(samples: Sequence[Figures], row: Row) -> Figures:
+def _summary(samples: Sequence[Figures], row: Setting) -> Figures:
     runs = _runs_of(samples, row.name)
     summary: Figures = {"model": describe(row.checkpoint), "flags": row.flags, "is_default": row.is_default}
     for name in FIGURES:

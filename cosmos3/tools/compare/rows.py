@@ -39,7 +39,7 @@ SHAPE_FIELDS = {"mode", "num_frames", "height", "width"}
 
 
 @dataclass(frozen=True)
-class Row:
+class Setting:
     name: str
     checkpoint: Checkpoint
     requests: list[Request]  # One for each sample.
@@ -47,7 +47,7 @@ class Row:
     is_default: bool  # Whether it runs it without them.
 
 
-def plan_rows(experiment: Experiment, specs: Sequence[str]) -> list[Row]:
+def plan_rows(experiment: Experiment, specs: Sequence[str]) -> list[Setting]:
     """The reference, and a row for each spec. All are checked before any weights load."""
     rows = for_each(dict.fromkeys(specs or _default_specs(experiment)), lambda spec: _parse_row(experiment, spec))
     reference = experiment.reference.source
@@ -82,12 +82,12 @@ def _default_specs(experiment: Experiment) -> list[str]:
 
 def _can_skip(checkpoint: Checkpoint, request: Request, budget: float) -> bool:
     try:
-        return 0 in planned_passes(checkpoint, request.model_copy(update={"pass_budget": budget}))
+        return 0 in planned_passes(checkpoint, request.with_fields(pass_budget=budget))
     except InputError:  # The steps that are never skipped already take more.
         return False
 
 
-def _reference_row(experiment: Experiment) -> Row:
+def _reference_row(experiment: Experiment) -> Setting:
     checkpoint = experiment.reference
     fields = {name: NO_SPEEDUPS[name] for request in experiment.requests for name in request.speedups}
     if checkpoint.quantization.policy is not None:
@@ -97,7 +97,7 @@ def _reference_row(experiment: Experiment) -> Row:
     return _row(experiment, REFERENCE, checkpoint, requests, flags + _flags(fields))
 
 
-def _parse_row(experiment: Experiment, spec: str) -> Row:
+def _parse_row(experiment: Experiment, spec: str) -> Setting:
     source = f"--policy {spec}"
     parts = list(_parts(spec))
     models = [part.removeprefix(MODEL) for part in parts if part.startswith(MODEL)]
@@ -115,9 +115,11 @@ def _parse_row(experiment: Experiment, spec: str) -> Row:
     return _row(experiment, spec, checkpoint, requests, flags)
 
 
-def _row(experiment: Experiment, name: str, checkpoint: Checkpoint, requests: list[Request], flags: list[str]) -> Row:
+def _row(
+    experiment: Experiment, name: str, checkpoint: Checkpoint, requests: list[Request], flags: list[str]
+) -> Setting:
     records = experiment.planned_records(checkpoint, requests, name if name == REFERENCE else f"--policy {name}")
-    return Row(name, checkpoint, requests, shlex.join(flags), is_default=records == experiment.records)
+    return Setting(name, checkpoint, requests, shlex.join(flags), is_default=records == experiment.records)
 
 
 def _parts(spec: str) -> Iterator[str]:

@@ -51,7 +51,7 @@ class Candidate:
         return replace(self, **{field: value})
 
     def applied_to(self, request: Request) -> Request:
-        return request.model_copy(update=vars(self) | {"policy": self.own_policy})
+        return request.with_fields(**vars(self) | {"policy": self.own_policy})
 
     def to_fields(self) -> dict[str, Any]:
         """As a config file holds it. `pass_budget` is always there, and so marks the file as a plan."""
@@ -102,6 +102,6 @@ class DryRuns:
     def _plan(self, *configs: ConfigSource) -> dict[str, Any]:
         plans = [self._planner.request(request, request.name) for request in self.experiment.requests_under(*configs)]
         for plan in plans:
-            filled = plan.request.model_copy(update={name: plan.record[name] for name in plan.from_media})
+            filled = plan.request.with_fields(**{name: plan.record[name] for name in plan.from_media})
             AttentionSchedule.of(self.experiment.checkpoint, self.experiment.placement, filled)
         return plans[0].record

@@ -172,7 +172,7 @@ def _draw(scenes: Sequence[Sequence[Request]], count: int) -> list[Request]:
         take, position = divmod(index, len(scenes))
         own = scenes[position]
         seed = zlib.crc32(f"{own[0].seed}/{take}".encode()) >> 1
-        clips.append(own[take] if take < len(own) else own[0].model_copy(update={"seed": seed}))
+        clips.append(own[take] if take < len(own) else own[0].with_fields(seed=seed))
     return clips
 
 
