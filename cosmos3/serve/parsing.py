@@ -2,6 +2,7 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -106,8 +107,7 @@ def validate(schema: type[Parsed], sent: Any, *parents: str) -> Parsed:
     param = ".".join(part for part in path if "[" not in part)  # Less the names of types.
     if fault["type"] == "missing":
         raise bad(param, "is missing.")
-    value = fault["input"][:80] if isinstance(fault["input"], str | bytes | list) else fault["input"]
-    raise bad(param, f"is {value!r:.80} ({fault['msg']}).")
+    raise bad(param, f"is {reprlib.repr(fault['input'])} ({fault['msg']}).")
 
 
 class UnsupportedFields(NamedTuple):

@@ -9,10 +9,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.background import BackgroundTask
 
 from cosmos3.engine.interface import Completion, Engine, TextDelta, TextJob, Token
 from cosmos3.errors import GenerationError, InputError, collect_warnings
@@ -46,7 +47,8 @@ def text_routes(service: Service, intake: Intake) -> APIRouter:
             async with intake.parsed(body) as sent:
                 reply = await _start(service, sent, is_chat)
             if reply.body.stream:
-                return StreamingResponse(reply.stream(), 200, warnings_header(warnings), "text/event-stream")
+                cancel = BackgroundTask(reply.cancel)  # Its client may have left.
+                return StreamingResponse(reply.stream(), 200, warnings_header(warnings), "text/event-stream", cancel)
             whole = await cancel_when(body.disconnected(), reply.whole())
         return JSONResponse(whole, headers=warnings_header(warnings))
 
@@ -143,7 +145,7 @@ def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Samplin
     return parse_sampling(fields, SOURCE, spelled)
 
 
-def reasoner_precision(service: Service, additional_config: dict[str, Any]) -> str | None:
+def reasoner_precision(service: Service, additional_config: dict[str, Any]) -> Literal["a16", "native"] | None:
     """Of a policy, text needs only the reasoner's precision."""
     given = parse_source({"additional_config": additional_config}, SOURCE)
     if "policy" in given.fields:
@@ -172,6 +174,9 @@ class Reply:
         completions = await self.submission.outputs()
         choices = [self.choice(index, completion) for index, completion in enumerate(completions)]
         return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
+
+    async def cancel(self) -> None:
+        self.submission.cancel()
 
     async def stream(self) -> AsyncIterator[str]:
         with_usage = self.body.stream_options.include_usage

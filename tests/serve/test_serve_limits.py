@@ -46,21 +46,24 @@ FILES, QUEUE, MIB = 200, 4, 2**20
 PATIENCE = 20  # Seconds. It only keeps a failure from hanging.
 
 
-@pytest.fixture(scope="module")
-def process(checkpoints, tmp_path_factory):
+@pytest.fixture(scope="module", autouse=True)
+def starting(checkpoints, tmp_path_factory):
+    """The command loads while the first tests, which need only `strict`, wait for its limits."""
     folder, model = tmp_path_factory.mktemp("limits"), checkpoints() / "fp8"
     command = ["sh", "-c", f'ulimit -n {FILES} && exec "$@"', "sh", sys.executable, "-m", "cosmos3", "serve"]
     command += ["--model", model, "--port", "0", "--jobs-dir", folder, "--no-guardrails", "--max-queue", str(QUEUE)]
     command += ["--served-model-name", "tiny"]
     with (log := folder / "log").open("w") as file, subprocess.Popen(command, stderr=file) as child:
-        try:
-            [url] = eventually(lambda: re.findall(r"http://\S+\n", log.read_text()) or child.poll())
-            with httpx.Client(base_url=url.strip(), timeout=PATIENCE, headers={"Connection": "close"}) as client:
-                yield SimpleNamespace(
-                    url=url.strip(), http=client, log=log, folder=folder, child=psutil.Process(child.pid)
-                )
-        finally:
-            child.kill()
+        yield child, log
+        child.kill()
+
+
+@pytest.fixture(scope="module")
+def process(starting):
+    child, log = starting
+    [url] = eventually(lambda: re.findall(r"(http://\S+)\n", log.read_text()) or child.poll())
+    with httpx.Client(base_url=url, timeout=PATIENCE, headers={"Connection": "close"}) as client:
+        yield SimpleNamespace(url=url, http=client, log=log, folder=log.parent, child=psutil.Process(child.pid))
 
 
 @pytest.fixture(scope="module")
@@ -104,38 +107,6 @@ def padded(fields, size):
     return json.dumps(fields).encode().ljust(size)
 
 
-def test_a_full_queue_refuses_before_the_body_is_sent(process, dial):
-    jobs = [process.http.post("/v1/videos", json=ENDLESS).json()["id"] for _ in range(QUEUE)]
-    try:
-        assert {reply(dial(process, head(route, 30 * MIB)))[0] for route in ROUTES} == {429}
-        with pytest.raises(HTTPError, match="429"):
-            urlopen(f"{process.url}/v1/videos", bytes(30 * MIB), PATIENCE)
-    finally:
-        for id in jobs:
-            process.http.delete(f"/v1/videos/{id}")
-        eventually(lambda: process.http.post("/v1/chat/completions", json=CHAT).status_code == 200)
-
-
-def test_uploads_hold_places_but_leave_half_to_small_requests(process, dial):
-    uploads = [invited(dial, process, MIB) for _ in range(QUEUE)]
-    assert reply(dial(process, head("videos", MIB)))[0] == 429
-    assert process.http.post("/v1/chat/completions", json=CHAT).status_code == 200
-    for connection in uploads:
-        connection.sendall(padded(SMALL, MIB))
-    assert [reply(connection)[0] for connection in uploads] == [200] * QUEUE
-
-
-def test_bodies_wait_on_the_disk(process, dial):
-    size, before = 40 * MIB, process.child.memory_info().rss
-    uploads = [invited(dial, process, size) for _ in range(QUEUE)]
-    for connection in uploads:
-        connection.sendall(json.dumps(ENDLESS | {"user": "a" * (size - 999)}).encode().ljust(size - 1))
-    assert process.child.memory_info().rss - before < size
-    for connection in uploads:
-        connection.close()
-    eventually(lambda: process.http.post("/v1/videos/sync", data=SMALL | {"user": "a" * MIB}).status_code == 200)
-
-
 def test_large_bodies_take_turns_in_memory(strict, monkeypatch):
     inside, seen, translate = [], [], rendering.translate
 
@@ -164,58 +135,11 @@ def test_the_bytes_in_flight_are_bounded(strict, dial):
     assert sorted(reply(connection)[0] for connection in uploads) == [400, 400, 429]
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        {"json": CHAT | {"metadata": [[]] * 100_001}},
-        {"json": CHAT | {"metadata": [0] * 1_000_001}},
-        {"json": CHAT | {"metadata": dict.fromkeys(range(100_001))}},
-        {"json": CHAT | {"metadata": json.dumps([[]] * 100_001)}},  # As a tool call's arguments are sent.
-        {"content": b'{"metadata": "%s"}' % (b"\\u005b\\u005d\\u002c" * 100_001)},
-        {"data": SMALL | {f"metadata[{key}]": json.dumps([[]] * 60_000) for key in "ab"}},
-        {"files": {f"metadata[{key}]": (None, json.dumps([[]] * 60_000)) for key in "ab"}},
-    ],
-)
-def test_too_many_values_are_refused_unparsed(process, body):
-    response = process.http.post(
-        "/v1/videos/sync" if body.keys() & {"data", "files"} else "/v1/chat/completions", **body
-    )
-    assert response.status_code == 413 and "--limit values" in response.json()["error"]["message"]
-
-
-@pytest.mark.parametrize("value", ["9" * 400, "1e999", "NaN", '"\\ud800"', '{"\\ud800": 0}'])
-def test_what_json_cannot_carry_back_is_refused(process, value):
-    response = process.http.post("/v1/completions", content='{"prompt": "a", "max_tokens": 1, "user": [%s]}' % value)  # noqa: UP031
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
-
-
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.text(), st.text()), max_size=4), st.sampled_from(["", "é %" * 9000]))
 def test_a_form_is_read_as_urllib_reads_it(items, long):
     text = urlencode([*items, ("long", long)]) + "&&bare&odd=%zz=%"
     assert url_fields(text.encode()) == parse_qsl(text, keep_blank_values=True)
-
-
-def test_a_robots_message_has_a_bounded_number_of_values(process):
-    with connect(process.url.replace("http", "ws")) as robot:
-        robot.recv()
-        robot.send(msgpack.packb({"endpoint": "reset", "a": [[[]] * 50_000] * 30}))
-        assert "values" in str(robot.recv())
-
-
-@pytest.mark.parametrize("sent", [b"", b"GET / HT", head("videos", 99)], ids=["nothing", "half a line", "no body"])
-def test_more_idle_connections_than_files_stop_nobody(process, dial, sent):
-    for _ in range(FILES + 20):
-        dial(process, sent)
-    assert process.http.get("/health").status_code == 200
-    assert process.http.post("/v1/videos/sync", data=SMALL, files={"input_reference": png()}).status_code == 200
-    assert process.log.stat().st_size < 5000
-
-
-def test_bad_requests_cannot_fill_the_log(process, dial):
-    for _ in range(50):
-        assert reply(dial(process, b"\0\r\n\r\n"))[0] == 400
-    assert 0 < process.log.read_text().count("Invalid HTTP request") <= 10
 
 
 def test_a_client_that_falls_silent_or_trickles_is_dropped(strict, dial):
@@ -235,11 +159,13 @@ def test_a_slow_upload_and_a_long_wait_are_not_idle(strict, dial):
     for start in range(0, len(content), 2**15):
         time.sleep(0.3)
         upload.sendall(content[start : start + 2**15])
+    assert reply(upload)[0] == 200
+    crowd = [dial(strict) for _ in range(12)]  # More than the limit, so the first of them make way.
+    assert crowd[0].recv(1) == b""
     waiting.setblocking(False)
     with pytest.raises(BlockingIOError):
         waiting.recv(1)
     waiting.close()
-    assert reply(upload)[0] == 200
 
 
 def test_a_reply_that_nobody_reads_is_dropped(strict, dial):
@@ -291,22 +217,6 @@ def test_an_exhausted_file_limit_is_not_called_damage(checkpoints):
         stack.enter_context(open_safetensors(path))
 
 
-def test_a_job_outlives_a_full_temporary_folder(process):
-    """No file may grow, so the disk is full for the encoder and for uploads too."""
-    id = process.http.post("/v1/videos", json=SMALL | {"num_inference_steps": 100}).json()["id"]
-    limit = process.child.rlimit(psutil.RLIMIT_FSIZE)
-    process.child.rlimit(psutil.RLIMIT_FSIZE, (0, limit[1]))
-    try:
-        eventually(lambda: "requests_failed_total 1.0" in process.http.get("/metrics").text)
-        for files in (None, {"input_reference": png()}):
-            error = process.http.post("/v1/videos/sync", data=SMALL, files=files).json()["error"]
-            assert error["code"] == 507 and "/" not in error["message"]
-    finally:
-        process.child.rlimit(psutil.RLIMIT_FSIZE, limit)
-    job = eventually(lambda: (view := process.http.get(f"/v1/videos/{id}").json())["completed_at"] and view)
-    assert job["status"] == "completed"
-
-
 def test_the_servers_own_trouble_is_not_the_clients_fault_and_shows_no_path(checkpoints, tmp_path, monkeypatch, caplog):
     def no_files(*_, **__):
         raise FileNotFoundError("No such file or directory")  # What safetensors says for any file that it cannot open.
@@ -325,6 +235,101 @@ def test_the_servers_own_trouble_is_not_the_clients_fault_and_shows_no_path(chec
         response = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": [picture]}]})
         error = response.json()["error"]
         assert error["code"] == 503 and "open files" in error["message"] and "/" not in error["message"]
+
+
+def test_a_full_queue_refuses_before_the_body_is_sent(process, dial):
+    jobs = [process.http.post("/v1/videos", json=ENDLESS).json()["id"] for _ in range(QUEUE)]
+    try:
+        assert {reply(dial(process, head(route, 30 * MIB)))[0] for route in ROUTES} == {429}
+        with pytest.raises(HTTPError, match="429"):
+            urlopen(f"{process.url}/v1/videos", bytes(30 * MIB), PATIENCE)
+    finally:
+        for id in jobs:
+            process.http.delete(f"/v1/videos/{id}")
+        eventually(lambda: process.http.post("/v1/chat/completions", json=CHAT).status_code == 200)
+
+
+def test_uploads_hold_places_but_leave_half_to_small_requests(process, dial):
+    uploads = [invited(dial, process, MIB) for _ in range(QUEUE)]
+    assert reply(dial(process, head("videos", MIB)))[0] == 429
+    assert process.http.post("/v1/chat/completions", json=CHAT).status_code == 200
+    for connection in uploads:
+        connection.sendall(padded(SMALL, MIB))
+    assert [reply(connection)[0] for connection in uploads] == [200] * QUEUE
+
+
+def test_bodies_wait_on_the_disk(process, dial):
+    size, before = 40 * MIB, process.child.memory_info().rss
+    uploads = [invited(dial, process, size) for _ in range(QUEUE)]
+    for connection in uploads:
+        connection.sendall(json.dumps(ENDLESS | {"user": "a" * (size - 999)}).encode().ljust(size - 1))
+    assert process.child.memory_info().rss - before < size
+    for connection in uploads:
+        connection.close()
+    eventually(lambda: process.http.post("/v1/videos/sync", data=SMALL | {"user": "a" * MIB}).status_code == 200)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"json": CHAT | {"metadata": [[]] * 100_001}},
+        {"json": CHAT | {"metadata": [0] * 1_000_001}},
+        {"json": CHAT | {"metadata": dict.fromkeys(range(100_001))}},
+        {"json": CHAT | {"metadata": json.dumps([[]] * 100_001)}},  # As a tool call's arguments are sent.
+        {"content": b'{"metadata": "%s"}' % (b"\\u005b\\u005d\\u002c" * 100_001)},
+        {"data": SMALL | {f"metadata[{key}]": json.dumps([[]] * 60_000) for key in "ab"}},
+        {"files": {f"metadata[{key}]": (None, json.dumps([[]] * 60_000)) for key in "ab"}},
+    ],
+)
+def test_too_many_values_are_refused_unparsed(process, body):
+    response = process.http.post(
+        "/v1/videos/sync" if body.keys() & {"data", "files"} else "/v1/chat/completions", **body
+    )
+    assert response.status_code == 413 and "--limit values" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("value", ["9" * 400, "1e999", "NaN", '"\\ud800"', '{"\\ud800": 0}'])
+def test_what_json_cannot_carry_back_is_refused(process, value):
+    response = process.http.post("/v1/completions", content='{"prompt": "a", "max_tokens": 1, "user": [%s]}' % value)  # noqa: UP031
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
+
+
+def test_a_robots_message_has_a_bounded_number_of_values(process):
+    with connect(process.url.replace("http", "ws")) as robot:
+        robot.recv()
+        robot.send(msgpack.packb({"endpoint": "reset", "a": [[[]] * 50_000] * 30}))
+        assert "values" in str(robot.recv())
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET / HT", head("videos", 99)], ids=["nothing", "half a line", "no body"])
+def test_more_idle_connections_than_files_stop_nobody(process, dial, sent):
+    for _ in range(FILES + 20):
+        dial(process, sent)
+    assert process.http.get("/health").status_code == 200
+    assert process.http.post("/v1/videos/sync", data=SMALL, files={"input_reference": png()}).status_code == 200
+    assert process.log.stat().st_size < 5000
+
+
+def test_bad_requests_cannot_fill_the_log(process, dial):
+    for _ in range(50):
+        assert reply(dial(process, b"\0\r\n\r\n"))[0] == 400
+    assert 0 < process.log.read_text().count("Invalid HTTP request") <= 10
+
+
+def test_a_job_outlives_a_full_temporary_folder(process):
+    """No file may grow, so the disk is full for the encoder and for uploads too."""
+    id = process.http.post("/v1/videos", json=SMALL | {"num_inference_steps": 100}).json()["id"]
+    limit = process.child.rlimit(psutil.RLIMIT_FSIZE)
+    process.child.rlimit(psutil.RLIMIT_FSIZE, (0, limit[1]))
+    try:
+        eventually(lambda: "requests_failed_total 1.0" in process.http.get("/metrics").text)
+        for files in (None, {"input_reference": png()}):
+            error = process.http.post("/v1/videos/sync", data=SMALL, files=files).json()["error"]
+            assert error["code"] == 507 and "/" not in error["message"]
+    finally:
+        process.child.rlimit(psutil.RLIMIT_FSIZE, limit)
+    job = eventually(lambda: (view := process.http.get(f"/v1/videos/{id}").json())["completed_at"] and view)
+    assert job["status"] == "completed"
 
 
 def test_a_sigkill_loses_no_job_and_changes_no_result(process, checkpoints):

@@ -215,12 +215,14 @@ def test_blocked_frames_end_a_free_running_session(server, dial, monkeypatch):
     assert "blocked the generated video" in message["content"] and client.close_code() == 1011
 
 
-def test_sessions_share_the_model_up_to_the_limit(server, dial, pipe):
+def test_sessions_share_the_model_up_to_the_limit(server, dial, pipe, monkeypatch):
     clients = [dial(server).init(seed=seed) for seed in range(3)]
     for client in clients:
         client.batch()
-    late = dial(server).init()
-    assert (late.error(), late.close_code()) == ("The server is at its limit of 3 live sessions.", 1008)
+    with monkeypatch.context() as patch:
+        patch.setattr("cosmos3.serve.live.PLACE_SECONDS", 0.01)
+        late = dial(server).init()
+        assert (late.error(), late.close_code()) == ("The server is at its limit of 3 live sessions.", 1008)
     for seed, client in enumerate(clients):
         client.act(ROWS[4 * seed :][:4])
     for seed, client in enumerate(clients):
