@@ -20,9 +20,7 @@ import psutil
 from cosmos3 import Cosmos3Engine
 
 START_SECONDS = 1200
-# The defaults in which HTTP differs from the Python call.
-AS_OVER_HTTP = dict(sigma_grid="native", prompt_format="vllm-omni", negative_metadata_mode="inverse", video_fit="crop")
-AS_OVER_HTTP |= dict(use_system_prompt=False, add_duration_template=False, add_resolution_template=False)
+AS_OVER_HTTP = {"preset": "vllm-omni"}
 
 
 @dataclass

@@ -179,6 +179,20 @@ def test_the_cookbooks_action_requests(server, files):
         assert action == {"shape": [4, 9], "dtype": "float32", "raw_action_dim": 9, "action_mode": mode, "domain_id": 1}
 
 
+def test_one_preset_gives_one_clip_through_python_the_command_line_and_http(server, checkpoints, load, cli, tmp_path):
+    model, fields = checkpoints() / "fp8", {"num_frames": 5, "height": 32, "width": 32, "num_inference_steps": 2}
+    flags = [word for name, value in fields.items() for word in ("--set", f"{name}={value}")]
+    clips = {}
+    for preset in ("diffusers", "framework", "vllm-omni"):
+        clips[preset] = frames(post(server, preset=preset).content)
+        load(model)("a cat", seed=0, preset=preset, **fields).save(called := tmp_path / f"called-{preset}.mp4")
+        options = ["--preset", preset, "--seed", 0, "-o", typed := tmp_path / f"typed-{preset}.mp4", *flags]
+        assert cli("generate", "--model", model, "--prompt", "a cat", *options).code == 0
+        assert all(np.array_equal(frames(path.read_bytes()), clips[preset]) for path in (called, typed))
+    assert len({clip.tobytes() for clip in clips.values()}) == 3
+    assert np.array_equal(frames(post(server).content), clips["vllm-omni"])
+
+
 def test_a_control_video_is_uploaded(server):
     data = {name: str(value) for name, value in SMALL.items()} | {"control_type": "depth"}
     response = server.http.post("/v1/videos/sync", data=data, files={"control_reference": ("a.mp4", mp4(5))})
