@@ -172,7 +172,8 @@ def refuse_output_in_dataset(output: Path, sources: Iterable[str | Path]) -> Non
 def _completion(sample: PlannedSample, destination: Destination, stored: dict[str, Any]) -> Work:
     """For a result that lacks a file, or is asked for in another format. It is made again as it was, if it can be."""
     if not sample.is_text and recorded_value(stored, "guidance_rounding") == "separate":
-        sample = replace(sample, request=sample.request.model_copy(update={"guidance_rounding": "separate"}))
+        as_made = {"guidance_rounding": "separate"}
+        sample = replace(sample, request=sample.request.model_copy(update=as_made), record=sample.record | as_made)
     if set(_changed_fields(stored, sample.record, ignores_paths=True)) - {"guidance_rounding", "preset"}:
         return Work("to make", sample, destination, stored, outdated="this release gives another result")
     return Work("to make", sample, destination, stored, siblings=stored["run"].get("output_sha256", {}))

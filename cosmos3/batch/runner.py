@@ -236,12 +236,15 @@ class Runner(ExitStack):
                 try:
                     [output] = future.result()
                     now = self.output.work_for(sample.name) if work.status == "to replace" else work
-                    if not now.needs_engine:  # Someone has accepted the old clip meanwhile.
-                        return self._succeed(replace(now, status="done"), now.stored)
-                    record = work.write(job, output, facts)
+                    if now.needs_engine:
+                        ended, record = work, work.write(job, output, facts)
+                    else:  # Someone has accepted the old clip meanwhile.
+                        ended, record = replace(now, status="done"), now.stored
                 except Exception as error:
-                    return work.write_failure(self._fail(work, error), error)
-            self._succeed(work, record)
+                    message = self._fail(work, error)
+                    work.write_failure(message, error)
+                    return
+            self._succeed(ended, record)
             self._bar.update()
 
         return future, write
