@@ -12,8 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from cosmos3.errors import InputError, warn
-from cosmos3.media import filters
-from cosmos3.media.pixels import Frame, cover, frame_size, interpolate, stretch, to_bytes
+from cosmos3.media.pixels import Frame, blurred, cover, edges, frame_size, interpolate, stretch, to_bytes
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.locations import media_kind
@@ -80,9 +79,9 @@ class Controls:
         assert self.input is not None and isinstance(hint, EdgeHint | BlurHint)
         frames = to_bytes(self.input.pixels(indexes, request) / 2 + 0.5)
         if isinstance(hint, EdgeHint):
-            computed = [filters.edges(frame, hint.preset_edge_threshold) for frame in frames]
+            computed = [edges(frame, hint.preset_edge_threshold) for frame in frames]
         else:
-            computed = [filters.blurred(frame, hint.preset_blur_strength) for frame in frames]
+            computed = [blurred(frame, hint.preset_blur_strength) for frame in frames]
         return torch.from_numpy(np.stack(computed)).permute(0, 3, 1, 2) / 127.5 - 1
 
 

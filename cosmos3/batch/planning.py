@@ -98,7 +98,7 @@ class Planner:
     def _plan(self, request: Request, source: str) -> PlannedSample:
         absent = self._absent(source, request.media_paths)
         from_media = {} if absent else self._read_media(request)
-        filled = request.model_copy(update=from_media)
+        filled = request.with_fields(**from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
         precision = PrecisionSchedule.of(filled, self.checkpoint.declared_formats, self.placement.device)
         digests = None if absent else input_digests(request, self._digest)
@@ -194,7 +194,7 @@ class BatchPlanner(Planner):
         path = given.fields.get("vision_path")
         if path is not None and media_kind(path) is None:
             raise given.error("vision_path", f"is {path}, which is neither an image nor a video, by its suffix.")
-        request = request.model_copy(update={"vision_path": path})
+        request = request.with_fields(vision_path=path)
         absent = self._absent(given.source, request.media_paths)
         reasoner = request.policy.reasoner if request.policy else None
         job = TextJob(request.prompt, sampling, 1, reasoner, request.lora_path, request.lora_scale)

@@ -101,7 +101,7 @@ class BatchOutput:
         if seed == original:
             return sample
         record = sample.record | {"seed": seed, "run": sample.record["run"] | {"original_seed": original}}
-        return replace(sample, request=sample.request.model_copy(update={"seed": seed}), record=record)
+        return replace(sample, request=sample.request.with_fields(seed=seed), record=record)
 
     def _difference(self, stored: dict[str, Any], sample: PlannedSample, made: Destination) -> str | None:
         """Why the files here are not this request's. New bytes in its input files do not make another request."""
@@ -173,7 +173,7 @@ def _completion(sample: PlannedSample, destination: Destination, stored: dict[st
     """For a result that lacks a file, or is asked for in another format. It is made again as it was, if it can be."""
     if not sample.is_text and recorded_value(stored, "guidance_rounding") == "separate":
         as_made = {"guidance_rounding": "separate"}
-        sample = replace(sample, request=sample.request.model_copy(update=as_made), record=sample.record | as_made)
+        sample = replace(sample, request=sample.request.with_fields(**as_made), record=sample.record | as_made)
     if set(_changed_fields(stored, sample.record, ignores_paths=True)) - {"guidance_rounding", "preset"}:
         return Work("to make", sample, destination, stored, outdated="this release gives another result")
     return Work("to make", sample, destination, stored, siblings=stored["run"].get("output_sha256", {}))

@@ -14,9 +14,8 @@ from typing import Any, Self, TypeVar
 from cosmos3.errors import InputError, warn
 from cosmos3.media.lerobot import ACTION, MAX_EPISODES, STATS, Dataset, Episode, is_dataset, open_dataset
 from cosmos3.pipelines.resolve import resolve
-from cosmos3.request.documents import as_mapping
 from cosmos3.request.embodiments import EMBODIMENTS, named_domain
-from cosmos3.request.files import Sample, expand, overridden_parts, parse_fields, sample_readers
+from cosmos3.request.files import Sample, expand, overridden_parts, parse_sample, sample_readers
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import ACTION_MODES, HINTS, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
@@ -143,15 +142,12 @@ class Resolver:
         for index, own_name in enumerate(names):
             own = parse_source({"name": own_name, "seed": seed + index}, given.sources.get("seed", source))
             request = resolve(stack([given, own], source), "files", self.model)
-            requests.append(request.model_copy(update=unset))
+            requests.append(request.with_fields(**unset))
         return requests
 
 
 def _held_sample(index: int, sample: Any) -> Sample:
-    if isinstance(sample, Sample):
-        return sample
-    source = f"samples[{index}]"
-    return Sample(parse_fields(as_mapping(sample, source), source), f"sample_{index}")
+    return sample if isinstance(sample, Sample) else parse_sample(sample, f"samples[{index}]", f"sample_{index}")
 
 
 def _episode_readers(

@@ -10,7 +10,6 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     report = generate_batch(
         args.input or _sample_of_flags(overrides, args.output),
         args.output,
-        config=replace(overrides, config_file=args.config),
+        config=overrides,
         enable_safety_checker=args.guardrails,
         on_sample=partial(_print_outcome, said=set()),
         **{name: getattr(args, name) for name in ARGUMENTS},

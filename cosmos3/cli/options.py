@@ -11,8 +11,6 @@ from cosmos3.errors import InputError
 if TYPE_CHECKING:
     from cosmos3.batch.samples import Overrides
     from cosmos3.checkpoint.config import Checkpoint
-    from cosmos3.cluster.router import Router
-    from cosmos3.engine.loader import Loader
     from cosmos3.runtime.placement import Placement
     from cosmos3.tools.experiment import Experiment
 
@@ -50,7 +48,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 PLACEMENT = ("--device", "--dtype", "--max-memory", "--compile")
 SCALING = ("--parallel", "--replicas", "--ray-address")
 FIELD_FLAGS = {
-    "preset": "whose defaults apply: diffusers, framework (the default here) or vllm-omni",
+    "preset": "whose defaults apply: diffusers, framework or vllm-omni (default: framework; vllm-omni in a server)",
     "negative_prompt": "what to steer away from",
     "seed": "the noise's seed (default: derived from the sample's name and prompt)",
     "num_frames": "rounded up to 4k+1; 1 makes an image",
@@ -62,6 +60,7 @@ FIELD_FLAGS = {
     "fps": "frames per second",
     "num_inference_steps": "denoising steps",
     "guidance_scale": "1 turns guidance off",
+    "guidance_rounding": "paired, separate or auto (the default): how native steps quantize the guidance branches",
     "pass_budget": "run at most this share of the generator's passes; lossy, try 0.4",
     "sea_cache": "skip steps as diffusers' SeaCache does at this threshold; lossy, try 0.25",
     "attention_backend": "cudnn, flash, fa3, fa4 or the lossy sage (default: the fastest exact one, by timing)",
@@ -95,11 +94,11 @@ def checkpoint(args: argparse.Namespace) -> Checkpoint:
     return open_checkpoint(locate(args.model, args.revision))
 
 
-def placement(args: argparse.Namespace, dtype: str | None = None) -> Placement:
+def placement(args: argparse.Namespace) -> Placement:
     from cosmos3.runtime.placement import Placement
 
     parallel = getattr(args, "parallel", None)
-    return Placement.choose(args.device, args.dtype or dtype, args.max_memory, args.compile, parallel)
+    return Placement.choose(args.device, args.dtype, args.max_memory, args.compile, parallel)
 
 
 def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
@@ -117,7 +116,7 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
         if named.fields[name] != assigned.fields[name]:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
     config = read_config(args.config) if args.config else ConfigSource("the config file")
-    return Overrides(config, stack([named, assigned], "the flags"))
+    return Overrides(config, stack([named, assigned], "the flags"), args.config)
 
 
 def experiment(args: argparse.Namespace) -> Experiment:
@@ -125,26 +124,3 @@ def experiment(args: argparse.Namespace) -> Experiment:
 
     flags = overrides(args, prompt=args.prompt)
     return Experiment(checkpoint(args), placement(args), flags, args.input, args.reference)
-
-
-def lead_or_follow(args: argparse.Namespace) -> None:
-    """With --parallel, only rank 0 comes back from this."""
-    if args.parallel is not None:
-        from cosmos3.parallel import workers
-
-        chosen = placement(args)
-        chosen.require_present()
-        workers.lead_or_follow(chosen.layout, chosen.device)
-
-
-def wants_replicas(args: argparse.Namespace) -> bool:
-    return args.replicas is not None or args.ray_address is not None
-
-
-def start_replicas(
-    args: argparse.Namespace, loader: Loader, most: int | None = None, replaces_dead: bool = False
-) -> Router:
-    from cosmos3.cluster.launch import Hosting, launch
-
-    wanted = args.replicas or 1
-    return launch(loader, Hosting(min(wanted, most or wanted), args.ray_address, replaces_dead=replaces_dead))

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra("Serving")
+    from cosmos3.cluster.launch import Hosting, launch
     from cosmos3.engine.loader import Capacity, Loader
     from cosmos3.engine.local import start_engine
     from cosmos3.serve.access import is_loopback
@@ -62,8 +63,9 @@ def run(args: argparse.Namespace) -> int:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         store = JobStore(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
-        on_ray = options.wants_replicas(args) or loader.placement.layout.ranks > 1
-        engine = options.start_replicas(args, loader, replaces_dead=True) if on_ray else start_engine(loader)
+        on_ray = args.replicas is not None or args.ray_address is not None or loader.placement.layout.ranks > 1
+        hosting = Hosting(args.replicas or 1, args.ray_address, replaces_dead=True)
+        engine = launch(loader, hosting) if on_ray else start_engine(loader)
         limits = replace(settings.limits, connections=connections_allowed(settings.limits.connections))
         settings = replace(settings, limits=limits)
         app = create_app(engine, store, settings)

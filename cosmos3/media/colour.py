@@ -36,10 +36,11 @@ def as_viewed(image: Image.Image, name: str = "An image", in_place: bool = False
     white = transform = None
     if image.mode.startswith(("I", "F")):  # Deep greys, which `convert` would clip.
         most = 65535 if "16" in image.mode else max(np.nan_to_num(np.asarray(image.crop(box))).max() for box in boxes)
-        white = 65535 if most > 255 else 255 if most > 1 else 1
+        white = next((level for level in (1, 255) if most <= level), 65535)
+    profile = image.info.get("icc_profile")
     try:
-        if (profile := image.info.get("icc_profile")) and image.mode != "LAB":
-            transform = to_srgb(profile)
+        if profile and image.mode != "LAB":
+            transform = _to_srgb(profile)
     except (OSError, KeyError, ImageCms.PyCMSError):
         warn(f"{name}: has a colour profile that cannot be read, so it is taken for sRGB. Save it again as sRGB.")
     # Other formats keep their decoder's buffers for as long as the image lives.
@@ -53,14 +54,17 @@ def as_viewed(image: Image.Image, name: str = "An image", in_place: bool = False
 def _band_as_viewed(band: Image.Image, white: int | None, transform: ImageCms.ImageCmsTransform | None) -> Image.Image:
     if white is not None:
         band = Image.fromarray((np.nan_to_num(np.asarray(band)) / white * 255).round().clip(0, 255).astype(np.uint8))
-    alpha = (band := band.convert("RGBA")).getchannel("A") if band.has_transparency_data else None
+    alpha = None
+    if band.has_transparency_data:
+        band = band.convert("RGBA")
+        alpha = band.getchannel("A")
     band = transform.apply(band.convert(transform.input_mode)) if transform else band.convert("RGB")
     # What lies under transparent pixels is arbitrary; viewers show white.
     return band if alpha is None else Image.composite(band, Image.new("RGB", band.size, "white"), alpha)
 
 
 @functools.lru_cache(8)
-def to_srgb(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+def _to_srgb(profile: bytes) -> ImageCms.ImageCmsTransform | None:
     """None for a profile that is sRGB but for rounding, as most are."""
     source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
     mode = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}[source.profile.xcolor_space.strip()]
@@ -70,13 +74,10 @@ def to_srgb(profile: bytes) -> ImageCms.ImageCmsTransform | None:
     return transform if moved.max() > 1 else None
 
 
-def has_alpha(layout: av.VideoFormat) -> bool:
-    return layout.has_palette or any(component.is_alpha for component in layout.components)
-
-
 def frame_as_viewed(frame: av.VideoFrame, primaries: int) -> Image.Image:
     """`primaries` is FFmpeg's code. HDR is not tone-mapped."""
-    layout = "rgba" if has_alpha(frame.format) else "rgb24"
+    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    layout = "rgba" if has_alpha else "rgb24"
     image = Image.fromarray(_filtered(frame, UNTAG, SCALE, f"format={layout}").to_ndarray())
     if primaries in WIDE_PRIMARIES:
         narrow = f"colorspace=all=bt709:iall=bt709:iprimaries={WIDE_PRIMARIES[primaries]}"  # It takes only YUV.

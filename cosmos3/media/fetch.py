@@ -59,16 +59,19 @@ def open_url(url: str, check: Callable[[str], None] = lambda url: None) -> IO[by
 
 def save(stream: IO[bytes], path: Path, limit: int) -> bool:
     """Copy and close a stream. False if it holds more than `limit` bytes."""
-    deadline, read = time.monotonic() + MAX_DOWNLOAD_SECONDS, getattr(stream, "read1", stream.read)
+    deadline = time.monotonic() + MAX_DOWNLOAD_SECONDS
+    read = getattr(stream, "read1", stream.read)  # It returns what has arrived, so a slow sender meets the deadline.
     with stream, path.open("wb") as file:
-        while file.tell() + (promised := getattr(stream, "length", 0) or 0) <= limit:
+        while True:
+            promised = getattr(stream, "length", 0) or 0  # What a response has yet to send.
+            if file.tell() + promised > limit:
+                return False
             if time.monotonic() > deadline:
                 raise TimeoutError(f"it takes over {MAX_DOWNLOAD_SECONDS:.0f} seconds")
             if not file.write(read(2**20)):
                 if promised:
                     raise ValueError("the connection closed early")
                 return True
-    return False
 
 
 @functools.cache

@@ -52,7 +52,7 @@ class Info(BaseModel):
     robot_type: str | None = None
 
 
-class Place(BaseModel):
+class FilePosition(BaseModel):
     """Where an episode's rows lie, or the frames of one of its cameras."""
 
     chunk_index: Count
@@ -82,7 +82,8 @@ class Dataset:
 
     @functools.cached_property
     def tasks(self) -> dict[int, str]:
-        table = _read_table(path := self.root / TASKS)
+        path = self.root / TASKS
+        table = _read_table(path)
         # They are a pandas index, which older releases left unnamed.
         text = next((name for name in ("task", "__index_level_0__") if name in table.column_names), None)
         if text is None or "task_index" not in table.column_names:
@@ -97,7 +98,8 @@ class Episode:
     chosen_camera: str | None = None
 
     def __post_init__(self) -> None:
-        if self.number not in (known := self.dataset.episodes):
+        known = self.dataset.episodes
+        if self.number not in known:
             raise InputError(f"{self.dataset.root}: has no episode {self.number}. Use {min(known)} to {max(known)}.")
 
     def __str__(self) -> str:
@@ -118,12 +120,13 @@ class Episode:
 
     def video(self) -> tuple[Path, float]:
         """The file, and the second of it at which the episode begins."""
-        place = self._place(f"videos/{self.camera}/", Place.model_fields)
+        place = self._place(f"videos/{self.camera}/", FilePosition.model_fields)
         return self._file("video_path", place, video_key=self.camera), place.from_timestamp
 
     def column(self, key: str) -> pa.ChunkedArray:
         """A value for each frame."""
-        if key not in (features := self.dataset.info.features):
+        features = self.dataset.info.features
+        if key not in features:
             raise InputError(f"{self.dataset.root}: has no feature {key!r}. {suggest(key, features)}")
         path = self._file("data_path", self._place("data/", ("chunk_index", "file_index")))
         # Numbers are small, so a file's are read once for all its episodes.
@@ -136,7 +139,8 @@ class Episode:
         return rows[key]
 
     def numbers(self, key: str) -> np.ndarray:  # [frames, width]
-        rows, feature = self.column(key).to_pylist(), self.dataset.info.features[key]
+        rows = self.column(key).to_pylist()
+        feature = self.dataset.info.features[key]
         try:
             return np.array(rows, feature.dtype).reshape(self.length, *feature.shape)
         except (TypeError, ValueError, OverflowError):
@@ -156,14 +160,15 @@ class Episode:
             raise InputError(f"{self.dataset.root / TASKS}: lacks task {unknown[0]}, of episode {self.number}. {AGAIN}")
         return [self.dataset.tasks[index] for index in indexes]
 
-    def _place(self, prefix: str, names: Iterable[str]) -> Place:
+    def _place(self, prefix: str, names: Iterable[str]) -> FilePosition:
         row = self.dataset.episodes[self.number]
         source = f"{self.dataset.root / EPISODES}: episode {self.number}'s {prefix}"
-        return _checked(Place, {name: row.get(prefix + name) for name in names}, source)
+        return _checked(FilePosition, {name: row.get(prefix + name) for name in names}, source)
 
-    def _file(self, field: str, place: Place, **more: str) -> Path:
+    def _file(self, field: str, place: FilePosition, **more: str) -> Path:
         """A dataset may be a stranger's, so its template only fills in names, and stays inside it."""
-        root, template = self.dataset.root, getattr(self.dataset.info, field) or ""
+        root = self.dataset.root
+        template = getattr(self.dataset.info, field) or ""
         values = {"chunk_index": place.chunk_index, "file_index": place.file_index, **more}
         try:
             is_plain = all(

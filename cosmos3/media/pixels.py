@@ -1,7 +1,11 @@
-"""Fitting frames to the model's canvas. Results are float32 `[frames, 3, height, width]` in [-1, 1]."""
+"""Preparing frames for the model: fitting them to its canvas, and computing edge and blur controls from them.
+
+Fitted frames are float32 `[frames, 3, height, width]` in [-1, 1].
+"""
 
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,18 @@ Frame = Image.Image | np.ndarray | Tensor
 # Resizing and sharpening overshoot a range, so a clip has to leave [0, 1] by far before it is taken for another.
 SIGNED_BELOW, LEVELS_ABOVE = -0.25, 8.0
 MAX_OVERHANG = 8  # How many canvases long a scaled frame may be, before it is cropped.
+# The controls' settings are those that the model was trained on.
+CANNY_THRESHOLDS = {
+    "very_low": (20, 50),
+    "low": (50, 100),
+    "medium": (100, 200),
+    "high": (200, 300),
+    "very_high": (300, 400),
+}
+# By how much a frame is shrunk for the bilateral filter, and by how much afterwards.
+BLUR_FACTORS = {"very_low": (1, 4), "low": (4, 4), "medium": (2, 10), "high": (1, 16), "very_high": (4, 16)}
+# The filter's diameter, and its sigmas in colour and space, for a frame whose long side is 720.
+BILATERAL, BILATERAL_SIDE = (30, 150, 100), 720
 
 
 def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
@@ -83,11 +99,37 @@ def to_bytes(frames: Tensor) -> np.ndarray:
     return (frames * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
+def has_opencv() -> bool:
+    return find_spec("cv2") is not None
+
+
+def edges(frame: np.ndarray, preset: str) -> np.ndarray:
+    """Both take and return uint8 `[height, width, 3]`."""
+    import cv2
+
+    return np.repeat(cv2.Canny(frame, *CANNY_THRESHOLDS[preset])[..., None], 3, axis=2)
+
+
+def blurred(frame: np.ndarray, preset: str) -> np.ndarray:
+    import cv2
+
+    if preset == "none":
+        return frame
+    height, width, _ = frame.shape
+    first, second = BLUR_FACTORS[preset]
+    small = cv2.resize(frame, (width // first, height // first), interpolation=cv2.INTER_AREA)
+    diameter, colour, space = (max(value * (max(small.shape[:2]) / BILATERAL_SIDE), 1) for value in BILATERAL)
+    smooth = cv2.resize(cv2.bilateralFilter(small, round(diameter) | 1, colour, space), (width, height))
+    coarse = cv2.resize(smooth, (max(width // second, 1), max(height // second, 1)), interpolation=cv2.INTER_CUBIC)
+    return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
+
+
 def _resized(frames: Sequence[Frame], size: tuple[int, int], **options: Any) -> Tensor:
     """From 0 to 255. Only a band of a frame is ever held as floats at its full width."""
     if len({frame_size(frame) for frame in frames}) > 1:
         raise InputError("The frames of the conditioning video differ in size. Resize them to one size.")
-    (height, width), resized = frame_size(frames[0]), torch.empty(len(frames), 3, *size)
+    height, width = frame_size(frames[0])
+    resized = torch.empty(len(frames), 3, *size)
     for index, frame in enumerate(_in_unit_range(frames, "The conditioning input")):
         narrow = torch.empty(1, 3, height, size[1])  # Across and then down is also the order within one call.
         for rows in bands(height, width):
@@ -122,7 +164,8 @@ def _in_unit_range(frames: Sequence[Frame], name: str) -> list[Frame]:
     low, high = min(extremes), max(extremes)
     if low >= 0 and high <= 1:
         return list(frames)
-    black, white = (0, 255) if high > LEVELS_ABOVE else (-1, 1) if low < SIGNED_BELOW else (0, 1)
+    white = 255 if high > LEVELS_ABOVE else 1
+    black = -1 if white == 1 and low < SIGNED_BELOW else 0
     nearly_black = LEVELS_ABOVE < high < 32
     if nearly_black or max(black - low, high - white) > (white - black) / 255:
         warn(

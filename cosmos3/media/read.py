@@ -1,4 +1,4 @@
-"""Images and videos from files: upright, in 8-bit sRGB, and evenly spaced in time."""
+"""Images, videos and sounds from files. Frames come upright, in 8-bit sRGB, and evenly spaced in time."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from pathlib import Path
@@ -32,19 +32,21 @@ UNKNOWN_FPS = 24.0
 MAX_HELD_PIXELS = 2_000_000_000  # In all the frames that `read_video` returns.
 # Playlist formats are left out: they would make the decoder open other files and URLs.
 VIDEO_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi,gif", "protocol_whitelist": "file"}
+SOUND_OPTIONS = VIDEO_OPTIONS | {"format_whitelist": "wav,w64,aiff,flac,mp3,ogg,aac,mov,mp4,matroska,webm"}
+LOUDEST = 2.0  # Lossy codecs and resampling overshoot full scale, but by less.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency.
 MAX_REORDERED = 16  # How many frames a codec may store out of their order.
 _decoding_large = threading.Lock()  # So that many requests at once take no more than one.
 
 
 @dataclass(frozen=True)
-class Timing:
+class VideoTiming:
     fps: float  # The file's average, unless another was asked for.
     shown: list[int]  # At each tick of that rate, the index of the stored frame that a player would show.
 
 
 @dataclass(frozen=True)
-class _Index:
+class _VideoIndex:
     """A video's packets. Times are in `unit` seconds."""
 
     stamps: list[int | None]  # When each frame is shown, in the order of storing.
@@ -109,7 +111,7 @@ def video_frames(
         raise InputError(f"{location}: ends before its last frame: it is truncated or damaged. Copy or save it again.")
 
 
-def video_timing(location: str, fps: float | None = None) -> Timing:
+def video_timing(location: str, fps: float | None = None) -> VideoTiming:
     """Found from the timestamps alone, without decoding. At another `fps` the video lasts as long as at its own."""
     stamps, declared = _stored_times(location)
     if not stamps:
@@ -118,25 +120,57 @@ def video_timing(location: str, fps: float | None = None) -> Timing:
     if len(times) < len(stamps) or times[0] == times[-1]:
         times = [index / declared for index in range(len(stamps))]
     if len(times) == 1:
-        return Timing(fps or declared, [0])
+        return VideoTiming(fps or declared, [0])
     gap = (times[-1] - times[0]) / (len(times) - 1)
     # Some containers round timestamps to milliseconds, but declare the exact rate.
     own = declared if abs(declared * gap - 1) < 0.01 else 1 / gap
     stride = own / (fps or own)  # In stored frames.
     length = len(times) - 1 + (1 if stride == 1 else np.median(np.diff(times)) / gap)  # The last lasts as most do.
-    if (count := max(math.ceil(length / stride - 0.1), 1)) > MAX_VIDEO_FRAMES:
+    count = max(math.ceil(length / stride - 0.1), 1)
+    if count > MAX_VIDEO_FRAMES:
         raise _too_long(location)
     # Half a tick of slack lets timestamps jitter without any frame being moved. It is the rule of FFmpeg's fps filter,
     # but for the slack being of the faster rate, so that a slower video still starts at the first frame.
     slack = min(stride, 1) / 2
     shown = [bisect_right(times, times[0] + (tick * stride + slack) * gap) - 1 for tick in range(count)]
-    return Timing(fps or own, shown)
+    return VideoTiming(fps or own, shown)
+
+
+def read_sound(location: str, rate: int, channels: int, count: int) -> np.ndarray:
+    """The first `count` samples as float32 `[channels, count]`. A shorter sound ends in silence."""
+    try:
+        with av.open(f"file:{local_file(location)}", options=SOUND_OPTIONS, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise InputError(f"{location}: holds no sound. Give a WAV, FLAC or MP3 file.")
+            stream = container.streams.audio[0]
+            # Mono is spread afterwards, as FFmpeg would make it quieter.
+            layout = "mono" if 1 in (channels, stream.channels) else "stereo"
+            parts, length = [], 0
+            for part in _mixed(container.decode(stream), layout, rate):
+                parts.append(part)
+                length += part.samples
+                if length >= count:
+                    break
+    except av.FFmpegError as error:
+        raise InputError(f"{location}: is not a readable sound ({error.strerror}). Save it as WAV.") from None
+    if not parts:
+        raise InputError(f"{location}: holds no sound. Give a WAV, FLAC or MP3 file.")
+    samples = np.concatenate([part.to_ndarray() for part in parts], axis=1)[:, :count]
+    if not np.isfinite(samples).all():
+        raise InputError(f"{location}: holds samples that are not finite. Save it again as 16-bit WAV.")
+    if (peak := np.abs(samples).max()) > LOUDEST:
+        warn(f"{location}: peaks at {peak:.3g} times full scale, so it is turned down to full scale.")
+        samples = samples / peak
+    sound = np.zeros((channels, count), np.float32)
+    sound[:, : samples.shape[1]] = samples
+    return sound
 
 
 def episode_digest(location: str) -> str:
     """Of the episode's own frames, as the rest of its file belongs to others."""
     hashed = hashlib.sha256()
-    if (episode := open_episode(location)).has_video:
+    episode = open_episode(location)
+    if episode.has_video:
         with _opened(location) as (container, stream):
             for packet, is_shown in _packets(location, container, stream):
                 hashed.update(bytes(packet) if is_shown else b"")
@@ -154,12 +188,13 @@ def _stored_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int
 def _stored_times(location: str) -> tuple[Sequence[float | None], float]:
     """When each frame is shown, and the rate that the file declares."""
     if is_episode(location):
-        if (episode := open_episode(location)).length > MAX_VIDEO_FRAMES:
+        episode = open_episode(location)
+        if episode.length > MAX_VIDEO_FRAMES:
             raise _too_long(location)
         return [index / episode.dataset.info.fps for index in range(episode.length)], episode.dataset.info.fps
     if _needs_pillow(location):
         return _picture_times(location)
-    index = _index(location, version_of(_video_file(location)))
+    index = _index(location)
     return [None if stamp is None else stamp * index.unit for stamp in index.stamps], index.declared_fps
 
 
@@ -180,7 +215,8 @@ def _row_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int, I
 
 def _needs_pillow(location: str) -> bool:
     """FFmpeg reads no animated WebP, and no picture's colour profile. It does time a GIF without decoding it."""
-    with (path := local_file(location)).open("rb") as file:
+    path = local_file(location)
+    with path.open("rb") as file:
         return file.read(3) != b"GIF" and picture_kind(path) is not None
 
 
@@ -231,8 +267,10 @@ def _picture_times(location: str) -> tuple[list[float | None], float]:
 
 def _stream_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
     with _opened(location) as (container, stream):
-        stored, aspect = stream.codec_context, float(stream.sample_aspect_ratio or 1)
-        if is_hdr := stored.color_trc in HDR_CURVES:
+        stored = stream.codec_context
+        aspect = float(stream.sample_aspect_ratio or 1)
+        is_hdr = stored.color_trc in HDR_CURVES
+        if is_hdr:
             warn(f"{location}: is HDR, and its colours will look washed out. Export it as SDR.")
         primaries = 0 if is_hdr else stored.color_primaries
         # Threads that take a frame each hold one each. And a later frame may be larger than the header says.
@@ -240,7 +278,8 @@ def _stream_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int
         stored.options = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}  # FFmpeg counts its padding.
         for index, frame in _numbered(location, container, stream, min(wanted, default=0)):
             if index in wanted:
-                _check_pixels(location, *(size := (max(round(frame.width * aspect), 1), frame.height)))
+                size = max(round(frame.width * aspect), 1), frame.height
+                _check_pixels(location, *size)
                 image = frame_as_viewed(frame, primaries)
                 yield index, _upright(image if image.size == size else image.resize(size), frame)
 
@@ -249,8 +288,10 @@ def _numbered(
     location: str, container: InputContainer, stream: av.VideoStream, first: int
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Frames with their indexes, from the keyframe before frame `first` where the file lets us seek."""
-    index, limits = _index(location, version_of(_video_file(location))), dict(stream.codec_context.options)
-    if not (keyframe := index.start_for(first) if index.keyframes else 0) and not is_episode(location):
+    index = _index(location)
+    limits = dict(stream.codec_context.options)
+    keyframe = index.start_for(first) if index.keyframes else 0
+    if keyframe == 0 and not is_episode(location):
         yield from enumerate(_decoded(container, stream, limits))
         return
     for start in (keyframe, 0):  # Under intra refresh, pictures begin only some way past a keyframe.
@@ -274,8 +315,12 @@ def _decoded(container: InputContainer, stream: av.VideoStream, limits: dict[str
     return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
 
 
+def _index(location: str) -> _VideoIndex:
+    return _cached_index(location, version_of(_video_file(location)))
+
+
 @functools.lru_cache(16)  # A long video is read again for each of its windows.
-def _index(location: str, _version: object) -> _Index:
+def _cached_index(location: str, _version: object) -> _VideoIndex:
     stamps: list[int | None] = []
     keyframes: list[tuple[int, int]] = []
     with _opened(location) as (container, stream):
@@ -289,10 +334,12 @@ def _index(location: str, _version: object) -> _Index:
         # AVI stores no times of showing, and a GIF's frames build on each other.
         can_seek = container.format.name not in ("avi", "gif") and len({*stamps} - {None}) == len(stamps)
         declared = float(stream.average_rate or stream.guessed_rate or UNKNOWN_FPS)
-        index = _Index(stamps, float(stream.time_base or 0), declared, sorted(keyframes) if can_seek else [])
-    if is_episode(location) and (len(stamps) != (length := open_episode(location).length) or not index.keyframes):
-        file = _video_file(location)
-        raise InputError(f"{location}: has {length} rows, but {file} has {len(stamps)} frame(s) for it. {AGAIN}")
+        index = _VideoIndex(stamps, float(stream.time_base or 0), declared, sorted(keyframes) if can_seek else [])
+    if is_episode(location):
+        length = open_episode(location).length
+        if len(stamps) != length or not index.keyframes:
+            file = _video_file(location)
+            raise InputError(f"{location}: has {length} rows, but {file} has {len(stamps)} frame(s) for it. {AGAIN}")
     return index
 
 
@@ -301,9 +348,11 @@ def _packets(location: str, container: InputContainer, stream: av.VideoStream) -
     begin, end, margin = -math.inf, math.inf, 0.0
     if is_episode(location):
         episode = open_episode(location)
-        tick = 1 / episode.dataset.info.fps / (unit := float(stream.time_base or 1))
+        unit = float(stream.time_base or 1)
+        tick = 1 / episode.dataset.info.fps / unit
         begin = episode.video()[1] / unit - tick / 2
-        end, margin = begin + episode.length * tick, MAX_REORDERED * tick
+        end = begin + episode.length * tick
+        margin = MAX_REORDERED * tick
         container.seek(max(int(begin - margin), 0), stream=stream)
     for packet in container.demux(stream):
         if (stamp := packet.pts or 0) > end + margin:
@@ -332,15 +381,27 @@ def _opened(location: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 
 def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:
-    if not is_mirrored(frame):
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    is_mirrored = matrix is not None and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0
+    if not is_mirrored:
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
     # FFmpeg's angle takes the mirror for a half turn.
     return image.rotate(180 - frame.rotation, expand=True).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
 
-def is_mirrored(frame: av.VideoFrame) -> bool:
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    return matrix is not None and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0
+def _mixed(frames: Iterator[av.AudioFrame], layout: str, rate: int) -> Iterator[av.AudioFrame]:
+    """Without `rematrix_maxval`, which av 14's `AudioResampler` cannot set, a downmix adds up past full scale."""
+    if (first := next(frames, None)) is None:
+        return
+    graph = av.filter.Graph()
+    source = graph.add_abuffer(sample_rate=first.rate, format=first.format.name, layout=first.layout.name)
+    mix = graph.add("aresample", f"{rate}:osf=fltp:ochl={layout}:rematrix_maxval=1")
+    graph.link_nodes(source, mix, graph.add("abuffersink")).configure()
+    for frame in chain([first], frames, [None]):
+        graph.push(frame)
+        with suppress(av.BlockingIOError, av.EOFError):
+            while isinstance(part := graph.pull(), av.AudioFrame):
+                yield part
 
 
 def _too_long(location: str) -> InputError:

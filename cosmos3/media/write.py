@@ -57,7 +57,8 @@ def encode(clip: Clip, file: IO[bytes], suffix: str) -> None:
             # A player can start before the download ends only if the index comes first. To move it there,
             # FFmpeg reads its output back by name.
             with tempfile.TemporaryDirectory(prefix="cosmos3-") as folder:
-                _encode_mp4(clip, frames, path := Path(folder) / "clip.mp4")
+                path = Path(folder) / "clip.mp4"
+                _encode_mp4(clip, frames, path)
                 with path.open("rb") as encoded:
                     shutil.copyfileobj(encoded, file)
         case ".gif":
@@ -76,8 +77,8 @@ def encode_for_training(frames: Iterable[np.ndarray], rate: Fraction, path: Path
     """As LeRobot does: AV1 with a keyframe every other frame, so that any one is quick to read."""
     os.environ.setdefault("SVT_LOG", "1")  # Or the encoder prints twenty lines about itself.
     with av.open(str(path), "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
-        video = container.add_stream("libsvtav1", rate, {"g": "2", "crf": "18", "preset": "10"})
-        video.pix_fmt, context = "yuv420p", video.codec_context
+        video = container.add_stream("libsvtav1", rate, {"g": "2", "crf": "18", "preset": "10"}, pix_fmt="yuv420p")
+        context = video.codec_context
         context.colorspace, context.color_range = BT601, ColorRange.MPEG  # Some loaders take every video for that.
         for index, pixels in enumerate(frames):
             if index == 0:
@@ -85,39 +86,42 @@ def encode_for_training(frames: Iterable[np.ndarray], rate: Fraction, path: Path
                 try:
                     container.start_encoding()
                 except av.FFmpegError:
-                    size = f"{video.width}x{video.height}"
-                    raise InputError(
-                        f"AV1 cannot hold {size} at {float(rate):g} fps. Use even sides from 64."
-                    ) from None
-            frame = as_yuv(pixels, "yuv420p", "bt601")
-            frame.pts, frame.time_base = index, 1 / rate
-            container.mux(video.encode(frame))
+                    asked = f"{video.width}x{video.height} at {float(rate):g} fps"
+                    raise InputError(f"AV1 cannot hold {asked}. Use even sides from 64.") from None
+            container.mux(video.encode(_timed_frame(pixels, index, rate, "bt601")))
         container.mux(video.encode())
 
 
+def _timed_frame(pixels: np.ndarray, index: int, rate: Fraction, matrix: str) -> av.VideoFrame:
+    frame = as_yuv(pixels, "yuv420p", matrix)
+    frame.pts, frame.time_base = index, 1 / rate
+    return frame
+
+
 def _encode_mp4(clip: Clip, frames: Iterable[np.ndarray], path: Path) -> None:
+    rate = Fraction(clip.fps).limit_denominator(1001)
+    sound = clip.sound
     with av.open(str(path), "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
         # Quality 10 stops short of lossless, which needs an H.264 profile that browsers do not play.
         # With AVX-512, x264's own macroblock tree reads unwritten memory, so equal frames would give unequal files.
         # Unless told that chroma lies between the pixels, a decoder shifts the colours by half a pixel.
         options = {"crf": str(42 - 3 * clip.video_quality), "x264-params": "cpu-independent=1:chromaloc=1"}
-        video = container.add_stream("libx264", rate := Fraction(clip.fps).limit_denominator(1001), options)
-        video.pix_fmt, context = "yuv420p", video.codec_context
+        video = container.add_stream("libx264", rate, options, pix_fmt="yuv420p")
+        context = video.codec_context
         context.colorspace = context.color_primaries = context.color_trc = BT709
         context.color_range = ColorRange.MPEG
         context.thread_count, context.thread_type = 4, "FRAME"  # The bytes depend on the count, so it is fixed.
-        if (sound := clip.sound) is not None:
+        if sound is not None:
             layout = "stereo" if len(sound.samples) == 2 else "mono"
             audio = container.add_stream("aac", sound.rate if sound.rate in AAC_RATES else 48000, layout=layout)
         for index, pixels in enumerate(frames):
             if index == 0:
                 video.height, video.width = pixels.shape[:2]
-            frame = as_yuv(pixels, "yuv420p")
-            frame.pts, frame.time_base = index, 1 / rate
-            container.mux(video.encode(frame))
+            container.mux(video.encode(_timed_frame(pixels, index, rate, "bt709")))
             if sound is not None:  # Each frame brings its own stretch of sound, so the two end together.
                 start, end = (round(edge / clip.fps * sound.rate) for edge in (index, index + 1))
-                if (samples := np.ascontiguousarray(sound.samples[:, start:end])).size:
+                samples = np.ascontiguousarray(sound.samples[:, start:end])
+                if samples.size:
                     track = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
                     track.sample_rate, track.pts, track.time_base = sound.rate, start, Fraction(1, sound.rate)
                     container.mux(audio.encode(track))

@@ -62,10 +62,10 @@ def sample_readers(path: Path) -> list[Callable[[], Sample]]:
         fix = "Save the sheet as CSV UTF-8" if path.suffix.lower() in WORKBOOK_SUFFIXES else fix
         raise InputError(f"{path}: a sample file's name must end in one of {', '.join(SAMPLE_SUFFIXES)}. {fix}.")
     if path.suffix.lower() not in (".jsonl", *TABLE_SUFFIXES):
-        return [lambda: _sample(read_document(path), str(path), path.stem, path)]
+        return [lambda: parse_sample(read_document(path), str(path), path.stem, path)]
 
     def read(source: str, document: Callable[[], Any], index: int) -> Sample:
-        return _sample(document(), source, f"{path.stem}_{index}", path)
+        return parse_sample(document(), source, f"{path.stem}_{index}", path)
 
     rows = table_rows(path) if path.suffix.lower() in TABLE_SUFFIXES else _json_lines(path)
     return [partial(read, source, document, index) for index, (source, document) in enumerate(rows)]
@@ -120,18 +120,20 @@ def _json_lines(path: Path) -> list[tuple[str, Callable[[], Any]]]:
     return [(source, partial(parse_json, line, source)) for source, line in lines]
 
 
-def _sample(document: Any, source: str, default_name: str, path: Path) -> Sample:
+def parse_sample(document: Any, source: str, default_name: str, path: Path | None = None) -> Sample:
+    """Its relative paths start at the folder of its file, if it has one."""
     if isinstance(document, list):
         raise InputError(
             f"{source}: holds a list, but a sample is one object. Write several as lines of a .jsonl file."
         )
     fields = upgrade(as_mapping(document, source), source)
+    folder = Path() if path is None else path.parent
     if "run" not in fields:
-        return Sample(parse_fields(fields, source, path.parent), default_name, path)
+        return Sample(parse_fields(fields, source, folder), default_name, path)
     run = as_mapping(fields["run"], f"{source}: run")
     fields = {key: value for key, value in fields.items() if key not in REPORT_KEYS}
     unset = frozenset(key for key, value in fields.items() if value is None)
-    return Sample(parse_fields(fields, source, path.parent), default_name, path, run, unset)
+    return Sample(parse_fields(fields, source, folder), default_name, path, run, unset)
 
 
 def _under_own_names(fields: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.media.pixels import Frame, cover, frame_size, repeat_last, stretch, to_bytes
-from cosmos3.media.sound import read_sound
+from cosmos3.media.read import read_sound
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Inputs, frames_needed, with_frames
 from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, given_clip, last_frames, vision_stream

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
-from cosmos3.media import filters
+from cosmos3.media.pixels import has_opencv
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.inputs import Controls, Footage, Inputs, mirrored
 from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, given_clip, last_frames, vision_stream
@@ -212,5 +212,5 @@ def _check_computable(sample: str, hint: str, has_input: bool) -> None:
         raise InputError(f"{sample}: {hint} has no control_path. Give one: only edge and blur can be computed.")
     if not has_input:
         raise InputError(f"{sample}: {hint} has no control_path, and there is no vision_path. Give either.")
-    if not filters.has_opencv():
+    if not has_opencv():
         raise InputError(f"{sample}: computing {hint} needs OpenCV. Install cosmos3[transfer], or give a video.")

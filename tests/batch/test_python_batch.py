@@ -65,6 +65,12 @@ def test_the_report_says_what_became_of_each_sample(pipe, capsys):
     assert statuses(again) == ["skipped"] and again.outcomes[0].record == report.outcomes[1].record
 
 
+def test_an_outcomes_record_is_a_sample_that_gives_the_same_clip(pipe):
+    [first] = generate_batch(ROWS[0], model=pipe, preset="diffusers", **QUICK)
+    [again] = generate_batch(first.record, "again.mp4", model=pipe)
+    assert again.path.read_bytes() == first.path.read_bytes()
+
+
 def test_fields_beat_samples_which_beat_the_config_and_what_the_model_was_loaded_with(checkpoints, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text("fps: 7\nseed: 1\nnum_steps: 3")

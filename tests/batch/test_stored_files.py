@@ -21,7 +21,7 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.integrations.triton.model import TritonPythonModel
 
-SEPARATE = "--set=guidance_rounding=separate"
+SEPARATE = "--guidance-rounding=separate"
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ from PIL import Image, ImageCms
 
 from cosmos3.errors import Cosmos3Warning, InputError, collect_warnings
 from cosmos3.media.pixels import as_frames, cover, stretch
-from cosmos3.media.read import read_image, read_video, video_frames, video_timing
-from cosmos3.media.sound import read_sound
+from cosmos3.media.read import read_image, read_sound, read_video, video_frames, video_timing
 from cosmos3.request.locations import picture_kind
 from tests.media.test_media import QUARTERS, distance, greys, numbers, saved
 

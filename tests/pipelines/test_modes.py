@@ -17,7 +17,7 @@ from scipy.spatial.transform import Rotation
 from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
-from cosmos3.media.sound import read_sound
+from cosmos3.media.read import read_sound
 from cosmos3.pipelines import droid, loop
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.resolve import read_inputs, resolve

@@ -226,7 +226,7 @@ def test_bad_controls_are_refused(checkpoints, load, call, message):
 
 
 def test_computing_a_hint_names_the_extra(checkpoints, load, monkeypatch):
-    monkeypatch.setattr("cosmos3.media.filters.find_spec", lambda name: None)
+    monkeypatch.setattr("cosmos3.media.pixels.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"cosmos3\[transfer\]"):
         load(checkpoints() / "dense")(**BASE, blur={}, video=EDGE)
 

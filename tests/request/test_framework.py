@@ -26,7 +26,7 @@ from episodes import first_chunk
 from oracle import frames
 from scipy.spatial.transform import Rotation
 
-from cosmos3.media import filters
+from cosmos3.media.pixels import CANNY_THRESHOLDS, blurred, edges
 from cosmos3.model.attention.branch import attend_by_control
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
@@ -214,14 +214,14 @@ def test_clips_that_follow_each_other_on_the_clock(length):
         assert torch.equal(stream.positions(7, ModelConfig()), expected.T)
 
 
-@pytest.mark.parametrize("preset", filters.CANNY_THRESHOLDS)
+@pytest.mark.parametrize("preset", CANNY_THRESHOLDS)
 def test_computed_controls(preset):
     theirs, frame = framework(), np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
     frame = frame.repeat(16, 0).repeat(16, 1)
     keys, video = (["video"], ["out"]), torch.from_numpy(frame).permute(2, 0, 1)[:, None]
     for ours, augmentor in (
-        (filters.edges, theirs.AddControlInputEdge(*keys, use_random=False, preset_strength=preset)),
-        (filters.blurred, theirs.AddControlInputBlur(*keys, use_random=False, downup_preset=preset)),
+        (edges, theirs.AddControlInputEdge(*keys, use_random=False, preset_strength=preset)),
+        (blurred, theirs.AddControlInputBlur(*keys, use_random=False, downup_preset=preset)),
     ):
         assert np.array_equal(ours(frame, preset), augmentor({"video": video})["out"][:, 0].permute(1, 2, 0))
 

@@ -88,7 +88,7 @@ def test_a_server_that_cannot_replace_its_last_replica_exits(checkpoints, loader
 
     peace, ports = threading.Event(), []
     monkeypatch.setattr(serve, "listen", listen)
-    monkeypatch.setattr(serve.options, "start_replicas", lambda *_, **__: Router([Mortal(peace)], loader, respawn=fail))
+    monkeypatch.setattr("cosmos3.cluster.launch.launch", lambda *_: Router([Mortal(peace)], loader, respawn=fail))
     threading.Thread(target=send_a_job, daemon=True).start()
     finished = cli("serve", "--model", checkpoints() / "dense", "--replicas", 1, "--port", 0, "--jobs-dir", tmp_path)
     assert finished.code == 1 and "Every replica has stopped" in finished.err
