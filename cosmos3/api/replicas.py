@@ -134,7 +134,8 @@ class Cosmos3Replicas(Cosmos3Engine):
 
     @classmethod
     def _host(cls, placement: Placement, seed: int | None = None, **hosting: Any) -> Callable[[Loader], Engine]:
-        return functools.partial(launch, hosting=Hosting(**hosting), seed=seed)
+        """A new replica would lack the weights that a trainer has sent, so none is replaced."""
+        return functools.partial(launch, hosting=Hosting(**hosting, replaces_dead=False), seed=seed)
 
     def _openai(self, body: Mapping[str, Any], is_chat: bool) -> Future[dict[str, Any]]:
         # The one import that points up: these calls are the server's own, and need its extra.

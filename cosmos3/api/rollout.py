@@ -276,19 +276,29 @@ class Rollout:
 
     def _continued(self, chunks: int, image: Any) -> Iterator[np.ndarray]:
         """Each chunk is a request that starts from the last frames of the one before."""
-        config = self._next_config({})
-        later = resolve(config, "python", self._engine.checkpoint.profile, "video")
-        if later.condition_frame_indexes_vision != tuple(range(len(later.condition_frame_indexes_vision))):
-            raise config.error(CLEAN_FRAMES, "must be the first latent frames in a long clip. Use [0] or [0, 1].")
-        tail: deque[np.ndarray] = deque(maxlen=frames_needed(later))
+        request, inputs = self._next_request({}, image, None, without=CLEAN_FRAMES)
+        tail: deque[np.ndarray] = deque(maxlen=self._overlap())
         for _ in range(chunks):
             if tail:
                 request, inputs = self._next_request({"fps": self.record["fps"]}, None, list(tail))
-            else:
-                request, inputs = self._next_request({}, image, None, without=CLEAN_FRAMES)
             new = self._generate(request, inputs, "frames").content[len(tail) :]
             tail.extend(new)
             yield from new
+
+    def _overlap(self) -> int:
+        """How many of a chunk's last frames the next one starts from."""
+        config = self._next_config({})
+        try:
+            request = resolve(config, "python", self._engine.checkpoint.profile, "video")
+        except InputError as error:
+            raise InputError(
+                f"{SOURCE}: chunks is a number, so each must continue a video. Give actions as chunks, or call the "
+                f"pipeline with num_frames, as that fails here: {str(error).removeprefix(f'{SOURCE}: ')}"
+            ) from None
+        given = request.condition_frame_indexes_vision
+        if given != tuple(range(len(given))):
+            raise config.error(CLEAN_FRAMES, "must be the first latent frames in a long clip. Use [0] or [0, 1].")
+        return frames_needed(request)
 
     def _next_config(self, fields: dict[str, Any]) -> ConfigSource:
         seed = self._config.fields["seed"] + self._calls

@@ -186,7 +186,7 @@ class Replica:
 
     def sleep(self, level: int) -> None:
         self._is_asleep = True
-        self._stop()
+        self._unload()
         self._on_every_rank(UpdatableWeights.hold if level == 1 else UpdatableWeights.drop, self.weights)
 
     def wake_up(self) -> None:
@@ -215,7 +215,7 @@ class Replica:
 
     def commit(self) -> None:
         """The next job loads the model, so an update in many parts pays for that once."""
-        self._stop()
+        self._unload()
         while self._staged:
             self._on_every_rank(UpdatableWeights.replace, self.weights, *self._staged.popitem())
         self.version += 1
@@ -250,8 +250,13 @@ class Replica:
             self._histories.clear()
             for name, count in engine.stats().items():
                 self._earlier[name] += count if name.endswith("_total") else 0
-        del engine
-        gc.collect()  # The other ranks let go of their parts once this one has.
+
+    def _unload(self) -> None:
+        if self._engine is None:
+            return
+        self._stop()
+        if self._workers is not None:
+            gc.collect()  # The other ranks let go of their parts once this one has.
         self._on_every_rank(_free_memory)
 
     def _ended(self, future: JobFuture) -> Ended:

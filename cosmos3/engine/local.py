@@ -197,9 +197,10 @@ class InlineEngine(Engine):
         """The future is done."""
         future = JobFuture(on_progress)
         try:
-            outputs = (
-                self._write(job, future) if isinstance(job, TextJob) else self._drive([self._task(job, future)])[0]
-            )
+            if isinstance(job, TextJob):
+                outputs = self._write(job, future)
+            else:
+                [outputs] = self._drive([self._task(job, future)])
         except GenerationError as error:
             future.end(error=error)
         else:
@@ -237,9 +238,10 @@ class InlineEngine(Engine):
         read_prompts: PromptReader = self.model.reasoner.read
         if not isinstance(job, DecodeJob) and job.prompt_memo is not None:
             read_prompts = functools.partial(job.prompt_memo.read, self.model.reasoner)
-        lent = Resources(self.model, self.guardrail, self.budget, read_prompts)
-        return video_task(_with_seed(job, self._seeds), future, lent)
+        resources = Resources(self.model, self.guardrail, self.budget, read_prompts)
+        return video_task(_with_seed(job, self._seeds), future, resources)
 
+    @torch.no_grad()
     def _write(self, job: TextJob, future: JobFuture) -> list[Any]:
         """A text has a cache and the language weights only while it is written, so that clips keep all the memory."""
         with self._text_lock:
@@ -299,12 +301,12 @@ class InlineEngine(Engine):
         return 1 + max(int(spare // each), 0)
 
 
-def video_task(job: MediaJob | DecodeJob | StepJob, future: JobFuture, lent: Resources) -> VideoTask:
+def video_task(job: MediaJob | DecodeJob | StepJob, future: JobFuture, resources: Resources) -> VideoTask:
     if isinstance(job, MediaJob):
-        return MediaTask(job, future, lent)
+        return MediaTask(job, future, resources)
     if isinstance(job, StepJob):
-        return StepTask(job, future, lent)
-    return DecodeTask(job, future, lent)
+        return StepTask(job, future, resources)
+    return DecodeTask(job, future, resources)
 
 
 def _with_seed(job: AnyJob, seeds: random.Random) -> AnyJob:

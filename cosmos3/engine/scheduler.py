@@ -222,7 +222,11 @@ class Lane:
 
     def record(self, batch: Sequence[Task], oldest: Task, tokens: int, seconds: float) -> None:
         self.seconds_per_token = seconds / (tokens + PASS_TOKENS)
-        self.steps, self.seconds = (0, 0.0) if oldest in batch else (self.steps + 1, self.seconds + seconds)
+        if oldest in batch:
+            self.steps, self.seconds = 0, 0.0
+        else:
+            self.steps += 1
+            self.seconds += seconds
         for task in batch:
             task.step_seconds.append(seconds)
 

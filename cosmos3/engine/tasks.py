@@ -66,10 +66,12 @@ class Resources:
 class VideoTask(Task):
     """`job.n` samples of one request, which take `total` steps of the generator."""
 
-    def __init__(self, job: MediaJob | DecodeJob | StepJob, future: JobFuture, lent: Resources, total: int) -> None:
+    def __init__(
+        self, job: MediaJob | DecodeJob | StepJob, future: JobFuture, resources: Resources, total: int
+    ) -> None:
         super().__init__(future, job.timeout)
         self.request, self.n, self.total = job.request, job.n, total
-        self.lent, self.model = lent, lent.model
+        self.resources, self.model = resources, resources.model
         self.footprint = Footprint(self.model.checkpoint, self.model.placement, job.request, 0)
 
     @functools.cached_property
@@ -92,13 +94,13 @@ class VideoTask(Task):
         return self._dwarfs(concluding)
 
     def reserve(self) -> bool:
-        if not self.lent.budget.fits(self.claim):
+        if not self.resources.budget.fits(self.claim):
             return False
-        self.lent.budget.take(self.claim)
+        self.resources.budget.take(self.claim)
         return True
 
     def release(self) -> None:
-        self.lent.budget.release(self.claim)
+        self.resources.budget.release(self.claim)
 
     def _claim(self, asked: str, history_bytes: int) -> Claim:
         """The request's own plan, and what each further sample adds to it."""
@@ -110,7 +112,7 @@ class VideoTask(Task):
         more = (self.n - 1) * (latent_bytes + history_bytes) + (sharing - 1) * footprint.denoising(plan.chunk_rows)
         if more and plan.peak_bytes + more > (model.placement.budget() or 0):
             raise InputError(f"{asked}, and that many at once can never fit the memory. Ask for fewer.")
-        return self.lent.budget.claim_for_plan(plan, more)
+        return self.resources.budget.claim_for_plan(plan, more)
 
     def _dwarfs(self, other: Task) -> bool:
         assert isinstance(other, VideoTask)
@@ -125,7 +127,7 @@ class VideoTask(Task):
 class MediaTask(VideoTask):
     """`n` states of the denoising loop, prepared once."""
 
-    def __init__(self, job: MediaJob, future: JobFuture, lent: Resources) -> None:
+    def __init__(self, job: MediaJob, future: JobFuture, resources: Resources) -> None:
         request = job.request
         if (request.seed or 0) + job.n > 2**64:
             raise InputError(f"seed is {request.seed}, which takes the last of {job.n} seeds past 2**64. Lower it.")
@@ -133,9 +135,9 @@ class MediaTask(VideoTask):
             check_format(Path(f"output{job.output}"), request.num_frames, request.enable_sound)
         elif job.output not in ("latents", *ARRAYS):
             raise InputError(f"output is {job.output!r}. {suggest(job.output, ('frames', 'latents', *SUFFIXES))}")
-        super().__init__(job, future, lent, request.total_steps)
+        super().__init__(job, future, resources, request.total_steps)
         self.job = job
-        self.guardrail = lent.guardrail if job.guardrails else Guardrail()
+        self.guardrail = resources.guardrail if job.guardrails else Guardrail()
         self.states: list[loop.State] = []
         if request.prompt != job.checked_prompt:
             self.guardrail.check_prompt(request)
@@ -143,18 +145,18 @@ class MediaTask(VideoTask):
     @functools.cached_property
     def claim(self) -> Claim:
         claim = super().claim
-        if self.lent.evicted_cache is None:
+        if self.resources.evicted_cache is None:
             return claim
-        return replace(claim, own=max(self.lent.budget.room, claim.own))  # Nothing fits beside it.
+        return replace(claim, own=max(self.resources.budget.room, claim.own))  # Nothing fits beside it.
 
     @property
     def is_done(self) -> bool:
         return bool(self.states) and all(state.done for state in self.states)
 
     def start(self) -> None:
-        if self.lent.evicted_cache is not None:
-            self.lent.evicted_cache.free()
-        first = loop.prepare(self.model, self.request, self.job.inputs, self.lent.read_prompts)
+        if self.resources.evicted_cache is not None:
+            self.resources.evicted_cache.free()
+        first = loop.prepare(self.model, self.request, self.job.inputs, self.resources.read_prompts)
         seed = self.request.seed or 0
         self.states = [first, *(loop.fork(self.model, first, seed + offset) for offset in range(1, self.n))]
 
@@ -192,7 +194,7 @@ class MediaTask(VideoTask):
         record = self._record(state, self.guardrail, **facts)
         chunks = self._while_wanted(self.guardrail.check_frames(result.frames))
         if self.job.output in SUFFIXES:
-            file = self.lent.encode(clip_of(map(to_bytes, chunks), sound, record), self.job.output)
+            file = self.resources.encode(clip_of(map(to_bytes, chunks), sound, record), self.job.output)
             return Output(file, None, action, record, result.trajectory)
         content = result.latents.cpu().numpy() if self.job.output == "latents" else ARRAYS[self.job.output](chunks)
         return Output(content, sound, action, record, result.trajectory)
@@ -207,8 +209,8 @@ class MediaTask(VideoTask):
 class DecodeTask(VideoTask):
     """Its one step does nothing. Taking it shows that the memory for decoding has been reserved."""
 
-    def __init__(self, job: DecodeJob, future: JobFuture, lent: Resources) -> None:
-        super().__init__(job, future, lent, total=1)
+    def __init__(self, job: DecodeJob, future: JobFuture, resources: Resources) -> None:
+        super().__init__(job, future, resources, total=1)
         self.latents = torch.from_numpy(job.latents)
 
     @property
@@ -223,18 +225,18 @@ class DecodeTask(VideoTask):
     def conclude(self) -> list[Output]:
         memory = plan_memory(self.model.checkpoint, self.model.placement, self.request)
         chunks = mode_of(self.request).frames(self.model, self.request, Inputs(), [self.latents], memory)
-        return [Output(ARRAYS["frames"](self.lent.guardrail.check_frames(chunks)))]
+        return [Output(ARRAYS["frames"](self.resources.guardrail.check_frames(chunks)))]
 
 
 class StepTask(VideoTask):
     """A rollout's step: a run of the loop for each of its plans."""
 
-    def __init__(self, job: StepJob, future: JobFuture, lent: Resources) -> None:
-        super().__init__(job, future, lent, max(job.chunks, 1) * job.request.num_inference_steps)
+    def __init__(self, job: StepJob, future: JobFuture, resources: Resources) -> None:
+        super().__init__(job, future, resources, max(job.chunks, 1) * job.request.num_inference_steps)
         self.job = job
         self.runs: list[stepping.ActionRun] = []
         if job.request.prompt != job.state.checked_prompt:
-            lent.guardrail.check_prompt(job.request)
+            resources.guardrail.check_prompt(job.request)
 
     @functools.cached_property
     def claim(self) -> Claim:
@@ -252,7 +254,7 @@ class StepTask(VideoTask):
     def start(self) -> None:
         job = self.job
         self.runs = stepping.begin(
-            self.model, job.state, job.plans, self.lent.read_prompts, job.is_trial, job.only_last
+            self.model, job.state, job.plans, self.resources.read_prompts, job.is_trial, job.only_last
         )
 
     @classmethod
@@ -280,7 +282,7 @@ class StepTask(VideoTask):
         super().release()
 
     def _output(self, run: stepping.ActionRun) -> Output:
-        guardrail = self.lent.guardrail
+        guardrail = self.resources.guardrail
         if guardrail.is_on:
             chunks = (torch.from_numpy(part).permute(0, 3, 1, 2) / 255 for part in run.frames)
             frames = ARRAYS["frames"](guardrail.check_frames(chunks))
@@ -290,5 +292,5 @@ class StepTask(VideoTask):
             return Output(frames)
         state = replace(run.reached, frame=frames[-1].copy(), checked_prompt=self.request.prompt)
         if state.history is not None:
-            self.lent.budget.hold(state.history.parts(self.model))
+            self.resources.budget.hold(state.history.parts(self.model))
         return Output(frames, record=self._record(run.state, guardrail), state=state)

@@ -12,7 +12,7 @@ from helpers import ROOT, decode
 from oracle import frames
 from PIL import Image
 
-from cosmos3 import InputError
+from cosmos3 import Cosmos3Warning, InputError
 
 POLICY = dict(domain_name="pusht", action_chunk_size=4, image_size=256, num_inference_steps=2)
 CLIP = dict(height=32, width=32, num_frames=9, num_inference_steps=2)
@@ -54,6 +54,13 @@ def test_a_long_clip_continues_each_chunk_from_the_last(pipe):
     second = pipe("Rain.", video=first[-5:], seed=4, **CLIP).video
     assert np.array_equal(list(pipe.rollout("Rain.", seed=3, **CLIP).frames(2)), [*first, *second[5:]])
     assert len(list(pipe.rollout("Rain.", condition_frame_indexes_vision=[0], **CLIP).frames(2, VIEWS[0]))) == 17
+
+
+def test_a_long_clip_of_actions_is_the_image_and_its_steps(pipe):
+    rollout, rows = pipe.rollout("Push.", image=VIEWS[0], seed=3, **POLICY), np.linspace(-1, 1, 18).reshape(9, 2)
+    with pytest.warns(Cosmos3Warning, match="the last 1 rows do not fill a chunk"):
+        made = list(rollout.frames([rows[:3], rows[3:]]))
+    assert np.array_equal(made, [rollout.frame, *rollout.step(rows)]) and len(made) == 9
 
 
 def test_a_long_clip_holds_no_more_as_it_grows(pipe):

@@ -76,6 +76,8 @@ def test_steps_on_a_causal_checkpoint_are_one_call_with_all_the_actions(checkpoi
     )
     assert np.array_equal([rollout.frame, *np.concatenate([rollout.step(rows) for rows in chunks])], expected)
     assert np.array_equal(list(rollout.frames(chunks)), expected)
+    with pytest.raises(InputError, match="Give actions as chunks"):
+        next(pipe.rollout("Push.", num_frames=9, **first).frames(2))
 
 
 def test_frames_keep_their_size_when_the_output_lies_nearer_another_canvas(checkpoints, load):

@@ -180,20 +180,16 @@ def test_a_replica_of_two_ranks_takes_updates_on_both(ray, checkpoints, editable
         assert replicas.dp_size() == 0
 
 
-def test_a_rollout_keeps_its_history_in_a_replicas_process(ray, checkpoints, load):
+def test_a_history_lies_in_a_replicas_process_and_a_servers_last_replica_is_replaced(ray, checkpoints, load):
     expected = load(path := checkpoints() / "bimanual-raw").rollout("Push.", image=IMAGE, seed=3).step(ACTIONS[:16])
-    with Cosmos3Replicas.from_pretrained(path, enable_safety_checker=False) as replicas:
-        histories_are_counted_and_freed(replicas)
-        rollout = replicas.rollout("Push.", image=IMAGE, seed=3)
+    router = launch(Loader.open(path, None, Placement.choose("cpu"), False), Hosting(1, replaces_dead=True))
+    with Cosmos3Engine(router) as engine:
+        histories_are_counted_and_freed(engine)
+        rollout = engine.rollout("Push.", image=IMAGE, seed=3)
         assert np.array_equal([*rollout.step(ACTIONS[:8]), *rollout.fork().step(ACTIONS[8:16])], expected)
-
-
-def test_a_servers_last_replica_is_replaced(ray, checkpoints):
-    loader = Loader.open(checkpoints() / "dense", None, Placement.choose("cpu"), False)
-    with Cosmos3Engine(router := launch(loader, Hosting(1, replaces_dead=True))) as engine:
-        expected = latents(engine)
         os.kill(inside(ray, router.members[0].replica._worker, os.getpid), signal.SIGKILL)
-        assert np.array_equal(latents(engine), expected) and engine.stats()["replicas_alive"] == 1
+        rollout.reset()
+        assert np.array_equal(rollout.step(ACTIONS[:16]), expected) and engine.stats()["replicas_alive"] == 1
 
 
 def test_a_group_that_cannot_be_placed_times_out_and_is_removed(ray):

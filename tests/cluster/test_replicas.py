@@ -28,7 +28,8 @@ TOKENS = list(range(5, 45))
 
 
 @pytest.fixture
-def start(checkpoints):
+def start(checkpoints, monkeypatch):
+    monkeypatch.setattr("cosmos3.cluster.router.POLL_SECONDS", 0.02)  # Closing waits for one poll.
     started = []
 
     def replicas(path=None, count=2, seed=0, max_queue=64):

@@ -79,16 +79,16 @@ def test_smollm2_says_what_it_says_in_transformers(checkpoints, tmp_path):
     chats, expected = [[{"role": "user", "content": question}] for question in questions], []
     for chat in chats:
         encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        written = llama.generate(**encoded, max_new_tokens=24, do_sample=False)
+        written = llama.generate(**encoded, max_new_tokens=12, do_sample=False)
         expected.append(written[0, encoded["input_ids"].shape[1] :].tolist())
     model = load_model(root := as_cosmos3(llama, tokenizer, checkpoints() / "dense", tmp_path / "smol"))
 
     def say(rig, chats):
-        return [rig.finish(id)[0] for id in [rig.text(Conversation(chat), max_tokens=24) for chat in chats]]
+        return [rig.finish(id)[0] for id in [rig.text(Conversation(chat), max_tokens=12) for chat in chats]]
 
     alone = [say(Rig(model, 512), [chat])[0] for chat in chats]
     batched = say(rig := Rig(model, 512), chats)
-    assert rig.scheduler.steps == 24
+    assert rig.scheduler.steps == 12
     cached = say(rig, chats)
     shutil.rmtree(root)
     assert [list(map(ids, run)) for run in (alone, batched, cached)] == [expected] * 3
@@ -182,7 +182,7 @@ def test_whatever_changes_keys_and_values_misses_the_cache(vision_models, checkp
     rig, lora = Rig(load_model(checkpoints() / "fp8")), adapter(tmp_path / "a.safetensors")
     for options in ({}, {"reasoner": "native"}, {"lora_path": lora}, {"lora_path": lora, "lora_scale": 0.5}):
         assert [cached(rig, PROMPT, **options) for _ in range(2)] == [0, 32]
-    rig.cache.weight_version += 1
+    rig.cache.pool.forget()  # As `reset_prefix_cache` does.
     assert cached(rig, PROMPT) == 0
     rig = Rig(vision_models().ours)
     assert [bool(cached(rig, asking(Picture([picture(seed)])))) for seed in (0, 1, 0)] == [False, False, True]

@@ -123,8 +123,10 @@ class Choice:
         if self.finish_reason or not text.endswith("\ufffd"):
             self.text += text
             self._undecoded.clear()
-        if found := [at for stop in self.sampling.stop if (at := self.text.find(stop, self._sent)) >= 0]:
-            self.text, self.finish_reason = self.text[: min(found)], "stop"
+        found = {self.text.find(stop, self._sent) for stop in self.sampling.stop} - {-1}
+        if found:
+            self.text = self.text[: min(found)]
+            self.finish_reason = "stop"
         start = self._sent
         self._sent = len(self.text) if self.finish_reason else certain_length(self.text, self.sampling.stop)
         return self.text[start : self._sent]
@@ -142,7 +144,8 @@ def draw(scores: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
         return int(scores.argmax())
     tokens = None
     if sampling.top_k > 0 or sampling.top_p < 1:
-        scores, tokens = scores.topk(min(sampling.top_k, len(scores)) if sampling.top_k > 0 else len(scores))
+        count = sampling.top_k if 0 < sampling.top_k < len(scores) else len(scores)
+        scores, tokens = scores.topk(count)
     mass = (scores.double() / sampling.temperature).softmax(0).cumsum(0)
     if sampling.top_p < 1:
         mass = mass[: int(torch.searchsorted(mass, sampling.top_p)) + 1]

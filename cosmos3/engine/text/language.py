@@ -203,7 +203,8 @@ def sample_video(
     for frame in video_frames(location, wanted):
         if count * frame.width * frame.height > most_pixels:
             raise InputError(f"{location}: {count} frames of it are over the limit of {most_pixels:,} pixels.")
-        if (scale := math.sqrt(HELD_PIXELS / (count * frame.width * frame.height))) < 1:
+        scale = math.sqrt(HELD_PIXELS / (count * frame.width * frame.height))
+        if scale < 1:
             frame = frame.resize((math.ceil(frame.width * scale), math.ceil(frame.height * scale)))
         frames.append(frame)
     return Picture(frames, [index / timing.fps for index in wanted])
@@ -213,7 +214,8 @@ def look_at(picture: Picture, patching: Patching, most_tokens: int) -> VisionInp
     """As the reasoner was trained to see it: resized to whole tokens, with a timestamp before each frame."""
     # A patch spans several frames, so the last frame repeats to fill it. An image is a video that stands still.
     spare = -len(picture.frames) % patching.frames
-    count, unit = len(picture.frames) + spare, patching.patch * patching.merge
+    count = len(picture.frames) + spare
+    unit = patching.patch * patching.merge
     height, width = _size(picture, patching, 1 if picture.seconds is None else count)
     time, rows, columns = count // patching.frames, height // unit, width // unit
     if time * rows * columns > most_tokens:
@@ -239,16 +241,20 @@ def positions_of(length: int, grids: dict[int, tuple[int, int]]) -> Tensor:  # [
         parts.append(torch.arange(clock, clock + start - index)[:, None].expand(-1, 3))
         clock += start - index
         parts.append(clock + torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)))
-        index, clock = start + rows * columns, clock + max(rows, columns)
+        index = start + rows * columns
+        clock += max(rows, columns)
     return torch.cat(parts).float()
 
 
 def _size(picture: Picture, patching: Patching, frames: int) -> tuple[int, int]:
     """The nearest size in whole tokens that keeps the shape, and the area within its bounds."""
-    (width, height), unit = picture.frames[0].size, patching.patch * patching.merge
-    least, most = picture.min_pixels or patching.min_pixels, picture.max_pixels or patching.max_pixels
+    width, height = picture.frames[0].size
+    unit = patching.patch * patching.merge
+    least = picture.min_pixels or patching.min_pixels
+    most = picture.max_pixels or patching.max_pixels
     sides = [round(side / unit) for side in (height, width)]
-    if (area := frames * math.prod(sides) * unit**2) > most:
+    area = frames * math.prod(sides) * unit**2
+    if area > most:
         sides = [math.floor(side / math.sqrt(frames * height * width / most) / unit) for side in (height, width)]
     elif area < least:
         sides = [math.ceil(side * math.sqrt(least / (frames * height * width)) / unit) for side in (height, width)]

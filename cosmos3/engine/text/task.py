@@ -138,7 +138,8 @@ class TextTask(Task):
         return self.language.tokenizer.decode([token.id for token in self.echoed], skip_special_tokens=False)
 
     def _limit(self) -> int:
-        asked, blocks = self.job.sampling.max_tokens, self.cache.pool.count - self.length // BLOCK_TOKENS
+        asked = self.job.sampling.max_tokens
+        blocks = self.cache.pool.count - self.length // BLOCK_TOKENS
         most = blocks // self.job.n * BLOCK_TOKENS - self.length % BLOCK_TOKENS
         if most < (1 if asked is None else asked):
             raise InputError(
@@ -149,7 +150,8 @@ class TextTask(Task):
 
     def _claim(self) -> Claim:
         """Generous bounds, at 4 bytes a value, on one step's activations and logits, and on looking at a picture."""
-        config, rows = self.budget.model.config, min(self.length, PREFILL_TOKENS) + self.job.n
+        config = self.budget.model.config
+        rows = min(self.length, PREFILL_TOKENS) + self.job.n
         values = rows * 6 * (config.intermediate_size + config.hidden_size)
         values += (self.length + self.limit) * config.num_attention_heads * config.head_dim
         values += config.vocab_size * (rows if self.scores_prompt else 8 + self.job.n)

@@ -42,7 +42,8 @@ def take_upsampling(fields: dict[str, Any], source: str) -> Sampling | None:
     if breaking := given.keys() & {"stop", "echo", "json_schema"}:
         raise InputError(f"{source}: {UPSAMPLER_PREFIX}{min(breaking)} would break the caption's JSON. Remove it.")
     sampling = parse_sampling(DEFAULTS | given, source, {name: UPSAMPLER_PREFIX + name for name in given})
-    if (is_on := fields.pop(UPSAMPLING, None)) not in (None, True, False):
+    is_on = fields.pop(UPSAMPLING, None)
+    if is_on not in (None, True, False):
         raise InputError(f"{source}: {UPSAMPLING} is {is_on!r:.80}, but must be true or false.")
     if given and not is_on:
         warn(f"{source}: {UPSAMPLER_PREFIX}{min(given)} has no effect without {UPSAMPLING}.")
@@ -61,7 +62,8 @@ def caption_job(job: MediaJob, sampling: Sampling) -> TextJob | None:
     if request.prompt.lstrip().startswith(("{", "```")):
         warn(f"{request.name}: {UPSAMPLING} has no effect on a prompt that is JSON already.")
         return None
-    moves, first = request.num_frames > 1, [f for f in job.inputs.frames or () if isinstance(f, Image.Image)][:1]
+    moves = request.num_frames > 1
+    first = [frame for frame in job.inputs.frames or () if isinstance(frame, Image.Image)][:1]
     medium = f"a video of {request.chunk_frames / request.fps:.1f} seconds" if moves else "an image"
     medium += " that starts with this frame" if first else ""
     schema = caption_schema(moves)
