@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from cosmos3.cli import options
 from cosmos3.errors import InputError
+from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+from cosmos3.quant.tuned import write_policy
 
 if TYPE_CHECKING:
-    from cosmos3.quant.tuned import Policy
     from cosmos3.tools.tune.plan import Tuning
 
 DEFAULT_GENERATIONS, MIN_GENERATIONS, MAX_GENERATIONS = 400, 80, 100_000
@@ -55,11 +56,11 @@ def run(args: argparse.Namespace) -> int:
             lines = [*_table(tuning), "", *_notes(tuning), wrote, tuning.conclusion]
         else:
             tuned, plain, psnr = plan.find_policies(experiment, measurements, args.a16_steps)
-            plan.write_tuned_policy(args.output, experiment, tuned)
+            plan.write_config(args.output, write_policy(tuned) | experiment.requests[0].speedups)
             lines = [
                 f"A16 steps: {list(tuned.a16_steps)}; pinned layers: {', '.join(tuned.pinned_layers) or 'none'}",
                 f"Mean PSNR on these samples: {psnr['tuned']:.2f} dB (all-A16: {psnr['a16']:.2f} dB)",
-                f"Best plain policy, for other engines ({psnr['plain']:.2f} dB): {_as_json(plain)}",
+                f"Best plain policy, for other engines ({psnr['plain']:.2f} dB): {json.dumps(write_policy(plain))}",
                 str(args.output),
             ]
     measurements.discard()
@@ -102,8 +103,6 @@ def _table(tuning: Tuning) -> list[str]:
 
 
 def _notes(tuning: Tuning) -> list[str]:
-    from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-
     search, notes = tuning.search, []
     for name, price in search.prices.items():
         setting = "native steps" if name == "native" else name
@@ -126,11 +125,5 @@ def _notes(tuning: Tuning) -> list[str]:
     if policy := tuning.plan.own_policy:
         first = sum(2 * step < policy.num_steps for step in policy.a16_steps)
         plain = Cosmos3MixedPrecisionConfig(first, len(policy.a16_steps) - first)
-        notes.append(f"The nearest plain policy, for other engines: {_as_json(plain)}")
+        notes.append(f"The nearest plain policy, for other engines: {json.dumps(write_policy(plain))}")
     return notes
-
-
-def _as_json(policy: Policy) -> str:
-    from cosmos3.quant.tuned import write_policy
-
-    return json.dumps(write_policy(policy))

@@ -52,18 +52,21 @@ class Experiment:
         self.check_architecture(self.reference, f"--reference {dense}")
         self.samples = load_samples(files) or [Sample(ConfigSource("the command line"), "sample")]
         self.requests = self.requests_under()
-        self.records = self.planned_records(checkpoint, self.requests)
+        self._planners: dict[Path, Planner] = {}
+        self.records = self.dry_run(checkpoint, self.requests)
 
     def requests_under(self, *configs: ConfigSource, checkpoint: Checkpoint | None = None) -> list[Request]:
         overrides = replace(self.overrides, flags=stack([self.overrides.flags, *configs], "the flags"))
         return resolve_samples(self.samples, overrides, (checkpoint or self.checkpoint).profile)
 
-    def planned_records(
-        self, checkpoint: Checkpoint, requests: list[Request], source: str = ""
-    ) -> list[dict[str, Any]]:
-        """Refuses what `generate` would refuse."""
-        planner = Planner(checkpoint, self.placement, dry_run=False)
-        return for_each(requests, lambda request: planner.request(request, source or request.name).record)
+    def dry_run(self, checkpoint: Checkpoint, requests: list[Request], source: str = "") -> list[dict[str, Any]]:
+        """The records that the requests would leave. It refuses, and warns of, what `generate` would."""
+        planner = self._planners.setdefault(checkpoint.source.root, Planner(checkpoint, self.placement, dry_run=False))
+        plans = for_each(requests, lambda request: planner.request(request, source or request.name))
+        for plan in plans:
+            filled = plan.request.with_fields(**{name: plan.record[name] for name in plan.from_media})
+            AttentionSchedule.of(checkpoint, self.placement, filled)
+        return [plan.record for plan in plans]
 
     def check_architecture(self, other: Checkpoint, source: str) -> None:
         if (other.model, other.vae) != (self.checkpoint.model, self.checkpoint.vae):

@@ -118,7 +118,7 @@ def _parse_row(experiment: Experiment, spec: str) -> Setting:
 def _row(
     experiment: Experiment, name: str, checkpoint: Checkpoint, requests: list[Request], flags: list[str]
 ) -> Setting:
-    records = experiment.planned_records(checkpoint, requests, name if name == REFERENCE else f"--policy {name}")
+    records = experiment.dry_run(checkpoint, requests, name if name == REFERENCE else f"--policy {name}")
     return Setting(name, checkpoint, requests, shlex.join(flags), is_default=records == experiment.records)
 
 

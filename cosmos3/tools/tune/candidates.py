@@ -1,16 +1,10 @@
-"""One choice of all that a plan may set, and what is known of it without running it."""
+"""One choice of all that a plan may set."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cosmos3.batch.planning import Planner
-from cosmos3.errors import InputError, collect_warnings
-from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.quant.tuned import Policy, TunedPolicy, write_policy
-from cosmos3.request.files import parse_fields
 from cosmos3.request.schema import NO_SPEEDUPS, Request
-from cosmos3.request.sources import ConfigSource
-from cosmos3.tools.experiment import Experiment
 
 
 @dataclass(frozen=True)
@@ -73,35 +67,3 @@ def as_tuned(policy: Policy, num_steps: int) -> TunedPolicy:
     a16_steps = tuple(step for step in range(num_steps) if policy.use_high_precision(step, num_steps))
     pinned = policy.pinned_layers if isinstance(policy, TunedPolicy) and len(a16_steps) < num_steps else ()
     return TunedPolicy(num_steps, a16_steps, pinned, policy.reasoner)
-
-
-class DryRuns:
-    """Plans the samples under a candidate, as `generate --dry-run` does."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment = experiment
-        self._planner = Planner(experiment.checkpoint, experiment.placement, dry_run=False)
-        self._usual: list[str] = []  # The warnings that the samples draw as they are.
-        with collect_warnings(self._usual):
-            self._plan()
-
-    def record(self, candidate: Candidate) -> dict[str, Any] | None:
-        """The first sample's. None if it is refused, or draws a warning of its own, such as "has no effect"."""
-        warnings: list[str] = []
-        try:
-            with collect_warnings(warnings):
-                record = self._plan(parse_fields(candidate.to_fields(), "the plan"))
-        except InputError:
-            return None
-        is_given = candidate == Candidate.given(self.experiment.requests[0])
-        return record if is_given or set(warnings) <= set(self._usual) else None
-
-    def is_one_chunk(self, clip: Request) -> bool:
-        return len(self._planner.request(clip, clip.name).record["precision_trace"]) == clip.num_inference_steps
-
-    def _plan(self, *configs: ConfigSource) -> dict[str, Any]:
-        plans = [self._planner.request(request, request.name) for request in self.experiment.requests_under(*configs)]
-        for plan in plans:
-            filled = plan.request.with_fields(**{name: plan.record[name] for name in plan.from_media})
-            AttentionSchedule.of(self.experiment.checkpoint, self.experiment.placement, filled)
-        return plans[0].record

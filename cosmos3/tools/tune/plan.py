@@ -12,14 +12,14 @@ import yaml
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import write_text
 from cosmos3.pipelines.modes.action import first_window
-from cosmos3.quant.tuned import Policy, TunedPolicy, write_policy
+from cosmos3.quant.tuned import Policy, TunedPolicy
 from cosmos3.request.files import SAMPLER_FIELDS, overridden_parts
 from cosmos3.request.schema import SPEEDUP_FIELDS, Request
 from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.tools.experiment import Experiment
 from cosmos3.tools.metrics import Estimate, is_faster
 from cosmos3.tools.sensitivity import Ranking, has_native_matmul
-from cosmos3.tools.tune.candidates import Candidate, DryRuns, as_tuned
+from cosmos3.tools.tune.candidates import Candidate, as_tuned
 from cosmos3.tools.tune.measurements import MIN_TO_PASS, Measurements, Quality
 from cosmos3.tools.tune.search import MIN_GAIN, REPEATS, Search, in_turn, speedup
 
@@ -101,7 +101,7 @@ def find_policies(experiment: Experiment, measurements: Measurements, count: int
 def find_plan(experiment: Experiment, measurements: Measurements, floor: float, precision_only: bool) -> Tuning:
     count = measurements.limit // GENERATIONS_PER_CLIP
     seen, unseen = _split_clips([first_window(request) for request in experiment.requests], count)
-    search = Search(measurements, DryRuns(experiment), seen, floor, precision_only)
+    search = Search(measurements, experiment, seen, floor, precision_only)
     # Judging takes the references, the winner, and either the runner-up or the start.
     with measurements.keeping(3 * count + (FINALISTS + 2) * REPEATS):
         search.run()
@@ -132,7 +132,8 @@ def find_plan(experiment: Experiment, measurements: Measurements, floor: float, 
 def write_plan(path: Path, experiment: Experiment, tuning: Tuning) -> None:
     given = experiment.overrides.config.fields | experiment.overrides.flags.fields
     fields = {name: given[name] for name in SAMPLER_FIELDS if name in given} | tuning.plan.to_fields()
-    _write(path, fields, f"# From `cosmos3 tune`, for {experiment.placement.device.type}:\n# {tuning.conclusion}\n")
+    comment = f"# From `cosmos3 tune`, for {experiment.placement.device.type}:\n# {tuning.conclusion}\n"
+    write_config(path, fields, comment)
     plan = parse_source(fields, str(path))
     warnings: dict[str, str] = {}
     for sample in experiment.samples:
@@ -141,11 +142,7 @@ def write_plan(path: Path, experiment: Experiment, tuning: Tuning) -> None:
         warn(warning)
 
 
-def write_tuned_policy(path: Path, experiment: Experiment, policy: Policy) -> None:
-    _write(path, write_policy(policy) | experiment.requests[0].speedups)
-
-
-def _write(path: Path, fields: dict[str, Any], comment: str = "") -> None:
+def write_config(path: Path, fields: dict[str, Any], comment: str = "") -> None:
     if path.suffix.lower() == ".json":
         write_text(path, json.dumps(fields, indent=2))
     else:  # One field to a line, even where none is nested.

@@ -14,12 +14,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from cosmos3.errors import GenerationError, warn
+from cosmos3.errors import GenerationError, InputError, collect_warnings, warn
 from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.tuned import TunedPolicy
+from cosmos3.request.files import parse_fields
 from cosmos3.request.schema import NO_SPEEDUPS, SKIP_FIELDS, Request
+from cosmos3.tools.experiment import Experiment
 from cosmos3.tools.sensitivity import Ranking, flop_share
-from cosmos3.tools.tune.candidates import Candidate, DryRuns, as_tuned
+from cosmos3.tools.tune.candidates import Candidate, as_tuned
 from cosmos3.tools.tune.measurements import SENSITIVITY_GENERATIONS, Measurements, Quality
 
 SEA_THRESHOLDS = (1.0, 0.7, 0.5, 0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1, 0.07, 0.05, 0.035, 0.02, 0.01)
@@ -32,14 +34,22 @@ MAX_RANKED_CLIPS = 4
 
 class Search:
     def __init__(
-        self, measurements: Measurements, dry_runs: DryRuns, clips: list[Request], floor: float, precision_only: bool
+        self,
+        measurements: Measurements,
+        experiment: Experiment,
+        clips: list[Request],
+        floor: float,
+        precision_only: bool,
     ) -> None:
-        self.measurements, self.dry_runs, self.clips = measurements, dry_runs, clips
+        self.measurements, self.experiment, self.clips = measurements, experiment, clips
         self.floor, self.precision_only = floor, precision_only
-        self.planned = functools.cache(dry_runs.record)
+        self.planned = functools.cache(self._dry_run)
         self.start = Candidate.given(clips[0])
         self.tried: dict[Candidate, Quality] = {}
         self.prices: dict[str, float] = {}  # The time of a pass with a setting, over that without.
+        self._usual: list[str] = []  # The warnings that the samples draw as they are.
+        with collect_warnings(self._usual):
+            experiment.dry_run(experiment.checkpoint, experiment.requests_under())
 
     @property
     def passed(self) -> list[Candidate]:
@@ -80,6 +90,17 @@ class Search:
         native = statistics.fmean(step not in policy.a16_steps for step in computed)
         native *= 1 - flop_share(self.measurements.model.config, policy.pinned_layers)
         return cost * (1 - native * (1 - self.prices.get("native", 1))), steps, len(policy.a16_steps)
+
+    def _dry_run(self, candidate: Candidate) -> dict[str, Any] | None:
+        """The first sample's record. None if it is refused, or draws a warning of its own, such as "has no effect"."""
+        warnings: list[str] = []
+        try:
+            with collect_warnings(warnings):
+                requests = self.experiment.requests_under(parse_fields(candidate.to_fields(), "the plan"))
+                records = self.experiment.dry_run(self.experiment.checkpoint, requests)
+        except InputError:
+            return None
+        return records[0] if candidate == self.start or set(warnings) <= set(self._usual) else None
 
     def _holds(self, candidate: Candidate) -> bool:
         if candidate not in self.tried and self.planned(candidate):
@@ -129,7 +150,9 @@ class Search:
         self._try_with_best("policy", as_tuned(self.clips[0].policy or native, a16.num_steps))
         # Ranking may take a third of the generations that are left.
         count = (self.measurements.limit - self.measurements.used) // (3 * SENSITIVITY_GENERATIONS)
-        clips = [clip for clip in self.clips if self.dry_runs.is_one_chunk(clip)][: min(count, MAX_RANKED_CLIPS)]
+        records = zip(self.clips, self.experiment.dry_run(self.experiment.checkpoint, self.clips), strict=True)
+        of_one_chunk = [clip for clip, record in records if len(record["precision_trace"]) == a16.num_steps]
+        clips = of_one_chunk[: min(count, MAX_RANKED_CLIPS)]
         if self.best.policy == native or not clips:
             return
         ranking = Ranking.of(self.measurements.model.config, [self.measurements.sensitivity(clip) for clip in clips])
