@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
 from cosmos3.engine.interface import Conversation, Picture
 from cosmos3.engine.text.language import THINKING, VIDEO_FPS, sample_video
@@ -32,10 +32,6 @@ UNSUPPORTED = UnsupportedFields(
 Deferred = Annotated[Literal[False] | None, Field(exclude=True)]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million wrong items would make a million errors.
-
-
-class Closed(BaseModel):
-    model_config = ConfigDict(extra="forbid")
 
 
 class MediaUrl(BaseModel):
@@ -78,7 +74,7 @@ class Message(BaseModel):
     tool_call_id: str | None = None
 
 
-class Function(Closed):
+class Function(BaseModel, extra="forbid"):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -86,40 +82,40 @@ class Function(Closed):
     defer_loading: Deferred = None
 
 
-class Tool(Closed):
+class Tool(BaseModel, extra="forbid"):
     type: Literal["function"]
     function: Function
     defer_loading: Deferred = None
 
 
-class NamedSchema(Closed):
+class NamedSchema(BaseModel, extra="forbid"):
     name: str = ""
     description: str | None = None
     content: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(Closed):
+class ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class StreamOptions(Closed):
+class StreamOptions(BaseModel, extra="forbid"):
     include_usage: bool | None = False
     include_obfuscation: bool | None = None  # OpenAI's padding of events, which clients ignore.
     continuous_usage_stats: Literal[False] | None = None
 
 
-class VideoSampling(Closed):
+class VideoSampling(BaseModel, extra="forbid"):
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     num_frames: Annotated[int, Field(gt=0)] | None = None
 
 
-class MediaOptions(Closed):
+class MediaOptions(BaseModel, extra="forbid"):
     video: VideoSampling = VideoSampling()
 
 
-class PixelBounds(Closed):
+class PixelBounds(BaseModel, extra="forbid"):
     """They are areas, though transformers calls them edges."""
 
     shortest_edge: Annotated[int, Field(gt=0, lt=2**40)] | None = None
@@ -131,7 +127,7 @@ class ProcessorOptions(VideoSampling):
     do_sample_frames: Literal[True] = True
 
 
-class TextBody(Closed):
+class TextBody(BaseModel, extra="forbid"):
     model: str | None = None
     lora: Any = None
     n: Any = 1

@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from cosmos3.batch.decisions import Verdict
 from cosmos3.errors import InputError
 from cosmos3.serve.access import Guard, page_response
 from cosmos3.serve.errors import ApiError
+from cosmos3.serve.parsing import parse_object, validate
 from cosmos3.tools.review import Replaced, ReviewedClip, ReviewFolder
 
 MAX_BODY_BYTES = 2**20
@@ -63,10 +64,7 @@ def create_review_app(folder: ReviewFolder) -> FastAPI:
         length = request.headers.get("content-length", "")
         if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
             raise ApiError(413, f"Send a Content-Length of at most {MAX_BODY_BYTES:,} bytes.")
-        try:
-            body = Decided.model_validate_json(await request.body())
-        except ValidationError as error:
-            raise ApiError(400, f"The body is not a decision: {error.errors()[0]['msg']}.") from None
+        body = validate(Decided, parse_object((await request.body()).decode(errors="replace"), "body"))
         decided = await asyncio.to_thread(folder.decide, body.clips, body.verdict)
         has_news.set()
         return JSONResponse({"clips": list(map(_described, decided))})

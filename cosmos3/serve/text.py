@@ -110,7 +110,7 @@ def _read_chat(service: Service, sent: dict[str, Any]) -> tuple[TextBody, Sampli
     if body.tools and sampling.echo:
         raise bad("echo", "cannot be used with tools.")
     if forced:
-        sampling = sampling.model_copy(update={"json_schema": call_schema(forced)})
+        sampling = sampling.model_copy(update={"json_schema": {"anyOf": list(map(call_schema, forced))}})
     conversation = read_conversation(body, service.settings)
     body.messages = []  # The reply keeps the body, and has no use for its data URLs.
     return body, sampling, [conversation]

@@ -33,34 +33,17 @@ def forced_tools(body: ChatBody) -> list[Function]:
     return offered if body.tool_choice == "required" else []
 
 
-def call_schema(functions: list[Function]) -> dict[str, Any]:
-    calls = [
-        {
-            "type": "object",
-            "properties": {"name": {"const": function.name}, "arguments": {"$ref": f"#/$defs/{index}"}},
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for index, function in enumerate(functions)
-    ]
-    arguments = {
-        str(index): _moved({"type": "object"} | (function.parameters or NO_ARGUMENTS), f"#/$defs/{index}")
-        for index, function in enumerate(functions)
+def call_schema(function: Function) -> dict[str, Any]:
+    # With an id of their own, the arguments stay the root at which their references start.
+    arguments = {"type": "object", "$id": f"urn:tool:{function.name.encode().hex()}"}
+    arguments |= function.parameters or NO_ARGUMENTS
+    arguments.pop("$schema", None)  # Older drafts would overlook the id.
+    return {
+        "type": "object",
+        "properties": {"name": {"const": function.name}, "arguments": arguments},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
     }
-    return {"anyOf": calls, "$defs": arguments}
-
-
-def _moved(schema: Any, home: str) -> Any:
-    """A schema's references start at its root, which is now `home`."""
-    if isinstance(schema, list):
-        return [_moved(item, home) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    target = moved.get("$ref")
-    if isinstance(target, str) and target.startswith("#"):
-        moved["$ref"] = home + target[1:]
-    return moved
 
 
 class CallReader:

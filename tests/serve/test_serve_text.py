@@ -196,6 +196,15 @@ def test_a_bad_field_is_named(chat, fields, param):
     assert caught.value.param == param
 
 
+@pytest.mark.parametrize("draft", ["04", "07"])
+def test_a_forced_tools_references_start_at_its_own_root(chat, draft):
+    parameters = {"$schema": f"http://json-schema.org/draft-{draft}/schema#", "$ref": "#/definitions/Only"}
+    parameters["definitions"] = {"Only": {"const": {"a": 1}}}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
+    [call] = chat(tools=tools, tool_choice="required", max_tokens=99).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"a": 1}
+
+
 def test_closing_a_stream_frees_its_blocks(server, chat):
     with chat(stream=True, max_tokens=8000, **NEVER_ENDS) as stream:
         next(stream)

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel
 
+from cosmos3.checkpoint.source import validated
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic_folder
 from cosmos3.request.documents import read_mapping
@@ -37,10 +38,8 @@ OUTPUTS = {
 }
 
 
-class TritonOptions(BaseModel):
+class TritonOptions(BaseModel, frozen=True, extra="forbid"):
     """What `model.json` holds."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     format_version: Literal[1] = 1
     model: str
@@ -79,11 +78,8 @@ def write_model(repository: Path, name: str, options: TritonOptions, loras: Mapp
 
 def read_version(folder: Path) -> tuple[TritonOptions, dict[str, Path]]:
     """The options and the adapters of one version of the model."""
-    try:
-        options = TritonOptions.model_validate(read_mapping(folder / OPTIONS_FILE))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{folder / OPTIONS_FILE}: {fault['loc'][0]}: {fault['msg']}.") from None
+    file = folder / OPTIONS_FILE
+    options = validated(TritonOptions, read_mapping(file), file, "Correct it, or run `cosmos3 triton` again.")
     loras = read_mapping(folder / LORAS_FILE) if options.enable_lora else {}
     return options, {name: folder / str(path) for name, path in loras.items()}
 
