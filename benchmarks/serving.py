@@ -17,7 +17,7 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.engine.interface import MediaJob
 from cosmos3.engine.loader import Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.formats import Format
@@ -56,7 +56,7 @@ def throughput(name: str, start: Callable[[int], Future[Any]]) -> None:
 def steps_waited(model: os.PathLike[str], trials: int = 12) -> list[int]:
     """For each action request, how many steps a long video finished between its arrival and its answer."""
     checkpoint = open_checkpoint(locate(model))
-    engine = start_engine(Loader(checkpoint, Placement.choose(), guardrails=False))
+    engine = LocalEngine(Loader(checkpoint, Placement.choose(), guardrails=False))
 
     def job(frames: list[Any] | None, **fields: Any) -> MediaJob:
         given = parse_source(fields | {"prompt": "A ball rolls.", "seed": 0}, "the benchmark")

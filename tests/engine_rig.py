@@ -23,7 +23,7 @@ from cosmos3.engine.cache import PagedReasoner
 from cosmos3.engine.guardrail import Guardrail
 from cosmos3.engine.interface import JobFuture, MediaJob, TextJob, outcome_of
 from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.scheduler import MemoryBudget, Scheduler
 from cosmos3.engine.tasks import MediaTask, Resources
 from cosmos3.engine.text.language import Language
@@ -81,7 +81,7 @@ class Rig:
     def __init__(self, model, cache_tokens=2048):
         self.model, self.events, self.tasks, self.ended = model, defaultdict(list), {}, {}
         self.cache, self.budget = PagedReasoner(model.reasoner, cache_tokens), MemoryBudget(model, Language(model))
-        self.scheduler = Scheduler(Capacity.batch_tokens, Inline(), lambda: None)
+        self.scheduler = Scheduler(Inline(), lambda: None)
         self.step_seconds, self.scheduler.clock = {}, self.now
 
     def now(self):
@@ -114,7 +114,7 @@ class Rig:
             task = TextTask(job, future, self.budget.language, self.cache, self.budget)
         assert task.claim.own > 0
         self.tasks[id] = task
-        self.scheduler.add(task)
+        self.scheduler.tasks.append(task)
         return id
 
     @torch.no_grad()
@@ -194,7 +194,7 @@ def serving(model, folder, *, device="cpu", checker=None, max_queue=64, cache_to
 
     checkpoint, capacity = open_checkpoint(locate(model)), Capacity(max_queue, cache_tokens=cache_tokens)
     store, chosen = JobStore(folder), Settings("tiny", **settings)
-    engine = start_engine(Loader(checkpoint, Placement.choose(device), checker is not None, capacity, checker))
+    engine = LocalEngine(Loader(checkpoint, Placement.choose(device), checker is not None, capacity, checker))
     server = Server(create_app(engine, store, chosen), listener or listen("127.0.0.1", 0), chosen.limits)
     (thread := threading.Thread(target=server.run_until)).start()
     url, key = f"http://127.0.0.1:{server.listener.getsockname()[1]}", settings.get("api_key") or "none"

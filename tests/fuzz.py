@@ -43,7 +43,7 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.request.deploy import RENAMED
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, parse_source
@@ -410,7 +410,7 @@ def fuzz(models, root, seed, cases, seconds=float("inf")):
             limits=Limits(body_bytes=2**20, pixels=320 * 320, input_pixels=10**6, frames=17, steps=4, n=3),
             defaults=parse_source({"image_size": 256, "action_chunk_size": 4, "num_inference_steps": 2}, "defaults"),
         )
-        engine = start_engine(Loader(checkpoint, Placement.choose("cpu"), False, Capacity(cache_tokens=2048)))
+        engine = LocalEngine(Loader(checkpoint, Placement.choose("cpu"), False, Capacity(cache_tokens=2048)))
         app = create_app(engine, JobStore(root / "jobs"), settings)
         fuzzer = Fuzzer(quantized, folder, f"http://{host}", stack.enter_context(TestClient(app, "http://localhost")))
         deadline = time.monotonic() + seconds

@@ -17,7 +17,7 @@ from cosmos3.api.call import SOURCE
 from cosmos3.api.rollout import Rollout
 from cosmos3.engine.interface import Conversation, Engine, JobFuture, MediaJob, Output, Picture, TextJob
 from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.tasks import clip_of
 from cosmos3.errors import InputError, suggest
 from cosmos3.media.atomic import atomic, check_writable, write_text
@@ -216,7 +216,7 @@ class Frontend:
             raise TypeError(f"{cls.__name__}.from_pretrained() got an unexpected keyword argument {name!r}")
         placement.require_present()
         lead_or_follow(placement.layout, placement.device)
-        return start_engine
+        return LocalEngine
 
     def over_defaults(self, given: ConfigSource) -> ConfigSource:
         return stack([self.defaults, given], SOURCE)

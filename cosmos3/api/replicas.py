@@ -124,13 +124,11 @@ class Cosmos3Replicas(Cosmos3Engine):
                 self._on_all(lambda member: member.replica.discard())
                 raise
 
-    def teardown(self) -> None:
-        """The same as `close`."""
-        self.close()
-
     def close(self) -> None:
         self._channel = None
         super().close()
+
+    teardown = close
 
     @classmethod
     def _host(cls, placement: Placement, seed: int | None = None, **hosting: Any) -> Callable[[Loader], Engine]:

@@ -124,11 +124,11 @@ class LoadOptions:
     def _start(self, loader: Loader, replicas: int) -> AbstractContextManager[Engine]:
         from cosmos3.batch.runner import BackgroundEncoder
         from cosmos3.cluster.launch import Hosting, launch
-        from cosmos3.engine.local import start_engine
+        from cosmos3.engine.local import LocalEngine
 
         if self.uses_ray:
             return closing(launch(loader, Hosting(replicas, self.ray_address)))
-        return closing(start_engine(loader, encode=BackgroundEncoder()))
+        return closing(LocalEngine(loader, encode=BackgroundEncoder()))
 
 
 def recorded_model(model: Any, revision: str | None, run: dict[str, Any]) -> tuple[Any, str | None]:

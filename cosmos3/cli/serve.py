@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     require_extra("Serving")
     from cosmos3.cluster.launch import Hosting, launch
     from cosmos3.engine.loader import Capacity, Loader
-    from cosmos3.engine.local import start_engine
+    from cosmos3.engine.local import LocalEngine
     from cosmos3.serve.access import is_loopback
     from cosmos3.serve.app import create_app
     from cosmos3.serve.jobs import JobStore
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         store = JobStore(args.jobs_dir or state / "cosmos3" / f"jobs-{port}")
         on_ray = args.replicas is not None or args.ray_address is not None or loader.placement.layout.ranks > 1
         hosting = Hosting(args.replicas or 1, args.ray_address, replaces_dead=True)
-        engine = launch(loader, hosting) if on_ray else start_engine(loader)
+        engine = launch(loader, hosting) if on_ray else LocalEngine(loader)
         limits = replace(settings.limits, connections=connections_allowed(settings.limits.connections))
         settings = replace(settings, limits=limits)
         app = create_app(engine, store, settings)

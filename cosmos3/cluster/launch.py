@@ -96,15 +96,11 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
         return Router(replicas, loader, stack.pop_all().close, respawn if hosting.replaces_dead else None, host)
 
 
-def require_ray() -> None:
-    if find_spec("ray") is None:
-        raise InputError("Replicas need Ray. Install the extra: pip install 'cosmos3[ray]'.")
-
-
 @contextmanager
 def ray_session(address: str | None, cpus: int, gpus: int | None = None) -> Iterator[bool]:
     """Yield whether a Ray was started, with these resources. One that the caller has joined is left as it is."""
-    require_ray()
+    if find_spec("ray") is None:
+        raise InputError("Replicas need Ray. Install the extra: pip install 'cosmos3[ray]'.")
     is_local = address is None or address.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]")
     with patch.dict(os.environ, LOCAL_ENVIRONMENT if is_local else {}):  # Ray reads some of them on import.
         import ray

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from cosmos3.engine.interface import EngineStopped, Job, JobFuture, Output, Progress, StepJob, TextDelta, outcome_of
 from cosmos3.engine.loader import Loader
-from cosmos3.engine.local import LocalEngine, start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.errors import GenerationError, collect_warnings
 from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.runtime.update import UpdatableWeights
@@ -113,9 +113,7 @@ class Replica:
         self._workers = WorkerGroup.current if loader.placement.layout.ranks > 1 else None
         self.version = 0  # How many updates it has taken.
         self._seeds = random.Random(f"{seed}/{index}")
-        self._events: queue.SimpleQueue[tuple[str, Progress | TextDelta | None]] = (
-            queue.SimpleQueue()
-        )  # None: it ended.
+        self._events = queue.SimpleQueue[tuple[str, Progress | TextDelta | None]]()  # None: that job has ended.
         self._futures: dict[str, JobFuture] = {}
         self._earlier: Counter[str] = Counter()  # The totals of engines that have stopped.
         self._staged: dict[str, Tensor] = {}
@@ -237,7 +235,7 @@ class Replica:
         with self._lock:
             if self._engine is None:
                 self._require_ranks()
-                self._engine = start_engine(self.loader, self._seeds.getrandbits(63), self.weights)
+                self._engine = LocalEngine(self.loader, self._seeds.getrandbits(63), self.weights)
             return self._engine
 
     def _stop(self) -> None:

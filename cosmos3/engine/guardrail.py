@@ -55,13 +55,8 @@ class Guardrail:
     def is_on(self) -> bool:
         return self.checker is not None
 
-    def screen(self, requests: Sequence[Request]) -> None:
-        """Refuse all the blocked prompts of a batch at once. Those that pass are not checked again."""
-        if refusals := self.refusals(requests):
-            raise InputError("\n".join(refusals.values()))
-
     def refusals(self, requests: Sequence[Request]) -> dict[str, str]:
-        """As `screen`, but it returns the message for each blocked request, by name."""
+        """The message for each blocked request of a batch, by name. Prompts that pass are not checked again."""
         refusals = self._refusals(requests)
         self._cleared = {prompt for request in requests if request.name not in refusals for prompt in request.prompts}
         return refusals

@@ -16,7 +16,6 @@ from cosmos3.runtime.placement import Placement
 @dataclass(frozen=True)
 class Capacity:
     max_queue: int = 64  # Jobs in the engine, running ones included.
-    batch_tokens: int = 4096  # Jobs stop joining a pass when it has this many.
     cache_tokens: int | None = None  # None: as many as suit the memory.
     # Each media job runs alone, in all of the memory, so that neither its plan nor its last bits depend on the others.
     exclusive_media: bool = False

@@ -57,36 +57,30 @@ CLOSED = "The engine is closed."
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
-def start_engine(
-    loader: Loader,
-    seed: int | None = None,
-    weights: Weights | None = None,
-    encode: Callable[[Clip, str], Any] | None = None,
-) -> "LocalEngine":
-    """The cache's memory is set aside first, and requests are planned within the rest."""
-    checkpoint, placement = loader.checkpoint, loader.placement
-    guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
-    placement.require_present()
-    capacity = replace(loader.capacity, cache_tokens=_cache_tokens(checkpoint, placement, loader.capacity))
-    if not capacity.exclusive_media:  # Else it gives way to each clip.
-        cache_bytes = (capacity.cache_tokens or 0) * bytes_per_token(checkpoint.model, placement.dtype)
-        placement = replace(placement, max_memory=(placement.budget() or 0) - cache_bytes)
-    return LocalEngine(Model(checkpoint, placement, weights), guardrail, capacity, seed, encode or encode_clip)
-
-
 class LocalEngine(Engine):
     """One thread runs the scheduler, and any other may submit. `seed` starts the seeds of jobs that bring none."""
 
     def __init__(
-        self, model: Model, guardrail: Guardrail, capacity: Capacity, seed: int | None, encode: Callable[..., Any]
+        self,
+        loader: Loader,
+        seed: int | None = None,
+        weights: Weights | None = None,
+        encode: Callable[[Clip, str], Any] = encode_clip,
     ) -> None:
-        assert capacity.cache_tokens is not None
-        self.model, self.checkpoint, self.capacity = model, model.checkpoint, capacity
+        self.checkpoint, self.capacity = loader.checkpoint, loader.capacity
+        guardrail = loader.guardrail  # It too may fail, so it comes before the weights.
+        placement = loader.placement
+        placement.require_present()
+        tokens = _cache_tokens(self.checkpoint, placement, self.capacity)
+        if not self.capacity.exclusive_media:  # Requests are planned within the memory that the cache leaves.
+            cache_bytes = tokens * bytes_per_token(self.checkpoint.model, placement.dtype)
+            placement = replace(placement, max_memory=(placement.budget() or 0) - cache_bytes)
+        self.model = model = Model(self.checkpoint, placement, weights)
         self.language = Language(model)
-        self.cache = PagedReasoner(model.reasoner, capacity.cache_tokens)
+        self.cache = PagedReasoner(model.reasoner, tokens)
         self.budget = MemoryBudget(model, self.language)
         self.resources = Resources(model, guardrail, self.budget, self.cache.read, encode)
-        if capacity.exclusive_media:
+        if self.capacity.exclusive_media:
             self.budget.room -= self.cache.store.nbytes  # Only text has to fit beside the cache.
             self.resources = replace(self.resources, read_prompts=model.reasoner.read, evicted_cache=self.cache)
         self._seeds = random.Random(seed)
@@ -95,7 +89,7 @@ class LocalEngine(Engine):
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._decoders = ThreadPoolExecutor(DECODING_THREADS, "cosmos3-decode")
-        self.scheduler = Scheduler(capacity.batch_tokens, self._decoders, self._wake.set)
+        self.scheduler = Scheduler(self._decoders, self._wake.set)
         self._thread = threading.Thread(target=self._run, name="cosmos3-engine", daemon=True)
         self._thread.start()
 
@@ -160,8 +154,8 @@ class LocalEngine(Engine):
             while True:
                 self._wake.clear()
                 with self._lock:
-                    while self._arrivals:
-                        self.scheduler.add(self._arrivals.pop(0))
+                    self.scheduler.tasks += self._arrivals
+                    self._arrivals.clear()
                 has_run = self.scheduler.step()
                 if self._why_stopped and not self.scheduler.jobs:
                     return

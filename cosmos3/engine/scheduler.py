@@ -29,6 +29,7 @@ from cosmos3.runtime.residency import STREAMED_BLOCKS, MemoryPlan
 # The oldest task is passed over for at least this many steps before it leads one. It is above the 30 steps of an
 # action request, which therefore meets two steps of a long video at most: the one under way, and one of these.
 FAIR_TURN = 32
+BATCH_TOKENS = 4096  # Tasks stop joining a pass when it has this many.
 PASS_TOKENS = 256  # Reading the weights once costs about as much as computing this many tokens.
 RECENT_STEPS = 8  # The longest of these predicts the next, as a skipped step takes no time.
 WORKING_SHARE = 0.1  # Of the memory: what the reasoner must leave free, to stay on the device between tokens.
@@ -234,23 +235,18 @@ class Lane:
 class Scheduler:
     """One thread drives it."""
 
-    def __init__(self, batch_tokens: int, executor: Executor, wake: Callable[[], None]) -> None:
-        self.batch_tokens, self.executor, self.wake = batch_tokens, executor, wake
+    def __init__(self, executor: Executor, wake: Callable[[], None]) -> None:
+        self.executor, self.wake = executor, wake
         self.jobs: set[JobFuture] = set()  # All that have not ended. Other threads add to it, and read its length.
-        self.waiting: set[Task] = set()  # A task holds nothing until it is next in its lane.
-        self.running: set[Task] = set()
+        self.tasks: list[Task] = []  # Those that wait or run, oldest first.
+        self.running: set[Task] = set()  # A task holds nothing until it is next in its lane.
         self.concluding: dict[Task, Future[Sequence[Any]]] = {}
         self.endings: Counter[str] = Counter()
         self.steps = self.task_steps = 0
-        self._by_age: list[Task] = []  # The waiting and the running.
         self.clock: Callable[[], float] = time.perf_counter
         self._text, self._media = Lane(), Lane()
         self._media_credit = 0.0  # The seconds by which text is ahead, while both have work.
         self._room_due_at = FAIR_TURN
-
-    def add(self, task: Task) -> None:
-        self.waiting.add(task)
-        self._by_age.append(task)
 
     def step(self) -> bool:
         """Whether there was anything to run."""
@@ -269,11 +265,11 @@ class Scheduler:
         return bool(text or media)
 
     def _eligible(self) -> list[Task]:
-        if self._by_age and self.steps >= self._room_due_at:
-            if not self._admit(self._by_age[0]):  # Nothing else gets in until there is room for it.
-                return [task for task in self._by_age if task in self.running]
+        if self.tasks and self.steps >= self._room_due_at:
+            if not self._admit(self.tasks[0]):  # Nothing else gets in until there is room for it.
+                return [task for task in self.tasks if task in self.running]
             self._room_due_at = self.steps + FAIR_TURN
-        return self._by_age
+        return self.tasks
 
     def _choose(self, lane: Lane, by_age: list[Task]) -> list[Task]:
         willing = (task for task in by_age if not any(map(task.yields_to, self.concluding)))
@@ -281,7 +277,7 @@ class Scheduler:
         if by_age and lane.is_turn_of(by_age[0]):
             queue = [by_age[0], *(task for task in queue if task is not by_age[0])]
         batch: list[Task] = []
-        room = self.batch_tokens
+        room = BATCH_TOKENS
         for task in queue:
             has_place = not batch or (task.tokens <= room and task.may_ride_with(batch[0]))
             if has_place and self._admit(task):
@@ -297,7 +293,6 @@ class Scheduler:
                 return False
         except Exception as error:
             task.error = reportable(error)
-        self.waiting.remove(task)
         self.running.add(task)
         return True
 
@@ -308,13 +303,14 @@ class Scheduler:
         began = self.clock()
         for task in batch:
             if not task.is_started and task.error is None:
-                _start(task)
+                task.is_started = True
+                _attempt(task, task.start)
         prepared = self.clock()
         tokens = sum(task.tokens for task in batch)
         self._advance([task for task in batch if task.error is None])
         self.steps += 1
         self.task_steps += len(batch)
-        oldest = next(task for task in self._by_age if task.is_text == batch[0].is_text)
+        oldest = next(task for task in self.tasks if task.is_text == batch[0].is_text)
         lane = self._text if oldest.is_text else self._media
         lane.record(batch, oldest, tokens, self.clock() - prepared)
         return self.clock() - began
@@ -336,16 +332,15 @@ class Scheduler:
                 self._advance([task])
 
     def _retire(self) -> None:
-        for task in [task for task in self._by_age if task.error or task.is_unwanted or task.is_done]:
-            self._by_age.remove(task)
-            self.waiting.discard(task)
+        for task in [task for task in self.tasks if task.error or task.is_unwanted or task.is_done]:
+            self.tasks.remove(task)
             self.running.discard(task)
             if task.error or task.is_unwanted:
                 self._end(task)
             elif task.is_text:
-                self._end(task, _conclude(task))
+                self._end(task, _attempt(task, task.conclude))
             else:
-                self.concluding[task] = self.executor.submit(_conclude, task)
+                self.concluding[task] = self.executor.submit(_attempt, task, task.conclude)
                 self.concluding[task].add_done_callback(lambda _: self.wake())
         for task in [task for task, future in self.concluding.items() if future.done()]:
             self._end(task, self.concluding.pop(task).result())
@@ -361,19 +356,11 @@ class Scheduler:
         task.future.end(outputs, task.error)
 
 
-def _start(task: Task) -> None:
-    task.is_started = True
+def _attempt(task: Task, work: Callable[[], Any]) -> Any:
+    """What `work` returns. If it raises, the task has the error."""
     try:
         with collect_warnings(task.future.warnings), interrupt_when(lambda: task.is_unwanted):
-            task.start()
-    except Exception as error:
-        task.error = reportable(error)
-
-
-def _conclude(task: Task) -> Sequence[Any]:
-    try:
-        with collect_warnings(task.future.warnings), interrupt_when(lambda: task.is_unwanted):
-            return task.conclude()
+            return work()
     except Exception as error:
         task.error = reportable(error)
         return ()

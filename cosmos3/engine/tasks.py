@@ -18,7 +18,7 @@ from cosmos3.engine.guardrail import Guardrail
 from cosmos3.engine.interface import DecodeJob, JobFuture, MediaJob, Output, Progress, StepJob
 from cosmos3.engine.record import make_record
 from cosmos3.engine.scheduler import PASS_TOKENS, Claim, MemoryBudget, Task
-from cosmos3.errors import GenerationError, InputError, suggest
+from cosmos3.errors import InputError, suggest
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, Clip, Sound, check_format, encode
 from cosmos3.pipelines import loop, stepping
@@ -192,18 +192,12 @@ class MediaTask(VideoTask):
             sound = result.sound.float().cpu().numpy()
             facts["sound_sampling_rate"] = self.model.sound.config.sampling_rate
         record = self._record(state, self.guardrail, **facts)
-        chunks = self._while_wanted(self.guardrail.check_frames(result.frames))
+        chunks = self.guardrail.check_frames(result.frames)
         if self.job.output in SUFFIXES:
             file = self.resources.encode(clip_of(map(to_bytes, chunks), sound, record), self.job.output)
             return Output(file, None, action, record, result.trajectory)
         content = result.latents.cpu().numpy() if self.job.output == "latents" else ARRAYS[self.job.output](chunks)
         return Output(content, sound, action, record, result.trajectory)
-
-    def _while_wanted(self, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
-        for chunk in chunks:
-            if self.is_unwanted:
-                raise GenerationError("The decoding was stopped.")
-            yield chunk
 
 
 class DecodeTask(VideoTask):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from cosmos3.checkpoint.lora import lora_file
 from cosmos3.engine.interface import Engine, Job, JobFuture, Progress, TextDelta
 from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.errors import InputError, suggest
 from cosmos3.pipelines.resolve import resolve_defaults
 from cosmos3.request.sources import ConfigSource
@@ -114,7 +114,7 @@ class Service:
 def start_hosted(loader: Loader, settings: Settings) -> Service:
     """For a host that has routes of its own."""
     resolve_defaults(settings.defaults, "http", loader.checkpoint.profile)  # A bad default would fail every request.
-    return Service(start_engine(loader), replace(settings, uploads_only=True))
+    return Service(LocalEngine(loader), replace(settings, uploads_only=True))
 
 
 class Submission:

@@ -13,7 +13,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.engine.interface import Completion, Conversation, Engine, TextJob
 from cosmos3.engine.loader import Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.text.language import THINKING
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.request.text import Sampling
@@ -50,7 +50,7 @@ class Judge:
                 unseen.append(clip)
         if not unseen:
             return
-        with closing(start_engine(self.loader)) as engine:
+        with closing(LocalEngine(self.loader)) as engine:
             for future, clip in as_ended(self._ask(engine, unseen, fail), CLIPS_AT_ONCE, in_order=True):
                 try:
                     yield clip, self._probability_of_yes(*future.result())

@@ -198,7 +198,7 @@ def test_admission_waits_for_memory_and_refuses_what_can_never_fit(models):
     claim = rig.tasks[ids[0]].claim
     rig.budget.room = claim.alone + claim.own
     rig.step()
-    assert (len(rig.scheduler.running), len(rig.scheduler.waiting)) == (2, 3)
+    assert (len(rig.scheduler.running), len(rig.scheduler.tasks)) == (2, 5)
     assert rig.budget.reserved == rig.budget.room and all(map(rig.finish, ids))
     with pytest.raises(InputError, match="max_tokens and the prompt can never fit"):
         rig.text([1] * 2000, max_tokens=49)

@@ -51,10 +51,11 @@ def test_chats_that_keep_coming_leave_a_clip_half_of_the_time(model):
         rig.step()
 
 
-def test_a_chat_without_max_tokens_does_not_wait_for_small_jobs(model):
+def test_a_chat_without_max_tokens_does_not_wait_for_small_jobs(model, monkeypatch):
+    monkeypatch.setattr("cosmos3.engine.scheduler.BATCH_TOKENS", 1)  # As with jobs too large to share a pass.
+
     def seconds(max_tokens):
         rig = Rig(model)
-        rig.scheduler.batch_tokens = 1  # As with jobs too large to share a pass.
         for seed in range(40):
             rig.media(seed=seed, num_inference_steps=2, **TINY)
         stop = rig.budget.language.tokenizer.decode([5] * 10)

@@ -32,7 +32,7 @@ from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.engine.loader import Loader
-from cosmos3.engine.local import start_engine
+from cosmos3.engine.local import LocalEngine
 from cosmos3.errors import Cosmos3Warning
 from cosmos3.model import graphs
 from cosmos3.model.attention import backends, dense
@@ -409,7 +409,7 @@ def around_an_update(path, device):
     checkpoint, results = open_checkpoint(locate(path)), []
     weights, name = UpdatableWeights(checkpoint), "layers.0.mlp_moe_gen.up_proj.weight"
     for _ in range(2):  # A replica starts its engine anew from the changed weights.
-        engine = start_engine(Loader(checkpoint, Placement.choose(device, "float32"), False), weights=weights)
+        engine = LocalEngine(Loader(checkpoint, Placement.choose(device, "float32"), False), weights=weights)
         with Cosmos3Engine(engine) as client:
             call = SHORT | {"additional_config": ALL_A16, "output": "latents", "seed": 0, "n": 2}
             results += [media.content for media in client.generate("a cube", **call).result()]

@@ -124,7 +124,7 @@ def test_the_guardrail_reads_every_chunks_prompt():
             return prompt != "blocked"
 
     guardrail = Guardrail(Checker())
-    guardrail.screen([resolved(prompt="fine")])
+    assert not guardrail.refusals([resolved(prompt="fine")])
     with pytest.raises(InputError, match="blocked this prompt"):
         guardrail.check_prompt(resolved(chunk_prompts=["fine", "blocked"]))
 
