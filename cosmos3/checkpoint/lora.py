@@ -138,8 +138,7 @@ def _plain(module: str) -> str:
 
 
 def _framework_name(stored: str) -> str:
-    parent, dot, leaf = stored.rpartition(".")
-    return parent + dot + IN_FRAMEWORK.get(leaf, leaf)
+    return ".".join(IN_FRAMEWORK.get(part, part) for part in stored.split("."))
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,14 @@ from pathlib import Path
 
 import psutil
 import torch
+from pydantic import ByteSize, TypeAdapter
 
 from cosmos3.errors import InputError, suggest
 from cosmos3.parallel.layout import Layout
 from cosmos3.quant.formats import cpu_has_fast_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-UNITS = {"": 1, "B": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("KMGT", 1)
-    for suffix, base in (("", 1000), ("B", 1000), ("IB", 1024))
-}
+SIZE = re.compile(r"\d{1,20}(\.\d+)?\s*([KMGT](iB|B)?|B)?", re.IGNORECASE)  # pydantic alone reads "1,5GB" as 1.
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ class Placement:
 
 
 def parse_bytes(size: str | int, name: str = "max_memory") -> int:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
-    if not match or match[2] not in UNITS or float(match[1]) * UNITS[match[2]] < 1:
-        raise InputError(f"{name} is {size!r}. Give a number of bytes, or a size such as '16GB' or '24GiB'.")
-    return int(float(match[1]) * UNITS[match[2]])
+    text = str(size).strip()
+    if SIZE.fullmatch(text) and (count := int(TypeAdapter(ByteSize).validate_python(text))):
+        return count
+    raise InputError(f"{name} is {size!r}. Give a number of bytes, or a size such as '16GB' or '24GiB'.")

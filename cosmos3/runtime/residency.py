@@ -74,19 +74,17 @@ class Blocks:
                     # Without this the host would run ahead of the GPU, and load every block.
                     torch.cuda.current_stream(self.device).synchronize()
 
-    def _get(self, index: int) -> Block:
-        if (block := self._resident.get(index)) is None:
-            block = self.load(index)
-            if index < self.limit:
-                self._resident[index] = block
-        return block
-
     def _prefetch(self, index: int) -> Block:
-        if self.device.type != "cuda":
-            return self._get(index)
-        with torch.cuda.stream(self._copying):
-            block = self._get(index)
-        self._copying.synchronize()
+        if (block := self._resident.get(index)) is not None:
+            return block
+        if self.device.type == "cuda":
+            with torch.cuda.stream(self._copying):
+                block = self.load(index)
+            self._copying.synchronize()  # Before another thread can find the block.
+        else:
+            block = self.load(index)
+        if index < self.limit:
+            self._resident[index] = block
         return block
 
     def release_freed(self) -> None:

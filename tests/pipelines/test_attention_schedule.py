@@ -14,7 +14,7 @@ from oracle import relative_l2
 from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.model.attention import backends, branch, sparse
 from cosmos3.model.attention.dense import attention, attention_with_lse
-from cosmos3.pipelines.attention import AttentionSchedule
+from cosmos3.pipelines.attention import MIN_SPARSE_TOKENS, AttentionSchedule
 from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.request.sources import parse_source
@@ -48,7 +48,8 @@ def test_at_most_a_third_of_the_steps_stay_dense(schedule, steps, dense):
 def test_a_sparse_run_departs_after_the_early_steps_in_the_chosen_layers(checkpoints, load, monkeypatch):
     pipe, calls, real = load(checkpoints() / "dense"), [], branch.sparse_attention_
     monkeypatch.setattr(branch, "sparse_attention_", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
-    call = LONG | {"guidance_scale": 1.0}
+    monkeypatch.setitem(MIN_SPARSE_TOKENS, "cpu", 0)
+    call = LONG | {"height": 256, "width": 256, "guidance_scale": 1.0}
     exact = oracle.generate(pipe, **call)
     sparse = oracle.generate(pipe, **call, sparse_attention=True, dense_attention_layers=[0])
     assert len(calls) == 2
