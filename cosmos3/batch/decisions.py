@@ -81,17 +81,14 @@ class Decisions:
         with self._lock, locked(self.path, wait=True), self.path.open("ab") as file:
             self._catch_up()
             file.truncate(self._offset)  # What follows is half a line, of a writer that was killed.
-            file.write(b"\n" * self._lacks_newline + lines)
+            lacks_newline = self._last_line[-1:] not in (b"", b"\n")
+            file.write(b"\n" + lines if lacks_newline else lines)
             file.flush()
             os.fsync(file.fileno())
 
     def _forget(self) -> None:
         self._standings: dict[str, dict[str, Standing]] = defaultdict(dict)
         self._offset, self._lines, self._last_line = 0, 0, b""
-
-    @property
-    def _lacks_newline(self) -> bool:
-        return self._last_line[-1:] not in (b"", b"\n")
 
     def _catch_up(self) -> None:
         try:

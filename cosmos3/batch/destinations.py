@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -125,7 +125,8 @@ class Work:
                 _dump(content["action"], scratch[to.actions])
             if to.summary is not None:
                 outputs = [{"content": content, "files": [path.name for path in (to.media, *to.controls.values())]}]
-                _dump(_summary(record, "success", None, None, outputs), scratch[to.summary])
+                summary = {"args": record, "status": "success", "message": None, "stack_trace": None}
+                _dump(summary | {"outputs": outputs}, scratch[to.summary])
             if self.outdated:
                 self._set_aside()
         return record
@@ -136,8 +137,9 @@ class Work:
         if path is not None and not self.destination.media.exists():
             trace = "".join(traceback.format_exception(error))
             args = self.sample.record if self.sample.is_text else self.sample.request.to_fields()
+            summary = {"args": args, "status": "error", "message": message, "stack_trace": trace, "outputs": []}
             with suppress(OSError), atomic(path) as scratch:  # The disk itself may be what failed.
-                _dump(_summary(args, "error", message, trace, []), scratch)
+                _dump(summary, scratch)
 
     def _set_aside(self) -> None:
         """The clip goes last, so a run that is killed before then does all of this again."""
@@ -168,12 +170,6 @@ def _control_frames(hint: str, job: MediaJob) -> Iterator[np.ndarray]:
     for start in range(0, job.request.num_frames, CONTROL_FRAMES_AT_ONCE):
         indexes = range(job.request.num_frames)[start : start + CONTROL_FRAMES_AT_ONCE]
         yield to_bytes(job.inputs.controls.pixels(hint, indexes, job.request) / 2 + 0.5)
-
-
-def _summary(
-    args: dict[str, Any], status: str, message: str | None, trace: str | None, outputs: Sequence[Any]
-) -> dict[str, Any]:
-    return {"args": args, "status": status, "message": message, "stack_trace": trace, "outputs": outputs}
 
 
 def _dump(value: Any, path: Path) -> None:

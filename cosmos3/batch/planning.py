@@ -217,10 +217,6 @@ def picture_at(path: str, video_fps: float = VIDEO_FPS) -> Picture:
     return Picture([read_image(path)]) if media_kind(path) == "image" else sample_video(path, video_fps)
 
 
-def plan_record(checkpoint: Checkpoint, placement: Placement, request: Request, dry_run: bool) -> dict[str, Any]:
-    return Planner(checkpoint, placement, dry_run).request(request, request.name).record
-
-
 def input_files(request: Request) -> dict[str, Path]:
     return {name: _input_file(name, path) for name, path in request.media_paths.items() if not is_episode(path)}
 

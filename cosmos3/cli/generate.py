@@ -22,11 +22,7 @@ if TYPE_CHECKING:
     from cosmos3.batch.samples import Overrides
     from cosmos3.request.files import Sample
 
-# The flags that `generate_batch` takes under the same names.
-ARGUMENTS = (
-    *("model", "overwrite", "keep_going", "dry_run", "episodes", "camera"),
-    *("revision", "device", "dtype", "max_memory", "compile", "parallel", "replicas", "ray_address"),
-)
+BATCH_FLAGS = ("model", "overwrite", "keep_going", "dry_run", "episodes", "camera")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,17 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.batch.api import generate_batch
+    from cosmos3.batch.api import LOAD_OPTIONS, generate_batch
 
     warnings.filterwarnings("ignore", "parallel has guidance=")  # Planning says it sooner, and counts the steps.
     overrides = options.overrides(args, prompt=args.prompt, vision_path=args.vision_path)
+    flags = vars(args) | {"enable_safety_checker": args.guardrails}
     report = generate_batch(
         args.input or _sample_of_flags(overrides, args.output),
         args.output,
         config=overrides,
-        enable_safety_checker=args.guardrails,
         on_sample=partial(_print_outcome, said=set()),
-        **{name: getattr(args, name) for name in ARGUMENTS},
+        **{name: flags[name] for name in (*BATCH_FLAGS, *LOAD_OPTIONS)},
     )
     if args.dry_run:
         print("\n".join(json.dumps(outcome.record) for outcome in report if outcome.record), flush=True)

@@ -42,12 +42,14 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_group(paths: Sequence[Path]) -> Iterator[dict[Path, Path]]:
     """Yield a scratch path for each. They are renamed in order once all are on the disk, so a full one loses none."""
+    scratches = {}
     with ExitStack() as stack:
         for path in paths:
             path.parent.mkdir(parents=True, exist_ok=True)
             for leftover in path.parent.glob(_scratch_name(path, "*")):  # Of a run that was killed.
                 leftover.unlink(missing_ok=True)
-        scratches = {path: stack.enter_context(_scratch_beside(path)) for path in paths}
+            scratches[path] = path.with_name(_scratch_name(path, secrets.token_hex(4)))
+            stack.callback(scratches[path].unlink, missing_ok=True)
         yield scratches
         for scratch in scratches.values():
             with scratch.open("rb+") as file:
@@ -83,15 +85,6 @@ def write_text(path: Path, text: str) -> None:
 def _scratch_name(path: Path, token: str) -> str:
     """Short, as the name of `path` may already be as long as the file system allows."""
     return f".{zlib.crc32(os.fsencode(path.name)):08x}.{token}.partial"
-
-
-@contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
-    scratch = path.with_name(_scratch_name(path, secrets.token_hex(4)))
-    try:
-        yield scratch
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 @contextmanager
