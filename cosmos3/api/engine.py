@@ -18,11 +18,10 @@ from cosmos3.api.rollout import Rollout
 from cosmos3.engine.interface import Conversation, Engine, JobFuture, MediaJob, Output, Picture, TextJob
 from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.local import LocalEngine
-from cosmos3.engine.tasks import clip_of
 from cosmos3.errors import InputError, suggest
 from cosmos3.media.atomic import atomic, check_writable, write_text
 from cosmos3.media.pixels import to_bytes
-from cosmos3.media.write import SUFFIXES, check_format, encode
+from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
 from cosmos3.parallel.workers import lead_or_follow
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.resolve import read_inputs, resolve, resolve_defaults

@@ -20,11 +20,10 @@ from torch import Tensor
 from cosmos3.api.call import SOURCE, take_media
 from cosmos3.engine.cache import PromptMemo
 from cosmos3.engine.interface import DecodeJob, Engine, MediaJob, Output, StepJob
-from cosmos3.engine.tasks import clip_of
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, check_writable
 from cosmos3.media.read import MAX_HELD_PIXELS
-from cosmos3.media.write import check_format, encode
+from cosmos3.media.write import check_format, clip_of, encode
 from cosmos3.pipelines import droid, stepping
 from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes import simulator_for

@@ -16,12 +16,11 @@ import numpy as np
 from cosmos3.batch.index import RECORD, SUMMARY
 from cosmos3.batch.planning import PlannedSample
 from cosmos3.engine.interface import Completion, Job, MediaJob, Output
-from cosmos3.engine.tasks import clip_of
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, atomic_group
 from cosmos3.media.fetch import digest
 from cosmos3.media.pixels import to_bytes
-from cosmos3.media.write import SUFFIXES, check_format, encode
+from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
 from cosmos3.request.documents import read_mapping
 
 OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")

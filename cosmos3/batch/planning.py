@@ -84,7 +84,7 @@ class Planner:
     def __init__(self, checkpoint: Checkpoint, placement: Placement, dry_run: bool) -> None:
         self.checkpoint, self.placement, self.dry_run = checkpoint, placement, dry_run
         self._digest = functools.cache(digest)
-        self._from_media: dict[str, dict[str, Any]] = {}
+        self._shared: dict[str, tuple[dict[str, Any], list[int]]] = {}
 
     def request(self, request: Request, source: str) -> PlannedSample:
         try:
@@ -97,12 +97,11 @@ class Planner:
 
     def _plan(self, request: Request, source: str) -> PlannedSample:
         absent = self._absent(source, request.media_paths)
-        from_media = {} if absent else self._read_media(request)
+        from_media, passes = self._media_and_passes(request, reads_media=not absent)
         filled = request.with_fields(**from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
         precision = PrecisionSchedule.of(filled, self.checkpoint.declared_formats, self.placement.device)
         digests = None if absent else input_digests(request, self._digest)
-        passes = planned_passes(self.checkpoint, filled) * filled.num_chunks
         _check_guidance_ranks(self.placement.layout.guidance, passes)
         facts = {"passes": None if filled.sea_cache else sum(passes), "input_sha256": digests}
         trace = precision.trace(passes)
@@ -118,12 +117,14 @@ class Planner:
             warn(f"{source}: {name} {paths[name]} is not a local file, so what depends on it is null.")
         return absent
 
-    def _read_media(self, request: Request) -> dict[str, Any]:
+    def _media_and_passes(self, request: Request, reads_media: bool) -> tuple[dict[str, Any], list[int]]:
+        """The fields that its media fill in, and the passes of each of its steps."""
         key = request.model_dump_json(exclude=MEDIA_IGNORES, exclude_unset=True)
-        if key not in self._from_media:
-            filled, _ = read_inputs(request, self.checkpoint)
-            self._from_media[key] = {name: value for name, value in filled if value != getattr(request, name)}
-        return self._from_media[key]
+        if key not in self._shared:
+            filled = read_inputs(request, self.checkpoint)[0] if reads_media else request
+            from_media = {name: value for name, value in filled if value != getattr(request, name)}
+            self._shared[key] = from_media, planned_passes(self.checkpoint, filled) * filled.num_chunks
+        return self._shared[key]
 
 
 class BatchPlanner(Planner):

@@ -23,11 +23,10 @@ from cosmos3.batch.resume import BatchOutput, refuse_output_in_dataset
 from cosmos3.batch.samples import Faults, Overrides
 from cosmos3.engine.interface import Engine, Job, MediaJob, OnProgress, Overloaded
 from cosmos3.engine.loader import Loader
-from cosmos3.engine.tasks import encode_clip
 from cosmos3.engine.text.upsample import caption_job, with_caption
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.media.atomic import locked
-from cosmos3.media.write import Clip
+from cosmos3.media.write import Clip, encode_clip
 from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.request.files import Sample
 

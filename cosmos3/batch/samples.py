@@ -13,7 +13,6 @@ from typing import Any, Self, TypeVar
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.lerobot import ACTION, MAX_EPISODES, STATS, Dataset, Episode, is_dataset, open_dataset
-from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.embodiments import EMBODIMENTS, named_domain
 from cosmos3.request.files import Sample, expand, overridden_parts, parse_sample, sample_readers
 from cosmos3.request.profile import ModelProfile
@@ -119,6 +118,8 @@ class Resolver:
         self._overridden: set[str] = set()  # Parts of a plan. The first sample to override each speaks for all.
 
     def __call__(self, sample: Sample) -> list[Request]:
+        from cosmos3.pipelines.resolve import resolve  # It imports torch, which a faulty file need not wait for.
+
         source = sample.config.source
         given = self.overrides.around(sample.config)
         for part, warning in overridden_parts(self.overrides.config, sample.config, self.overrides.flags).items():

@@ -37,11 +37,11 @@ from cosmos3.engine.interface import (
 )
 from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.scheduler import MemoryBudget, Scheduler, Task
-from cosmos3.engine.tasks import DecodeTask, MediaTask, Resources, StepTask, VideoTask, encode_clip
+from cosmos3.engine.tasks import DecodeTask, MediaTask, Resources, StepTask, VideoTask
 from cosmos3.engine.text.language import Language
 from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import GenerationError, InputError, collect_warnings
-from cosmos3.media.write import Clip
+from cosmos3.media.write import Clip, encode_clip
 from cosmos3.model.interrupt import interrupt_when
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.footprint import Footprint

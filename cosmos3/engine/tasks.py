@@ -1,9 +1,8 @@
 """Each kind of job as it runs. The scheduler interleaves these tasks, and the pipeline steps them itself."""
 
 import functools
-import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +19,7 @@ from cosmos3.engine.record import make_record
 from cosmos3.engine.scheduler import PASS_TOKENS, Claim, MemoryBudget, Task
 from cosmos3.errors import InputError, suggest
 from cosmos3.media.pixels import to_bytes
-from cosmos3.media.write import SUFFIXES, Clip, Sound, check_format, encode
+from cosmos3.media.write import SUFFIXES, Clip, check_format, clip_of, encode_clip
 from cosmos3.pipelines import loop, stepping
 from cosmos3.pipelines.footprint import SOLVER_COPIES, Footprint
 from cosmos3.pipelines.inputs import Inputs
@@ -38,17 +37,6 @@ ARRAYS: dict[str, Callable[[Iterator[Tensor]], Any]] = {
     "np": lambda chunks: np.concatenate([chunk.permute(0, 2, 3, 1).cpu().numpy() for chunk in chunks]),
     "pt": lambda chunks: torch.cat(list(chunks)),
 }
-
-
-def clip_of(chunks: Iterable[np.ndarray], sound: np.ndarray | None, record: dict[str, Any]) -> Clip:
-    track = None if sound is None else Sound(sound, record["run"]["sound_sampling_rate"])
-    return Clip(chunks, record["fps"], track, record["video_save_quality"], record["image_save_quality"])
-
-
-def encode_clip(clip: Clip, suffix: str) -> bytes:
-    file = io.BytesIO()
-    encode(clip, file, suffix)
-    return file.getvalue()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Encoding frames as they arrive: H.264 MP4, GIF, PNG or JPEG."""
 
+import io
 import os
 import shutil
 import tempfile
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -38,6 +39,17 @@ class Clip:
     sound: Sound | None = None
     video_quality: int = 10
     image_quality: int = 95
+
+
+def clip_of(chunks: Iterable[np.ndarray], sound: np.ndarray | None, record: dict[str, Any]) -> Clip:
+    track = None if sound is None else Sound(sound, record["run"]["sound_sampling_rate"])
+    return Clip(chunks, record["fps"], track, record["video_save_quality"], record["image_save_quality"])
+
+
+def encode_clip(clip: Clip, suffix: str) -> bytes:
+    file = io.BytesIO()
+    encode(clip, file, suffix)
+    return file.getvalue()
 
 
 def check_format(path: Path, num_frames: int, has_sound: bool) -> None:

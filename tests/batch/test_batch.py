@@ -24,7 +24,7 @@ from cosmos3.engine import local, tasks
 from cosmos3.engine.local import LocalEngine
 from cosmos3.engine.text.language import Language
 from cosmos3.errors import GenerationError
-from cosmos3.media.write import Clip
+from cosmos3.media import write
 from cosmos3.pipelines import loop
 from cosmos3.runtime.codecs import VideoCodec
 
@@ -133,7 +133,7 @@ def test_a_failed_sample_is_reported_and_retried_and_stops_no_other(generate, mo
     owner, name, spoil, message = {
         "denoising": (loop, "velocities", lambda v: [[v[0][0] * torch.nan]], "after step 0 .* at W8A16"),
         "decoding": (VideoCodec, "decode", lambda v: [next(v), next(v) * torch.nan], "VAE decoded"),
-        "encoding": (tasks, "encode", lambda _: 1 / 0, "division by zero"),
+        "encoding": (write, "encode", lambda _: 1 / 0, "division by zero"),
     }[stage]
     write_batch(3)
     with monkeypatch.context() as patch:
@@ -250,7 +250,7 @@ def test_a_full_disk_loses_no_finished_sample(generate, monkeypatch, room):
 
 
 def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
-    second_began, encode, step = threading.Event(), tasks.encode, loop.step
+    second_began, encode, step = threading.Event(), write.encode, loop.step
 
     def slow_encode(*args):
         assert second_began.wait(PATIENCE)
@@ -261,7 +261,7 @@ def test_encoding_overlaps_the_next_generation(generate, monkeypatch):
             second_began.set()
         step(model, states)
 
-    monkeypatch.setattr(tasks, "encode", slow_encode)
+    monkeypatch.setattr(write, "encode", slow_encode)
     monkeypatch.setattr(loop, "step", watched_step)
     write_batch(2)
     assert made(generate()) == ["s0", "s1"]
@@ -278,5 +278,5 @@ def test_the_decoder_waits_for_a_slow_encoder_and_stops_for_a_failed_one(monkeyp
 
     monkeypatch.setattr(runner, "MAX_WAITING_BYTES", 300)
     monkeypatch.setattr(runner, "encode_clip", encode)
-    file = runner.BackgroundEncoder()(Clip(chunks, 24), ".mp4")
+    file = runner.BackgroundEncoder()(write.Clip(chunks, 24), ".mp4")
     assert str(file.exception(PATIENCE)) == "no room" and len(decoded) <= 104

@@ -53,6 +53,13 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pydantic", "av"}
 
 
+def test_a_dry_run_does_not_wait_for_diffusers(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "cosmos3", "generate", "--prompt", "a", "--dry-run"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "torch" in imported and not imported & {"diffusers", "transformers"}
+
+
 # Layers
 
 

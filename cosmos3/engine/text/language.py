@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
@@ -23,8 +23,10 @@ from cosmos3.engine.interface import Conversation, Picture
 from cosmos3.errors import InputError, warn
 from cosmos3.media.read import MAX_HELD_PIXELS, video_frames, video_timing
 from cosmos3.quant import ops
-from cosmos3.runtime.model import Model
 from cosmos3.runtime.vision import Patching, VisionEncoder
+
+if TYPE_CHECKING:  # It imports diffusers, which is slow, and a dry run is quick.
+    from cosmos3.runtime.model import Model
 
 TOOLS_NOTE = (
     'You can call these tools. To do so, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.\n{tools}'
@@ -71,7 +73,7 @@ class TokenizedPrompt:
 class Language:
     """Weights come to the device on first use, so a server that only makes videos never holds them."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: "Model") -> None:
         self.model = model
         self.template = model.tokenizer.inner
         self._head: list[Tensor] | None = None
