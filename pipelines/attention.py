@@ -103,8 +103,6 @@ def _sparse_blocks(checkpoint: Checkpoint, placement: Placement, request: Reques
             f"Use numbers from 0 to {depth - 1}."
         )
     if not request.sparse_attention:
-        if dense:
-            warn(f"{request.name}: dense_attention_layers has no effect without sparse_attention.")
         return frozenset()
     if len(set(dense)) == depth:
         warn(f"{request.name}: sparse_attention has no effect, since dense_attention_layers names every layer.")

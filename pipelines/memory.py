@@ -24,23 +24,21 @@ def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) 
     """This also settles `guidance_rounding`: paired branches need the memory of one pass over them all."""
     check_layout(placement.layout, checkpoint.model)
     AttentionSchedule.planned(checkpoint, placement, request)  # Every entry point comes here before weights load.
-    rounding = request.guidance_rounding
-    if rounding == "separate" or request.policy is None or request.num_branches == 1:
-        return _fit(checkpoint, placement, request, is_paired=False)
+    if request.guidance_rounding != "separate" and request.policy is not None and request.num_branches > 1:
+        try:
+            return _fit_paired(checkpoint, placement, request)
+        except InputError as error:
+            if request.guidance_rounding == "paired":
+                raise InputError(f"{error} With guidance_rounding 'auto' it may run.") from None
+    return _fit(checkpoint, placement, request, is_paired=False)
+
+
+def _fit_paired(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
     if placement.layout.guidance > 1:
-        if rounding == "paired":
-            raise InputError(
-                f"{request.name}: guidance_rounding is 'paired', but the guidance split puts each branch on its own "
-                "device. Split by sequence or tensor, or use 'auto'."
-            )
-        return _fit(checkpoint, placement, request, is_paired=False)
-    try:
-        paired = _fit(checkpoint, placement, request, has_native_steps(request, checkpoint, placement.device))
-    except InputError as error:
-        if rounding == "paired":
-            raise InputError(f"{error} With guidance_rounding 'auto' it may need less.") from None
-        return _fit(checkpoint, placement, request, is_paired=False)
-    return replace(paired, pairs_branches=True)
+        problem = "the guidance split puts each branch on its own device"
+        raise InputError(f"{request.name}: guidance_rounding is 'paired', but {problem}. Split by sequence or tensor.")
+    plan = _fit(checkpoint, placement, request, has_native_steps(request, checkpoint, placement.device))
+    return replace(plan, pairs_branches=True)
 
 
 def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_paired: bool) -> MemoryPlan:

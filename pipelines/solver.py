@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,27 +55,15 @@ def add_noise(
     return [replace(s, latents=torch.where(s.noisy_mask(), draw(s).to(s.latents), s.latents)) for s in streams]
 
 
-class StepSolver(Protocol):
-    @property
-    def timesteps(self) -> Tensor: ...
-
-    def sigma(self, index: int) -> float: ...
-
-    def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor: ...
-
-
 class Solver:
     """A scheduler of diffusers. Each stream of each request has its own, since they keep history."""
 
     def __init__(self, scheduler: Any, generator: torch.Generator) -> None:
         self.scheduler = scheduler
+        self.timesteps: Tensor = scheduler.timesteps
         self._sigmas = getattr(scheduler, "sigmas", ())  # These stay on the host.
         draws_noise = "generator" in inspect.signature(scheduler.step).parameters
         self._options = {"generator": generator} if draws_noise else {}
-
-    @property
-    def timesteps(self) -> Tensor:
-        return self.scheduler.timesteps
 
     def sigma(self, index: int) -> float:
         return float(self._sigmas[index])

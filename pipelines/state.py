@@ -20,7 +20,7 @@ from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.precision import PrecisionSchedule
 from cosmos3.pipelines.prompts import Texts
 from cosmos3.pipelines.skipping import SkipRule, StepView
-from cosmos3.pipelines.solver import StepSolver, noise_generator
+from cosmos3.pipelines.solver import Solver, noise_generator
 from cosmos3.pipelines.stochastic import StochasticSolver, Trajectory
 from cosmos3.quant.precision import Precision
 from cosmos3.request.schema import Request
@@ -50,7 +50,7 @@ class State:
     controls: list[Stream] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
     history: History | None = None  # The earlier frames that it attends to.
-    solvers: Sequence[StepSolver] = ()
+    solvers: Sequence[Solver] = ()
     skipping: SkipRule = field(default_factory=SkipRule)
     chunk_start: int = 0  # The steps taken before it.
     # Of the whole run.

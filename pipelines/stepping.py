@@ -51,7 +51,8 @@ class ActionRun:
         self.steps = 0
         self.reached = start  # After the frames that have been decoded.
         self.frames: list[np.ndarray] = []  # Runs of uint8 [frames, height, width, 3].
-        first, *self._waiting = self.mode.split_actions(start.request, actions)
+        # With a history, one request follows all the rows. Else each chunk is a request of its own.
+        first, *self._waiting = [actions] if self.mode.keeps_history else actions.split(start.request.chunk_action_rows)
         self.state = self._prepare(start, first)
 
     @property

@@ -93,15 +93,12 @@ class StochasticSolver(Solver):
                 f"{settings.name}: rollout needs sigmas that fall at every step, from at most 1, and this scheduler's "
                 "do not. Use the checkpoint's scheduler, or fewer steps."
             )
+        self.timesteps = self._sigmas[:-1] * scheduler.config.num_train_timesteps
         self._settings, self._generator = settings, generator
         levels = self._sigmas.tolist()
         self._transitions = [Transition.at(settings, levels, step) for step in range(steps)]
         self._latents: dict[int, Tensor] = {}
         self._deviations: list[Tensor] = []  # For each step, the root mean square of each frame's deviation.
-
-    @property
-    def timesteps(self) -> Tensor:
-        return self._sigmas[:-1] * self.scheduler.config.num_train_timesteps
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
         transition = self._transitions[index]

@@ -35,7 +35,7 @@ TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     source: str  # The file and the line.
     cells: Sequence[Any]  # One for each heading.
     fault: str = ""
@@ -45,7 +45,7 @@ class Row:
 class Table:
     source: str
     header: Sequence[str]
-    rows: Sequence[Row]
+    rows: Sequence[TableRow]
     separator: str | None = None  # None if its cells are not all text, but have types.
 
 
@@ -120,7 +120,7 @@ def read_delimited(path: Path) -> Table:
             fault = "looks like a row of units. Delete it."
         elif separator == "," and ", " not in lines[start]:
             _warn_of_split_prompt(f"{path}, line {n}", lines[n - 1], header, cells)
-        rows.append(Row(f"{path}, line {n}", cells + [""] * (len(header) - len(cells)), fault))
+        rows.append(TableRow(f"{path}, line {n}", cells + [""] * (len(header) - len(cells)), fault))
     return Table(str(path), header, rows, separator)
 
 
@@ -210,7 +210,8 @@ def read_parquet(path: Path) -> Table:
         raise InputError(f"{path}: holds binary data. Save pictures as files, and give their paths.") from None
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: cannot be read as Parquet ({error}). Check the path, or write it again.") from None
-    rows = [Row(f"{path}, row {n}", cells) for n, cells in enumerate(records, 1) if any(c is not None for c in cells)]
+    filled = [(n, cells) for n, cells in enumerate(records, 1) if any(cell is not None for cell in cells)]
+    rows = [TableRow(f"{path}, row {n}", cells) for n, cells in filled]
     return Table(str(path), [heading.strip() for heading in header], rows)
 
 

@@ -15,7 +15,15 @@ from typing import Any
 from cosmos3.errors import InputError, warn
 from cosmos3.request.documents import as_mapping, parse_json, parse_yaml
 from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, json_types
-from cosmos3.request.table_formats import LABEL, Row, Table, column_name, named_columns, read_delimited, read_parquet
+from cosmos3.request.table_formats import (
+    LABEL,
+    Table,
+    TableRow,
+    column_name,
+    named_columns,
+    read_delimited,
+    read_parquet,
+)
 from cosmos3.request.types import MAX_CHUNKS
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
@@ -46,7 +54,7 @@ def table_rows(path: Path) -> list[tuple[str, Callable[[], dict[str, Any]]]]:
 
 
 def _fields(
-    table: Table, row: Row, columns: dict[int, str], readers: dict[int, Callable[[Any], Any]]
+    table: Table, row: TableRow, columns: dict[int, str], readers: dict[int, Callable[[Any], Any]]
 ) -> dict[str, Any]:
     if row.fault:
         raise InputError(f"{row.source}: {row.fault}")

@@ -153,9 +153,6 @@ class ForwardDynamics(ActionMode, Simulator):
         robot.warn_if_raw(actions, request.action, source)
         return actions
 
-    def split_actions(self, request: Request, actions: Tensor) -> Sequence[Tensor]:
-        return actions.split(request.chunk_action_rows)
-
     def continuation(self, start: RolloutState, model: ModelProfile, actions: Tensor) -> tuple[Request, Inputs]:
         assert start.request.seed is not None
         rows = tuple(map(tuple, actions.tolist()))

@@ -22,9 +22,9 @@ from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.inputs import Inputs, mirrored
 from cosmos3.pipelines.modes import transfer
-from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode
+from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, blank_stream
 from cosmos3.pipelines.prompts import INVERSE_TEMPLATES, transfer_texts
-from cosmos3.pipelines.solver import seed_or_draw
+from cosmos3.pipelines.solver import Solver, seed_or_draw
 from cosmos3.pipelines.state import State
 from cosmos3.request.pending import CHUNK, PendingRequest
 from cosmos3.request.presets import Defaults
@@ -59,16 +59,13 @@ RESIZING = {"edge": "nearest", "seg": "nearest", "depth": "bilinear", "blur": "b
 _filling = threading.Lock()  # Forks share their frames, and may run on different threads.
 
 
-@dataclass(frozen=True)
-class FixedSteps:
+class FixedSteps(Solver):
     """The sampler that they were distilled for: each step predicts the clean latents, and adds fresh noise."""
 
-    sigmas: tuple[float, ...]
-    timesteps: Tensor
-    seed: int
-
-    def sigma(self, index: int) -> float:
-        return self.sigmas[index] if index < len(self.sigmas) else 0.0
+    def __init__(self, sigmas: tuple[float, ...], seed: int) -> None:
+        self.timesteps = torch.tensor(sigmas, device="cpu") * TIMESTEPS
+        self._sigmas = (*sigmas, 0.0)
+        self.seed = seed
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
         clean = torch.add(latents, velocity, alpha=-self.sigma(index))
@@ -82,8 +79,7 @@ def begin_fixed_steps(vision: Stream, sigmas: tuple[float, ...], seed: int) -> t
     """The noise depends only on the seed and the frame."""
     if not vision.is_given:
         vision = replace(vision, latents=_noise(vision.latents, seed + vision.first_step, torch.bfloat16))
-    timesteps = torch.tensor(sigmas, device="cpu") * TIMESTEPS
-    return vision, FixedSteps(sigmas, timesteps, seed + FRAME_SEEDS * vision.first_step)
+    return vision, FixedSteps(sigmas, seed + FRAME_SEEDS * vision.first_step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,7 +201,7 @@ class CausalTransfer(CausalMode):
         return request, inputs
 
     def chunk(self, model: Model, request: Request, inputs: Inputs, index: int, previous: Frames) -> Chunk:
-        vision = blank_frames(model, request, chunk_range(request, inputs, index))
+        vision = blank_stream(model, request, chunk_range(request, inputs, index))
         return Chunk(transfer_texts(request, as_one_clip=True), [vision])
 
     def begin_chunk(self, model: Model, state: State) -> None:
@@ -255,12 +251,6 @@ def chunk_range(request: Request, inputs: Inputs, index: int) -> range:
     if frames[0] > 0:
         return frames[index * size :][:size]
     return frames[1 + (index - 1) * size :][:size] if index else frames[:1]
-
-
-def blank_frames(model: Model, request: Request, frames: range) -> Stream:
-    height, width = (side // model.checkpoint.profile.pixels_per_latent for side in request.size)
-    latents = torch.zeros(1, model.config.latent_channel, len(frames), height, width, device=model.device)
-    return Stream("vision", latents, request.fps, first_step=frames[0])
 
 
 def history_after(state: State) -> History:

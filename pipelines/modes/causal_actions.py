@@ -16,7 +16,7 @@ from cosmos3.media.pixels import cover, frame_size, interpolate, to_bytes
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.inputs import ActionScale, Inputs, with_frames
 from cosmos3.pipelines.modes import causal, robot
-from cosmos3.pipelines.modes.mode import Chunk, Frames, Simulator, require_finite
+from cosmos3.pipelines.modes.mode import Chunk, Frames, Simulator, blank_stream, require_finite
 from cosmos3.pipelines.prompts import TEMPLATES, causal_texts
 from cosmos3.pipelines.state import RolloutState, State
 from cosmos3.request.pending import CLEAN_FRAMES, PendingRequest
@@ -87,7 +87,7 @@ class CausalActions(causal.CausalMode, Simulator):
 
     def chunk(self, model: Model, request: Request, inputs: Inputs, index: int, previous: Frames) -> Chunk:
         frames = causal.chunk_range(request, inputs, index)
-        vision = causal.blank_frames(model, request, frames)
+        vision = blank_stream(model, request, frames)
         canvas = _canvas(request, model.checkpoint.profile, inputs)
         if inputs.frames is not None and frames[0] == 0:
             if request.action_canvas == "size" and request.video_fit == "crop":
@@ -107,9 +107,6 @@ class CausalActions(causal.CausalMode, Simulator):
 
     def check_actions(self, request: Request, model: ModelProfile, rows: Any, source: str) -> Tensor:
         return _checked_rows(rows, request.action, _profile(model), source)
-
-    def split_actions(self, request: Request, actions: Tensor) -> Sequence[Tensor]:
-        return [actions]
 
     def continuation(self, start: RolloutState, model: ModelProfile, actions: Tensor) -> tuple[Request, Inputs]:
         if start.history is None:  # The step that makes frame 0.

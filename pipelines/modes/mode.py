@@ -115,7 +115,8 @@ class Mode(ABC):
                     break
 
     def sound(self, model: Model, state: State) -> Tensor | None:
-        return None
+        stream = state.streams[-1]
+        return model.sound.decode(stream.latents) if model.sound and stream.kind == "sound" else None
 
     def actions(self, state: State) -> Tensor | None:
         """Those that it predicts."""
@@ -144,10 +145,6 @@ class Simulator(Mode):
         """As `[rows, width]`."""
 
     @abstractmethod
-    def split_actions(self, request: Request, actions: Tensor) -> Sequence[Tensor]:
-        """A step's, into those that one request follows."""
-
-    @abstractmethod
     def continuation(self, start: RolloutState, model: ModelProfile, actions: Tensor) -> tuple[Request, Inputs]:
         """What follows these actions from `start`."""
 
@@ -158,14 +155,19 @@ class Simulator(Mode):
         """For each finished continuation, its new frames as uint8 `[frames, height, width, 3]`, and where it ends."""
 
 
+def blank_stream(model: Model, request: Request, latent_frames: range) -> Stream:
+    height, width = (side // model.checkpoint.profile.pixels_per_latent for side in request.size)
+    latents = torch.zeros(1, model.config.latent_channel, len(latent_frames), height, width, device=model.device)
+    return Stream("vision", latents, request.fps, first_step=latent_frames[0])
+
+
 def vision_stream(model: Model, request: Request, known: Tensor | None = None, clean: tuple[int, ...] = ()) -> Stream:
     """One chunk of the request's clip, starting with the `known` latents."""
-    height, width = (side // model.checkpoint.profile.pixels_per_latent for side in request.size)
-    time = (request.chunk_frames - 1) // FRAMES_PER_LATENT + 1
-    latents = torch.zeros(1, model.config.latent_channel, time, height, width, device=model.device)
+    stream = blank_stream(model, request, range((request.chunk_frames - 1) // FRAMES_PER_LATENT + 1))
     if known is not None:
-        latents[:, :, : known.shape[2]] = known[..., :height, :width]
-    return Stream("vision", latents, request.fps, clean)
+        height, width = stream.latents.shape[-2:]
+        stream.latents[:, :, : known.shape[2]] = known[..., :height, :width]
+    return replace(stream, clean=clean)
 
 
 def given_clip(model: Model, request: Request, pixels: Tensor) -> Stream:

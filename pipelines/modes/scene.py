@@ -18,7 +18,6 @@ from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Inputs, frames_needed, with_frames
 from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, given_clip, last_frames, vision_stream
 from cosmos3.pipelines.prompts import scene_texts
-from cosmos3.pipelines.state import State
 from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, OVERLAP, PendingRequest
 from cosmos3.request.presets import OWN, Defaults
 from cosmos3.request.schema import ActionPart, ClipPart, Request
@@ -105,11 +104,6 @@ class SceneMode(Mode):
             vision = vision_stream(model, request)
         sound = [_sound_stream(model, request, inputs.sound)] if request.enable_sound else []
         return Chunk(scene_texts(request, index), [vision, *sound])
-
-    def sound(self, model: Model, state: State) -> Tensor | None:
-        if not state.request.enable_sound or model.sound is None:
-            return None
-        return model.sound.decode(state.streams[1].latents)
 
     def _resolve_size(self, pending: PendingRequest) -> None:
         pending.resolve_size()

@@ -22,8 +22,9 @@ VIDEO = frames(49, 32, 48)
 @pytest.fixture
 def label(checkpoints, load):
     pipe = load(checkpoints() / "dense")
+    call = ROBOT | dict(image_size=None, action_canvas="size", height=32, width=48)  # No padding to encode.
     return lambda video, seed=0, **fields: pipe(
-        "Push", video=video, seed=seed, noise_source="numpy", output_type="pt", **ROBOT | fields
+        "Push", video=video, seed=seed, noise_source="numpy", output_type="pt", **call | fields
     )
 
 

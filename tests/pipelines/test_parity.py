@@ -13,6 +13,7 @@ from cosmos3.quant.linear import LinearGroup
 
 SHAPES = ("a", "b", "edge")
 FORMATS = ("fp8", "nvfp4", "nvfp4-mixed")
+FEW_STEPS = {"num_inference_steps": 3}  # The solver takes a step of each order, and then its last.
 reference = functools.cache(oracle.load)
 
 
@@ -28,16 +29,17 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize(("shape", "case"), [(s, c) for s in SHAPES for c in CASES if (s, c) != ("edge", "sound")])
 def test_dense_matches_diffusers(checkpoints, load, shape, case):
-    path = checkpoints(shape) / "dense"
-    assert_same(oracle.generate(load(path), **CASES[case]), oracle.generate(reference(path), **CASES[case]))
+    path, call = checkpoints(shape) / "dense", CASES[case] | ({} if (shape, case) == ("a", "t2v") else FEW_STEPS)
+    assert_same(oracle.generate(load(path), **call), oracle.generate(reference(path), **call))
 
 
 @pytest.mark.parametrize("case", ["t2i", "t2v", "i2v", "v2v"])
 @pytest.mark.parametrize("variant", FORMATS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_all_a16_matches_diffusers_on_dequantized_weights(checkpoints, load, shape, variant, case):
-    ours = oracle.generate(load(checkpoints(shape) / variant), **CASES[case], additional_config=ALL_A16)
-    assert_same(ours, oracle.generate(reference(checkpoints(shape) / f"{variant}-dequantized"), **CASES[case]))
+    call = CASES[case] | FEW_STEPS
+    ours = oracle.generate(load(checkpoints(shape) / variant), **call, additional_config=ALL_A16)
+    assert_same(ours, oracle.generate(reference(checkpoints(shape) / f"{variant}-dequantized"), **call))
 
 
 @pytest.mark.parametrize(
@@ -86,13 +88,21 @@ def test_saturated_runs_reveal_the_schedule(checkpoints, load, variant, case):
     """With clipped input scales a native step is far from an A16 one, so a wrong boundary or tower shows."""
     path, tolerance = checkpoints("a", 0.1) / variant, {"fp8": 0.005, "nvfp4": 0.03}[variant]
     ours = oracle.generate(load(path), **CASES[case], guidance_rounding="separate")
-    right = oracle.run_mixed(path, **CASES[case])
+    native_steps = set()
+    pipes = {reasoner: oracle.load_mixed(path, native_steps.__contains__, reasoner) for reasoner in ("a16", "native")}
+
+    def theirs(first=3, last=3, reasoner="a16"):
+        native_steps.clear()
+        native_steps.update(range(first, 10 - last))
+        return oracle.generate(pipes[reasoner], **CASES[case])
+
+    right = theirs()
     assert relative_l2(ours.latents, right.latents) < tolerance
     for wrong in ({"last": 2}, {"last": 4}, {"reasoner": "native"}):
-        assert relative_l2(ours.latents, oracle.run_mixed(path, **wrong, **CASES[case]).latents) > 2 * tolerance
+        assert relative_l2(ours.latents, theirs(**wrong).latents) > 2 * tolerance
 
     # The first window hardly moves the end, so it is checked step by step.
-    a16 = oracle.run_mixed(path, first=10, **CASES[case])
+    a16 = theirs(first=10)
     assert max(relative_l2(ours.steps[i], right.steps[i]) for i in range(3)) < 1e-5
     native_step = relative_l2(right.steps[3], a16.steps[3])
     assert native_step > 1e-4
