@@ -1,9 +1,4 @@
-"""The Policy-DROID checkpoints, fed and read as NVIDIA's RoboLab policy server does it.
-
-request, inputs = droid.observe(observation, checkpoint)
-...  # prepare, step, finish; `result.frames` is decoded only if it is read
-reply = {"action": droid.actions(request, result.action)}
-"""
+"""The Policy-DROID checkpoints, fed and read as NVIDIA's RoboLab policy server does it."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -47,22 +42,19 @@ EDGE_DEFAULTS = {"action_caption": "json", "guidance_interval": (960, 1001)}
 
 
 def observe(
-    observation: Mapping[str, Any], checkpoint: Checkpoint, given: ConfigSource | None = None, history_length: int = 1
+    observation: Mapping[str, Any], checkpoint: Checkpoint, given: ConfigSource | None = None
 ) -> tuple[Request, Inputs]:
     """A request that is ready for `prepare`. `given` beats the defaults; the observation's `seed` beats both.
 
     With `raw_action_dim` 10 the policy works on the gripper's pose, which NVIDIA calls the `midtrain` action space.
-    `history_length` counts the given rows: the state, and before it the earlier ones that the observation holds.
     """
-    if history_length < 1:
-        raise InputError(f"history_length is {history_length}, but the state's row is always given. Use 1 or more.")
     profile = checkpoint.profile
     defaults = parse_source(DEFAULTS | (EDGE_DEFAULTS if profile.is_edge else {}), "the DROID defaults")
     settings = stack([defaults, profile.action_defaults, given or ConfigSource(SOURCE)], SOURCE)
     prompt = observation.get("prompt", settings.fields.get("prompt"))
     if not isinstance(prompt, str):
         raise InputError(f"{SOURCE}: prompt must be a text that says what to do.")
-    state = _state_rows(observation, settings.fields["raw_action_dim"], history_length)
+    state = _state_row(observation, settings.fields["raw_action_dim"])
     seed = observation.get("seed")
     own = {"prompt": prompt, "action_state": state, "seed": seed.item() if isinstance(seed, np.generic) else seed}
     request = resolve(stack([settings, parse_source(own, SOURCE)], SOURCE), "files", profile, "image")
@@ -88,26 +80,24 @@ def seeds(first: int = 0) -> Iterator[int]:
         yield int(generator.integers(2**31))
 
 
-def _state_rows(observation: Mapping[str, Any], width: int, count: int) -> np.ndarray:
-    gripper = 1 - _rows(observation, "gripper_position", 1, count)  # The robot's 0 is the model's 1.
+def _state_row(observation: Mapping[str, Any], width: int) -> np.ndarray:  # [1, width]
+    gripper = 1 - _reading(observation, "gripper_position", 1)  # The robot's 0 is the model's 1.
     if width != POSE_WIDTH:
-        return np.concatenate([_rows(observation, "joint_position", JOINTS, count), gripper], axis=1)
-    quaternions = _rows(observation, "eef_quat", 4, count)
-    if np.linalg.norm(quaternions, axis=1).min() < 1e-8:
+        return np.hstack([_reading(observation, "joint_position", JOINTS), gripper])
+    quaternion = _reading(observation, "eef_quat", 4)
+    if np.linalg.norm(quaternion) < 1e-8:
         raise InputError(f"{SOURCE}: observation/eef_quat is zero. Give a rotation as x, y, z, w.")
-    path = _from_quaternions(_rows(observation, "eef_pos", 3, count), quaternions)
-    moves = np.concatenate([_to_rows(np.linalg.inv(path[:-1]) @ path[1:]), gripper[1:]], axis=1)
-    return np.concatenate([moves, np.concatenate([_to_rows(path[-1:]), gripper[-1:]], axis=1)])
+    [pose] = _from_quaternions(_reading(observation, "eef_pos", 3), quaternion)
+    return np.hstack([pose[:3, [3, 0, 1]].T.reshape(1, 9), gripper])  # The inverse of `_from_rows`.
 
 
-def _rows(observation: Mapping[str, Any], name: str, width: int, count: int) -> np.ndarray:
-    """The last `count` readings of a sensor, which gives one, or several with the newest last."""
+def _reading(observation: Mapping[str, Any], name: str, width: int) -> np.ndarray:  # [1, width]
+    """The latest of a sensor, which gives one, or several with the newest last."""
     values = _numbers(observation, name).astype(np.float32)
     rows = values.reshape(-1, 1) if width == 1 and values.ndim < 2 else np.atleast_2d(values)
-    if rows.shape[1:] != (width,) or len(rows) < count:
-        shape = list(values.shape)
-        raise InputError(f"{SOURCE}: observation/{name} has shape {shape}. Give {count} row(s) of {width} values.")
-    return rows[-count:]
+    if rows.shape[1:] != (width,) or not len(rows):
+        raise InputError(f"{SOURCE}: observation/{name} has shape {list(values.shape)}. Give rows of {width} values.")
+    return rows[-1:]
 
 
 def _picture(observation: Mapping[str, Any]) -> np.ndarray:
@@ -165,13 +155,8 @@ def _to_quaternions(poses: np.ndarray) -> np.ndarray:
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def _to_rows(poses: np.ndarray) -> np.ndarray:
-    """From 4x4 matrices to the model's nine numbers: a translation, then a rotation's first two columns."""
-    return np.concatenate([poses[:, :3, column] for column in (3, 0, 1)], axis=1)
-
-
 def _from_rows(rows: np.ndarray) -> np.ndarray:
-    """Predicted columns are not quite orthonormal, so the nearest rotation is taken."""
+    """From a translation and a rotation's first two columns. Those are predicted, so the nearest rotation is taken."""
     first, second = rows[:, 3:6], rows[:, 6:9]
     left, _, right = np.linalg.svd(np.stack([first, second, np.cross(first, second)], axis=2))
     left[:, :, 2] *= np.sign(np.linalg.det(left @ right))[:, None]

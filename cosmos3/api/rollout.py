@@ -244,7 +244,7 @@ class Rollout:
         rows = torch.cat([state.pending, self.check_actions(actions)])
         if prompt is not None and prompt != state.request.prompt:
             changed = parse_source({"prompt": prompt}, SOURCE).fields
-            state = replace(state, request=state.request.model_copy(update=changed))
+            state = replace(state, request=state.request.with_fields(**changed))
         whole = len(rows) - len(rows) % state.request.chunk_action_rows
         return self._step_job(replace(state, pending=rows[whole:]), rows[None, :whole])
 

@@ -206,6 +206,7 @@ def test_droid_poses_compose_as_scipys_do(checkpoints):
     checkpoint = open_checkpoint(locate(checkpoints() / "dense"))
     request, _ = droid.observe(observation, checkpoint, parse_source({"raw_action_dim": 10}, "test"))
     rows = np.hstack([shifts, turns.as_matrix().swapaxes(1, 2).reshape(33, 9)[:, :6], np.zeros((33, 1))])
+    assert np.allclose(request.action_state[0][:9], rows[0, :9], atol=1e-6)
     turn, position = turns[0], shifts[0]
     for index, row in enumerate(droid.actions(request, torch.from_numpy(rows[1:])), 1):
         turn, position = turn * turns[index], position + turn.apply(shifts[index])
@@ -218,7 +219,7 @@ def test_droid_poses_compose_as_scipys_do(checkpoints):
     [
         ({"prompt": None}, "prompt must be a text"),
         ({"observation/image": np.zeros((3, 8, 8))}, r"image has shape \[3, 8, 8\]"),
-        ({"observation/joint_position": [0] * 6}, r"Give 1 row\(s\) of 7 values"),
+        ({"observation/joint_position": [0] * 6}, "Give rows of 7 values"),
         ({"observation/joint_position": [[0] * 7, [0]]}, "must be an array of finite numbers"),
         ({"observation/gripper_position": "open"}, "must be an array of finite numbers"),
     ],

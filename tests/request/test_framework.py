@@ -144,18 +144,17 @@ def test_an_observation_and_its_caption(model, encoded, size, tier, prompt):
 
 @pytest.mark.parametrize("as_json", [False, True])
 @pytest.mark.parametrize(("space", "width"), [("joint_pos", 8), ("midtrain", 10)])
-@pytest.mark.parametrize("history", [1, 3])
-def test_the_droid_server(model, encoded, as_json, space, width, history):
+def test_the_droid_server(model, encoded, as_json, space, width):
     theirs, rng = framework(), np.random.default_rng(0)
     views = [np.asarray(view) for view in frames(3, 180, 320)]
     sensors = dict(joint_position=rng.normal(size=(4, 7)), gripper_position=rng.random(4), eef_pos=rng.random((4, 3)))
     sensors |= dict(zip(droid.CAMERAS, views, strict=True), eef_quat=Rotation.random(4, rng=0).as_quat())
     observation = {"prompt": "Lift the cup"} | {f"observation/{name}": value for name, value in sensors.items()}
-    predicted = torch.randn(32 + history, width, generator=torch.manual_seed(0))
+    predicted = torch.randn(33, width, generator=torch.manual_seed(0))
 
     server = object.__new__(theirs.RobolabPolicyService)
     server.cfg = theirs.RobolabPolicyConfig(
-        "", "droid_lerobot", False, 0, False, 3, None, 4, 5, 15, "480", 32, width, 540, 640, space, True, history
+        "", "droid_lerobot", False, 0, False, 3, None, 4, 5, 15, "480", 32, width, 540, 640, space, True, 1
     )
     server._transform = theirs.ActionTransformPipeline(max_action_dim=64, format_prompt_as_json=as_json)
     server._lock, server._rng = contextlib.nullcontext(), np.random.default_rng(0)
@@ -164,7 +163,7 @@ def test_the_droid_server(model, encoded, as_json, space, width, history):
     sample, reply = server._build_sample(observation), server.infer(observation)
 
     given = parse_source({"raw_action_dim": width, "action_caption": "json" if as_json else "text"}, "test")
-    request, inputs = droid.observe(observation, model.checkpoint, given, history)
+    request, inputs = droid.observe(observation, model.checkpoint, given)
     chunk, plan = first_chunk(model, request, inputs), sample["sequence_plan"]
     action = chunk.streams[1]
     assert chunk.texts.positive == sample["ai_caption"]
@@ -174,7 +173,7 @@ def test_the_droid_server(model, encoded, as_json, space, width, history):
         plan.action_start_frame_offset,
     )
     assert torch.allclose(action.latents[:, :width], sample["action"][:, :width], atol=1e-5)
-    assert np.allclose(droid.actions(request, predicted[history:]), reply["action"], atol=1e-3)
+    assert np.allclose(droid.actions(request, predicted[1:]), reply["action"], atol=1e-3)
     assert server.model.generate_samples_from_batch.call_args.kwargs["seed"] == [next(droid.seeds())]
 
 
