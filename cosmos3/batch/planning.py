@@ -164,7 +164,8 @@ class BatchPlanner(Planner):
         """The framework guides videos away from one. A checkpoint that stores its own defaults does not follow it."""
         profile = self.checkpoint.profile
         wants_one = request.mode.endswith("2video") and request.guidance_scale != 1 and not profile.defaults.fields
-        if wants_one and request.name in self._wanting_default and not profile.negative_prompt:
+        takes_default = request.preset == "framework" and request.name in self._wanting_default
+        if wants_one and takes_default and not profile.negative_prompt:
             warn(
                 f"{profile.name} has no {NEGATIVE_PROMPT_FILE}, so videos lack the framework's default negative "
                 "prompt. Download that file, or set negative_prompt (it may be empty)."
