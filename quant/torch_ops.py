@@ -5,6 +5,7 @@ quantizes the branches' mean, whose error they all share, and their differences 
 maps these to the mean and the differences of its outputs, so the matmul has as many rows as before.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -86,32 +87,40 @@ def pack_e2m1(x: Tensor) -> Tensor:
 
 def pair(x: Tensor, branches: int) -> Tensor:
     """A float32 copy of `x`, laid out as `Paired.rows`."""
-    values = x.to(torch.float32, copy=True)
-    if branches > 1:
-        others, mean = _by_branch(values, branches)
+
+    def to_differences(others: list[Tensor], mean: Tensor) -> None:
         for other in others:
             mean += other
         mean *= 1 / branches
         for other in others:
             other -= mean
-    return values
+
+    return _overwrite_branches(x.to(torch.float32, copy=True), branches, to_differences)
 
 
 def unpair_(values: Tensor, branches: int) -> Tensor:
-    """The inverse of `pair`, in place."""
-    if branches > 1:
-        differences, last = _by_branch(values, branches)
+    """The inverse of `pair`. It may overwrite `values`."""
+
+    def from_differences(differences: list[Tensor], last: Tensor) -> None:
         mean = last.clone()
         for difference in differences:
             last -= difference
             difference += mean
-    return values
+
+    return _overwrite_branches(values, branches, from_differences)
 
 
-def _by_branch(values: Tensor, branches: int) -> tuple[list[Tensor], Tensor]:
-    """Views of the rows of each branch but the last, and of the last."""
-    tokens = values.unflatten(0, (-1, branches))
-    return [tokens[:, branch] for branch in range(branches - 1)], tokens[:, -1]
+def _overwrite_branches(values: Tensor, branches: int, change: Callable[[list[Tensor], Tensor], None]) -> Tensor:
+    """`change` gets the rows of each branch but the last, and of the last. On a CPU, copies would cost 4% of a step."""
+    if branches == 1:
+        return values
+    rows = [values.unflatten(0, (-1, branches))[:, branch] for branch in range(branches)]
+    if not torch.compiler.is_compiling():
+        change(rows[:-1], rows[-1])
+        return values
+    rows = [own.clone() for own in rows]  # The compiler fuses copies away, but takes minutes over writes through views.
+    change(rows[:-1], rows[-1])
+    return torch.stack(rows, 1).flatten(0, 1)
 
 
 def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:

@@ -129,9 +129,8 @@ class GraphedGenerator(Generator):
                 return None
         for stale in self._captures.values():  # Also of blocks that have left the device, but are not yet collected.
             stale.passes.clear()
-        captures = self._captures[blocks[-1]] = Captures(
-            Buffers.of(self.config, x, rope), torch.cuda.graph_pool_handle()
-        )
+        captures = Captures(Buffers.of(self.config, x, rope), torch.cuda.graph_pool_handle())
+        self._captures[blocks[-1]] = captures
         return captures
 
     def _capture(

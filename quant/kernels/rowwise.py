@@ -38,7 +38,7 @@ def _transform_rows(
     columns = indices(tl.program_id(1), COLUMNS)[None, :]
     offsets, mask = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
 
-    tiles = ()
+    tiles = ()  # type: tuple  # Triton would evaluate an annotation.
     for branch in tl.static_range(BRANCHES):
         x = _load(source + offsets, mask, branch, WIDTH, BRANCHES, READS_PAIRED)
         # Each stage rounds where torch does, so that fusing it with the quantization changes no code.

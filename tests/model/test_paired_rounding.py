@@ -1,6 +1,7 @@
 """Paired rounding in the generator, against a plain restatement of its three steps."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Branch, Generator, Packing, PassPlan
+from cosmos3.model.graphs import CompiledGenerator
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import PromptKV
@@ -145,6 +147,14 @@ def test_equal_branches_stay_equal_and_finite(fmt):
     first, _ = request()
     prompted, again = velocities(generator_in(fmt), [first, replace(first, paired=True)])
     assert torch.equal(prompted, again) and prompted.isfinite().all()
+
+
+def test_compiled_blocks_pair_as_plain_ones_do(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # It rewrites in-place steps.
+    plain, branches = generator_in(Format.FP8), request()
+    compiled = CompiledGenerator(CONFIG, plain.heads, plain.blocks, resident=list)
+    assert distance(velocities(compiled, branches), velocities(plain, branches)) < 1e-3
 
 
 @given(
