@@ -185,7 +185,8 @@ def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
             if isinstance(part, ImagePart):
                 picture = Picture([read_image(str(path))])
             else:
-                first, second = body.media_io_kwargs.video, body.mm_processor_kwargs
+                first = body.media_io_kwargs.video
+                second = body.mm_processor_kwargs
                 fps = first.fps or second.fps or VIDEO_FPS
                 picture = sample_video(str(path), fps, first.num_frames or second.num_frames, pixels_left)
         pixels_left -= sum(frame.width * frame.height for frame in picture.frames)

@@ -35,7 +35,7 @@ def forced_tools(body: ChatBody) -> list[Function]:
 
 def call_schema(function: Function) -> dict[str, Any]:
     # With an id of their own, the arguments stay the root at which their references start.
-    arguments = {"type": "object", "$id": f"urn:tool:{function.name.encode().hex()}"}
+    arguments: dict[str, Any] = {"type": "object", "$id": f"urn:tool:{function.name.encode().hex()}"}
     arguments |= function.parameters or NO_ARGUMENTS
     arguments.pop("$schema", None)  # Older drafts would overlook the id.
     return {

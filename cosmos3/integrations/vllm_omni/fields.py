@@ -70,7 +70,8 @@ def _write_video(frames: Sequence[Image.Image], fps: float, file: IO[bytes]) -> 
     with av.open(file, "w", "avi") as container:
         stream = container.add_stream("ffv1", Fraction(fps).limit_denominator(1001))
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = *frames[0].size, "bgr0"
+        stream.width, stream.height = frames[0].size
+        stream.pix_fmt = "bgr0"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())
