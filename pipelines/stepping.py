@@ -52,8 +52,9 @@ class ActionRun:
         self.reached = start  # After the frames that have been decoded.
         self.frames: list[np.ndarray] = []  # Runs of uint8 [frames, height, width, 3].
         # With a history, one request follows all the rows. Else each chunk is a request of its own.
-        first, *self._waiting = [actions] if self.mode.keeps_history else actions.split(start.request.chunk_action_rows)
-        self.state = self._prepare(start, first)
+        parts = (actions,) if self.mode.keeps_history else actions.split(start.request.chunk_action_rows)
+        self._waiting: Sequence[Tensor] = parts[1:]
+        self.state = self._prepare(start, parts[0])
 
     @property
     def done(self) -> bool:
