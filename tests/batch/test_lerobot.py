@@ -16,9 +16,8 @@ from hypothesis import strategies as st
 from lerobot_files import FIRST, TOP, numbers_of, write_dataset
 
 from cosmos3 import Cosmos3Review
-from cosmos3.batch import lerobot
 from cosmos3.batch.decisions import Decision, Decisions
-from cosmos3.media import read
+from cosmos3.media import lerobot_writer, read
 from cosmos3.media.fetch import digest
 from cosmos3.media.read import episode_digest, video_frames
 
@@ -94,7 +93,7 @@ def test_labelled_episodes_keep_their_frames_and_rows(generate, cli, tmp_path, m
     before = contents(write_dataset(tmp_path / "robot", cameras=(TOP, SIDE)))
     assert "Choose with --camera: observation.images.top, observation.images.side" in generate(*LABEL).err
     assert generate(*LABEL, "--camera=top").code == 0
-    monkeypatch.setattr(lerobot, "SECONDS_PER_FILE", 1)
+    monkeypatch.setattr(lerobot_writer, "SECONDS_PER_FILE", 1)
     assert cli("lerobot", "clips", "-o", "new").out == "new\n"
     kept, rows = [n for n in range(19) if n not in (5, 14, 18)], rows_of("new")
     assert numbers_of(frames_of("new")) == numbers_of(frames_of("new", SIDE)) == rows["observation.state"] == kept
@@ -180,7 +179,7 @@ def test_only_kept_clips_that_agree_are_written_and_nothing_is_overwritten(gener
 def test_labels_are_not_written_beside_other_frames_or_in_part(generate, cli, robot, monkeypatch):
     generate(*LABEL, "--episodes=2")
     with monkeypatch.context() as patch:
-        patch.setattr(lerobot._Writer, "finish", Mock(side_effect=OSError("The disk is full.")))
+        patch.setattr(lerobot_writer._Writer, "finish", Mock(side_effect=OSError("The disk is full.")))
         assert cli("lerobot", "clips", "-o", "new").code == 1
     write_dataset(robot, (7, 9, 4))
     assert "has changed since" in cli("lerobot", "clips", "-o", "new").err
@@ -259,6 +258,6 @@ def test_a_bad_choice_is_refused(generate, robot, flags, message):
 def test_a_histogram_gives_the_statistics_of_its_pixels(seed, levels):
     pixels = np.random.default_rng(seed).integers(levels, size=(201, 3))
     histogram = np.stack([np.bincount(channel, minlength=256) for channel in pixels.T])
-    expected = lerobot.row_statistics(pixels / 255)
-    for name, values in lerobot.pixel_statistics(histogram, 201).items():
+    expected = lerobot_writer.row_statistics(pixels / 255)
+    for name, values in lerobot_writer.pixel_statistics(histogram, 201).items():
         assert np.allclose(np.ravel(values), expected[name]), name

@@ -17,8 +17,8 @@ import torch  # noqa: E402
 from lerobot.datasets.aggregate import aggregate_datasets  # noqa: E402
 from lerobot.datasets.lerobot_dataset import LeRobotDataset  # noqa: E402
 
-from cosmos3.batch import lerobot as writer  # noqa: E402
 from cosmos3.cli import main  # noqa: E402
+from cosmos3.media import lerobot_writer as writer  # noqa: E402
 from cosmos3.media.fetch import digest  # noqa: E402
 from cosmos3.media.read import video_frames  # noqa: E402
 from training.checker import track  # noqa: E402
