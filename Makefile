@@ -1,23 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most of what is installed is never imported, so Python compiles the rest on first use.
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 TORCH ?= torch==2.13.0
 # A machine that already has torch for its GPU needs no venv for `gpu-check`.
 GPU_PYTHON ?= $(shell for p in $(BIN)/python $(PYTHON); do $$p -c 'import torch' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install demo test test-quick lint gpu-check test-vllm-omni test-triton test-lerobot
+.PHONY: install install-dev demo test test-quick lint gpu-check test-vllm-omni test-triton test-lerobot
 
 install: $(VENV)/.installed
 
+install-dev: $(VENV)/.installed-dev
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable .
+	$(PIP_INSTALL) '$(TORCH)'
+	$(PIP_INSTALL) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps openpi-client  # It would hold numpy below 2.
+	$(PIP_INSTALL) --editable '.[dev]'
+	$(PIP_INSTALL) --no-deps openpi-client  # It would hold numpy below 2.
 # tests/sglang_oracle.py only reads Python files from it, so one platform's wheel serves all.
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_34_x86_64 --python-version 3.11 \
 		--dest $(VENV)/oracles sglang==1.0.1

@@ -1,4 +1,5 @@
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -16,6 +17,10 @@ from hypothesis import settings
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every collection of garbage walks through all of torch and diffusers.
 
 
 @pytest.fixture(scope="session")
