@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from safetensors import SafetensorError
 
 from cosmos3.errors import InputError, warn
 
@@ -90,10 +91,21 @@ def _scratch_name(path: Path, token: str) -> str:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder beside `path`, which takes that name only if the block completes."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        scratch.mkdir(parents=True)
-        yield scratch
-        scratch.rename(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    remove_abandoned(path.parent)
+    scratch = path.with_name(_scratch_name(path, secrets.token_hex(4)))
+    with locked(scratch):
+        try:
+            scratch.mkdir(parents=True)
+            yield scratch
+            scratch.rename(path)
+        except (OSError, SafetensorError) as error:  # They name the hidden folder, or nothing.
+            raise OSError(f"{path}: cannot be written ({getattr(error, 'strerror', None) or error}).") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """The scratch folders of runs that were killed. One that is running holds its folder's lock."""
+    for scratch in filter(Path.is_dir, parent.glob(f".*.{'[0-9a-f]' * 8}.partial")):
+        with suppress(OSError), locked(scratch):
+            shutil.rmtree(scratch)

@@ -19,7 +19,7 @@ from PIL import Image
 
 from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.media import fetch, read
-from cosmos3.media.atomic import atomic, atomic_group, check_writable, locked
+from cosmos3.media.atomic import atomic, atomic_folder, atomic_group, check_writable, locked
 from cosmos3.media.pixels import as_frames, cover, stretch
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.media.write import Clip, Sound, encode
@@ -335,3 +335,15 @@ def test_the_limits_on_downloads(site, monkeypatch, path, limits, reason):
         monkeypatch.setattr(fetch, name, value)
     with pytest.raises(InputError, match=f"{path}: cannot be downloaded .*{reason}"):
         fetch.local_file(site[0] + path)
+
+
+def test_a_new_folder_clears_those_of_killed_runs_but_not_of_running_ones(tmp_path):
+    names = ["b" * 255, "notes.partial"]
+    (tmp_path / names[1]).mkdir()
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "a") as running:
+        (tmp_path / ".0123abcd.0123abcd.partial" / "videos").mkdir(parents=True)
+        with atomic_folder(tmp_path / names[0]):
+            pass
+        assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {running.name, *names}
+        raise KeyboardInterrupt
+    assert sorted(path.name for path in tmp_path.iterdir()) == names

@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 from collections import namedtuple
 
@@ -112,6 +113,18 @@ def test_refusals_leave_nothing_behind(checkpoints, editable, cli, tmp_path, mon
     monkeypatch.setattr(shutil, "copyfile", full_disk)
     assert cli("quantize", dense, "out", "--format", "int8").code == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint", "taken"]
+
+
+def test_a_failed_write_is_an_error_and_a_killed_runs_folder_is_cleared(checkpoints, cli, tmp_path):
+    (tmp_path / ".other.0123abcd.partial" / "transformer").mkdir(parents=True)
+    dense, limits = checkpoints() / "dense", resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
+    try:
+        finished = cli("quantize", dense, "out", "--format", "int8")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert finished.code == 1 and "out: cannot be written" in finished.err and "too large" in finished.err
+    assert not list(tmp_path.iterdir())
 
 
 def test_calibration_sees_every_step_and_is_never_compiled(checkpoints, cli, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from cosmos3.checkpoint.source import validated
 from cosmos3.errors import InputError
-from cosmos3.media.atomic import atomic_folder
+from cosmos3.media.atomic import atomic_folder, check_writable
 from cosmos3.request.documents import read_mapping
 
 VERSION = "1"
@@ -66,13 +66,11 @@ def write_model(repository: Path, name: str, options: TritonOptions, loras: Mapp
         f"{VERSION}/{OPTIONS_FILE}": options.model_copy(update={"enable_lora": bool(loras)}).model_dump_json(indent=2),
         f"{VERSION}/{LORAS_FILE}": json.dumps({key: str(path.absolute()) for key, path in loras.items()}, indent=2),
     }
-    try:
-        with atomic_folder(folder) as scratch:
-            (scratch / VERSION).mkdir()
-            for file, text in files.items():
-                (scratch / file).write_text(text.rstrip() + "\n", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be written ({error.strerror}). Choose another place.") from None
+    check_writable(folder, overwrite=False)
+    with atomic_folder(folder) as scratch:
+        (scratch / VERSION).mkdir()
+        for file, text in files.items():
+            (scratch / file).write_text(text.rstrip() + "\n", encoding="utf-8")
     return folder
 
 

@@ -20,7 +20,7 @@ from cosmos3.checkpoint.shards import Shards, write_json, write_transformer
 from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
 from cosmos3.checkpoint.weights import Weights, write_smoothing
 from cosmos3.errors import InputError
-from cosmos3.media.atomic import atomic_folder, check_writable
+from cosmos3.media.atomic import atomic_folder, check_writable, remove_abandoned
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import LINEARS
@@ -182,6 +182,7 @@ def _spare_bytes(smallest: int, largest: int, recipe: Recipe) -> int:
 
 
 def _check_space(destination: Path, needed: int) -> None:
+    remove_abandoned(destination.parent)
     free = shutil.disk_usage(next(parent for parent in destination.absolute().parents if parent.exists())).free
     if free < 1.02 * needed:
         raise InputError(
