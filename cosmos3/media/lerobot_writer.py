@@ -46,13 +46,15 @@ class NewEpisode:
     origin: dict[str, Any]  # Its entry in meta/cosmos3.json.
     fps: float
     tasks: list[str]  # For each frame.
-    cameras: dict[str, str]  # The video of each.
+    cameras: dict[str, Any]  # The video of each: its location, or its frames as arrays.
     columns: dict[str, np.ndarray]  # [frames, width]
     is_resampled: bool = False  # The videos must be, to `fps`.
     names: dict[str, Any] = field(default_factory=dict)  # Of a column's values.
     robot_type: str | None = None
 
     def frames(self, key: str) -> Iterator[Image.Image]:
+        if not isinstance(self.cameras[key], str):
+            return map(Image.fromarray, self.cameras[key])
         return video_frames(self.cameras[key], range(len(self.tasks)), self.fps if self.is_resampled else None)
 
     @property
