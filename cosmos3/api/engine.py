@@ -202,6 +202,10 @@ class Frontend:
         """Cancel what still runs, and stop."""
         self.engine.close()
 
+    def __deepcopy__(self, _: object) -> Self:
+        """Whatever holds a model shares it with its copies. Gymnasium copies a registered task's arguments."""
+        return self
+
     def __enter__(self) -> Self:
         return self
 

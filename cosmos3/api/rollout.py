@@ -187,6 +187,9 @@ class Rollout:
         self._is_closed = True
         self._state, self._prompt_memo, self._prediction = None, PromptMemo(), []
 
+    def __deepcopy__(self, _: object) -> Self:
+        return self.fork()
+
     def __enter__(self) -> Self:
         return self
 

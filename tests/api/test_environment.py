@@ -1,5 +1,7 @@
 """The Gymnasium environments, under Gymnasium's own checker and beside its own vector environment."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -79,3 +81,30 @@ def test_without_gymnasium_only_making_one_fails(monkeypatch):
     exec("from cosmos3 import *", names := {})
     with pytest.raises(InputError, match=r"cosmos3\[gym\]"):
         names["Cosmos3Env"](None, "Push.", image=IMAGE)
+
+
+def test_a_copy_steps_by_itself_on_the_same_weights(world, owner):
+    env = Cosmos3Env(owner, "Push.", image=IMAGE, action_space=Box(-1, 1, (world.chunk, 2)), **world.fields)
+    first, second, third = np.split(world.rows, 3)
+    env.reset(seed=3)
+    env.step(first)
+    branch = copy.deepcopy(gymnasium.wrappers.TimeLimit(env, 5))
+    branch.reset(seed=4)
+    copy.deepcopy(env).step(third)
+    for each in (copy.deepcopy(env), env):
+        assert np.array_equal(each.step(second)[0], world.frames[2 * world.chunk - 1])
+        each.close()
+    branch.step(first)
+    assert branch.unwrapped.rollout._engine is owner.engine
+
+
+def test_a_registered_task_holds_the_pipeline(world, load, monkeypatch):
+    monkeypatch.setattr(gymnasium.envs.registration, "registry", {})
+    task = dict(pipe=load(world.path), prompt="Push.", image=IMAGE, **world.fields)
+    entry_points = dict(entry_point="cosmos3:Cosmos3Env", vector_entry_point="cosmos3:Cosmos3VectorEnv")
+    gymnasium.register("Push-v0", **entry_points, max_episode_steps=1, kwargs=task)
+    env, envs = gymnasium.make("Push-v0"), gymnasium.make_vec("Push-v0", num_envs=2)
+    assert np.array_equal(env.reset(seed=3)[0], envs.reset(seed=3)[0][0])
+    ends = copy.deepcopy(envs).step(np.ones((2, 2)))
+    assert_close(ends[0][0], env.step(np.ones(2))[0])
+    assert ends[3].all() and isinstance(envs, Cosmos3VectorEnv)
