@@ -28,20 +28,35 @@ TEXT_FIELDS = (
 class Sampling(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    max_tokens: Annotated[Integer, Field(ge=0)] | None = None  # None: `default_max_tokens`, or as many as fit.
+    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    """The most tokens to write. Unset, it is `default_max_tokens`, or as many as fit."""
     default_max_tokens: Annotated[Integer, Field(ge=0)] = DEFAULT_MAX_TOKENS
-    temperature: Annotated[Number, Field(ge=0, le=100)] = 1.0  # 0 takes the likeliest token.
+    """The limit for a request that sets none."""
+    temperature: Annotated[Number, Field(ge=0, le=100)] = 1.0
+    """0 takes the likeliest token."""
     top_p: Annotated[Number, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[Integer, Field(ge=-1)] = 0  # 0 and -1 keep every token.
+    """Draw from the likeliest tokens that hold this much probability."""
+    top_k: Annotated[Integer, Field(ge=-1)] = 0
+    """Draw from this many of the likeliest tokens. 0 and -1 keep every token."""
     presence_penalty: Penalty = 0.0
+    """Taken from the logit of each token already written."""
     frequency_penalty: Penalty = 0.0
+    """Taken from a token's logit for each time that it was written."""
     repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] = 1.0
+    """Above 1, it makes tokens that were already seen less likely."""
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[Number, Field(ge=-100, le=100)]] = {}
+    """Added to the logits of these token ids."""
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    """It decides the draws."""
     stop: Stops = ()
-    logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None  # How many alternatives; 0 scores the token alone.
+    """Texts that end the answer."""
+    logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
+    """How many alternatives to report for each token. 0 scores the token alone. They are the model's own, before
+    temperature and penalties."""
     echo: bool = False
+    """Begin the answer with the prompt."""
     json_schema: dict[str, JsonValue] | None = None
+    """A schema that the answer follows, unless it is cut off by its length."""
 
 
 def parse_sampling(given: Mapping[str, Any], source: str, spelled: Mapping[str, str] | None = None) -> Sampling:
