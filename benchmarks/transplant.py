@@ -13,8 +13,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from cosmos3.checkpoint.names import EMBEDDING, TOWERS, stored_name
-from cosmos3.checkpoint.shards import WEIGHTS_FILE
-from cosmos3.checkpoint.source import BUILT_IN_FOLDER
+from cosmos3.checkpoint.source import BUILT_IN_FOLDER, WEIGHTS_FILE
 from cosmos3.checkpoint.tokenizer import START_OF_GENERATION
 from cosmos3.media.atomic import atomic_folder
 

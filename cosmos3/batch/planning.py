@@ -11,8 +11,8 @@ from typing import Any
 
 from cosmos3.batch.samples import Overrides, Resolver
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.lora import lora_file
-from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE
+from cosmos3.checkpoint.lora import lora_digests, lora_file
+from cosmos3.checkpoint.source import NEGATIVE_PROMPT_FILE, has_same_weights
 from cosmos3.engine.interface import Conversation, Picture, TextJob
 from cosmos3.engine.record import make_record
 from cosmos3.engine.text.language import VIDEO_FPS, sample_video
@@ -43,6 +43,7 @@ from cosmos3.request.text import (
 )
 from cosmos3.runtime.placement import Placement
 
+LORA_CONFIG = "lora_config"  # Among the digests of the inputs.
 TEXT_FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt"}
 OWN_NEGATIVE = {"negative_prompt", "negative_prompt_file", "defaults_file"}  # Each replaces the default one.
 MEDIA_IGNORES = {"name", "seed", "prompt", "negative_prompt", "extra", "policy"}
@@ -200,15 +201,12 @@ class BatchPlanner(Planner):
         absent = self._absent(given.source, request.media_paths)
         reasoner = request.policy.reasoner if request.policy else None
         job = TextJob(request.prompt, sampling, 1, reasoner, request.lora_path, request.lora_scale)
-        source = self.checkpoint.source
         record = {"format_version": FORMAT_VERSION, "mode": REASONER, "vision_path": path}
         record |= {name: getattr(request, name) for name in SHARED_FIELDS} | own | NO_VIDEO
         record |= write_policy(request.policy) if request.policy else {}
         record["precision_trace"] = []
         record["run"] = {
-            "model": source.name,
-            "revision": source.revision,
-            "commit": source.commit,
+            **self.checkpoint.source.facts,
             "dtype": self.placement.dtype_name,
             "input_sha256": None if absent else input_digests(request),
         }
@@ -224,7 +222,19 @@ def input_files(request: Request) -> dict[str, Path]:
 
 
 def input_digests(request: Request, digest: Callable[[Path], str] = digest) -> dict[str, str]:
-    return {name: input_digest(name, path, digest) for name, path in request.media_paths.items()}
+    paths = request.media_paths
+    digests = {name: input_digest(name, path, digest) for name, path in paths.items() if name != "lora_path"}
+    if request.lora_path is not None:
+        digests["lora_path"], digests[LORA_CONFIG] = lora_digests(request.lora_path)
+    return digests
+
+
+def has_same_inputs(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """For the `run` of two records. An older one says nothing of its adapter's config."""
+    before, after = then.get("input_sha256"), now["input_sha256"]
+    if isinstance(before, dict) and after and LORA_CONFIG in after:
+        before = {LORA_CONFIG: after[LORA_CONFIG]} | before
+    return bool(before == after)
 
 
 def input_digest(name: str, path: str, digest: Callable[[Path], str] = digest) -> str:
@@ -268,9 +278,9 @@ def _question_sampling(given: ConfigSource, own: dict[str, Any], seed: int | Non
 
 def _warn_if_replay_differs(sample: Sample, then: dict[str, Any], now: dict[str, Any]) -> None:
     source = sample.config.source
-    if then.get("commit") != now["commit"]:
+    if not has_same_weights(then, now):
         warn(f"{source}: was made with other weights than {now['model']}, so the output will differ.")
-    if then.get("input_sha256") and now["input_sha256"] and then["input_sha256"] != now["input_sha256"]:
+    if then.get("input_sha256") and now["input_sha256"] and not has_same_inputs(then, now):
         warn(f"{source}: was made from other input files, so the output will differ.")
     if "seed" in sample.unset:
         warn(f"{source}: was made from the caller's own noise and has no seed, so the output will differ.")

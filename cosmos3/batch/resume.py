@@ -12,7 +12,8 @@ from typing import Any
 
 from cosmos3.batch.destinations import Destination, Work, names_a_file
 from cosmos3.batch.index import RECORD, Index
-from cosmos3.batch.planning import PlannedSample, input_files
+from cosmos3.batch.planning import PlannedSample, has_same_inputs, input_files
+from cosmos3.checkpoint.source import has_same_weights, is_same_built_in
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import check_writable
 from cosmos3.media.fetch import digest
@@ -76,14 +77,14 @@ class BatchOutput:
             if results and not self.overwrite:
                 raise InputError(f"{results[0]}: exists, and {difference}. Choose another output, or pass --overwrite.")
             return Work("to make", sample, destination, stored)
-        has_same_inputs = stored["run"].get("input_sha256") == sample.record["run"]["input_sha256"]
-        is_finished = has_same_inputs and _is_complete(made, stored)
+        is_current = has_same_inputs(stored["run"], sample.record["run"])
+        is_finished = is_current and _is_complete(made, stored)
         if is_finished and _labels(stored) == _labels(sample.record):
             return Work("done", sample, made, stored)
         self._check_writable(destination)
         if is_finished:
             return Work("to relabel", sample, made, stored)
-        if not has_same_inputs:
+        if not is_current:
             return Work("to make", sample, destination, stored, None if self.overwrite else "its input files changed")
         return _completion(sample, destination, stored)
 
@@ -108,15 +109,16 @@ class BatchOutput:
         if not stored:
             return "no run record says what made it"
         then, now = stored["run"], sample.record["run"]
-        has_same_inputs = then.get("input_sha256") == now["input_sha256"]
-        free = may_differ(stored, sample.request).union(() if has_same_inputs else sample.from_media)
-        for name in _changed_fields(stored, sample.record, ignores_paths=has_same_inputs):
+        is_current = has_same_inputs(then, now)
+        free = may_differ(stored, sample.request).union(() if is_current else sample.from_media)
+        for name in _changed_fields(stored, sample.record, ignores_paths=is_current):
             if name not in free:
                 return f"was made with another {name}"
         # A record written by another release, or on another device, still matches.
-        for key, noun in (("commit", "checkpoint"), ("dtype", "dtype")):
-            if then.get(key) != now[key]:
-                return f"was made with another {noun}"
+        if not has_same_weights(then, now) and not is_same_built_in(then, now):
+            return "was made with another checkpoint"
+        if then.get("dtype") != now["dtype"]:
+            return "was made with another dtype"
         if self.needs_guardrails and not then.get("guardrails"):
             return "was made without guardrails"
         digests = then.get("output_sha256")
@@ -174,7 +176,8 @@ def _completion(sample: PlannedSample, destination: Destination, stored: dict[st
     if not sample.is_text and recorded_value(stored, "guidance_rounding") == "separate":
         as_made = {"guidance_rounding": "separate"}
         sample = replace(sample, request=sample.request.with_fields(**as_made), record=sample.record | as_made)
-    if set(_changed_fields(stored, sample.record, ignores_paths=True)) - {"guidance_rounding", "preset"}:
+    changed = set(_changed_fields(stored, sample.record, ignores_paths=True)) - {"guidance_rounding", "preset"}
+    if changed or not has_same_weights(stored["run"], sample.record["run"]):
         return Work("to make", sample, destination, stored, outdated="this release gives another result")
     return Work("to make", sample, destination, stored, siblings=stored["run"].get("output_sha256", {}))
 

@@ -101,6 +101,7 @@ def formats_of(config: ModelConfig, format_of: Callable[[str, LinearSpec], Forma
 
 def open_checkpoint(source: Source) -> Checkpoint:
     root = source.root
+    source.require_unchanged()
     _check_layout(source)
     index = read_mapping(root / "model_index.json")
     file = root / "transformer" / "config.json"

@@ -10,6 +10,7 @@ import torch
 from pydantic import FiniteFloat
 from torch import Tensor, nn
 
+from cosmos3.checkpoint.digests import cached_digest
 from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import open_safetensors
 from cosmos3.checkpoint.source import validated
@@ -58,11 +59,11 @@ def lora_file(path: str) -> Path:
     raise InputError(f"{path}: lora_path must be a .safetensors file, or a folder with {' or '.join(FILE_NAMES)}.")
 
 
-def lora_stamp(path: str) -> tuple[int, int, bytes]:
-    """Changes when the adapter's weights or its config do."""
+def lora_digests(path: str) -> tuple[str, str]:
+    """Of the adapter's weights, and of its config. The second is empty if it has none."""
     file = lora_file(path)
-    stat, beside = file.stat(), file.with_name(CONFIG_FILE)
-    return stat.st_mtime_ns, stat.st_size, beside.read_bytes() if beside.is_file() else b""
+    beside = file.with_name(CONFIG_FILE)
+    return cached_digest(file), cached_digest(beside) if beside.is_file() else ""
 
 
 def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
@@ -120,7 +121,7 @@ def _read_parts(file: Path) -> tuple[dict[str, str], dict[str, dict[str, Tensor]
                 raise InputError(f"{file}: adapts {match['module']} twice, once in {key}. Save one adapter to a file.")
             if tensor.numel() != 1 if part == "alpha" else tensor.ndim != 2:
                 raise InputError(f"{file}: {key} has the shape {list(tensor.shape)}. Save the adapter again.")
-            tensors[part] = tensor.float()
+            tensors[part] = tensor.to(torch.float32, copy=True)  # A mapped one would change with its file.
         if not parts:
             raise InputError(f"{file}: holds no tensors. Save the adapter again.")
         return opened.metadata() or {}, parts

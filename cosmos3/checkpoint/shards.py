@@ -11,12 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, Source, weight_files
 from cosmos3.errors import InputError
-from cosmos3.request.documents import as_mapping, read_mapping
 
-WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
-INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 SHARD_BYTES = 2**30
 AGAIN = "Download or export the checkpoint again."
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -40,12 +37,8 @@ class Shards:
     """Only the files that the index lists are fetched or read: real repositories hold stray ones."""
 
     def __init__(self, source: Source, component: str) -> None:
-        self.folder = source.root / component
-        index = self.folder / INDEX_FILE
-        listed = as_mapping(read_mapping(index).get("weight_map"), f"{index}: weight_map") if index.exists() else {}
-        self.files = sorted(set(map(str, listed.values()))) or [WEIGHTS_FILE]
-        if strays := [name for name in self.files if Path(name).name != name]:
-            raise InputError(f"{index}: weight_map names {strays[0]!r}, outside its folder. Restore the index.")
+        self.source, self.folder = source, source.root / component
+        self.files, listed = weight_files(self.folder)
         source.fetch([f"{component}/{name}" for name in self.files])
         self.entries: dict[str, Entry] = {}
         for name in self.files:
@@ -72,6 +65,7 @@ class Shards:
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Map the tensors without copying them. Their pages leave the process when the last of them is dropped."""
+        self.source.require_unchanged()
         by_file: dict[Path, list[str]] = {}
         for key in keys:
             by_file.setdefault(self.entries[key].file, []).append(key)

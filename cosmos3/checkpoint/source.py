@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,7 +13,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from cosmos3.checkpoint.digests import WatchedFiles
 from cosmos3.errors import InputError, warn
+from cosmos3.request.documents import as_mapping, read_mapping
 
 T = TypeVar("T")
 
@@ -32,6 +35,12 @@ CONFIG_FILES = (
     NEGATIVE_PROMPT_FILE,
     *(f"{part}/*.json" for part in ("transformer", "vae", "sound_tokenizer", "scheduler")),
 )
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+# With the config files, all that a result can depend on. Outputs and notes may lie in a checkpoint's folder too.
+WEIGHT_FOLDERS = ("transformer", "vae", "sound_tokenizer", "smoothing")
+TOKENIZER_FILES = tuple(f"text_tokenizer/*.{suffix}" for suffix in ("json", "jinja", "txt"))
+VISION_FILES = ("config.json", "*preprocessor_config.json", "vision_encoder/*.json", "vision_encoder/*.safetensors")
 # diffusers fetches these too. A cache that lacks only others, as one that it filled does, serves offline.
 ESSENTIAL = re.compile(
     r"model_index\.json|(transformer|vae)/(config\.json|.*\.safetensors(\.index\.json)?)|(scheduler|text_tokenizer)/.*"
@@ -48,17 +57,41 @@ class Source:
     hub_options: dict[str, Any] | None = field(default=None, repr=False)  # None for a folder. May hold a token.
 
     def fetch(self, patterns: Sequence[str]) -> None:
-        """Make sure that these files are under `root`, if the Hub has them."""
+        """Call it before reading these files. Afterwards they are under `root`, if the Hub has them."""
         if self.hub_options is not None:
             _download(self.name, self.root.name, patterns, self.hub_options)
+        self._watched.require_unchanged(also=self._files())
+
+    def require_unchanged(self) -> None:
+        """The first call notes how the files are. It is cheap enough for every pass."""
+        self._watched.require_unchanged()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"commit": self.commit}  # Another machine could not work it out.
+        known = {"commit": self.commit, "digest": self.digest}  # Another machine could not work them out.
+        return vars(self) | known
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a record's `run` says of it."""
+        return {"model": self.name, "revision": self.revision, "commit": self.commit, "checkpoint_digest": self.digest}
+
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether it lies in the Hub's cache, where files are added as they are needed, and never change."""
+        return self.root.parent.name == "snapshots" and bool(re.fullmatch(r"[0-9a-f]{40}", self.root.name))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Changes with any file that a result can depend on. For the Hub, the commit says as much."""
+        if self.is_snapshot:
+            return self.commit
+        files = sorted((path.relative_to(self.root).as_posix(), own) for path, own in self._watched.digests().items())
+        return hashlib.sha256(json.dumps(files).encode()).hexdigest()
 
     @functools.cached_property
     def commit(self) -> str:
-        """The Hub's commit. A folder has none, so a digest of its configs and of samples of its weights stands in."""
-        if self.root.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", self.root.name):
+        """The Hub's commit. For a folder, the hash of samples of its files by which older records know it."""
+        if self.is_snapshot:
             return self.root.name
         digest = hashlib.sha256()
         for pattern in (*CONFIG_FILES, "transformer/*.safetensors", "vae/*.safetensors"):
@@ -69,6 +102,44 @@ class Source:
                         file.seek(offset)
                         digest.update(file.read(2**16))
         return f"local-{digest.hexdigest()[:40]}"
+
+    @functools.cached_property
+    def _watched(self) -> WatchedFiles:
+        return WatchedFiles(self._files())
+
+    def _files(self) -> Iterator[Path]:
+        if self.is_snapshot:
+            return
+        patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *VISION_FILES]
+        if (config := self.root / "transformer" / "config.json").is_file():  # A causal model's names its statistics.
+            patterns += re.findall(r'"((?:\w[\w.-]*/)*\w[\w.-]*\.json)"', json.dumps(read_mapping(config)))
+        paths = [path for pattern in patterns for path in self.root.glob(pattern)]
+        for folder in WEIGHT_FOLDERS:
+            names, _ = weight_files(self.root / folder)
+            paths += [self.root / folder / name for name in names]
+        yield from filter(Path.is_file, paths)
+
+
+def has_same_weights(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """For the `run` of two records, of which the first may be older than the digest."""
+    key = "checkpoint_digest" if "checkpoint_digest" in then else "commit"
+    return then.get(key) == now.get(key)
+
+
+def is_same_built_in(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Another release may have trained it further."""
+    before, after = ((run.get("model"), run.get("revision") or "main") for run in (then, now))
+    return before == after and now["model"] in BUILT_IN_REVISIONS
+
+
+def weight_files(folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The names of a component's files, and of each tensor's if it has an index. Real repositories hold stray ones."""
+    index = folder / INDEX_FILE
+    listed = as_mapping(read_mapping(index).get("weight_map"), f"{index}: weight_map") if index.exists() else {}
+    names = sorted(set(map(str, listed.values()))) or [WEIGHTS_FILE]
+    if strays := [name for name in names if Path(name).name != name]:
+        raise InputError(f"{index}: weight_map names {strays[0]!r}, outside its folder. Restore the index.")
+    return names, listed
 
 
 def locate(model: str | os.PathLike[str] | None, revision: str | None = None, **hub_options: Any) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.source import TOKENIZER_FILES, Source
 from cosmos3.errors import InputError, warn
 
 START_OF_GENERATION = "<|vision_start|>"
@@ -17,7 +17,7 @@ BREAK = "\ufdd0"  # Unicode keeps it for a program's own use.
 class Tokenizer:
     def __init__(self, source: Source, max_tokens: int | None = None) -> None:
         self.max_tokens = max_tokens
-        source.fetch([f"text_tokenizer/*.{suffix}" for suffix in ("json", "jinja", "txt")])
+        source.fetch(TOKENIZER_FILES)
         folder = source.root / "text_tokenizer"
         try:
             self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint, formats_of
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, linear_places, stored_name
-from cosmos3.checkpoint.shards import AGAIN, WEIGHTS_FILE, Shards, write_json
+from cosmos3.checkpoint.shards import AGAIN, Shards, write_json
+from cosmos3.checkpoint.source import WEIGHTS_FILE
 from cosmos3.errors import InputError
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.heads import Heads

@@ -87,7 +87,7 @@ def _judge(args: argparse.Namespace, folder: ReviewFolder, clips: list[ReviewedC
         tqdm.write(f"error: {clip.name} failed: {error}", sys.stderr)
 
     scores = Judge(loader, question).scores(folder, clips, fail)
-    stored = folder.score(scores, question, threshold, loader.checkpoint.source.commit)
+    stored = folder.score(scores, question, threshold, loader.checkpoint.source.digest)
     for clip, score in tqdm(stored, total=len(clips), unit="clip", disable=None):
         tqdm.write(f"{score:.4f}\t{clip.path}", sys.stdout)
     return len(failed)

@@ -53,7 +53,7 @@ class Loader:
         """For another machine, where the checkpoint's folder may differ."""
         source = self.checkpoint.source
         found = locate(source.name, source.revision, **self.hub_options)
-        if found.commit != source.commit:
+        if found.digest != source.digest:
             raise InputError(f"{source.name}: a replica finds other weights there. Give every node the same.")
         return replace(self, checkpoint=open_checkpoint(found))
 

@@ -266,10 +266,11 @@ class InlineEngine(Engine):
             return False
 
         self.require_running()
-        kind = type(tasks[0])
+        kind, source = type(tasks[0]), self.checkpoint.source
         can_end_early = check is not None or any(math.isfinite(task.deadline) for task in tasks)
         try:
             with interrupt_when(look_up if can_end_early else None):
+                source.require_unchanged()
                 for task in tasks:
                     task.start()
                 while running := [task for task in tasks if not task.is_done]:
@@ -279,7 +280,9 @@ class InlineEngine(Engine):
                             raise copy.copy(task.error)  # The task's own would be in a cycle with this frame.
                     if should_stop():
                         break
+                source.require_unchanged()
                 outputs = kind.conclude_all(tasks)
+                source.require_unchanged()
         except Exception as error:
             self._endings[outcome_of(error)] += 1
             raise

@@ -35,9 +35,7 @@ def make_record(
         "pinned_share": precision.pinned_share(checkpoint.model),
         "peak_bytes": memory and memory.peak_bytes,
         "run": {
-            "model": source.name,
-            "revision": source.revision,
-            "commit": source.commit,
+            **source.facts,
             "device": str(placement.device),
             "dtype": placement.dtype_name,
             **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),

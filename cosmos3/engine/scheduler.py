@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 import torch
 
+from cosmos3.checkpoint.source import Source
 from cosmos3.engine.interface import Cancelled, JobFuture, TimedOut, outcome_of
 from cosmos3.errors import GenerationError, InputError, collect_warnings
 from cosmos3.model.block import Tower
@@ -146,8 +147,8 @@ class Task(ABC):
 
     is_text: ClassVar[bool] = False
 
-    def __init__(self, future: JobFuture, timeout: float | None) -> None:
-        self.future = future
+    def __init__(self, future: JobFuture, timeout: float | None, source: Source) -> None:
+        self.future, self.source = future, source
         self.deadline = float("inf") if timeout is None else time.monotonic() + timeout
         self.error: Exception | None = None
         self.steps = 0
@@ -360,7 +361,10 @@ def _attempt(task: Task, work: Callable[[], Any]) -> Any:
     """What `work` returns. If it raises, the task has the error."""
     try:
         with collect_warnings(task.future.warnings), interrupt_when(lambda: task.is_unwanted):
-            return work()
+            task.source.require_unchanged()
+            result = work()
+            task.source.require_unchanged()
+            return result
     except Exception as error:
         task.error = reportable(error)
         return ()

@@ -57,7 +57,7 @@ class VideoTask(Task):
     def __init__(
         self, job: MediaJob | DecodeJob | StepJob, future: JobFuture, resources: Resources, total: int
     ) -> None:
-        super().__init__(future, job.timeout)
+        super().__init__(future, job.timeout, resources.model.checkpoint.source)
         self.request, self.n, self.total = job.request, job.n, total
         self.resources, self.model = resources, resources.model
         self.footprint = Footprint(self.model.checkpoint, self.model.placement, job.request, 0)

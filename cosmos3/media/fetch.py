@@ -36,7 +36,7 @@ def version_of(path: Path) -> tuple[int, ...] | None:
     if not os.path.isfile(path):  # noqa: PTH113
         return None
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
 
 
 def digest(path: Path) -> str:

@@ -10,13 +10,13 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.lora import lora_stamp, read_adapters
+from cosmos3.checkpoint.lora import lora_digests, read_adapters
 from cosmos3.checkpoint.names import TOWERS, linear_places
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
 from cosmos3.checkpoint.tokenizer import Tokenizer
 from cosmos3.checkpoint.weights import Smoothing, Weights
-from cosmos3.errors import InputError, warn
+from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.model.block import Block
 from cosmos3.model.generator import Branch, Generator, PassPlan
 from cosmos3.model.graphs import CompiledGenerator, GraphedGenerator
@@ -47,13 +47,15 @@ class Model:
         source, device, dtype = checkpoint.source, placement.device, placement.dtype
         check_layout(placement.layout, self.config)
         self.weights = weights or Weights(checkpoint)
+        self.digest = source.digest  # Taken now, so that a later change can be told from a new date.
         self.tokenizer = Tokenizer(source, checkpoint.profile.max_prompt_tokens)
         vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
         self.video = VideoCodec(vae.to(device))
         self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
         load = functools.partial(load_block, self.weights, device=device, dtype=dtype)
         self.blocks = {
-            tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device) for tower in TOWERS
+            tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device, source)
+            for tower in TOWERS
         }
         self.reasoner = Reasoner(self.config, self.weights.embedding(), self.blocks["reasoner"], device, dtype)
         self.generator: Generator
@@ -67,18 +69,18 @@ class Model:
             self.generator = generator(self.config, heads, blocks, resident=blocks.resident)
         self.residency = Residency(self.blocks)
         heads, smoothing = self.generator.heads, Smoothing(checkpoint)  # Not through `self`, which would be a cycle.
-        self._loras = functools.lru_cache(MAX_LORAS)(lambda path, scale, _: _load_lora(path, scale, heads, smoothing))
+        self._loras = functools.lru_cache(MAX_LORAS)(functools.partial(_load_lora, heads, smoothing))
 
     def lora(self, path: str | None, scale: float) -> Lora | None:
         """The same object for the same adapter while its files are unchanged, so that requests can share passes."""
-        return None if path is None else self._loras(path, scale, lora_stamp(path))
+        return None if path is None else self._loras(path, scale, lora_digests(path))
 
     @property
     def device(self) -> torch.device:
         return self.placement.device
 
 
-def _load_lora(path: str, scale: float, heads: Heads, smoothing: Smoothing) -> Lora:
+def _load_lora(heads: Heads, smoothing: Smoothing, path: str, scale: float, digests: tuple[str, str]) -> Lora:
     """For the model that `heads` belongs to, on its device and in its dtype."""
     config, like = heads.config, heads.proj_in.weight
     blocks: dict[str, list[dict[str, dict[str, Adapter]]]] = {
@@ -94,6 +96,8 @@ def _load_lora(path: str, scale: float, heads: Heads, smoothing: Smoothing) -> L
             merged = merged or copy.deepcopy(heads)
             weight = merged.get_parameter(f"{name}.weight")
             weight.add_((scale * up @ down).to(weight))
+    if lora_digests(path) != digests:
+        raise GenerationError(f"{path}: changed while it was read. Try again once it is written.")
     return Lora(blocks["reasoner"], blocks["generator"], merged)
 
 
@@ -136,10 +140,12 @@ def _distribute(checkpoint: Checkpoint, weights: Weights, placement: Placement) 
     on_disk = replace(checkpoint.source, hub_options=None)  # They may hold a token, which stays here.
     _require_alike(workers.run(_describe_ranks, workers, on_disk))
     workers.mirror(weights, type(weights), replace(checkpoint, source=on_disk))
-    return workers.make(_load_part, workers, weights, layout, placement.dtype)
+    return workers.make(_load_part, workers, on_disk, weights, layout, placement.dtype)
 
 
-def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: torch.dtype) -> DistributedGenerator:
+def _load_part(
+    workers: WorkerGroup, source: Source, weights: Weights, layout: Layout, dtype: torch.dtype
+) -> DistributedGenerator:
     config, device = weights.config, workers.device
     mesh = _mesh(layout, workers.backend)
     stage = portions(config.num_hidden_layers, layout.pipeline)[mesh.pipeline.rank]
@@ -151,15 +157,15 @@ def _load_part(workers: WorkerGroup, weights: Weights, layout: Layout, dtype: to
         return split_block(mesh.tensor, mapped, config, device)
 
     heads = weights.heads().place(device, dtype)
-    blocks = Blocks(len(stage), load, device)
+    blocks = Blocks(len(stage), load, device, source)
     own_config = narrowed(config, layout.tensor)
     return DistributedGenerator(own_config, heads, blocks, stage.start, mesh=mesh, weights=weights, workers=workers)
 
 
 def _describe_ranks(workers: WorkerGroup, source: Source) -> list[dict[str, str]]:
     gpu = torch.cuda.get_device_name(workers.device) if workers.device.type == "cuda" else "cpu"
-    commit = replace(source).commit  # Of this rank's own files: `source` came with rank 0's.
-    return workers.hosts.collect({"device": gpu, f"checkpoint in {source.root}": commit})
+    digest = replace(source).digest  # Of this rank's own files: `source` came with rank 0's.
+    return workers.hosts.collect({"device": gpu, f"checkpoint in {source.root}": digest})
 
 
 def _require_alike(ranks: Sequence[dict[str, str]]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cosmos3.checkpoint.names import stored_name
+from cosmos3.checkpoint.source import Source
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.streams import upload
@@ -34,8 +35,8 @@ def load_block(weights: Weights, tower: Tower, index: int, device: torch.device,
 class Blocks:
     """Iterates over a tower. A block that does not stay is loaded while the one before it runs, and then dropped."""
 
-    def __init__(self, count: int, load: Callable[[int], Block], device: torch.device) -> None:
-        self.count, self.load, self.device = count, load, device
+    def __init__(self, count: int, load: Callable[[int], Block], device: torch.device, source: Source) -> None:
+        self.count, self.load, self.device, self.source = count, load, device, source
         self._resident: dict[int, Block] = {}
         self.limit = 0
         self._has_freed = False
@@ -53,6 +54,7 @@ class Blocks:
             self._has_freed = True
 
     def __iter__(self) -> Iterator[Block]:
+        self.source.require_unchanged()  # On a CPU, resident blocks too are mapped from their files.
         if resident := self.resident():
             yield from resident
             return

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.shards import open_safetensors
+from cosmos3.checkpoint.source import VISION_FILES
 from cosmos3.errors import InputError
 from cosmos3.request.documents import read_mapping
 
@@ -33,7 +34,7 @@ class VisionEncoder:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         source, self.is_edge = checkpoint.source, checkpoint.profile.is_edge
-        source.fetch(["config.json", *SETTINGS_FILES, f"{FOLDER}/*.json", f"{FOLDER}/*.safetensors"])
+        source.fetch(VISION_FILES)
         self.root, self.files = source.root, sorted(source.root.glob(f"{FOLDER}/*.safetensors"))
         if not self.files:
             raise InputError(f"{source.name} has no {FOLDER}, so its reasoner reads text alone. Remove the pictures.")

@@ -41,10 +41,11 @@ class Judge:
         self, folder: ReviewFolder, clips: Sequence[ReviewedClip], fail: Callable[[ReviewedClip, Exception], None]
     ) -> Iterator[tuple[ReviewedClip, float]]:
         """A clip is not shown again to a checkpoint that has answered this question about it."""
+        source = self.loader.checkpoint.source
         unseen = []
         for clip in clips:
             last = folder.last_score(clip, self.question)
-            if last and last.score is not None and last.commit == self.loader.checkpoint.source.commit:
+            if last and last.score is not None and last.commit in (source.digest, source.commit):
                 yield clip, last.score
             else:
                 unseen.append(clip)

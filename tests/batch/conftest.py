@@ -11,7 +11,7 @@ def shared_models(monkeypatch):
     load = local.Model
 
     def shared(checkpoint, placement, weights):
-        key = checkpoint.source.root, checkpoint.source.commit, placement
+        key = checkpoint.source.root, checkpoint.source.digest, placement
         if key not in MODELS:
             MODELS[key] = load(checkpoint, placement, weights)
         return MODELS[key]

@@ -171,7 +171,6 @@ def test_a_distilled_checkpoints_old_default_size_stays_finished(cli, editable):
     [
         ("fp8", ("-i", "table.csv"), "blue"),  # A replacement, with a seed of its own.
         ("dense", ("-i", "table.csv", "--model", "tiny-world"), "red"),
-        ("sim", ("-i", "push.json", "--model", "tiny-sim"), "push"),
     ],
 )
 def test_a_batch_stays_finished_and_a_deleted_clip_is_made_as_it_was(second, folder, flags, name):
@@ -184,6 +183,20 @@ def test_a_batch_stays_finished_and_a_deleted_clip_is_made_as_it_was(second, fol
     record = read(clip.with_name("sample_args.json"))
     assert record["seed"] == json.loads(before[clip.with_name("sample_args.json")])["seed"]
     assert record["guidance_rounding"] == "separate" and distance(clip, old) < 2
+
+
+def test_a_batch_of_a_built_in_model_stays_finished_though_that_was_retrained(second):
+    before, batch = files("sim"), ("-i", "push.json", "--model", "tiny-sim", "-o", "sim")
+    done = second(*batch)
+    assert (done.code, done.out) == (0, "") and files("sim") == before
+    assert "other weights than tiny-sim" in second("-i", "sim/push/sample_args.json", "--dry-run").err
+    copy = shutil.copytree(locate("tiny-sim").root, Path("copy"))
+    assert "another checkpoint" in second("-i", "push.json", "--model", copy, "-o", "sim").err
+    Path("sim/push/sample_outputs.json").unlink()
+    assert second(*batch).out.split() == ["sim/push/vision.mp4"]
+    assert [path.read_bytes() for path in Path("sim/push").glob("vision.old-*")] == [
+        before[Path("sim/push/vision.mp4")]
+    ]
 
 
 def test_a_record_without_guidance_rounding_means_separate(second):

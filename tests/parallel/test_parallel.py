@@ -198,13 +198,13 @@ def test_a_rank_holds_what_was_planned_and_no_old_prompts(two, load, variants, s
     assert ranks == [(pytest.approx(planned, rel=0.05), 0)] * 2
 
 
-def _edit_commit(workers, commit):
+def _edit_digest(workers, digest):
     if workers.rank:
-        Source.commit = commit
+        Source.digest = digest
 
 
 def load_beside_other_weights(path):
-    WorkerGroup.current.run(_edit_commit, WorkerGroup.current, "another")
+    WorkerGroup.current.run(_edit_digest, WorkerGroup.current, "another")
     pipeline(path, "guidance=2")
 
 

@@ -118,7 +118,7 @@ def test_a_streamed_block_is_dropped_after_use():
         alive.add(block := torch.nn.Identity())
         return block
 
-    blocks, most = Blocks(12, load, torch.device("cpu")), 0
+    blocks, most = Blocks(12, load, torch.device("cpu"), locate("tiny-world")), 0
     blocks.keep(2)
     for _block in blocks:
         most = max(most, len(alive))

@@ -31,7 +31,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from cosmos3 import InputError
-from cosmos3.checkpoint.shards import WEIGHTS_FILE, open_safetensors
+from cosmos3.checkpoint.shards import open_safetensors
+from cosmos3.checkpoint.source import WEIGHTS_FILE
 from cosmos3.serve import rendering
 from cosmos3.serve.intake import url_fields
 from cosmos3.serve.jobs import MAX_CRASHES, JobStore

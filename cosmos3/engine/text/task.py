@@ -25,7 +25,7 @@ class TextTask(Task):
     def __init__(
         self, job: TextJob, future: JobFuture, language: Language, cache: PagedReasoner, budget: MemoryBudget
     ) -> None:
-        super().__init__(future, job.timeout)
+        super().__init__(future, job.timeout, budget.model.checkpoint.source)
         self.language, self.cache, self.budget = language, cache, budget
         model, sampling = budget.model, job.sampling
         policy = model.checkpoint.profile.policy

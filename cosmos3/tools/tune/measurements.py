@@ -146,8 +146,8 @@ class Measurements:
         return self._saved(reference.stem if reference else kind, request, compute)
 
     def _saved(self, kind: str, request: Request, compute: Callable[[], Saved], generations: int = 1) -> Path:
-        commits = [model.checkpoint.source.commit for model in (self.model, self.reference)]
-        about = [PROGRESS_VERSION, *commits, repr(self.model.placement), request.to_fields(), input_digests(request)]
+        digests = [model.digest for model in (self.model, self.reference)]
+        about = [PROGRESS_VERSION, *digests, repr(self.model.placement), request.to_fields(), input_digests(request)]
         path = self.progress / f"{kind}-{hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]}.safetensors"
         if path in self._counted:
             return path
