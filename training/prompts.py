@@ -52,7 +52,7 @@ def casual(prompt: str, rng: random.Random) -> str:
     if rng.random() < 0.15:
         unknown = "".join(rng.choices("aaabcdeeefghiiklmnooprrsstuwy", k=rng.randint(3, 7)))
         words.insert(rng.randint(1, len(words)), unknown)
-    if rng.random() < 0.1:
+    if rng.random() < 0.1 and words[0] not in COLOURS:
         words = words[1:]
     text = " ".join(words) + ("." if rng.random() < 0.7 else "")
     return rng.choices([text, text.lower(), text.title(), text[0].upper() + text[1:]], [12, 4, 1, 3])[0]

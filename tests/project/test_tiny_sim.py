@@ -37,10 +37,20 @@ def test_it_follows_actions_and_keeps_its_look(pipe, look):
     assert read_look(video[-4:]) == look
 
 
-def test_with_no_image_the_prompts_shape_stands_in_the_centre(pipe):
-    video = pipe("A cyan box.", num_frames=9, seed=0, output_type="pt").video
-    assert read_look(video) == ("cyan", "square")
-    assert distances(video, ("cyan", "square"), CENTRE.expand(9, 2)).max() < 2
+@pytest.mark.parametrize(
+    ("prompt", "look"),
+    [
+        ("A cyan box.", ("cyan", "square")),
+        ("Push the red ball.", ("red", "ball")),
+        ("blue square", ("blue", "square")),
+        ("A GREEN Triangle", ("green", "triangle")),
+    ],
+)
+def test_with_no_image_the_prompts_shape_stands_in_the_centre(pipe, prompt, look):
+    for seed in range(3):
+        video = pipe(prompt, num_frames=9, seed=seed, output_type="pt").video
+        assert read_look(video) == look
+        assert distances(video, look, CENTRE.expand(9, 2)).max() < 2
 
 
 @pytest.mark.parametrize("has_actions", [True, False])

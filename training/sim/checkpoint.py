@@ -13,12 +13,15 @@ from safetensors.torch import save
 from training.checkpoint import CHECKPOINT as TINY_WORLD
 from training.scenes import FPS, FRAMES, SIZE
 from training.sim.model import ACTIONS, RECENT, SIGMAS, SINKS
+from training.tokenizer import CHAT_TEMPLATE
 from training.transformer import ACTION_WIDTH, PUSHT
 from training.vae import STRIDE
 
 CHECKPOINT = TINY_WORLD.parent.parent / "tiny_sim"
 CACHE = SINKS + RECENT + 1  # It counts the frame being made.
 SAMPLER = {"sample_type": "sde", "t_list": SIGMAS}
+# The vocabulary has its words in lower case only.
+LOWER_CASE_TEMPLATE = CHAT_TEMPLATE.replace("turn.content", "(turn.content | lower)")
 
 
 def digest(value: dict[str, Any]) -> str:
@@ -75,6 +78,7 @@ def manifest(config: dict[str, Any], weights: bytes, steps: int) -> dict[str, An
 def write_checkpoint(model: Cosmos3OmniTransformer, steps: int, folder: Path) -> None:
     for part in ("vae", "text_tokenizer"):
         shutil.copytree(TINY_WORLD / part, folder / part, dirs_exist_ok=True)
+    (folder / "text_tokenizer" / "chat_template.jinja").write_text(LOWER_CASE_TEMPLATE)
     weights = save({name: value.to(torch.bfloat16) for name, value in model.state_dict().items()}, {"format": "pt"})
     config, index = (
         json.loads((TINY_WORLD / name).read_text()) for name in ("transformer/config.json", "model_index.json")

@@ -70,12 +70,16 @@ def check_actions(pipe: Cosmos3Pipeline, count: int) -> None:
         )
 
 
-def check_prompts(pipe: Cosmos3Pipeline) -> None:
-    right = 0
-    for seed, (colour, shape) in enumerate(LOOKS):
-        frames = pipe.rollout(f"A {colour} {shape}.", seed=seed).step(torch.full((2 * ACTIONS, 2), 0.3))
+def check_prompts(pipe: Cosmos3Pipeline, count: int) -> None:
+    """Each prompt has a seed of its own, one of the wordings, and one of the letter cases."""
+    rng, right = random.Random("evaluation: prompts"), 0
+    for seed in range(count):
+        colour, shape = LOOKS[seed % len(LOOKS)]
+        wording = rng.choice(("A {}.", "Push the {}.", "{}")).format(f"{colour} {shape}")
+        prompt = rng.choice((str, str.lower, str.upper, str.title))(wording)
+        frames = pipe.rollout(prompt, seed=seed).step(torch.full((2 * ACTIONS, 2), 0.3))
         right += read_look(as_video(frames)) == (colour, shape)
-    print(f"With no image: colour and shape as the prompt says in {right} of {len(LOOKS)}.")
+    print(f"With no image: colour and shape as the prompt says in {right} of {count}.")
 
 
 def check_long(pipe: Cosmos3Pipeline, steps: int) -> None:
@@ -102,13 +106,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m training.sim.evaluate", description=__doc__)
     parser.add_argument("--model", default="tiny-sim")
     parser.add_argument("--scenes", type=int, default=20, help="for each way of steering")
+    parser.add_argument("--prompts", type=int, default=100, help="to draw with no image")
     parser.add_argument("--long", type=int, default=1000, help="steps of the long episode; 0 leaves it out")
     args = parser.parse_args()
     pipe = Cosmos3Pipeline.from_pretrained(args.model, enable_safety_checker=False)
     pipe.set_progress_bar_config(disable=True)
     if args.scenes:
         check_actions(pipe, args.scenes)
-        check_prompts(pipe)
+    if args.prompts:
+        check_prompts(pipe, args.prompts)
     if args.long:
         check_long(pipe, args.long)
 

@@ -18,8 +18,9 @@ from training.sim.episodes import IDLE_EVERY, LOOKS, Episodes
 from training.sim.model import ACTIONS, SIGMAS, Frames, Prompt, predict, read_prompt
 
 CLIPS, RUN = 7, 4  # A step learns from runs of this many consecutive latent frames.
-STARTS = 6  # And from this many first frames.
-CAPTIONS = 800
+STARTS = 24  # And from this many first frames.
+CAPTIONS = 3000
+OPENINGS = ("A ", "The ", "Push the ", "Push a ", "Steer a ", "Move the ", "")
 OTHER_FPS = 24
 LATEST = 100_000  # The highest frame number trained on: nine hours of play.
 FRAMING = "This video is captured from a first-person perspective looking at the scene."
@@ -35,7 +36,7 @@ def random_text(rng: random.Random) -> tuple[str, int]:
     colour, shape = rng.choice(LOOKS)
     noun = rng.choice(NOUNS[shape])
     choices = (
-        (casual(f"{rng.choice(('A', 'The', 'Push the', 'Steer a'))} {colour} {noun}.", rng), (colour, shape)),
+        (casual(f"{rng.choice(OPENINGS)}{colour} {noun}.", rng), (colour, shape)),
         (casual(rng.choice(Label(colour, shape, rng.choice(MOTIONS)).prompts()), rng), (colour, shape)),
         (casual(f"{rng.choice(('A', 'The', 'Push the'))} {noun}.", rng), ("red", shape)),
         (rng.choice(("", "A shape.", "Push it.", "A robot arm picks up a cup.")), LOOKS[0]),
@@ -79,6 +80,7 @@ def random_sigmas(*shape: int) -> Tensor:
 def start_loss(model: Cosmos3OmniTransformer, data: Episodes, captions: list[Caption], fps: float) -> Tensor:
     """Frame 0 from the prompt alone. It is always centred, as four undistilled steps cannot choose among places."""
     sigmas = random_sigmas(len(captions), 1)
+    sigmas[::2] = 1  # The look is chosen in the first step, where only the prompt can tell it.
     noisy, velocity = noised(data.centred[[caption.look for caption in captions]][:, None], sigmas)
     zeros = torch.zeros_like(sigmas)
     frames = Frames(noisy, torch.zeros(len(captions), 1, ACTIONS, 2), zeros == 0, zeros, sigmas)
@@ -132,7 +134,7 @@ def step_loss(
     history = runs.latents.lerp(others, fade[..., None, None, None])
     history += 0.2 * torch.rand(CLIPS, 1, 1, 1, 1).square() * torch.randn_like(history)
     predicted, velocity = velocities(model, prompts, runs, history, random_sigmas(CLIPS, RUN), fps)
-    return (predicted - velocity).square().mean() + 0.1 * start_loss(model, data, rng.sample(captions, STARTS), fps)
+    return (predicted - velocity).square().mean() + 0.5 * start_loss(model, data, rng.sample(captions, STARTS), fps)
 
 
 def train_generator(
