@@ -65,6 +65,8 @@ def may_differ(record: dict[str, Any], request: Request) -> set[str]:
 
 def _resolved_otherwise(record: dict[str, Any], request: Request) -> list[str]:
     """By the first release, which also took neither a video's length nor its rate from the file."""
+    if request.latent_chunk_size is not None:  # It took a causal checkpoint for an ordinary one, with its defaults.
+        return [name for name in Request.model_fields if name not in ("prompt", "seed", "lora_path", "lora_scale")]
     names: list[str] = [name for name in ("num_frames", "fps") if name in request.media_decides]
     for path in filter(None, (request.vision_path, *request.played_paths)):
         if KINDS_BY_SUFFIX.get(Path(path).suffix.lower()) not in (None, media_kind(path)):

@@ -163,6 +163,16 @@ def test_a_distilled_checkpoints_old_default_size_stays_finished(cli, editable):
     assert "skipped 1" in cli(*command).err
 
 
+def test_a_causal_checkpoints_clip_stays_finished_though_it_had_other_defaults(cli):
+    command = ("generate", "--no-guardrails", "--model=tiny-sim", "--prompt=x", "--set=num_frames=1", "-o", "a.png")
+    assert cli(*command).code == 0
+    edit_json(Path("a.json"), lambda record: record.update(latent_chunk_size=None, guidance_scale=6.0))
+    assert "was made with another" in cli(*command).err
+    edit_json(Path("a.json"), lambda record: record.pop("pass_budget"))
+    assert "skipped 1" in cli(*command).err
+    assert "another seed" in cli(*command, "--seed=1").err
+
+
 # The second release
 
 
