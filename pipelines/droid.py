@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
+from cosmos3.media.pixels import LEVELS_ABOVE
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.schema import ActionPart, Request
@@ -18,6 +19,7 @@ from cosmos3.request.sources import ConfigSource, parse_source, stack
 
 SOURCE = "the observation"
 IMAGE_SIZE = (540, 640)
+OVERSHOOT = 0.25  # How far resizing or sharpening may take a picture past its range.
 JOINTS, JOINT_WIDTH, POSE_WIDTH = 7, 8, 10
 CAMERAS = ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
 DEFAULTS = {
@@ -115,7 +117,15 @@ def _image(observation: Mapping[str, Any], name: str) -> np.ndarray:
     image = _numbers(observation, name)
     if image.ndim != 3 or image.shape[2] != 3 or not image.size:
         raise InputError(f"{SOURCE}: observation/{name} has shape {list(image.shape)}. Give [height, width, 3] bytes.")
-    return image.clip(0, 255).astype(np.uint8)
+    if image.dtype == np.uint8:
+        return image.copy()
+    low, high = float(image.min()), float(image.max())
+    has_levels = image.dtype.kind in "iu" or high > LEVELS_ABOVE or (high > 1 and not (image % 1).any())
+    white = 255 if has_levels else 1
+    if max(-low, high - white) > OVERSHOOT * white:
+        problem = f"holds {image.dtype} from {low:.3g} to {high:.3g}"
+        raise InputError(f"{SOURCE}: observation/{name} {problem}. Give uint8, or floats from 0 to 1.")
+    return (image.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
 def _numbers(observation: Mapping[str, Any], name: str) -> np.ndarray:

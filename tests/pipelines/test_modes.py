@@ -214,9 +214,38 @@ def test_droid_poses_compose_as_scipys_do(checkpoints):
         assert Rotation.from_quat(row[3:7]).approx_equal(turn, atol=1e-5)
 
 
+BYTES = OBSERVATION["observation/image"]
+DARK = BYTES // 40
+
+
+@pytest.mark.parametrize("names", [["image"], droid.CAMERAS])
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        *((BYTES.astype(kind) / 255, BYTES) for kind in ("float16", "float32", "float64")),
+        *((BYTES.astype(kind), BYTES) for kind in ("float32", "int64")),
+        ((BYTES / 255).tolist(), BYTES),
+        (DARK.astype("float32"), DARK),
+        (np.where(BYTES > 127, 1.04, -0.03), (BYTES > 127).astype("uint8") * 255),  # As a resize overshoots.
+        (BYTES > 127, (BYTES > 127).astype("uint8") * 255),
+    ],
+)
+def test_a_picture_of_any_type_is_seen_as_its_bytes(checkpoints, names, sent, meant):
+    checkpoint = open_checkpoint(locate(checkpoints() / "dense"))
+    blind = {key: value for key, value in OBSERVATION.items() if key != "observation/image"}
+
+    def seen(image):
+        return droid.observe(blind | {f"observation/{name}": image for name in names}, checkpoint)[1].frames[0]
+
+    assert np.array_equal(seen(sent), seen(meant))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"observation/image": BYTES / 127.5 - 1}, "image holds float64 from -"),
+        ({"observation/image": (BYTES.astype("float32") - 115) / 58}, "image holds float32 from -"),
+        ({"observation/image": BYTES.astype("uint16") * 257}, "image holds uint16 from"),
         ({"prompt": None}, "prompt must be a text"),
         ({"observation/image": np.zeros((3, 8, 8))}, r"image has shape \[3, 8, 8\]"),
         ({"observation/joint_position": [0] * 6}, "Give rows of 7 values"),
