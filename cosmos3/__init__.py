@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cosmos3.api.engine import Cosmos3Engine, Cosmos3Output
     from cosmos3.api.environment import Cosmos3Env, Cosmos3VectorEnv
+    from cosmos3.api.episodes import save_episodes
     from cosmos3.api.pipeline import Cosmos3Pipeline
     from cosmos3.api.replicas import Cosmos3Replicas
     from cosmos3.batch.api import generate_batch
@@ -27,6 +28,7 @@ __all__ = [
     "GenerationError",
     "InputError",
     "generate_batch",
+    "save_episodes",
 ]
 
 # Imported on first use, so that `--help` is instant and `quant` and `model` work without diffusers.
@@ -43,6 +45,7 @@ _HOMES = {
     "GenerationError": "cosmos3.errors",
     "InputError": "cosmos3.errors",
     "generate_batch": "cosmos3.batch.api",
+    "save_episodes": "cosmos3.api.episodes",
 }
 
 

@@ -188,12 +188,13 @@ class Frontend:
         image: Any = None,
         seed: int | None = None,
         timeout: float | None = None,
+        keep_episodes: bool = False,
         **fields: Any,
     ) -> Rollout:
         """Run one prompt chunk after chunk. It takes any field; `timeout` bounds each step, waiting included."""
         seed = call.random_seed() if seed is None else seed
         given = call.parse_call({**fields, "prompt": prompt, "seed": seed})
-        return Rollout(self.engine, self.over_defaults(given), image, timeout)
+        return Rollout(self.engine, self.over_defaults(given), image, timeout, keep_episodes=keep_episodes)
 
     def stats(self) -> dict[str, int]:
         return self.engine.stats()

@@ -1,24 +1,28 @@
 """A world model as a Gymnasium environment. The task is the user's: a reward, and when an episode ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from cosmos3.api.call import SOURCE
 from cosmos3.api.engine import Frontend
+from cosmos3.api.episodes import RecordedEpisode
 from cosmos3.api.rollout import step_together
 from cosmos3.errors import InputError, suggest
 
 Info = dict[str, Any]
-OPTIONS = ("image", "prompt")
+Transition = tuple[Any, float, bool, bool, Info]
+SCENE = ("image", "prompt")
+IGNORED_OPTIONS = ("lerobot_new_rollout",)  # LeRobot's evaluator sends it to every environment.
 
 
-class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
+class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
     """One step is one chunk, and its observation the chunk's last frame. See docs/simulation.md."""
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -29,8 +33,10 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
         prompt: str,
         *,
         image: Any = None,
-        reward: Callable[[np.ndarray, np.ndarray], float] = lambda observation, action: 0.0,
-        terminated: Callable[[np.ndarray], bool] = lambda observation: False,
+        reward: Callable[[np.ndarray, np.ndarray], float] = lambda frame, action: 0.0,
+        terminated: Callable[[np.ndarray], bool] = lambda frame: False,
+        success: Callable[[np.ndarray], bool] = lambda frame: False,
+        observe: Callable[[np.ndarray], Any] = lambda frame: frame,
         max_episode_steps: int | None = None,
         action_space: Box | None = None,
         render_mode: str | None = None,
@@ -41,42 +47,56 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
             raise InputError(f"{SOURCE}: seed belongs to an episode. Give it to reset.")
         if render_mode not in (None, "rgb_array"):
             raise InputError(f"{SOURCE}: render_mode is {render_mode!r}. Use 'rgb_array', or leave it out.")
-        if max_episode_steps is not None and not (isinstance(max_episode_steps, int) and max_episode_steps > 0):
-            raise InputError(f"{SOURCE}: max_episode_steps is {max_episode_steps!r}. Give a whole number from 1 up.")
-        self._prompt, self._image = prompt, image
-        self._reward, self._terminated, self._max_steps = reward, terminated, max_episode_steps
+        if max_episode_steps is not None:
+            max_episode_steps = _whole_number("max_episode_steps", max_episode_steps, 1)
+        self._max_episode_steps = max_episode_steps  # LeRobot's evaluator reads it by this name.
+        self._image = image
+        self._reward, self._terminated, self._success = reward, terminated, success
+        self._observe = observe
         self._steps: int | None = None
         self.rollout = pipe.rollout(prompt, image=self._drawn(np.random.default_rng(0)), seed=0, **fields)
         chunk = self.rollout.chunk_shape
+        self._start = self.rollout.fork()  # It has seen no episode's options.
         self.action_space = Box(-1, 1, chunk[1:], np.float32) if action_space is None else action_space
         if not isinstance(self.action_space, Box) or self.action_space.shape not in (chunk[1:], chunk):
             raise InputError(
                 f"{SOURCE}: action_space is {action_space}. Give a Box of shape {chunk[1:]} for a row that is "
                 f"repeated, or {chunk} for a whole chunk."
             )
-        self.observation_space = Box(0, 255, self.rollout.frame.shape, np.uint8)
+        self.observation_space = _space_of(observe(self.rollout.frame))
         self.render_mode = render_mode
         self.metadata = self.metadata | {"render_fps": self.rollout.fps / chunk[0]}
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
+    @property
+    def task_description(self) -> str:
+        return self.rollout.request.prompt
+
+    task = task_description  # LeRobot asks for both.
+
+    @property
+    def episodes(self) -> list[RecordedEpisode]:
+        return self.rollout.episodes
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """`options` may hold this episode's `image` and `prompt`."""
         options = options or {}
-        for name in options.keys() - OPTIONS:
-            raise InputError(f"{SOURCE}: options has the unknown key {name!r}. {suggest(name, OPTIONS)}")
+        _check_options(options)
+        seed = None if seed is None else _whole_number("seed", seed, 0)
         super().reset(seed=seed)
-        rollout = self.rollout.fork()
+        rollout = self._start.fork()
+        rollout.episodes = self.episodes
         frame = rollout.reset(
             options["image"] if "image" in options else self._drawn(self.np_random),
-            prompt=options.get("prompt", self._prompt),
+            prompt=options.get("prompt"),
             seed=int(self.np_random.integers(2**31)) if seed is None else seed,
         )
-        shape = self.observation_space.shape
+        shape = self.rollout.frame.shape
         if frame.shape != shape:
-            raise InputError(f"{SOURCE}: image gives frames of {frame.shape}, but observations are {shape}. Resize it.")
+            raise InputError(f"{SOURCE}: image gives frames of {frame.shape}, but they must be {shape}. Resize it.")
         self.rollout, self._steps = rollout, 0
-        return frame, {}
+        return self._observe(frame), {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
+    def step(self, action: np.ndarray) -> Transition:
         return self._judge(action, self.rollout.step(self._rows(action)))
 
     def render(self) -> Any:
@@ -84,6 +104,7 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
 
     def close(self) -> None:
         self.rollout.close()
+        self._start.close()
 
     def _drawn(self, generator: np.random.Generator) -> Any:
         return self._image(generator) if callable(self._image) else self._image
@@ -91,70 +112,117 @@ class Cosmos3Env(gymnasium.Env[np.ndarray, np.ndarray]):
     def _rows(self, action: np.ndarray) -> np.ndarray:
         if self._steps is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        if self._steps == self._max_steps:
+        if self._steps == self._max_episode_steps:
             raise gymnasium.error.ResetNeeded(f"The episode has reached max_episode_steps, {self._steps}. Call reset.")
         if (shape := np.shape(action)) != self.action_space.shape:
             raise InputError(f"{SOURCE}: action has shape {shape}, but must have {self.action_space.shape}.")
         return np.broadcast_to(action, self.rollout.chunk_shape)
 
-    def _judge(self, action: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
+    def _judge(self, action: np.ndarray, frames: np.ndarray) -> Transition:
         assert self._steps is not None
         self._steps += 1
-        observation = frames[-1].copy()
-        reward = float(self._reward(observation, action))
-        is_over = bool(self._terminated(observation))
-        return observation, reward, is_over, self._steps == self._max_steps, {"frames": frames}
+        frame = frames[-1].copy()
+        reward = float(self._reward(frame, action))
+        is_success = bool(self._success(frame))
+        is_over = is_success or bool(self._terminated(frame))
+        if self.episodes:
+            self.episodes[-1] = self.episodes[-1].judged(reward, is_success)
+        info = {"frames": frames, "is_success": is_success}
+        return self._observe(frame), reward, is_over, self._steps == self._max_episode_steps, info
 
 
-class Cosmos3VectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
-    """`num_envs` of `Cosmos3Env`, whose steps share passes. One that has ended is reset by the next step."""
+class _Member(Cosmos3Env):
+    """One of a vector, which may hand it the options of its next reset, or the frames of its next step."""
 
-    def __init__(self, pipe: Frontend, prompt: str, *, num_envs: int, **settings: Any) -> None:
-        if not (isinstance(num_envs, int) and num_envs > 0):
-            raise InputError(f"{SOURCE}: num_envs is {num_envs!r}. Give a whole number from 1 up.")
-        self.envs = [Cosmos3Env(pipe, prompt, **settings) for _ in range(num_envs)]
-        first = self.envs[0]
-        self.num_envs, self.render_mode = num_envs, first.render_mode
-        self.metadata = first.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_action_space, self.single_observation_space = first.action_space, first.observation_space
-        self.action_space = batch_space(first.action_space, num_envs)
-        self.observation_space = batch_space(first.observation_space, num_envs)
-        self._has_ended = np.zeros(num_envs, bool)
+    own_options: Info | None = None
+    own_frames: np.ndarray | None = None
 
-    def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
-    ) -> tuple[np.ndarray, Info]:
-        """Environment i takes `seed` + i, or entry i of a list."""
-        if seed is None or isinstance(seed, int):
-            seed = [None if seed is None else seed + index for index in range(self.num_envs)]
-        if len(seed) != self.num_envs:
-            raise InputError(f"{SOURCE}: seed has {len(seed)} entries for {self.num_envs} environments.")
-        frames = [env.reset(seed=own, options=options)[0] for env, own in zip(self.envs, seed, strict=True)]
-        self._has_ended[:] = False
-        return np.stack(frames), {}
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        options, self.own_options = self.own_options or options, None
+        return super().reset(seed=seed, options=options)
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+    def step(self, action: np.ndarray) -> Transition:
+        frames, self.own_frames = self.own_frames, None
+        return super().step(action) if frames is None else self._judge(action, frames)
+
+
+class Cosmos3VectorEnv(SyncVectorEnv):
+    """`num_envs` of `Cosmos3Env`, whose steps share passes. A prompt or an image may be a list of one for each."""
+
+    envs: list[_Member]  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        pipe: Frontend,
+        prompt: str | Sequence[str],
+        *,
+        num_envs: int,
+        image: Any = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **settings: Any,
+    ) -> None:
+        self.num_envs = _whole_number("num_envs", num_envs, 1)
+        scenes = zip(self._for_each("prompt", prompt), self._for_each("image", image), strict=True)
+        makers = [partial(_Member, pipe, prompt, image=image, **settings) for prompt, image in scenes]
+        super().__init__(makers, autoreset_mode=autoreset_mode)
+
+    @property
+    def episodes(self) -> list[RecordedEpisode]:
+        return [episode for env in self.envs for episode in env.episodes]
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        """Environment i takes `seed` + i, or entry i of a list. With a `reset_mask`, only some are reset."""
+        if isinstance(seed, Integral):
+            seed = [int(seed) + index for index in range(self.num_envs)]
+        seeds = self._for_each("seed", seed)
+        options = dict(options or {})
+        listed = {name: self._for_each(name, options.pop(name)) for name in SCENE if name in options}
+        _check_options(options.keys() - {"reset_mask"})
+        for index, env in enumerate(self.envs):
+            env.own_options = {name: values[index] for name, values in listed.items()}
+        try:
+            return super().reset(seed=seeds, options=options)
+        finally:
+            for env in self.envs:  # Those that the mask left out.
+                env.own_options = None
+
+    def step(self, actions: Any) -> Any:
         if (shape := np.shape(actions)) != self.action_space.shape:
             raise InputError(f"{SOURCE}: actions have shape {shape}, but must have {self.action_space.shape}.")
-        going = {index: env for index, env in enumerate(self.envs) if not self._has_ended[index]}
+        ended = np.flatnonzero(self._autoreset_envs).tolist()
+        if ended and self.autoreset_mode == AutoresetMode.DISABLED:
+            raise gymnasium.error.ResetNeeded(f"The environments {ended} have ended. Reset them with a reset_mask.")
+        resets_now = ended if self.autoreset_mode == AutoresetMode.NEXT_STEP else []
+        going = {index: env for index, env in enumerate(self.envs) if index not in resets_now}
         rows = [env._rows(actions[index]) for index, env in going.items()]
-        rollouts = [env.rollout for env in going.values()]
-        frames = dict(zip(going, step_together(rollouts, rows), strict=True))
-        results, infos = [], Info()
-        for index, env in enumerate(self.envs):
-            if index in going:
-                *result, info = env._judge(actions[index], frames[index])
-                infos = self._add_info(infos, info, index)
-            else:
-                result = [env.reset()[0], 0.0, False, False]
-            results.append(result)
-        observations, rewards, terminated, truncated = map(np.array, zip(*results, strict=True))
-        self._has_ended = terminated | truncated
-        return observations, rewards, terminated, truncated, infos
+        made = step_together([env.rollout for env in going.values()], rows)
+        for env, frames in zip(going.values(), made, strict=True):
+            env.own_frames = frames
+        return super().step(actions)
 
-    def render(self) -> Any:
-        return tuple(env.render() for env in self.envs)
+    def _for_each(self, name: str, value: Any) -> list[Any]:
+        stacked_axes = 4 if name == "image" else 1
+        if not isinstance(value, list | tuple | range) and getattr(value, "ndim", 0) != stacked_axes:
+            return [value] * self.num_envs
+        if len(value) != self.num_envs:
+            raise InputError(f"{SOURCE}: {name} has {len(value)} entries for {self.num_envs} environments.")
+        return list(value)
 
-    def close_extras(self, **_: Any) -> None:
-        for env in self.envs:
-            env.close()
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{SOURCE}: {name} is {value!r}. Give a whole number from {least} up.")
+    return int(value)
+
+
+def _check_options(names: Iterable[str]) -> None:
+    for name in set(names).difference(SCENE, IGNORED_OPTIONS):
+        raise InputError(f"{SOURCE}: options has the unknown key {name!r}. {suggest(name, SCENE)}")
+
+
+def _space_of(observation: Any) -> gymnasium.Space[Any]:
+    if isinstance(observation, Mapping):
+        return gymnasium.spaces.Dict({name: _space_of(part) for name, part in observation.items()})
+    array = np.asarray(observation)
+    low, high = (0, 255) if array.dtype == np.uint8 else (-np.inf, np.inf)
+    return Box(low, high, array.shape, array.dtype.type)

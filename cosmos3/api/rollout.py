@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from cosmos3.api.call import SOURCE, take_media
+from cosmos3.api.episodes import RecordedEpisode
 from cosmos3.engine.cache import PromptMemo
 from cosmos3.engine.interface import DecodeJob, Engine, MediaJob, Output, StepJob
 from cosmos3.errors import InputError, warn
@@ -52,12 +53,16 @@ class Rollout:
         image: Any = None,
         timeout: float | None = None,
         check: Callable[[Request], object] = lambda request: None,
+        keep_episodes: bool = False,
     ) -> None:
         """`config` holds a seed. `check` may refuse a request before it runs."""
         for name in SET_BY_THE_ROLLOUT:
             if config.fields.get(name):
                 raise config.error(name, "does not apply to a rollout. Remove it, or call the pipeline itself.")
         self.record: dict[str, Any] = {}  # Of the latest chunk.
+        self.episodes: list[RecordedEpisode] = []
+        self._keeps_episodes = keep_episodes
+        self._has_stepped = False  # Since the latest reset.
         self._engine, self._config, self._image = engine, config, _copy_of(image)
         self._timeout, self._check = timeout, check
         self._state: RolloutState | None = None
@@ -171,6 +176,7 @@ class Rollout:
             self._begin(config, image)
             self._config, self._image = config, image
             self._calls, self._prediction = 0, []
+            self._has_stepped = False
             return self.frame
 
     def fork(self) -> Self:
@@ -180,6 +186,7 @@ class Rollout:
         forked._lock = threading.RLock()
         forked._prompt_memo = copy.copy(self._prompt_memo)
         forked._prediction = []
+        forked.episodes = list(self.episodes)
         return forked
 
     def close(self) -> None:
@@ -240,6 +247,15 @@ class Rollout:
         if self._is_closed:  # Meanwhile, on another thread.
             self._state = None
         return output.state
+
+    def _keep(self, job: StepJob, output: Output) -> None:
+        """Add a step to the latest episode, before moving to its end."""
+        request = job.request
+        if not (self._has_stepped and self.episodes):
+            origin = {"seed": request.seed, "commit": self._engine.checkpoint.source.commit}
+            self.episodes.append(RecordedEpisode((self.frame,), request.fps, origin, request.domain_name))
+        self.episodes[-1] = self.episodes[-1].extended(job.plans[0].numpy(), output.content, request.prompt)
+        self._has_stepped = True
 
     def _feed(self, actions: Any, prompt: str | None) -> StepJob:
         """The step of as many whole chunks as there are now, which may be none. The other rows wait in its state."""
@@ -342,6 +358,8 @@ def step_together(rollouts: Sequence[Rollout], actions: Sequence[Any], prompt: s
         for rollout, job in zip(rollouts, jobs, strict=True):
             if job.chunks:
                 [output] = next(outputs)
+                if rollout._keeps_episodes:
+                    rollout._keep(job, output)
             else:
                 output = Output(rollout.frame[None][:0], record=rollout.record, state=job.state)
             rollout._move_to(output)
