@@ -1,11 +1,15 @@
 """From what the user said to a request that is ready for the loop: `resolve` it, then `read_inputs`."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import read_adapters
 from cosmos3.errors import warn
+from cosmos3.media.pixels import lanczos
+from cosmos3.media.read import read_image
 from cosmos3.pipelines.inputs import Inputs, settle_rate
 from cosmos3.pipelines.modes import choose_mode, mode_of
 from cosmos3.pipelines.modes.mode import Mode
@@ -15,6 +19,7 @@ from cosmos3.pipelines.stochastic import resolve_stochastic
 from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, PolicyChange
 from cosmos3.quant.tuned import TUNED_KEY, TunedPolicy
 from cosmos3.request.files import read_config, read_prompt
+from cosmos3.request.locations import media_kind
 from cosmos3.request.pending import PendingRequest
 from cosmos3.request.presets import DEFAULT_PRESETS, EntryPoint, defaults_for
 from cosmos3.request.profile import ModelProfile
@@ -40,6 +45,8 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     if not mode.keeps_history:
         pending.drop(CausalPart.own_fields(), f"on {model.name}, which is not causal")
     mode.resolve(pending)
+    if (in_memory or media_kind(config.fields.get("vision_path", ""))) != "image" or "height" not in config.fields:
+        pending.drop(["image_fit"], "without an image and a size")
     _resolve_sound(pending)
     _resolve_distilled(pending)
     _resolve_precision(pending)
@@ -67,9 +74,14 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
     if request.pass_budget < 1:
         planned_passes(checkpoint, request)  # Refuses one that is too small.
     request = settle_rate(request, checkpoint.profile)
+    path = request.vision_path
+    if request.image_fit == "stretch":  # To the mode, it is then an image in memory that has the right size.
+        fit = partial(lanczos, size=request.size)
+        inputs = replace(inputs, frames=[read_image(path, fit)] if path else list(map(fit, inputs.frames or ())))
+        request = request.with_fields(vision_path=None)
     request, inputs = mode_of(request).read_inputs(request, checkpoint, inputs)
     warn_if_untrained(request, checkpoint.profile)
-    return request, inputs
+    return request.with_fields(vision_path=path), inputs
 
 
 def _defaults(said: ConfigSource, model: ModelProfile, mode: Mode) -> list[ConfigSource]:
@@ -81,6 +93,7 @@ def _defaults(said: ConfigSource, model: ModelProfile, mode: Mode) -> list[Confi
     traits += [f"edge {medium}"] if model.is_edge else []
     traits += [f"distilled {medium}"] if model.fixed_sigmas else []
     traits += ["one hint", f"{hints[0]} alone"] if len(hints) == 1 else []
+    traits += ["sized"] if said.fields.keys() >= {"height", "width"} else []
     table = defaults_for(said.fields["preset"], mode.defaults, traits, model)
     configs = [ConfigSource("the defaults", table), *mode.stored_defaults(said, model)]
     if "defaults_file" in said.fields:  # In the framework it replaces the mode's defaults, these two included.

@@ -90,6 +90,13 @@ def interpolate(frames: Sequence[Frame], height: int, width: int, mode: str) -> 
     return _resized(frames, (height, width), mode=mode, antialias=mode != "nearest").clamp(0, 255) / 127.5 - 1
 
 
+def lanczos(frame: Frame, size: tuple[int, int]) -> Image.Image:
+    """Resize without keeping the shape, as vLLM-Omni does."""
+    if not isinstance(frame, Image.Image):
+        frame = Image.fromarray(to_bytes(_widened(frame)[None] / 255)[0])
+    return frame.resize(size[::-1], Image.Resampling.LANCZOS)
+
+
 def repeat_last(pixels: Tensor, count: int) -> Tensor:
     return pixels[torch.arange(count).clamp(max=len(pixels) - 1)]
 

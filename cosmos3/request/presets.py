@@ -24,6 +24,7 @@ COMMON: Defaults = (
     ("any", "add_resolution_template", True,        True,        False),
     ("any", "negative_metadata_mode",  "inverse",   "same",      "inverse"),
     ("any", "video_fit",               "stretch",   "crop",      "crop"),
+    ("sized", "image_fit",             None,        None,        "stretch"),
 )
 # fmt: on
 

@@ -124,6 +124,9 @@ class ClipPart(RequestPart):
     video_fit: Annotated[Literal["stretch", "crop"], spelled()]
     """Whether a video is stretched to the size, or scaled and cropped. In action modes, `stretch` first resizes the
     observation to multiples of 16."""
+    image_fit: Annotated[Literal["stretch", "crop"], spelled()] = "crop"
+    """With `stretch`, an input image is first resized to `height` and `width`, whatever its shape. With `crop` it is
+    left to the mode, which scales and crops a clip's first frame."""
     resample_video: bool = False
     """Drop or repeat frames of input videos, so that they keep their speed at `fps`. Without it, a video of another
     rate changes speed, with a warning."""

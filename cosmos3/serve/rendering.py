@@ -8,12 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from PIL import Image
-
 from cosmos3.engine.interface import MediaJob, Output, Overloaded, Progress, TextJob
 from cosmos3.engine.text.upsample import caption_job, take_upsampling, with_caption
 from cosmos3.errors import collect_warnings, warn
-from cosmos3.media.read import read_image, read_video
+from cosmos3.media.read import read_video
 from cosmos3.pipelines.inputs import Inputs, frames_needed, settle_rate
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.embodiments import embodiment_of
@@ -185,19 +183,16 @@ def without(config: ConfigSource, names: Collection[str]) -> ConfigSource:
 def _resolve(service: Service, profile: ModelProfile, config: ConfigSource, is_sized: bool) -> tuple[Request, Inputs]:
     limits = service.settings.limits
     path = config.fields.get("vision_path")
-    inputs = Inputs()
-    if is_sized and path is not None and media_kind(path) == "image":  # vLLM-Omni stretches it to the size.
-        size = (config.fields["width"], config.fields["height"])
-        inputs = Inputs(frames=[read_image(path).resize(size, Image.Resampling.LANCZOS)])
-        config = without(config, ["vision_path"])
-    request = resolve(config, "http", profile, "image" if inputs.frames else None)
+    if not is_sized:  # No image is stretched to the server's own size.
+        config = stack([parse_source({"image_fit": "crop"}, SOURCE), config], SOURCE)
+    request = resolve(config, "http", profile)
     if not request.hints:  # Transfer's length is its control video's, and it is read a frame at a time.
         check_limits(request, limits)
     if path is not None and media_kind(path) == "video" and not request.hints:
         pixels = frames_needed(request) * math.prod(read_video(path, 1)[0].size)
         if pixels > limits.input_pixels:
             raise bad("input_reference", f"takes {pixels:,} pixels, but the limit is {limits.input_pixels:,}.")
-    request, inputs = read_inputs(request, service.engine.checkpoint, inputs)
+    request, inputs = read_inputs(request, service.engine.checkpoint)
     check_limits(request, limits)  # Some modes take their size from the media.
     return request, inputs
 
