@@ -11,8 +11,17 @@ from typing import Any
 from cosmos3.checkpoint.causal import MANIFEST, MAX_PROMPT_TOKENS, read_manifest
 from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
-from cosmos3.checkpoint.source import DEFAULTS_FILE, NEGATIVE_PROMPT_FILE, RESTORE, Source, validated
-from cosmos3.errors import InputError
+from cosmos3.checkpoint.source import (
+    ADAPTER_FILES,
+    DEFAULTS_FILE,
+    NEGATIVE_PROMPT_FILE,
+    RESTORE,
+    WEIGHT_FOLDERS,
+    Source,
+    validated,
+    weight_files,
+)
+from cosmos3.errors import InputError, warn
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
@@ -103,6 +112,8 @@ def open_checkpoint(source: Source) -> Checkpoint:
     root = source.root
     source.require_unchanged()
     _check_layout(source)
+    if source.hub_options is None:
+        _warn_of_unused_weights(source)
     index = read_mapping(root / "model_index.json")
     file = root / "transformer" / "config.json"
     transformer = read_mapping(file)
@@ -156,6 +167,17 @@ def _check_layout(source: Source) -> None:
             f"{source.name} -o OUTPUT (for .distcp shards, run cosmos_framework.scripts.export_model first)."
         )
     raise InputError(f"{source.name}: has no model_index.json. Give the top folder of a Cosmos3 checkpoint.")
+
+
+def _warn_of_unused_weights(source: Source) -> None:
+    """Not only when the weights load, as a batch that counts as finished never loads them."""
+    for folder in ("", *WEIGHT_FOLDERS):
+        used = source.root / folder / weight_files(source.root / folder)[0][0]
+        for name in source.unused_weights(folder):
+            if name in ADAPTER_FILES:
+                warn(f"{used.with_name(name)}: is not read. To apply this adapter, give it as lora_path.")
+            elif folder and used.exists():
+                warn(f"{used.with_name(name)}: is not read, as {used.name} is. Remove the one that you do not want.")
 
 
 def _model_config(stored: dict[str, Any], file: Path) -> ModelConfig:

@@ -1,8 +1,12 @@
 """Reading LoRA adapters as the usual trainers save them: their tensors, names and strength."""
 
+import ast
+import json
 import math
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +17,13 @@ from torch import Tensor, nn
 from cosmos3.checkpoint.digests import cached_digest
 from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import open_safetensors
-from cosmos3.checkpoint.source import validated
+from cosmos3.checkpoint.source import ADAPTER_FILES, validated
 from cosmos3.errors import InputError, warn
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter
-from cosmos3.request.documents import as_mapping, parse_json, read_mapping
+from cosmos3.request.documents import as_mapping, read_mapping
 
-FILE_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 KEY = re.compile(
     r"(?:base_model\.model\.)?(?:transformer\.)?(?P<module>.+?)[._]"
     r"(?:(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up))(?:(?:\.\w+)?\.weight)?|(?<=\.)alpha)"
@@ -43,8 +46,10 @@ IN_FRAMEWORK = {
     "linear_2": "mlp.2",
 }
 CONFIG_FILE = "adapter_config.json"
-# Weakest first. Not kohya's `ss_network_alpha`: musubi's converter folds it into the factors, but keeps the header.
-IN_HEADER = {**dict.fromkeys(("alpha", "network_alpha", "lora_alpha"), "lora_alpha"), "use_rslora": "use_rslora"}
+# Not kohya's `ss_network_alpha`: musubi's converter folds it into the factors, but keeps the header.
+OTHER_ALPHAS = ("network_alpha", "alpha")
+SETTING_PREFIXES = re.compile(r"^((base_model|transformer|diffusion_model|dit|lora|unet|net|model|module)\.)+")
+METADATA = "lora_adapter_metadata"  # diffusers' copy of the whole config.
 # PEFT's variants whose tensors look like a plain adapter's, and its initialisations that alter the base weights.
 VARIANTS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora", "use_qalora")
 ALTERS_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
@@ -52,11 +57,11 @@ ALTERS_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
 
 def lora_file(path: str) -> Path:
     """The weights of the adapter at `path`, which is a file or the folder that holds one."""
-    candidates = [Path(path) / name for name in FILE_NAMES] if Path(path).is_dir() else [Path(path)]
+    candidates = [Path(path) / name for name in ADAPTER_FILES] if Path(path).is_dir() else [Path(path)]
     for file in candidates:
         if file.suffix.lower() == ".safetensors" and file.is_file():
             return file
-    raise InputError(f"{path}: lora_path must be a .safetensors file, or a folder with {' or '.join(FILE_NAMES)}.")
+    raise InputError(f"{path}: lora_path must be a .safetensors file, or a folder with {' or '.join(ADAPTER_FILES)}.")
 
 
 def lora_digests(path: str) -> tuple[str, str]:
@@ -102,6 +107,8 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
             warn(f"{file}: does not store its alpha, {fix}: NVIDIA's framework trains with 32 by default.")
         elif (trained := header.get("ss_network_alpha")) and trained.removesuffix(".0") != str(rank):
             warn(f"{file}: ss_network_alpha is {trained}, but converters fold that into the factors, {fix} if not.")
+        elif unread := [key for key in header if key.endswith("alpha") and key != "ss_network_alpha"]:
+            warn(f"{file}: {unread[0]} is {header[unread[0]]:.20}, but that name is unknown, {fix}.")
     return adapters
 
 
@@ -158,16 +165,34 @@ class LoraSettings:
 def _read_settings(file: Path, header: dict[str, str]) -> LoraSettings:
     """The header is the file's own, so it beats a config that may be a neighbour's."""
     beside = file.with_name(CONFIG_FILE)
-    in_config = read_mapping(beside) if beside.exists() else {}
-    if "lora_adapter_metadata" in header:  # diffusers' copy of the whole config.
-        stored = as_mapping(parse_json(header["lora_adapter_metadata"], str(file)), str(file))
-        settings = _checked({key.removeprefix("transformer."): value for key, value in stored.items()}, file)
+    in_config = _plain_settings(read_mapping(beside) if beside.exists() else {})
+    own = {name: _from_text(text) for name, text in _plain_settings(header).items()}
+    metadata = _plain_settings(as_mapping(own.pop(METADATA, {}), f"{file}: {METADATA}"))
+    if "lora_alpha" in metadata:
+        settings = _checked(own | metadata, file)
     else:
-        own = {field: header[key] for key, field in IN_HEADER.items() if key in header}
-        settings = replace(_checked(in_config, beside), **{key: getattr(_checked(own, file), key) for key in own})
+        _checked(in_config, beside)  # So that a fault is blamed on the file that has it.
+        settings = _checked(in_config | own | metadata, file)
     if "lora_alpha" in in_config and _checked(in_config, beside).lora_alpha != settings.lora_alpha:
         warn(f"{beside}: lora_alpha has no effect, as {file.name} has its own, {settings.lora_alpha}. Use lora_scale.")
     return settings
+
+
+def _plain_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefixes that name the model, and with one name for alpha."""
+    settings = {SETTING_PREFIXES.sub("", key): value for key, value in stored.items()}
+    for name in OTHER_ALPHAS:
+        if name in settings:
+            settings.setdefault("lora_alpha", settings[name])
+    return settings
+
+
+def _from_text(text: str) -> Any:
+    """A header holds only text: JSON, or a value as Python prints it."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return text
 
 
 def _checked(stored: dict[str, Any], file: Path) -> LoraSettings:

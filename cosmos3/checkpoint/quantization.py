@@ -18,6 +18,7 @@ from cosmos3.quant.registry import LINEARS
 
 _METHODS = {fmt.name: linear.declaration["quant_method"] for fmt, linear in LINEARS.items() if fmt is not Format.DENSE}
 MODELOPT, OWN = (tuple(name for name in _METHODS if _METHODS[name] == method) for method in ("modelopt", "cosmos3"))
+READABLE = f"This release reads ModelOpt {' and '.join(MODELOPT)} with a first_last_n policy, and its own {OWN[0]}."
 DENSE_MODULES = (
     *("proj_in", "proj_out", "time_embedder*", "audio_proj_in", "audio_proj_out", "action_proj_in"),
     *("action_proj_out", "lm_head", "model.visual*", "visual*"),
@@ -94,10 +95,8 @@ class Quantization:
 def read_quantization(config: Any, file: str) -> Quantization:
     if config is None:
         return Quantization()
-    modelopt, own = " and ".join(MODELOPT), " and ".join(OWN)
-    fix = f"This release reads ModelOpt {modelopt} with a first_last_n policy, and its own {own}."
     is_own = isinstance(config, dict) and config.get("quant_method") == "cosmos3"
-    parsed: _Declared = validated(_Own if is_own else _ModelOpt, config, file, fix, "quantization_config")
+    parsed: _Declared = validated(_Own if is_own else _ModelOpt, config, file, READABLE, "quantization_config")
     policy = ALL_NATIVE
     if stored := parsed.runtime and parsed.runtime.diffusion_step_policy:
         if "transformer" not in stored.scope:

@@ -40,6 +40,12 @@ class Shards:
         self.source, self.folder = source, source.root / component
         self.files, listed = weight_files(self.folder)
         source.fetch([f"{component}/{name}" for name in self.files])
+        is_absent = not listed and not (self.folder / WEIGHTS_FILE).exists()
+        if is_absent and (others := source.unused_weights(component)):
+            raise InputError(
+                f"{self.folder}: holds {others[0]}, but only {WEIGHTS_FILE}, or the shards in {INDEX_FILE}, are read. "
+                "Load those weights in diffusers, and save them as safetensors with no variant."
+            )
         self.entries: dict[str, Entry] = {}
         for name in self.files:
             with open_safetensors(self.folder / name) as file:
@@ -51,6 +57,11 @@ class Shards:
 
     def check(self, expected: Mapping[str, Tensor]) -> None:
         """By the headers alone, each of `expected` must be stored in its shape and its kind of dtype."""
+        if wrapped := next((key for key in self.entries if ".base_layer." in key), None):
+            raise InputError(
+                f"{self.folder}: holds {wrapped}, so it was saved with its LoRA layers in place. Call fuse_lora() and "
+                "unload_lora() before saving, or save the adapter alone and give it as lora_path."
+            )
         for key, like in expected.items():
             if key not in self.entries:
                 raise InputError(f"{self.folder}: the tensor {key} is missing. {AGAIN}")

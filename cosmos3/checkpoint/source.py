@@ -37,6 +37,9 @@ CONFIG_FILES = (
 )
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+# NVIDIA's repositories keep the framework's own copy of the transformer beside diffusers'.
+OTHER_WEIGHTS = re.compile(r"(?!cosmos_framework_|\.).*\.(safetensors|bin|pt|pth|ckpt|gguf)")
 # With the config files, all that a result can depend on. Outputs and notes may lie in a checkpoint's folder too.
 WEIGHT_FOLDERS = ("transformer", "vae", "sound_tokenizer", "smoothing")
 TOKENIZER_FILES = tuple(f"text_tokenizer/*.{suffix}" for suffix in ("json", "jinja", "txt"))
@@ -61,6 +64,17 @@ class Source:
         if self.hub_options is not None:
             _download(self.name, self.root.name, patterns, self.hub_options)
         self._watched.require_unchanged(also=self._files())
+
+    def unused_weights(self, folder: str) -> list[str]:
+        """The names of the weights files in a component's folder that are not read."""
+        paths = [*(self.root / folder).glob("*")]
+        if self.hub_options is not None:
+            from huggingface_hub import get_cached_repo_tree
+
+            tree = get_cached_repo_tree(self.name, revision=self.root.name, cache_dir=self.hub_options.get("cache_dir"))
+            paths = [Path(file.path) for file in tree if Path(file.path).parent == Path(folder)]
+        used, _ = weight_files(self.root / folder)
+        return sorted(path.name for path in paths if OTHER_WEIGHTS.fullmatch(path.name) and path.name not in used)
 
     def require_unchanged(self) -> None:
         """The first call notes how the files are. It is cheap enough for every pass."""

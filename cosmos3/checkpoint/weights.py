@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint, formats_of
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, linear_places, stored_name
-from cosmos3.checkpoint.shards import AGAIN, Shards, write_json
+from cosmos3.checkpoint.quantization import READABLE
+from cosmos3.checkpoint.shards import AGAIN, FLOATS, Shards, write_json
 from cosmos3.checkpoint.source import WEIGHTS_FILE
 from cosmos3.errors import InputError
 from cosmos3.model.block import Block, Tower
@@ -29,11 +30,12 @@ class Weights:
         dtypes = {key: entry.dtype for key, entry in self.shards.entries.items()}
         self.formats = formats_of(self.config, lambda name, _: format_of_weight(dtypes.get(f"{name}.weight")))
         quantized = any(fmt is not Format.DENSE for t in TOWERS for block in self.formats[t] for fmt in block.values())
-        if quantized != (checkpoint.quantization.policy is not None):
-            raise InputError(
-                f"{self.shards.folder / 'config.json'}: quantization_config is {'missing' if quantized else 'set'}, "
-                f"but the weights are {'quantized' if quantized else 'dense'}. Use the config that came with them."
-            )
+        declared = f"{self.shards.folder / 'config.json'}: quantization_config is"
+        if checkpoint.quantization.policy is not None and not quantized:
+            raise InputError(f"{declared} set, but the weights are dense. Remove it.")
+        narrow = [key for key, dtype in dtypes.items() if key.startswith("layers.") and dtype not in FLOATS]
+        if checkpoint.quantization.policy is None and narrow:
+            raise InputError(f"{declared} missing, but {narrow[0]} is quantized, as {dtypes[narrow[0]]}. {READABLE}")
         expected = self._expected()
         self.shards.check(expected)
         self._refuse_unknown(expected)

@@ -3,13 +3,16 @@
 import json
 import pickle
 import shutil
+import warnings
 
+import oracle
 import pytest
 import torch
 from helpers import SMALL, edit_json, edit_tensors
+from peft import LoraConfig
 from safetensors.torch import save_file
 
-from cosmos3 import Cosmos3Pipeline, GenerationError, InputError
+from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, GenerationError, InputError
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD
 from cosmos3.checkpoint.source import locate
@@ -108,7 +111,71 @@ def test_quirks_of_real_repositories_change_nothing(checkpoints, load, editable,
 def test_a_stray_file_beside_an_index_is_not_read(editable):
     path = editable(shape="b")
     (path / "transformer" / "diffusion_pytorch_model.safetensors").write_bytes(b"not listed in the index")
-    assert generate(path).precision_trace[3] == "W8A8"
+    with pytest.warns(Cosmos3Warning, match="diffusion_pytorch_model.safetensors: is not read"):
+        assert generate(path).precision_trace[3] == "W8A8"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("transformer/diffusion_pytorch_model.bin", "safetensors"),
+        ("transformer/diffusion_pytorch_model.ema.safetensors", "safetensors"),
+        ("transformer/diffusion_pytorch_model-00001-of-00002.safetensors", "safetensors"),
+        ("vae/diffusion_pytorch_model.bin", "safetensors"),
+        ("transformer/adapter_model.safetensors", "lora_path"),
+        ("transformer/pytorch_lora_weights.safetensors", "lora_path"),
+        ("adapter_model.safetensors", "lora_path"),
+    ],
+)
+def test_weights_that_are_passed_over_are_named_before_any_load(editable, name, advice):
+    stray_weights(path := editable())
+    with warnings.catch_warnings(action="error"):
+        open_checkpoint(locate(path))
+    (path / name).write_bytes(b"newer")
+    with pytest.warns(Cosmos3Warning, match=f"{name}: is not read.*{advice}"):
+        open_checkpoint(locate(path))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transformer/diffusion_pytorch_model.ema.safetensors",
+        "transformer/diffusion_pytorch_model.bin",
+        "vae/diffusion_pytorch_model.fp16.safetensors",
+    ],
+)
+def test_a_folder_with_only_other_weights_names_them(editable, name):
+    variant = (path := editable()) / name
+    variant.with_name("diffusion_pytorch_model.safetensors").rename(variant)
+    message = refusal(path)
+    assert f"holds {variant.name}" in message and "ownload" not in message
+
+
+def test_a_transformer_saved_with_its_lora_layers_is_told_to_fuse_them(editable):
+    theirs = oracle.load(path := editable("dense")).transformer
+    theirs.add_adapter(LoraConfig(r=2, target_modules=["add_q_proj"]))
+    theirs.save_pretrained(path / "transformer")
+    message = refusal(path)
+    assert "fuse_lora" in message and "ownload" not in message
+
+
+def in_fp8_blocks(tensors):
+    tensors[f"{LINEAR}.weight"] = tensors[f"{LINEAR}.weight"].to(torch.float8_e4m3fn)
+    tensors[f"{LINEAR}.weight_scale_inv"] = torch.ones(1, 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        in_fp8_blocks,
+        lambda t: t.update({f"{LINEAR}.weight": t[f"{LINEAR}.weight"].to(torch.float8_e5m2)}),
+        lambda t: t.update({f"{LINEAR}.qweight": t.pop(f"{LINEAR}.weight").to(torch.int32)}),
+    ],
+)
+def test_weights_that_are_quantized_without_saying_so_get_the_formats_that_are_read(editable, change):
+    edit_tensors(path := editable("dense"), change)
+    message = refusal(path)
+    assert "ModelOpt FP8 and NVFP4" in message and "config that came" not in message and "ownload" not in message
 
 
 # The tensor names of nvidia/Cosmos3-Nano-FP8 and -Edge-FP8, as recorded by the unsloth project.

@@ -191,3 +191,10 @@ def test_a_download_that_stalls_gets_a_message(hub, new_session, monkeypatch):
             Cosmos3Pipeline.from_pretrained(REPO)
     finally:
         over.set()
+
+
+def test_a_repository_with_only_a_variant_names_it(hub):
+    name = "vae/diffusion_pytorch_model{}.safetensors"
+    hub.files[name.format(".fp16")] = hub.files.pop(name.format(""))
+    with pytest.raises(InputError, match="holds diffusion_pytorch_model.fp16.safetensors"):
+        Cosmos3Pipeline.from_pretrained(REPO, enable_safety_checker=False)

@@ -105,9 +105,18 @@ def strength(checkpoints, tmp_path):
     [
         (dict(header={"lora_alpha": "16"}), 4),
         (dict(header={"alpha": "2.0"}), 0.5),
-        (dict(header={"lora_alpha": "16", "use_rslora": "True"}), 8),
+        (dict(header={"lora_alpha": "16", "use_rslora": "True", "use_qalora": "False"}), 8),
         (dict(header={"lora_alpha": "16"}, alpha=torch.tensor(8)), 2),
         (dict(beside={"lora_alpha": "16"}), 4),
+        (dict(header={"transformer.lora_alpha": "16"}), 4),
+        (dict(header={"base_model.model.alpha": "16", "unet.use_rslora": "true"}), 8),
+        (dict(header={"lora_alpha": "4", "transformer.alpha_pattern": '{"add_q_proj": 16}'}), 4),
+        (dict(header={"transformer.lora_adapter_metadata": '{"lora_alpha": 16}'}), 4),
+        (dict(header={"lora_adapter_metadata": '{"unet.lora_alpha": 16, "text_encoder.lora_alpha": 1}'}), 4),
+        (dict(header={"lora_adapter_metadata": '{"transformer.r": 4}', "lora_alpha": "16"}), 4),
+        (dict(header={"lora_adapter_metadata": '{"transformer.r": 4}'}, beside={"lora_alpha": 16}), 4),
+        (dict(beside={"transformer.lora_alpha": 16}), 4),
+        (dict(beside={"network_alpha": 16}), 4),
         (dict(module=f"diffusion_model.{QUERY}"), 1),
         (dict(module=f"model.diffusion_model.{QUERY}", factors=("lora_A", "lora_B")), 1),
         (dict(module="diffusion_model.gen_layers.1.cross_attention.to_q"), 1),
@@ -146,6 +155,8 @@ def test_the_frameworks_names_and_its_unstored_alpha(strength, module, linear):
 def test_an_alpha_that_is_not_used_gets_a_warning(strength):
     with pytest.warns(Cosmos3Warning, match="ss_network_alpha is 16"):
         assert strength(header={"ss_network_alpha": "16"}) == 1
+    with pytest.warns(Cosmos3Warning, match="trainer.lora_alpha is 16"):
+        assert strength(header={"trainer.lora_alpha": "16"}) == 1
     with pytest.warns(Cosmos3Warning, match="adapter_config.json: lora_alpha has no effect"):
         assert strength(header={"lora_alpha": "16"}, beside={"lora_alpha": 8}) == 4
 
@@ -156,6 +167,8 @@ def test_an_alpha_that_is_not_used_gets_a_warning(strength):
         (dict(header={"lora_alpha": "high"}), "a.safetensors: lora_alpha is 'high'"),
         (dict(beside={"alpha_pattern": {"(": 1}}), "adapter_config.json: alpha_pattern"),
         (dict(beside={"init_lora_weights": "pissa_niter_4"}), "base weights that it altered"),
+        (dict(header={"transformer.init_lora_weights": "pissa"}), "base weights that it altered"),
+        (dict(header={"use_qalora": "True"}), "use_qalora is set"),
         (dict(beside={"alora_invocation_tokens": [1]}), "alora_invocation_tokens is set"),
         ({"lora_A.other.weight": torch.ones(4, 64)}, "twice"),
         (dict(alpha=torch.ones(2)), r"alpha has the shape \[2\]"),
