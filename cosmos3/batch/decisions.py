@@ -17,6 +17,7 @@ from cosmos3.request.documents import MAX_BYTES
 DECISIONS = "cosmos3_review.jsonl"
 OPENING = b'{"format_version":'  # Of every line.
 Verdict = Literal["accepted", "rejected"]
+Status = Literal["accepted", "rejected", "undecided"]
 
 
 class Decision(BaseModel):
@@ -47,6 +48,10 @@ class Standing:
         verdicts = [self.person] if self.person else [decision.verdict for decision in self.scores.values()]
         return "rejected" in verdicts
 
+    @property
+    def status(self) -> Status:
+        return "rejected" if self.is_rejected else self.person or "undecided"
+
 
 class Decisions:
     """Each question first reads what has been added since the last, so other commands' decisions count at once."""
@@ -75,11 +80,19 @@ class Decisions:
             self._catch_up()
             return {standing.seed: name for name, files in self._standings.items() for standing in files.values()}
 
-    def add(self, decisions: Sequence[Decision]) -> None:
-        """They are on the disk when this returns."""
-        lines = "".join(decision.model_dump_json() + "\n" for decision in decisions).encode()
+    def count_rejections(self) -> int:
+        """All that were ever logged. It only grows, so it tells one round of reviewing from the next."""
+        with self._lock:
+            self._catch_up()
+            return self._rejections
+
+    def add(self, decisions: Sequence[Decision], only_if: Status | None = None) -> None:
+        """They are on the disk when this returns. `only_if` leaves out those whose file has another status by now."""
         with self._lock, locked(self.path, wait=True), self.path.open("ab") as file:
             self._catch_up()
+            if only_if is not None:
+                decisions = [each for each in decisions if self.of(each.name, each.sha256).status == only_if]
+            lines = "".join(decision.model_dump_json() + "\n" for decision in decisions).encode()
             file.truncate(self._offset)  # What follows is half a line, of a writer that was killed.
             lacks_newline = self._last_line[-1:] not in (b"", b"\n")
             file.write(b"\n" + lines if lacks_newline else lines)
@@ -88,6 +101,7 @@ class Decisions:
 
     def _forget(self) -> None:
         self._standings: dict[str, dict[str, Standing]] = defaultdict(dict)
+        self._rejections = 0
         self._offset, self._lines, self._last_line = 0, 0, b""
 
     def _catch_up(self) -> None:
@@ -123,6 +137,7 @@ class Decisions:
             problem = ": ".join([*map(str, fault["loc"][:1]), fault["msg"]])
             raise InputError(f"{where}: is not a decision in UTF-8 ({problem}). Mend or delete the line.") from None
         standing = self._standings[decision.name].setdefault(decision.sha256, Standing(decision.seed))
+        self._rejections += decision.verdict == "rejected"
         if decision.scorer is None:
             standing.person = decision.verdict
         else:

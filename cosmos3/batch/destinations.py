@@ -109,8 +109,8 @@ class Work:
             record = output.record
             content = {} if output.action is None else {"action": output.action.tolist()}
             facts = facts | content
-            if "original_seed" in self.sample.record["run"]:
-                facts["original_seed"] = self.sample.record["run"]["original_seed"]
+            planned = self.sample.record["run"]
+            facts |= {name: planned[name] for name in ("original_seed", "rejections_before") if name in planned}
         with atomic_group(to.paths) as scratch:
             scratch[to.media].write_bytes(file)
             for hint, path in to.controls.items():

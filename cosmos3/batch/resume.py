@@ -101,7 +101,8 @@ class BatchOutput:
                 seed = self._seed_after(name, seed)
         if seed == original:
             return sample
-        record = sample.record | {"seed": seed, "run": sample.record["run"] | {"original_seed": original}}
+        replacement = {"original_seed": original, "rejections_before": self.index.decisions.count_rejections()}
+        record = sample.record | {"seed": seed, "run": sample.record["run"] | replacement}
         return replace(sample, request=sample.request.with_fields(seed=seed), record=record)
 
     def _difference(self, stored: dict[str, Any], sample: PlannedSample, made: Destination) -> str | None:

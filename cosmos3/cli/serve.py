@@ -90,7 +90,7 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder.")
     key = os.environ.get("COSMOS3_API_KEY") if args.api_key is None else args.api_key
-    if key == "":
+    if key is not None and not key.strip():
         raise InputError("The API key is empty, which would let everyone in. Set one, or leave it out.")
     return Settings(
         name=args.served_model_name or args.model or checkpoint.source.name,

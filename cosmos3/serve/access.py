@@ -34,7 +34,7 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
-        if self.key and not hmac.compare_digest(_key_in(headers), self.key.encode()):
+        if self.key and not _has_key(headers, self.key):
             return _ask_for_key(scope["path"], headers)
         # Any page that the operator visits may post a form or open a WebSocket to loopback.
         if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
@@ -49,6 +49,12 @@ class Guard:
 
 def is_loopback(address: str) -> bool:
     return address.startswith("127.") or address == "::1"
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    """HTTP drops the spaces around a header's value, so they are no part of a key."""
+    sent = _key_in(headers).strip()
+    return sent != b"" and hmac.compare_digest(sent, key.encode().strip())
 
 
 def _key_in(headers: Headers) -> bytes:

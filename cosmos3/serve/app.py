@@ -122,6 +122,7 @@ def _describe_model(service: Service) -> dict[str, Any]:
     return {
         "built_in": any(checkpoint.source.root in each.values() for each in BUILT_IN_REVISIONS.values()),
         "playable": mode_of(request).keeps_history and request.raw_action_dim == 2,
+        "keep_seconds": service.settings.keep_seconds,
         **describe_settings(request),
     }
 

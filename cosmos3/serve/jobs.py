@@ -128,13 +128,14 @@ class JobStore:
     def get(self, id: str) -> StoredJob | None:
         return next(iter(self._select("id = :id", id=id)), None)
 
-    def page(self, after: str | None, limit: int, newest_first: bool) -> list[StoredJob]:
+    def page(self, after: str | None, limit: int, newest_first: bool, unfinished: bool = False) -> list[StoredJob]:
         beyond = f"number {'<' if newest_first else '>'} (SELECT number FROM jobs WHERE id = :after)"
         order = f"ORDER BY number {'DESC' if newest_first else ''} LIMIT :limit"
-        return self._select(f"(:after IS NULL OR {beyond}) {order}", after=after, limit=limit)
+        wanted = f"(:after IS NULL OR {beyond}) AND (expires IS NULL OR NOT :unfinished)"
+        return self._select(f"{wanted} {order}", after=after, limit=limit, unfinished=unfinished)
 
     def unfinished(self) -> list[StoredJob]:
-        return self._select("expires IS NULL ORDER BY number")
+        return self.page(None, -1, newest_first=False, unfinished=True)
 
     def delete(self, id: str) -> None:
         shutil.rmtree(self.root / id, ignore_errors=True)  # First, as removing a row takes room.
@@ -198,11 +199,12 @@ class JobRunner:
         self._counted.add(job.id)
         task = self._start(job, rendering)
         task.add_done_callback(lambda _: rendering.cancel())  # If it is cancelled at once, it runs none of its code.
-        return job.view
+        return self.view(job)
 
     def view(self, job: StoredJob) -> dict[str, Any]:
-        """Progress changes too often to be stored."""
-        return self._running.get(job.id, job).view
+        """With its progress, which changes too often to be stored, and the names of its request's fields."""
+        sent = [name.replace("vision_path", "input_reference") for name in job.fields if name != DEFAULTS_VERSION]
+        return self._running.get(job.id, job).view | {"sent_fields": sent}
 
     def video(self, id: str) -> Path:
         return self.store.root / id / "video.mp4"

@@ -7,6 +7,7 @@ import json
 import re
 import time
 import zipfile
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Response
@@ -75,8 +76,10 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
         after: str | None = None,
         limit: Annotated[int | None, Query(ge=0, le=100)] = None,
         order: Literal["asc", "desc"] = "desc",
+        unfinished: bool = False,
     ) -> Response:
-        found = store.page(after and find(after, "after").id, -1 if limit is None else limit + 1, order == "desc")
+        most = -1 if limit is None else limit + 1
+        found = store.page(after and find(after, "after").id, most, order == "desc", unfinished)
         data = [jobs.view(job) for job in found[:limit]]
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(found) > len(data)})
@@ -88,13 +91,17 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
     @router.get("/{video_id}/content")
     async def content(video_id: str, variant: str = "video") -> Response:
         job = find(video_id)
+        if variant == "input_reference":
+            if "vision_path" not in job.fields:
+                raise ApiError(404, "This job was sent no input_reference.", "variant")
+            return _file_response(store.root / job.id / job.fields["vision_path"], variant)
         if variant != "video":
-            raise bad("variant", "must be 'video'.")
+            raise bad("variant", "must be 'video' or 'input_reference'.")
         if job.view["status"] == "failed":
             raise ApiError(422, f"The job failed: {job.view['error']['message']}")
         if job.view["status"] != "completed":
             raise ApiError(404, "The video is not ready yet.")
-        return FileResponse(jobs.video(job.id), media_type="video/mp4", filename=job.view["file_name"])
+        return _file_response(jobs.video(job.id), job.id)
 
     @router.delete("/{video_id}")
     async def delete(video_id: str) -> Response:
@@ -102,6 +109,12 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
         return JSONResponse({"id": video_id, "deleted": True, "object": "video.deleted"})
 
     return router
+
+
+def _file_response(path: Path, stem: str) -> Response:
+    if not path.is_file():
+        raise ApiError(404, "The file is gone from the server.")
+    return FileResponse(path, filename=stem + path.suffix, headers={"X-Content-Type-Options": "nosniff"})
 
 
 def image_routes(service: Service, store: JobStore, intake: Intake) -> APIRouter:

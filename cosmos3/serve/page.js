@@ -1,83 +1,81 @@
-// The server's job list is the only state, so a reload or a second tab loses nothing.
+// The list of jobs. The server's is the only state, so a reload or a second tab loses nothing.
+"use strict";
+
 const PAGE = 24; // Jobs in one reply.
-const BUSY_POLL_MS = 250, IDLE_POLL_MS = 3000, POLL_TIMEOUT_MS = 10_000, RETRY_MS = 500;
-const PLAIN_FIELDS = ["prompt", "size", "seed", "num_inference_steps", "pass_budget"];
+const BUSY_POLL_MS = 250, RETRY_POLL_MS = 1000, IDLE_POLL_MS = 3000, POLL_TIMEOUT_MS = 10_000;
+const MAX_DOWNLOADS = 3; // Of one clip, before it waits to be asked.
+const MAX_PINNED_ENDED = 4;
 const STEP_KINDS = { a16: "high precision", native: "low precision", skipped: "predicted" };
 
-const $ = (selector, root = document) => root.querySelector(selector);
-const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
-const form = $("#form"), fields = form.elements, tiles = new Map();
-let model, shown = [], wanted = PAGE, lastRefresh = 0, timer;
-let key = sessionStorage.getItem("key");
+const tiles = new Map();
+let shown = [], pinned = [], wanted = PAGE, lastRefresh = 0, timer;
 
-// The server
+const isRunning = (job) => job.status === "queued" || job.status === "in_progress";
+const poll = (path) => callJson(path, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
 
-async function call(path, options) {
-  const headers = { "X-Requested-With": "fetch" }; // Or a 401 would open the browser's own password dialog.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const response = await fetch(new URL(path, location.origin + location.pathname), { ...options, headers }).catch(() => {
-    throw new Error("The server does not answer.");
-  });
-  if (response.ok) return response;
-  if (response.status === 401) askForKey();
-  const error = (await response.json().catch(() => ({}))).error; // A proxy's reply is not JSON.
-  const message = error?.message ?? `The server answered with error ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status, param: error?.param });
+async function listNewest() {
+  const jobs = [];
+  let hasMore = true;
+  while (hasMore && jobs.length < wanted) {
+    const limit = Math.min(wanted - jobs.length, PAGE), after = jobs.length ? `&after=${jobs.at(-1).id}` : "";
+    const reply = await poll(`v1/videos?limit=${limit}${after}`);
+    jobs.push(...reply.data);
+    hasMore = reply.has_more;
+  }
+  return { newest: jobs, hasMore };
 }
 
-async function callJson(path, options) {
-  const text = await (await call(path, options)).text();
-  return JSON.parse(text.replace(/"seed":(\d+)/g, '"seed":"$1"')); // A seed has 64 bits, and a number here 53.
+// Jobs that still run behind the newest are pinned to the top. The last few stay there once they have ended.
+async function listPinned(newest) {
+  const outside = (others) => (job) => !others.some((other) => other.id === job.id);
+  const running = (await poll("v1/videos?unfinished=true&order=asc")).data.filter(outside(newest));
+  const watched = shown.filter((job) => isRunning(job) || pinned.includes(job));
+  const ended = watched.filter(outside([...newest, ...running])).slice(-MAX_PINNED_ENDED);
+  const unlessDeleted = (job) => poll(`v1/videos/${job.id}`).catch((error) => (error.status === 404 ? [] : Promise.reject(error)));
+  return [...(await Promise.all(ended.map(unlessDeleted))).flat(), ...running];
+}
+
+async function refresh() {
+  const turn = ++lastRefresh;
+  let delay = RETRY_POLL_MS;
+  clearTimeout(timer);
+  try {
+    // After an outage, it may be another server.
+    if (!model || $("#connection").textContent) showServer((await poll("v1/models")).data[0]);
+    const { newest, hasMore } = await listNewest();
+    const older = hasMore ? await listPinned(newest) : [];
+    if (turn !== lastRefresh) return; // It may lack a job that was made meanwhile.
+    pinned = older;
+    showJobs([...pinned, ...newest]);
+    $("#older").hidden = !hasMore;
+    report($("#connection"), null);
+    delay = shown.some(isRunning) ? BUSY_POLL_MS : IDLE_POLL_MS;
+  } catch (error) {
+    if (turn !== lastRefresh) return;
+    if (error.status === 401) return askForKey();
+    const problem = error.isOutage ? "No contact with the server. Your jobs are kept there." : error.message;
+    report($("#connection"), null, `${problem} Trying again…`);
+  }
+  timer = setTimeout(refresh, delay);
 }
 
 function askForKey() {
-  $("#login .problem").textContent = key ? "That key is wrong. Check it and try again." : "";
+  report($("#connection"), null);
+  $("#login .problem").textContent = keyBytes().length ? "That key is wrong. Check it and try again." : "";
   $("main").hidden = true;
   $("#login").hidden = false;
   $("#login input").select();
 }
 
-// The API's names become the form's. Quoted text is the user's, and a plain word is a name only at the start.
-function inPlainWords(message) {
-  const names = { width: "The width", height: "The height", prompt: "The prompt" };
-  for (const field of form.querySelectorAll("[data-name]")) names[field.name] = field.dataset.name;
-  return message
-    .replace(/^request: |^cosmos3_mixed_precision\.|(?<=^input_reference):/g, "")
-    .replace(/(?<=^input_reference is not a readable )video.*/, "picture. Save it as PNG or JPEG.") // The server's last guess.
-    .replace(/(?<!\w)'.*?'|".*?"|^\w+|\w+_\w+/g, (word) => (Object.hasOwn(names, word) ? names[word] : word));
-}
-
-// The job list
-
-const isRunning = (job) => job.status === "queued" || job.status === "in_progress";
-
-async function listJobs() {
-  const jobs = [];
-  let hasMore = true;
-  while (hasMore && jobs.length < wanted) {
-    const query = `limit=${Math.min(wanted - jobs.length, PAGE)}${jobs.length ? `&after=${jobs.at(-1).id}` : ""}`;
-    const reply = await callJson(`v1/videos?${query}`, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
-    jobs.push(...reply.data);
-    hasMore = reply.has_more;
-  }
-  return { jobs, hasMore };
-}
-
-async function refresh() {
-  const turn = ++lastRefresh;
-  clearTimeout(timer);
-  try {
-    if (!model) showModel((await callJson("v1/models")).data[0]);
-    const { jobs, hasMore } = await listJobs();
-    if (turn !== lastRefresh) return; // It may lack a job that was made meanwhile.
-    showJobs(jobs);
-    $("#older").hidden = !hasMore;
-    $("#connection").textContent = "";
-  } catch (error) {
-    if (turn !== lastRefresh || error.status === 401) return;
-    $("#connection").textContent = "No contact with the server. Your jobs are kept there. Trying again…";
-  }
-  timer = setTimeout(refresh, shown.some(isRunning) ? BUSY_POLL_MS : IDLE_POLL_MS);
+function showServer({ created, ...about }) {
+  if (JSON.stringify(about) === JSON.stringify(model)) return;
+  showModel(about);
+  $("#play").hidden = !model.playable;
+  $("#looks").hidden = !model.built_in;
+  if (model.built_in) $("#play input").value ||= "A red ball.";
+  const [unit, seconds] = model.keep_seconds < 3600 ? ["minute", 60] : ["hour", 3600];
+  const time = (model.keep_seconds / seconds).toLocaleString("en", { style: "unit", unit, unitDisplay: "long" });
+  $("#retention").textContent = `The server deletes each clip ${time} after it is made. Save those that you want to keep.`;
 }
 
 function showJobs(jobs) {
@@ -95,8 +93,15 @@ function showJobs(jobs) {
   if (isOpening) tiles.get(jobs.find(isRunning)?.id)?.reveal();
 }
 
+// The id tells apart clips that differ only in their settings.
+function fileName({ prompt, seed, id }) {
+  const words = prompt.match(/[\p{L}\p{N}]+/gu)?.join("-").slice(0, 60) ?? "clip";
+  return `${words}-${seed}-${id.slice(-6)}.mp4`;
+}
+
 class Tile {
-  element = $("#job").content.firstElementChild.cloneNode(true);
+  element = copyOf("#job");
+  downloads = 0;
   $ = (selector) => $(selector, this.element);
 
   constructor(job) {
@@ -104,11 +109,20 @@ class Tile {
     const reasoner = job.cosmos3_mixed_precision?.reasoner.replace("a16", "A16");
     const budget = job.pass_budget < 1 && `pass budget ${job.pass_budget}`;
     const facts = [job.size, `seed ${job.seed}`, reasoner && `reasoner ${reasoner}`, budget];
-    this.$("h2").textContent = job.prompt;
+    this.hasFrame = job.sent_fields?.includes("input_reference");
+    this.$("h2").textContent = job.prompt.trim() ? job.prompt : "No prompt";
     this.$(".facts").textContent = facts.filter(Boolean).join(" · ");
+    this.$(".source").hidden = !this.hasFrame;
     this.$(".stage").style.aspectRatio = job.size.replace("x", "/");
-    this.$(".reuse").onclick = () => reuse(this.job);
-    this.$(".delete").onclick = () => this.delete();
+    this.$("video").onerror = () => (this.$(".problem").textContent = "This browser cannot play the clip. Save it instead.");
+    this.$(".source img").onload = () => (this.$(".source img").hidden = false);
+    this.$(".source img").onerror = () => (this.$(".source span").textContent = "From a video, or a picture that cannot be shown here");
+    this.onPress(".reuse", async () => reuse(this.job, this.hasFrame ? await this.fetchFrame() : null));
+    this.onPress(".delete", () => this.delete());
+    this.onPress(".retry", () => {
+      this.downloads = 0;
+      return this.load();
+    });
     this.observer = new IntersectionObserver((entries) => {
       this.isInView = entries.at(-1).isIntersecting;
       this.load();
@@ -116,17 +130,24 @@ class Tile {
     this.observer.observe(this.element);
   }
 
+  onPress(selector, work) {
+    this.$(selector).onclick = () => {
+      report(this.$(".problem"), null);
+      whileBusy(this.$(selector), work).catch((error) => report(this.$(".problem"), error));
+    };
+  }
+
   update(job) {
     const before = this.job;
     this.job = job;
-    if (job.status === before?.status && job.progress === before.progress) return;
     this.load();
+    if (job.status === before?.status && job.progress === before.progress) return;
     const states = { queued: "Waiting", in_progress: `Generating, ${job.progress}%`, completed: "Loading" };
     this.$("[role=status]").textContent = states[job.status] ?? "Failed";
     Object.assign(this.$("progress"), { value: job.progress, hidden: !isRunning(job) });
     this.$(".delete").textContent = isRunning(job) ? "Cancel" : "Delete";
     this.$(".warnings").textContent = (job.warnings ?? []).map(inPlainWords).join("\n");
-    this.$(".problem").textContent = inPlainWords(job.error?.message ?? "");
+    this.$(".failure").textContent = inPlainWords(job.error?.message ?? "");
     if (job.precision_trace) this.showTrace(job.precision_trace);
     // The bar makes it taller, which must not push Save off the screen of someone who watches it.
     if (before && !isRunning(job) && this.isInView && this.isFollowed) this.reveal();
@@ -144,22 +165,36 @@ class Tile {
     this.$("figure").hidden = false;
   }
 
-  // A <video> cannot send the key, so the clip is fetched.
+  // <video> and <img> cannot send the key, so their files are fetched.
   async load() {
-    if (!this.isInView || this.job.status !== "completed" || this.isLoaded) return;
+    if (!this.isInView) return;
+    if (this.hasFrame) this.preview ??= this.fetchFrame().catch(() => {}); // Reuse tries again, and says what is wrong.
+    if (this.job.status !== "completed" || this.isLoaded || this.downloads >= MAX_DOWNLOADS) return;
     this.isLoaded = true;
+    this.downloads++;
+    this.$(".retry").hidden = true;
     try {
-      const url = URL.createObjectURL(await (await call(`v1/videos/${this.job.id}/content`)).blob());
-      const name = `${this.job.prompt.match(/[\p{L}\p{N}]+/gu)?.join("-").slice(0, 60) ?? "clip"}-${this.job.seed}.mp4`;
+      const url = URL.createObjectURL(await call(`v1/videos/${this.job.id}/content`));
       Object.assign(this.$("video"), { src: url, muted: true, hidden: false });
-      Object.assign(this.$("a"), { href: url, download: name, hidden: false });
+      Object.assign(this.$("a"), { href: url, download: fileName(this.job), hidden: false });
       this.$(".pending").hidden = true;
-    } catch {
-      this.$("[role=status]").textContent = "The clip did not load. Trying again…";
-      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    } catch (error) {
       this.isLoaded = false;
-      if (this.element.isConnected) this.load();
+      if (!error.isOutage) this.downloads = MAX_DOWNLOADS; // The server would say the same again.
+      const willRetry = this.downloads < MAX_DOWNLOADS; // After the next poll that is answered.
+      const reason = willRetry ? "Trying again…" : error.isOutage ? "" : error.message;
+      this.$("[role=status]").textContent = `The clip did not load. ${reason}`;
+      this.$(".retry").hidden = willRetry;
+      if (willRetry) refresh();
     }
+  }
+
+  async fetchFrame() {
+    if (this.frame) return this.frame;
+    const content = await call(`v1/videos/${this.job.id}/content?variant=input_reference`);
+    this.frame = new File([content], "first frame", { type: content.type });
+    this.$(".source img").src = URL.createObjectURL(content);
+    return this.frame;
   }
 
   async delete() {
@@ -167,9 +202,9 @@ class Tile {
     try {
       await call(`v1/videos/${this.job.id}`, { method: "DELETE" });
     } catch (error) {
-      if (error.status !== 404) this.$(".problem").textContent = error.message;
+      if (error.status !== 404) throw error;
     }
-    refresh();
+    await refresh();
   }
 
   reveal() {
@@ -179,119 +214,35 @@ class Tile {
 
   remove() {
     tiles.delete(this.job.id);
-    URL.revokeObjectURL(this.$("video").src);
+    for (const media of this.element.querySelectorAll("[src]")) URL.revokeObjectURL(media.src);
     this.observer.disconnect();
     this.element.remove();
   }
 }
 
-// The form
-
-function showModel(about) {
-  model = about;
-  const schedule = model.cosmos3_mixed_precision;
-  $("#model").textContent = model.id + (schedule ? "" : " (dense, so it has no precision schedule)");
-  $("#words").hidden = !model.built_in || model.playable;
-  $("#play").hidden = !model.playable;
-  $("#looks").hidden = !model.built_in;
-  if (model.built_in) $("#play input").value ||= "A red ball.";
-  $("#schedule").hidden = !schedule;
-  $("details").open = matchMedia("(min-width: 48rem) and (min-height: 54rem)").matches;
-  if (model.built_in && !model.playable) fields.prompt.value ||= "A red ball moves left.";
-  for (const name of ["size", "num_inference_steps", "pass_budget"]) fields[name].placeholder = model[name];
-  for (const name of ["first_steps", "last_steps"]) fields[name].placeholder = schedule?.[name] ?? "tuned";
-  fields.reasoner.value = schedule?.reasoner;
-}
-
-function reuse(job) {
-  const settings = { ...model.cosmos3_mixed_precision, ...job, ...job.cosmos3_mixed_precision };
-  for (const name of [...PLAIN_FIELDS, "first_steps", "last_steps", "reasoner"]) fields[name].value = settings[name] ?? "";
-  if (job.size === model.size) fields.size.value = ""; // Giving it would stretch a first frame that was cropped.
-  $("details").open = true;
-  fields.prompt.focus();
-  describeFrame();
-}
-
-function refuse(param, message) {
-  throw Object.assign(new Error(message), { param });
-}
-
-// An empty field stands for the value that it shows, which is the server's.
-function readForm() {
-  const body = new FormData(), own = model.cosmos3_mixed_precision, [file] = fields.input_reference.files;
-  for (const name of PLAIN_FIELDS) if (fields[name].value) body.set(name, fields[name].value);
-  if (file?.size === 0) refuse("input_reference", "First frame is an empty file. Choose another, or remove it.");
-  if (file) body.set("input_reference", file);
-  if (own && (fields.first_steps.value || fields.last_steps.value || fields.reasoner.value !== own.reasoner)) {
-    const count = (name) => fields[name].value ? Number(fields[name].value)
-      : own[name] ?? refuse(name, "To replace the server's tuned schedule, give both First steps and Last steps.");
-    const schedule = { first_steps: count("first_steps"), last_steps: count("last_steps"), reasoner: fields.reasoner.value };
-    body.set("cosmos3_mixed_precision", JSON.stringify(schedule));
-  }
-  return body;
-}
-
-function showProblem(error) {
-  $(".problem", form).textContent = inPlainWords(error?.message ?? "");
-  for (const field of fields) field.ariaInvalid = field.name && field.name === error?.param ? "true" : null;
-  if ($("details [aria-invalid]")) $("details").open = true;
-  if (error) $("#generate").scrollIntoView({ block: "nearest" });
-}
-
-function chooseFrame() {
-  const [file] = fields.input_reference.files, image = $("#frame img");
-  URL.revokeObjectURL(image.src);
-  image.src = file ? URL.createObjectURL(file) : "data:,";
-  $("#frame").hidden = !file;
+async function generate() {
   showProblem(null);
+  const job = await callJson("v1/videos", { method: "POST", body: readForm() });
+  const newest = shown.filter((other) => !pinned.includes(other));
+  if (!tiles.has(job.id)) showJobs([...pinned, job, ...newest]);
+  wanted = Math.max(wanted, shown.length - pinned.length); // So that a new job pushes no other out.
+  $("#lacking").textContent = "";
+  tiles.get(job.id).reveal();
+  refresh();
 }
 
-// As vLLM-Omni does, the server stretches a still to a size that is given, and crops it to its own.
-function describeFrame() {
-  const [file] = fields.input_reference.files, image = $("#frame img");
-  const size = fields.size.value || model.size, [width, height] = size.split("x").map(Number);
-  if (!file || !(width && height)) return;
-  const isStretched = fields.size.value && file.type !== "image/gif";
-  const own = `${image.naturalWidth}x${image.naturalHeight}`;
-  image.hidden = !image.naturalWidth;
-  Object.assign(image.style, { aspectRatio: `${width}/${height}`, objectFit: isStretched ? "fill" : "cover" });
-  $("#frame p").textContent = file.size === 0 ? "This file is empty."
-    : image.hidden ? "This browser cannot show the file. The server may still read it."
-    : Math.abs((image.naturalWidth * height) / (image.naturalHeight * width) - 1) < 0.01 ? `${own}, used whole at ${size}.`
-    : isStretched ? `${own}, stretched to ${size} as shown. Clear Size to crop it instead.`
-    : `${own}, cropped to its middle for ${size}, as shown.`;
-}
-
-form.onsubmit = async (event) => {
+form.onsubmit = (event) => {
   event.preventDefault();
-  showProblem(null);
-  $("#generate").disabled = true;
-  try {
-    const job = await callJson("v1/videos", { method: "POST", body: readForm() });
-    if (!tiles.has(job.id)) showJobs([job, ...shown]);
-    wanted = Math.max(wanted, tiles.size); // So that a new job pushes no other out.
-    tiles.get(job.id).reveal();
-    refresh();
-  } catch (error) {
-    showProblem(error);
-  }
-  $("#generate").disabled = false;
-};
-form.addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), true);
-fields.input_reference.onchange = chooseFrame;
-fields.size.oninput = $("#frame img").onload = $("#frame img").onerror = describeFrame;
-$("#frame button").onclick = () => {
-  fields.input_reference.value = "";
-  chooseFrame();
+  whileBusy($("#generate"), generate).catch((error) => (error.status === 401 ? askForKey() : showProblem(error)));
 };
 $("#older").onclick = () => {
   wanted += PAGE;
-  refresh();
+  whileBusy($("#older"), refresh);
 };
 $("#login").onsubmit = (event) => {
   event.preventDefault();
   $("#login .problem").textContent = "";
-  sessionStorage.setItem("key", (key = $("#login input").value));
-  refresh();
+  sessionStorage.setItem("key", $("#login input").value.trim()); // A key that is pasted often brings a space along.
+  whileBusy($("#login button"), refresh);
 };
 refresh();

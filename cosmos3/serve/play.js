@@ -1,6 +1,8 @@
 // Steering a causal model over the live socket. It plays in lock-step: a row of actions goes out for each frame that
 // is shown, so a slow server slows the game, no delay builds up, and a page that is left alone costs nothing.
 const FRAME_MS = 1000 / 24, PUSH = 0.5, CHUNKS_AHEAD = 3;
+const LATE_SECONDS = 3; // The page says so when frames take longer.
+const IDLE_ENDING = /^No action came for (\d+) s/;
 const KEYS = {
   ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1],
   KeyA: [-1, 0], KeyD: [1, 0], KeyW: [0, -1], KeyS: [0, 1],
@@ -53,19 +55,20 @@ class Game {
   sent = 0; // Rows. Each leads to one frame.
   shown = -1; // The first frame has no row.
   restsAt = 0;
+  quietSince = performance.now(); // Since when frames have been owed, and none has come.
 
   constructor(prompt) {
     const url = new URL("v1/realtime_video/generate", location.origin.replace("http", "ws") + location.pathname);
-    const key = new TextEncoder().encode(sessionStorage.getItem("key") ?? ""); // A WebSocket can send no header.
-    const hex = Array.from(key, (byte) => byte.toString(16).padStart(2, "0")).join("");
+    // A WebSocket can send no header.
+    const hex = Array.from(keyBytes(), (byte) => byte.toString(16).padStart(2, "0")).join("");
     this.socket = Object.assign(new WebSocket(url, ["cosmos3", ...(hex ? [`key.${hex}`] : [])]), {
       binaryType: "arraybuffer",
       onopen: () => this.send({ type: "init", prompt, lock_step: true, seed: Math.floor(Math.random() * 2 ** 31) }),
       onmessage: ({ data }) => this.receive(data),
-      onclose: () => this.stop("The connection to the server was lost."),
+      onclose: () => this.lose(),
     });
     this.clock = setInterval(() => this.tick(), FRAME_MS);
-    show("Starting…", true);
+    show("Starting…");
   }
 
   send(message) {
@@ -75,7 +78,8 @@ class Game {
   receive(data) {
     const message = this.header ? { ...this.header, type: "frame_batch", payload: new Uint8Array(data) } : unpack(data);
     this.header = message.type === "frame_batch_header" && message;
-    if (message.type === "error") this.stop(message.content);
+    this.quietSince = performance.now();
+    if (message.type === "error") this.end(message.content);
     if (message.type !== "frame_batch") return;
     this.chunk ??= message.chunk_shape[0];
     for (let start = 0; start < message.total_size; start += message.bytes_per_frame) {
@@ -87,7 +91,8 @@ class Game {
 
   tick() {
     if (this.frames.length) this.draw(this.frames.shift());
-    if (this.shown < 0 || this.sent - this.shown >= CHUNKS_AHEAD * this.chunk) return;
+    this.watch();
+    if (game !== this || this.shown < 0 || this.sent - this.shown >= CHUNKS_AHEAD * this.chunk) return;
     const row = direction().some(Boolean) ? direction() : tap ?? [0, 0];
     tap = null;
     if (row.some(Boolean)) this.restsAt = Math.ceil((this.sent + 2) / this.chunk) * this.chunk; // It ends at rest.
@@ -96,22 +101,44 @@ class Game {
     this.sent++;
   }
 
+  // A socket whose other end has died may never close. A slow model looks the same, unless the page's polls fail too.
+  watch() {
+    const isOwed = this.shown < 0 || this.sent - this.shown - this.frames.length >= this.chunk;
+    if (!isOwed) this.quietSince = performance.now();
+    const seconds = Math.floor((performance.now() - this.quietSince) / 1000), isLate = seconds >= LATE_SECONDS;
+    const news = isLate ? `Waiting for the server, which has sent nothing for ${seconds} s.` : "";
+    if ($(".news").textContent !== news) $(".news").textContent = news;
+    if (isLate && document.querySelector("#connection").textContent) this.lose();
+  }
+
   draw(frame) {
     if (canvas.width !== frame.width || canvas.height !== frame.height) Object.assign(canvas, { width: frame.width, height: frame.height });
     canvas.getContext("2d").putImageData(frame, 0, 0);
     $("output").textContent = `Frame ${++this.shown}`;
   }
 
-  stop(problem = "") {
+  lose() {
+    this.stop({ problem: "The connection to the server was lost. Press Play to start again." });
+  }
+
+  end(reason) {
+    const seconds = reason.match(IDLE_ENDING)?.[1];
+    if (seconds) this.stop({ news: `The session ended after ${seconds} s without a move. Press Play to start again.` });
+    else this.stop({ problem: reason });
+  }
+
+  stop(messages) {
     clearInterval(this.clock);
     this.socket.onclose = this.socket.onmessage = null;
     this.socket.close();
     game = null;
-    show("Stopped", false, problem);
+    show("Stopped", messages);
   }
 }
 
-function show(state, isPlaying, problem = "") {
+function show(state, { news = "", problem = "" } = {}) {
+  const isPlaying = state !== "Stopped";
+  $(".news").textContent = news;
   $("output").textContent = state;
   $(".problem").textContent = problem;
   $("button").textContent = isPlaying ? "Stop" : "Play";
@@ -162,7 +189,10 @@ pad.onpointerup = pad.onpointercancel = (event) => hold(event.pointerId);
 pad.oncontextmenu = (event) => event.preventDefault(); // A long press opens it.
 panel.onsubmit = (event) => {
   event.preventDefault();
+  const prompt = $("input").value.trim();
   if (game) game.stop();
-  else game = new Game($("input").value);
-  $("button").focus();
+  else if (prompt) game = new Game(prompt);
+  else return show("Stopped", { problem: "The scene is blank. Describe one." });
+  $("button").focus({ preventScroll: true });
+  panel.scrollIntoView({ block: "nearest" });
 };

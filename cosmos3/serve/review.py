@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import BaseModel, Field
 
-from cosmos3.batch.decisions import Verdict
+from cosmos3.batch.decisions import Status, Verdict
 from cosmos3.errors import InputError
 from cosmos3.serve.access import Guard, page_response
 from cosmos3.serve.errors import ApiError
@@ -26,6 +26,7 @@ PRIVATE = {"Cross-Origin-Resource-Policy": "same-origin", "X-Content-Type-Option
 class Decided(BaseModel):
     clips: Annotated[list[tuple[str, str]], Field(max_length=MAX_CLIPS)]  # Names and digests.
     verdict: Verdict | None
+    only_if: Status | None = None
 
 
 def create_review_app(folder: ReviewFolder) -> FastAPI:
@@ -65,7 +66,7 @@ def create_review_app(folder: ReviewFolder) -> FastAPI:
         if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
             raise ApiError(413, f"Send a Content-Length of at most {MAX_BODY_BYTES:,} bytes.")
         body = validate(Decided, parse_object((await request.body()).decode(errors="replace"), "body"))
-        decided = await asyncio.to_thread(folder.decide, body.clips, body.verdict)
+        decided = await asyncio.to_thread(folder.decide, body.clips, body.verdict, body.only_if)
         has_news.set()
         return JSONResponse({"clips": list(map(_described, decided))})
 
@@ -80,6 +81,7 @@ def _described(clip: ReviewedClip) -> dict[str, Any]:
     # As text, since the page's numbers have only 53 bits.
     labels = {key: value if isinstance(value, str) else json.dumps(value) for key, value in clip.labels.items()}
     about = {"seed": str(clip.seed), "labels": labels, "is_replacement": "original_seed" in clip.run}
+    about["round"] = clip.run.get("rejections_before", 0)  # The same for the replacements of one round.
     return {key: getattr(clip, key) for key in same} | about
 
 

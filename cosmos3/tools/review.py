@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsFloat, get_args
 
-from cosmos3.batch.decisions import Decision, Verdict
+from cosmos3.batch.decisions import Decision, Status, Verdict
 from cosmos3.batch.index import FinishedSample, Index
 from cosmos3.errors import InputError
 
@@ -40,14 +40,15 @@ class ReviewFolder:
     def clip(self, name: str, sha256: str) -> ReviewedClip:
         return self._clip(self._result(name, sha256))
 
-    def decide(self, files: Iterable[tuple[str, str]], verdict: Verdict | None) -> list[ReviewedClip]:
-        """Of all the files, each a name and a digest, or of none."""
+    def decide(
+        self, files: Iterable[tuple[str, str]], verdict: Verdict | None, only_if: Status | None = None
+    ) -> list[ReviewedClip]:
+        """Of all the files, each a name and a digest, or of none. See `Decisions.add` for `only_if`."""
         if verdict not in (*get_args(Verdict), None):
             raise InputError(f"verdict is {verdict!r}, but must be 'accepted', 'rejected' or None.")
         results = [self._result(name, sha256) for name, sha256 in files]
-        self.index.decisions.add(
-            [Decision(name=r.name, seed=r.seed, sha256=r.sha256, verdict=verdict) for r in results]
-        )
+        decisions = [Decision(name=r.name, seed=r.seed, sha256=r.sha256, verdict=verdict) for r in results]
+        self.index.decisions.add(decisions, only_if)
         return [self._clip(result) for result in results]
 
     def score(

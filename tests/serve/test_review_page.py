@@ -4,7 +4,9 @@ import json
 import shutil
 import socket
 import threading
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlencode
 
 import httpx
 import pytest
@@ -17,8 +19,9 @@ from cosmos3.serve.server import Server
 from cosmos3.serve.service import Limits
 from cosmos3.tools.review import ReviewFolder
 from tests.batch.test_datasets import rows
-from tests.serve.test_serve_page import CHROMIUM, PATIENCE_MS, SCREENS, browser, button, expect  # noqa: F401
+from tests.serve.browsing import REPEATS, alert, assert_sound, button, double_click, expect, hold
 
+FIRST = "<i>#&?%20"
 HTML = '<img src=x onerror="document.title=1"></p><script>document.title=1</script> &amp;'
 
 
@@ -33,7 +36,7 @@ def sample(tmp_path_factory):
 def folder(sample, tmp_path):
     """30 clips. The first has markup in its name, prompt, label and scorer."""
     folder = planning.fill(tmp_path / "outputs", sample, 30)
-    record = (place := (folder / "row_0").rename(folder / "<i>#&?%20")) / "sample_args.json"
+    record = (place := (folder / "row_0").rename(folder / FIRST)) / "sample_args.json"
     record.write_text(
         json.dumps(json.loads(record.read_text()) | {"name": place.name, "prompt": HTML, "extra": {HTML: HTML}})
     )
@@ -41,16 +44,30 @@ def folder(sample, tmp_path):
     return folder
 
 
-@pytest.fixture
-def http(folder, monkeypatch):
-    monkeypatch.setattr(review, "INDEX_SECONDS", 0)
+def copy_as(original, name, **changes):
+    place = shutil.copytree(original, original.with_name(name))
+    record = place / "sample_args.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"name": name} | changes))
+
+
+@contextmanager
+def reviewing(folder):
     listening = socket.create_server(("127.0.0.1", 0))
     url, app = f"http://127.0.0.1:{listening.getsockname()[1]}", review.create_review_app(ReviewFolder(folder))
     (thread := threading.Thread(target=(server := Server(app, listening, Limits())).run_until)).start()
-    with httpx.Client(base_url=url, timeout=60) as client:
+    try:
+        with httpx.Client(base_url=url, timeout=60) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def http(folder, monkeypatch):
+    monkeypatch.setattr(review, "INDEX_SECONDS", 0)
+    with reviewing(folder) as client:
         yield client
-    server.should_exit = True
-    thread.join()
 
 
 def decided(folder):
@@ -81,37 +98,218 @@ def test_only_this_page_decides_and_only_the_folders_clips_are_served(http, fold
         assert media(name).status_code == 409, name
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on the PATH")
-@pytest.mark.parametrize("screen", SCREENS)
-def test_a_person_reviews_in_a_browser(browser, http, folder, screen):  # noqa: F811
-    with browser.new_context(**SCREENS[screen]) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        (page := context.new_page()).goto(str(http.base_url))
-        tiles, status = page.get_by_role("article"), page.get_by_role("status")
-        expect(tiles).to_have_count(24)
-        expect(tiles.first).to_contain_text(f"<i>#&?%20 {HTML} 1 for {HTML} seed 0 · {HTML}: {HTML}")
-        eventually(lambda: tiles.first.locator("video").evaluate("video => video.currentTime > 0"))
-        assert page.locator("video").count() < 24 and page.locator("img, i").count() == 0
+def open_review(tab, http, **view):
+    """Clips are not downloaded until a test calls `with_clips`, as playing them takes most of the time."""
+    tab.goto("about:blank")
+    tab.unroute_all()
+    hold(tab, r"/media\?")
+    tab.goto(f"{http.base_url}#{urlencode(view)}")
+    expect(tab.get_by_role("article").first).to_be_focused()
+    return tab
 
-        for key in ("x", "ArrowRight", "x", "x", "ArrowRight", "a", "n"):  # The second x takes the first back.
-            page.keyboard.press(key)
-        expect(tiles.last).to_contain_text("rejected by score")
-        button(tiles.last, "Accept").click()
-        expect(status).to_have_text("30 clips, 1 rejected, 2 accepted")
-        assert decided(folder) == {"<i>#&?%20": "rejected", "row_2": "accepted", "row_29": "accepted"}
 
-        page.get_by_label("Show").select_option("undecided")
-        page.get_by_label("Order").select_option("score")
-        page.get_by_label("Search").fill("FALLS 2")
-        page.reload()
-        expect(tiles.first).to_contain_text("row_28")
-        Path(folder, "row_28", "vision.mp4").unlink()
-        button(tiles.first, "Reject").click()
-        expect(page.get_by_role("alert")).to_contain_text("The decision on row_28 was not saved")
-        button(page, "Refresh").click()
-        expect(tiles.first).to_contain_text("row_27")
-        count = tiles.count()
+@pytest.fixture
+def page(tab, http):
+    yield open_review(tab, http)
+    assert_sound(tab)
+    tab.goto("about:blank")  # Its downloads would keep the server from stopping.
+
+
+def with_clips(page):
+    page.unroute_all()
+    page.reload()
+    expect(page.get_by_role("article").first).to_be_focused()
+
+
+def names(page):
+    return page.get_by_role("heading", level=2)
+
+
+def saved(page):
+    """Waits for the decisions that the page has sent."""
+    page.evaluate("saving")
+
+
+def clips_named(folder, *wanted):
+    return [clip for clip in Cosmos3Review(folder).clips() if clip.name in wanted]
+
+
+def test_a_person_reviews_in_a_browser(page, folder):
+    with_clips(page)
+    tiles, status = page.get_by_role("article"), page.get_by_role("status")
+    expect(tiles).to_have_count(24)
+    expect(tiles.first).to_contain_text(f"<i>#&?%20 {HTML} 1 for {HTML} seed 0 · {HTML}: {HTML}")
+    eventually(lambda: tiles.first.locator("video").evaluate("video => video.currentTime > 0"))
+    assert page.locator("video").count() < 24 and page.locator("img, i").count() == 0
+
+    for key in ("x", "ArrowRight", "x", "x", "ArrowRight", "a", "n"):  # The second x takes the first back.
+        page.keyboard.press(key)
+    expect(tiles.last).to_contain_text("rejected by score")
+    button(tiles.last, "Accept").click()
+    expect(status).to_have_text("30 clips, 27 undecided, 1 rejected, 2 accepted")
+    assert decided(folder) == {FIRST: "rejected", "row_2": "accepted", "row_29": "accepted"}
+
+    page.get_by_label("Show").select_option("undecided")
+    page.get_by_label("Order").select_option("score")
+    page.get_by_label("Search").fill("FALLS 2")
+    page.reload()
+    expect(tiles.first).to_contain_text("row_28")
+    Path(folder, "row_28", "vision.mp4").unlink()
+    button(tiles.first, "Reject").click()
+    expect(alert(page)).to_contain_text("The decision on row_28 was not saved")
+    button(page, "Refresh").click()
+    expect(tiles.first).to_contain_text("row_27")
+    count = tiles.count()
+    button(page, "Accept the rest").click()
+    expect(status).to_have_text(f"29 clips, {26 - count} undecided, 1 rejected, {2 + count} accepted")
+    assert page.title() == "Review outputs"
+
+
+def test_what_was_decided_elsewhere_is_not_undone(page, folder):
+    page.keyboard.press("a")
+    saved(page)
+    elsewhere = Cosmos3Review(folder)
+    elsewhere.decide(clips_named(folder, FIRST, "row_1"), "rejected")
+    elsewhere.score(lambda clip: clip.name != "row_2", name="late")
+    page.keyboard.press("a")  # It would take back the acceptance that this tab still shows.
+    expect(alert(page)).to_have_text(f"The decision that was made elsewhere on {FIRST} stands.")
+    button(page, "Accept the rest").click()
+    expect(page.get_by_role("status")).to_have_text("30 clips, 5 undecided, 4 rejected, 21 accepted")
+    expect(alert(page)).to_have_text("The decision that was made elsewhere on row_1 and 1 more stands.")
+    assert [clip.name for clip in elsewhere.clips() if clip.is_rejected] == [FIRST, "row_1", "row_2", "row_29"]
+
+
+def test_a_press_that_is_repeated_decides_once_and_turns_one_page(page, folder):
+    for n in range(30, 75):
+        copy_as(folder / "row_1", f"row_{n}")
+    button(page, "Refresh").click()
+    expect(page.get_by_text("of 4")).to_be_visible()
+    tiles, number = page.get_by_role("article"), page.get_by_role("spinbutton")
+    for row, press_twice in enumerate(REPEATS, 1):
+        press_twice(button(tiles.nth(row), "Reject"), lambda: saved(page))
+        saved(page)
+        assert decided(folder)[f"row_{row}"] == "rejected"
+    tiles.nth(4).focus()
+    for _ in range(2):
+        page.keyboard.down("x")
+    page.keyboard.up("x")
+    saved(page)
+    assert decided(folder)["row_4"] == "rejected"
+
+    double_click(button(page, "Accept the rest"), lambda: expect(number).to_have_value("2"))
+    saved(page)
+    assert (len(decided(folder)), number.input_value()) == (24, "2")
+    double_click(button(page, "Next page"), lambda: expect(number).to_have_value("3"))
+    assert number.input_value() == "3"
+    page.evaluate("() => { window.zooms = 0; Element.prototype.requestFullscreen = () => zooms++ }")
+    double_click(tiles.first.locator(".stage"), lambda: None)
+    assert page.evaluate("zooms") == 1
+
+
+def test_a_refresh_or_reload_under_undecided_skips_no_clip(page, http, folder):
+    for n in range(30, 75):
+        copy_as(folder / "row_1", f"row_{n}")
+    open_review(page, http, show="undecided")
+    for look_again, first in ((button(page, "Refresh").click, "row_24"), (page.reload, "row_49")):
         button(page, "Accept the rest").click()
-        expect(status).to_have_text(f"29 clips, 1 rejected, {2 + count} accepted")
-        assert page.title() == "Review outputs" and not page.page_errors()
-        assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+        expect(names(page).first).to_have_text(first)
+        saved(page)
+        look_again()
+        expect(page.get_by_role("spinbutton")).to_have_value("1")
+        expect(names(page).first).to_have_text(first)
+    page.get_by_label("Show").select_option("all")  # Where nothing leaves the list, the place is kept.
+    page.keyboard.press("n")
+    page.reload()
+    expect(names(page).first).to_have_text("row_24")
+
+
+def test_a_failed_decision_turns_no_page_and_its_messages_end_with_their_cause(page, folder):
+    page.clock.install()
+    page.route("**/*", lambda route: route.abort())
+    button(page, "Accept the rest").click()
+    outage, unsaved = page.get_by_text("The server does not answer"), page.get_by_text("was not saved")
+    for message in (outage, unsaved):
+        expect(message).to_be_in_viewport()
+    expect(names(page).first).to_have_text(FIRST)
+    (last := page.get_by_role("article").last).scroll_into_view_if_needed()
+    expect(last).to_contain_text("The clip did not load")
+
+    page.unroute_all()
+    page.clock.fast_forward(1000)
+    expect(outage).to_be_hidden()
+    expect(last.locator("video")).to_be_visible()
+    expect(unsaved).to_be_visible()
+    button(last, "Reject").click()
+    expect(unsaved).to_be_hidden()
+    expect(page.get_by_text("Not saved. Decide again.")).to_have_count(23)
+    assert decided(folder) == {"row_23": "rejected"}
+
+
+def test_a_label_is_matched_whole_and_the_matches_are_counted(page, folder):
+    for n, split in enumerate(["valid", "invalid", "valid set", "validation"], 30):
+        copy_as(folder / "row_1", f"row_{n}", extra={"split": split}, prompt="A set of balls.")
+    button(page, "Refresh").click()
+    expect(page.get_by_role("status")).to_have_text("34 clips, 33 undecided, 1 rejected, 0 accepted")
+    for query, rows_found, count in (
+        ("split: valid", [30], "1 matches"),
+        ("balls SPLIT:Valid", [30], "1 matches"),
+        ("split: valid set", [32], "1 matches"),
+        ("split: val", [], "0 match"),
+        ("valid", [30, 31, 32, 33], "4 match"),
+        ("group: 1 falls 2", [22, 29], "2 match"),
+    ):
+        page.get_by_label("Search").fill(query)
+        assert names(page).all_inner_texts() == [f"row_{n}" for n in rows_found]
+        assert page.get_by_text(count, exact=True).is_visible()
+
+
+def test_keys_work_after_a_menu_or_a_button_was_used(page, folder):
+    for label, option in (("Size", "small"), ("Order", "name"), ("Show", "undecided")):
+        page.get_by_label(label).focus()
+        page.get_by_label(label).select_option(option)
+        page.keyboard.press("ArrowDown")
+        assert page.get_by_label(label).input_value() == option
+        expect(page.locator("article:focus")).to_have_count(1)
+    page.get_by_label("Show").select_option("all")
+    page.get_by_label("Show").focus()  # As after it was opened, and closed with no choice.
+    page.keyboard.press("a")
+    button(page, "Refresh").click()
+    expect(page.get_by_role("article").first).to_be_focused()
+    for key in ("ArrowRight", "x"):
+        page.keyboard.press(key)
+    page.get_by_role("spinbutton").fill("2")
+    for key in ("Enter", "x"):
+        page.keyboard.press(key)
+    saved(page)
+    assert decided(folder) == {FIRST: "accepted", "row_1": "rejected", "row_24": "rejected"}
+
+    page.get_by_label("Size").focus()  # Someone without a mouse can still walk through a menu.
+    for key in ("ArrowDown", "ArrowUp", "ArrowUp"):
+        page.keyboard.press(key)
+    expect(page.get_by_label("Size")).to_have_value("medium")
+
+
+@pytest.fixture(scope="module")
+def two_rounds(tmp_path_factory):
+    """row_0 and row_1 were replaced, and then row_1 again, with row_2. The second round was made in two runs."""
+    root = tmp_path_factory.mktemp("rounds")
+
+    def generate(count, made):
+        table = planning.write_table(root / "a.csv", count)
+        planning.generate(table, root / "outputs", "--steps=1", expect=f"made {made}")
+
+    generate(3, made=3)
+    Cosmos3Review(folder := root / "outputs").decide(clips_named(folder, "row_0", "row_1"), "rejected")
+    generate(3, made=2)
+    Cosmos3Review(folder).decide(clips_named(folder, "row_1", "row_2"), "rejected")
+    generate(2, made=1)
+    generate(3, made=1)
+    generate(3, made=0)
+    return folder
+
+
+def test_replacements_are_those_of_the_latest_round(tab, two_rounds):
+    with reviewing(two_rounds) as http:
+        open_review(tab, http, show="replacements")
+        assert names(tab).all_inner_texts() == ["row_1", "row_2"]
+        tab.goto("about:blank")

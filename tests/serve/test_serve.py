@@ -406,6 +406,7 @@ def test_openpis_client_in_both_dialects(checkpoints, tmp_path):
         (["--limit", "step=5"], "Did you mean 'steps'"),
         (["--lora-dir", "missing"], "no such folder"),
         (["--api-key", ""], "empty"),
+        (["--api-key", " "], "empty"),
         (["--set", "cosmos3_mixed_precision.first_steps=1"], "cosmos3 quantize"),
         (["--port", "70000"], "Cannot listen"),
     ],

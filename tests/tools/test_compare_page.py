@@ -2,7 +2,8 @@
 
 from helpers import SMALL_FLAGS
 
-from tests.serve.test_serve_page import SCREENS, browser, expect, pytestmark  # noqa: F401
+from tests.serve.browsing import expect
+from tests.serve.conftest import SCREENS, browser  # noqa: F401
 from tests.tools.test_compare import HOSTILE
 
 TIMES = "[...document.querySelectorAll('#sample-0 video')].map(video => video.currentTime)"
