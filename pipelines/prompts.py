@@ -91,8 +91,10 @@ def action_texts(request: Request, canvas: tuple[int, int], chunk: int = 0) -> T
         positive = ""
     else:
         framing = " ".join(filter(None, (FRAMING[request.view_point or "ego_view"], request.view_description)))
-        write = _json_caption if request.action_caption == "json" else _text_caption
-        positive = write(task, framing, shot)
+        if request.action_caption == "json":
+            positive = _json_caption(task, framing, shot, request.idle_frames)
+        else:
+            positive = _text_caption(task, framing, shot)
     system = SYSTEM.format(medium=shot.medium) if prompting.use_system_prompt else None
     return Texts(positive, prompting.negative_prompt, system)
 
@@ -168,11 +170,14 @@ def _text_caption(task: str, framing: str, shot: Shot) -> str:
     return " ".join(f"{part.rstrip().removesuffix('.')}." for part in (task, framing, duration, resolution))
 
 
-def _json_caption(task: str, framing: str, shot: Shot) -> str:
+def _json_caption(task: str, framing: str, shot: Shot, idle_frames: int | None) -> str:
     minutes, seconds = divmod(round(shot.seconds), 60)
+    action = {"time": f"0:00-{minutes}:{seconds:02d}", "description": _as_sentence(task.strip())}
+    if idle_frames is not None:
+        action["idle_frame"] = f"{idle_frames} out of {shot.num_frames - 1}."
     caption = {
         "cinematography": {"framing": framing},
-        "actions": [{"time": f"0:00-{minutes}:{seconds:02d}", "description": _as_sentence(task.strip())}],
+        "actions": [action],
         "duration": f"{int(shot.seconds)}s",
         "fps": float(shot.fps),
         "resolution": {"H": shot.height, "W": shot.width},

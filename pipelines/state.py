@@ -43,6 +43,7 @@ class State:
     lora: Lora | None
     generator: torch.Generator
     read_prompts: PromptReader
+    keeps_video: bool = True  # If not, only its actions are read at the end.
     # Of the current chunk. The mode sets these.
     texts: Texts | None = None
     token_ids: list[tuple[int, ...]] = field(default_factory=list)  # The prompt's, then the negative's if it is used.

@@ -9,6 +9,7 @@ from cosmos3.pipelines import loop, stepping
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes import mode_of
 from cosmos3.pipelines.modes.causal import Histories
+from cosmos3.pipelines.observations import robot_for
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.state import RolloutState
 from cosmos3.request.sources import parse_source
@@ -50,3 +51,7 @@ def rollout_after(state, prompt=None):
 def extend(model, state, actions, prompt=None):
     [begun] = stepping.begin(model, rollout_after(state, prompt), actions[None], state.read_prompts, False, False)
     return begun.state
+
+
+def observe(observation, checkpoint, given=None):
+    return robot_for(checkpoint, given or parse_source({}, "test"), observation).observe(observation)

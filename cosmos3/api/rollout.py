@@ -25,9 +25,10 @@ from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, check_writable
 from cosmos3.media.read import MAX_HELD_PIXELS
 from cosmos3.media.write import check_format, clip_of, encode
-from cosmos3.pipelines import droid, stepping
+from cosmos3.pipelines import stepping
 from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes import simulator_for
+from cosmos3.pipelines.observations import robot_for, warn_if_never_native
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.state import RolloutState
 from cosmos3.request.pending import CLEAN_FRAMES
@@ -125,19 +126,22 @@ class Rollout:
         return np.stack([output.content[0] if only_last else output.content for output in outputs])
 
     def act(self, observation: Any, state: Any = None) -> np.ndarray:
-        """The next `[chunk, width]` actions, for an image and perhaps the robot's state, or for a DROID observation."""
-        is_droid = isinstance(observation, Mapping)
-        if is_droid and state is not None:
-            raise InputError(f"{SOURCE}: state is given, but a DROID observation holds its own. Remove it.")
-        if is_droid:
-            request, inputs = droid.observe(observation, self._engine.checkpoint, self._next_config({}))
-        else:
+        """The next `[chunk, width]` actions, for an image and perhaps the robot's state, or for a whole observation."""
+        checkpoint, robot = self._engine.checkpoint, None
+        if not isinstance(observation, Mapping):
             fields = {"mode": "policy", "action_state": None if state is None else np.atleast_2d(state)}
             request, inputs = self._next_request(fields, observation, None)
+        elif state is None:
+            robot = robot_for(checkpoint, self._next_config({}), observation)
+            request, inputs = robot.observe(observation)
+        else:
+            raise InputError(f"{SOURCE}: state is given, but an observation holds its own. Remove it.")
+        if not self._calls:
+            warn_if_never_native(request, checkpoint.profile)
         output = self._generate(request, inputs, "latents")
         assert output.action is not None
         self._prediction = DecodeJob(request, output.content, self._timeout)
-        return droid.actions(request, torch.from_numpy(output.action)) if is_droid else output.action
+        return robot.actions(request, output.action) if robot else output.action
 
     def predicted_video(self) -> list[Image.Image]:
         """What the model expects its latest actions to bring about. Nothing is decoded until this is called."""

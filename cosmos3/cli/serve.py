@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=count, default=1024, metavar="N", help="for text requests that set none (default: 1024)")
     add("--max-queue", type=count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
     add("--cache-tokens", type=count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
+    add("--policy-video", action="store_true", help="have /predict return the video that a policy expects")
     add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, sessions, ...")
     options.add_shared(parser, "--model", "--guardrails", *options.SCALING)
 
@@ -79,13 +80,22 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
+    from cosmos3.pipelines.modes.robot import read_scale
+    from cosmos3.pipelines.observations import robot_for, without_clip_size
     from cosmos3.pipelines.resolve import resolve_defaults
+    from cosmos3.request.embodiments import named_domain
     from cosmos3.request.sources import stack
     from cosmos3.serve.service import Settings
 
     overrides = options.overrides(args)
     defaults = stack([overrides.config, overrides.flags], "the server's defaults")
-    resolve_defaults(defaults, "http", checkpoint.profile)  # A default that cannot work would fail every request.
+    # A default that cannot work would fail every request.
+    if named_domain(defaults.fields) and checkpoint.profile.causal is None:
+        request = robot_for(checkpoint, without_clip_size(defaults), {}).request({})
+        if request.action_stats_path is not None:
+            read_scale(request.action)
+    else:
+        resolve_defaults(defaults, "http", checkpoint.profile)
     for folder in filter(None, (args.lora_dir, *args.allowed_local_media_path)):
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder.")
@@ -99,6 +109,7 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
         max_queue=args.max_queue * (args.replicas or 1),
         max_tokens=args.max_tokens,
         api_key=key,
+        policy_video=args.policy_video,
         lora_folder=args.lora_dir,
         allowed_folders=tuple(args.allowed_local_media_path),
         allowed_hosts=tuple(args.allowed_media_domains),

@@ -51,7 +51,7 @@ class MediaJob:
     request: Request  # It and `inputs` are as `read_inputs` returns them.
     inputs: Inputs = field(default_factory=Inputs)
     n: int = 1
-    output: str = ".mp4"  # A file's suffix, a key of `tasks.ARRAYS`, or "latents", which decodes no pictures.
+    output: str = ".mp4"  # A file's suffix, a key of `tasks.ARRAYS`, or one of `tasks.UNDECODED`.
     guardrails: bool = True
     timeout: float | None = None  # In seconds, waiting included.
     checked_prompt: str | None = None  # One that the guardrail has passed, for an earlier chunk.
@@ -136,6 +136,7 @@ class Output:
     record: dict[str, Any] = field(default_factory=dict)
     trajectory: "Trajectory | None" = None  # With `rollout=True`.
     state: RolloutState | None = None  # Where a step has led.
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)  # By stage. A batch shares some.
 
 
 @dataclass(frozen=True)

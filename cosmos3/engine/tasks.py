@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +30,7 @@ from cosmos3.pipelines.state import PromptReader
 from cosmos3.runtime.model import Model
 
 RIDER_SIZE = 4  # A request this many times the leader's size would slow it too much to share its passes.
+UNDECODED = ("latents", "actions")  # Outputs without pictures. With the second, no video can be made later either.
 
 # The forms of a clip in memory, each made from chunks of [frames, 3, height, width] in [0, 1].
 ARRAYS: dict[str, Callable[[Iterator[Tensor]], Any]] = {
@@ -121,12 +123,13 @@ class MediaTask(VideoTask):
             raise InputError(f"seed is {request.seed}, which takes the last of {job.n} seeds past 2**64. Lower it.")
         if job.output in SUFFIXES:
             check_format(Path(f"output{job.output}"), request.num_frames, request.enable_sound)
-        elif job.output not in ("latents", *ARRAYS):
+        elif job.output not in (*UNDECODED, *ARRAYS):
             raise InputError(f"output is {job.output!r}. {suggest(job.output, ('frames', 'latents', *SUFFIXES))}")
         super().__init__(job, future, resources, request.total_steps)
         self.job = job
         self.guardrail = resources.guardrail if job.guardrails else Guardrail()
         self.states: list[loop.State] = []
+        self.prepare_seconds = 0.0
         if request.prompt != job.checked_prompt:
             self.guardrail.check_prompt(request)
 
@@ -144,9 +147,12 @@ class MediaTask(VideoTask):
     def start(self) -> None:
         if self.resources.evicted_cache is not None:
             self.resources.evicted_cache.free()
+        began = time.perf_counter()
         first = loop.prepare(self.model, self.request, self.job.inputs, self.resources.read_prompts)
+        first.keeps_video = self.job.output != "actions"
         seed = self.request.seed or 0
         self.states = [first, *(loop.fork(self.model, first, seed + offset) for offset in range(1, self.n))]
+        self.prepare_seconds = time.perf_counter() - began
 
     @classmethod
     def advance(cls, batch: Sequence[Self]) -> None:
@@ -159,7 +165,11 @@ class MediaTask(VideoTask):
                 task._take_stock()
 
     def conclude(self) -> list[Output]:
-        return [self._output(state) for state in self.states]
+        began = time.perf_counter()
+        outputs = [self._output(state) for state in self.states]
+        seconds = {"prepare": self.prepare_seconds, "denoise": sum(self.step_seconds)}
+        seconds["decode"] = time.perf_counter() - began
+        return [replace(output, seconds=seconds) for output in outputs]
 
     def release(self) -> None:
         self.states = []
@@ -180,6 +190,8 @@ class MediaTask(VideoTask):
             sound = result.sound.float().cpu().numpy()
             facts["sound_sampling_rate"] = self.model.sound.config.sampling_rate
         record = self._record(state, self.guardrail, **facts)
+        if self.job.output == "actions":
+            return Output(None, sound, action, record)
         chunks = self.guardrail.check_frames(result.frames)
         if self.job.output in SUFFIXES:
             file = self.resources.encode(clip_of(map(to_bytes, chunks), sound, record), self.job.output)

@@ -271,6 +271,8 @@ class ActionPart(RequestPart):
     """Where the camera is, for the caption."""
     view_description: Text | None = None
     """More about the cameras, for the caption."""
+    idle_frames: Index | None = None
+    """How many rows of the chunk a JSON caption calls idle, for a policy that was trained with that count."""
 
     @property
     def embodiment(self) -> Embodiment:
@@ -504,6 +506,10 @@ class Shorthand(BaseModel):
     defaults_file: Text | None = None
     """A file of more defaults. As in the framework, it turns off the default negative prompt, and an unset shift then
     follows the tier: 3 at 256, 5 at 480, and else 10, but always 5 on Super."""
+    observation_cameras: tuple[Text, ...] | None = None
+    """The names of the cameras in a policy's observation. Their pictures are joined from left to right."""
+    observation_state: tuple[Text, ...] | None = None
+    """The names of the sensors that a policy's observation must hold. Their values are joined into `action_state`."""
     num_chunks: Annotated[Integer, Field(gt=0, le=MAX_CHUNKS)] | None = None
     """Make a long clip of this many chunks, each `num_frames` long."""
     num_outputs: Annotated[Integer, Field(gt=0, le=1000)] | None = None

@@ -50,6 +50,13 @@ def nearest_canvas(tier: str, height: int, width: int, with_portrait: bool = Fal
     return min(sizes, key=lambda size: abs(size[0] / size[1] - height / width))
 
 
+def tier_of(height: int, width: int) -> str:
+    """The one that NVIDIA's framework puts a picture in."""
+    if (height, width) in SIZES["768"].values():
+        return "768"
+    return next((tier for tier in ("256", "480", "720") if min(height, width) <= _SIDES[tier][0]), "768")
+
+
 def edit_size(height: int, width: int) -> tuple[int, int]:
     """The size at which image2image works on an image, unless it is told another."""
     scale = EDIT_SIDE / max(height, width)

@@ -22,17 +22,18 @@ from cosmos3.errors import collect_warnings, suggest
 from cosmos3.pipelines.modes import mode_of
 from cosmos3.pipelines.resolve import resolve_defaults
 from cosmos3.serve.access import Guard, page_response
+from cosmos3.serve.actions import sglang_routes
 from cosmos3.serve.errors import EXPECTED, ApiError
 from cosmos3.serve.intake import Intake
 from cosmos3.serve.jobs import JobRunner, JobStore
 from cosmos3.serve.live import live_routes
 from cosmos3.serve.media import image_routes, video_routes
 from cosmos3.serve.rendering import describe_settings
-from cosmos3.serve.robot import robot_routes
+from cosmos3.serve.robot import PolicyService, nvidia_routes, openpi_routes
 from cosmos3.serve.service import Service, Settings
 from cosmos3.serve.text import text_routes
 
-BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+BUCKETS = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 def create_app(engine: Engine, store: JobStore, settings: Settings) -> FastAPI:
@@ -43,6 +44,10 @@ def create_app(engine: Engine, store: JobStore, settings: Settings) -> FastAPI:
     registry = CollectorRegistry()
     registry.register(EngineCollector(engine))
     ProcessCollector(registry=registry)
+    stages = Histogram(
+        "cosmos3_policy_seconds", "Time of a policy's answer", ["stage"], registry=registry, buckets=BUCKETS
+    )
+    policies = PolicyService(service, stages)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -66,8 +71,9 @@ def create_app(engine: Engine, store: JobStore, settings: Settings) -> FastAPI:
     app.include_router(video_routes(service, jobs, intake))
     app.include_router(image_routes(service, store, intake))
     app.include_router(text_routes(service, intake))
-    for sockets in (robot_routes(service), live_routes(service)):
-        app.include_router(sockets, dependencies=[Depends(intake.admit_websocket)])
+    for policy_routes in (openpi_routes, nvidia_routes, sglang_routes):
+        app.include_router(policy_routes(policies, intake))
+    app.include_router(live_routes(service), dependencies=[Depends(intake.admit_websocket)])
     for kind in (*EXPECTED, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)
     app.add_middleware(Guard, key=settings.api_key)

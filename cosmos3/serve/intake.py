@@ -95,7 +95,9 @@ class Intake:
             self._websockets -= 1
 
     @asynccontextmanager
-    async def parsed(self, body: Body, is_form: bool = False) -> AsyncIterator[dict[str, Any]]:
+    async def parsed(
+        self, body: Body, is_form: bool = False, unpack: Callable[[bytes, int], dict[str, Any]] | None = None
+    ) -> AsyncIterator[dict[str, Any]]:
         """Large bodies take turns in memory. The fields are emptied afterwards, so a request that waits holds none."""
         size = body.size if body.size > SMALL_BYTES else 0
         if size:
@@ -111,6 +113,8 @@ class Intake:
             if is_form:
                 items = await self._form_items(body)
                 sent = await asyncio.to_thread(_form_fields, items, self.limits.values)
+            elif unpack is not None:
+                sent = await asyncio.to_thread(unpack, await body.content.read(), self.limits.values)
             else:
                 sent = await asyncio.to_thread(_json_fields, body.content.file, self.limits.values)
             yield sent

@@ -1,76 +1,279 @@
-"""Robot policies over openpi's WebSocket protocol: msgpack observations in, action chunks out."""
+"""The policy service, and two protocols over it: openpi's WebSocket, and the routes of NVIDIA's evaluation server."""
 
 import asyncio
-from collections.abc import Callable
+import base64
+import io
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import msgpack
 import numpy as np
-import torch
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, Depends, Response, WebSocket, WebSocketDisconnect
+from fastapi.responses import JSONResponse
+from PIL import Image
+from prometheus_client import Histogram
+from pydantic import BaseModel, Field, StrictInt
 
-from cosmos3.engine.interface import MediaJob
+from cosmos3.engine.interface import MediaJob, Output
 from cosmos3.errors import InputError, collect_warnings
+from cosmos3.media.read import read_image
 from cosmos3.pipelines import droid
-from cosmos3.request.sources import parse_source, stack
-from cosmos3.serve.errors import EXPECTED, SOURCE
-from cosmos3.serve.parsing import unpack_map
+from cosmos3.pipelines.observations import (
+    DESCRIPTIONS,
+    RECIPE,
+    Observation,
+    Robot,
+    robot_for,
+    served_domain,
+    warn_if_never_native,
+    without_clip_size,
+)
+from cosmos3.request.sizes import tier_of
+from cosmos3.request.sources import ConfigSource, parse_source, stack
+from cosmos3.serve.errors import EXPECTED, SOURCE, ApiError, bad
+from cosmos3.serve.fields import Uploads, temporary_uploads
+from cosmos3.serve.intake import Body, Intake
+from cosmos3.serve.parsing import unpack_map, validate
 from cosmos3.serve.rendering import check_limits
-from cosmos3.serve.service import Limits, Service, Submission
+from cosmos3.serve.service import Limits, Service, Submission, cancel_when
+
+DESCRIBED = {"domain_name", "action_chunk_size", "raw_action_dim", "fps"}
+
+
+class Answer(NamedTuple):
+    jobs: Sequence[MediaJob]
+    outputs: list[Output]
+    notes: dict[str, Any]  # For the reply: `server_timing` and `warnings`.
+
+
+class PolicyService:
+    """From observations to actions, for whichever robot the server's settings or the checkpoint describe."""
+
+    def __init__(self, service: Service, stage_seconds: Histogram) -> None:
+        self.service, self.settings, self.checkpoint = service, service.settings, service.engine.checkpoint
+        self._stage_seconds = stage_seconds
+        self._has_answered = False
+
+    def given(self, fields: Mapping[str, Any]) -> ConfigSource:
+        return stack([without_clip_size(self.settings.defaults), parse_source(fields, SOURCE)], SOURCE)
+
+    def job(self, robot: Robot, observation: Observation, output: str = "actions") -> MediaJob:
+        request, inputs = robot.observe(observation)
+        return MediaJob(request, inputs, output=output, timeout=self.settings.timeout)
+
+    def check_domain(self, name: Any) -> None:
+        """The server's width and statistics would silently be taken for another robot's."""
+        served = self.settings.defaults.fields.get("domain_name")
+        if served is not None and name not in (None, served):
+            raise bad("domain_name", f"is {name!r:.80}, but this server is set to {served!r}.")
+
+    def check_batch(self, name: str, items: Any) -> None:
+        if not isinstance(items, list) or not 0 < len(items) <= self.settings.max_queue:
+            raise bad(name, f"must be a list of 1 to {self.settings.max_queue}, the server's --max-queue.")
+
+    async def answer(self, read: Callable[[], Sequence[MediaJob]]) -> Answer:
+        """The jobs enter the engine together, and so share their passes. `read` may block."""
+        began = time.perf_counter()
+        warnings: list[str] = []
+        with collect_warnings(warnings):
+            jobs = await asyncio.to_thread(read)
+            for job in jobs:
+                check_limits(job.request, self.settings.limits)
+            submission = Submission(self.service.engine)
+            await submission.start(jobs)
+            seconds = {"read": time.perf_counter() - began}
+            outputs = await submission.outputs()
+        total = time.perf_counter() - began
+        for stage, combine in (("prepare", sum), ("denoise", max), ("decode", max)):
+            seconds[stage] = combine(output.seconds[stage] for output in outputs)
+        seconds["wait"] = max(total - sum(seconds.values()), 0)
+        seconds["infer"] = total  # openpi's word.
+        for stage, value in seconds.items():
+            self._stage_seconds.labels(stage).observe(value)
+        if not self._has_answered:  # This one is for the operator, so it goes to the log.
+            self._has_answered = True
+            warn_if_never_native(jobs[0].request, self.checkpoint.profile)
+        timing = {f"{stage}_ms": round(1000 * value, 2) for stage, value in seconds.items()}
+        return Answer(jobs, outputs, {"server_timing": timing, "warnings": warnings})
+
+    async def converse(
+        self, socket: WebSocket, greeting: Any, respond: Callable[[bytes | None], Any], complaint: Callable[[str], Any]
+    ) -> None:
+        """One reply to each message. A text is sent as a text frame, which openpi's client raises."""
+        await socket.accept()
+        with suppress(WebSocketDisconnect):
+            await socket.send_bytes(pack(greeting))
+            while (message := await socket.receive())["type"] == "websocket.receive":
+                try:
+                    reply = await respond(message.get("bytes"))
+                except EXPECTED as error:
+                    reply = complaint(self.service.public(error).message)
+                await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
 
 
 class Dialect(NamedTuple):
-    answer: Callable[[np.ndarray], Any]
-    complaint: Callable[[str], Any]  # A text is sent as a text frame, which openpi's client raises.
+    answer: Callable[[np.ndarray, dict[str, Any]], Any]
+    complaint: Callable[[str], Any]
 
 
 DIALECTS = {
-    "/": Dialect(lambda actions: {"action": actions}, lambda message: message),  # NVIDIA's RoboLab server.
-    "/v1/realtime/robot/openpi": Dialect(lambda actions: actions, lambda text: {"type": "error", "message": text}),
+    "/": Dialect(lambda actions, notes: {"action": actions, **notes}, lambda text: text),  # NVIDIA's RoboLab server.
+    "/v1/realtime/robot/openpi": Dialect(lambda actions, _: actions, lambda text: {"type": "error", "message": text}),
 }
 
 
-def robot_routes(service: Service) -> APIRouter:
-    router = APIRouter()
-    settings = service.settings
+def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
+    router = APIRouter(dependencies=[Depends(intake.admit_websocket)])
+    settings = policies.settings
     seeds = droid.seeds()
 
-    def job_for(observation: dict[str, Any], seed: int) -> MediaJob:
-        given = stack([parse_source({"seed": seed}, SOURCE), settings.defaults], SOURCE)
-        request, inputs = droid.observe(observation, service.engine.checkpoint, given)
-        check_limits(request, settings.limits)
-        return MediaJob(request, inputs, output="latents", timeout=settings.timeout)
+    def metadata() -> dict[str, Any]:
+        robot = robot_for(policies.checkpoint, policies.given({}), {})
+        about = {"model": settings.name, "image_resolution": robot.picture_size}
+        with suppress(InputError), collect_warnings([]):  # The first observation will say why it cannot act.
+            about |= robot.request({}).model_dump(include=DESCRIBED)
+        return about
 
-    async def respond(message: bytes | None, dialect: Dialect) -> Any:
+    async def respond(dialect: Dialect, message: bytes | None) -> Any:
         observation = await asyncio.to_thread(unpack, message, settings.limits.values)
         endpoint = str(observation.get("endpoint", "infer"))
         if endpoint == "reset":  # No state is kept between calls.
             return {"status": "reset successful"}
         if endpoint != "infer":
             raise InputError(f"endpoint is {endpoint!r:.80}, but must be 'infer' or 'reset'.")
-        job = await asyncio.to_thread(job_for, observation, next(seeds))
-        submission = Submission(service.engine)
-        await submission.start([job])
-        with collect_warnings([]):  # The protocol has no place for them.
-            [output] = await submission.outputs()
-        return dialect.answer(droid.actions(job.request, torch.from_numpy(output.action)))
+        given = policies.given({"seed": settings.defaults.fields.get("seed", next(seeds))})
+        robot = robot_for(policies.checkpoint, given, observation)
+        [job], [output], notes = await policies.answer(lambda: [policies.job(robot, observation)])
+        assert output.action is not None
+        return dialect.answer(robot.actions(job.request, output.action), notes)
 
     async def converse(socket: WebSocket) -> None:
+        """Answer each observation of openpi's client with a chunk of actions."""
         dialect = DIALECTS[socket.scope["route"].path]
-        await socket.accept()
-        with suppress(WebSocketDisconnect):
-            await socket.send_bytes(pack({"model": settings.name, "image_resolution": droid.IMAGE_SIZE}))
-            while (message := await socket.receive())["type"] == "websocket.receive":
-                try:
-                    reply = await respond(message.get("bytes"), dialect)
-                except EXPECTED as error:
-                    reply = dialect.complaint(service.public(error).message)
-                await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
+        await policies.converse(socket, metadata(), partial(respond, dialect), dialect.complaint)
 
     for path in DIALECTS:
         router.add_api_websocket_route(path, converse)
     return router
+
+
+class Item(BaseModel):
+    """What NVIDIA's LIBERO and RoboCasa clients send. `seed` is ours."""
+
+    image: str
+    prompt: str
+    domain_name: str
+    image_size: Annotated[StrictInt, Field(gt=0, le=2048)]
+    state: Any = None
+    seed: Any = None
+
+
+def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
+    router = APIRouter()
+    settings = policies.settings
+
+    def robot_with(fields: Mapping[str, Any]) -> Robot:
+        given = policies.given(fields)
+        name = served_domain(policies.checkpoint.profile, given)
+        return Robot.described(policies.checkpoint, given, DESCRIPTIONS.get(name, RECIPE))
+
+    def job_for(sent: Any, uploads: Uploads, output: str) -> MediaJob:
+        item = validate(Item, sent if isinstance(sent, dict) else {})
+        policies.check_domain(item.domain_name)
+        image = read_picture(as_data_url(item.image), uploads, partial(_at_height, item.image_size, settings.limits))
+        observation = {"prompt": item.prompt, "seed": item.seed, "observation/image": np.asarray(image)}
+        if item.state is not None:
+            observation["observation/state"] = item.state
+        fields = {"domain_name": item.domain_name, "image_size": tier_of(image.height, image.width)}
+        return policies.job(robot_with(fields), observation, output)
+
+    def read(sent: dict[str, Any], is_batch: bool) -> list[MediaJob]:
+        items: Any = sent.get("items") if is_batch else [sent]
+        policies.check_batch("items", items)
+        wants_video = not is_batch and sent.get("return_video", settings.policy_video) is True
+        jobs = []
+        with temporary_uploads(settings) as uploads:
+            for index, item in enumerate(items):
+                try:
+                    jobs.append(job_for(item, uploads, "pil" if wants_video else "actions"))
+                except EXPECTED as error:
+                    raise InputError(f"items.{index}: {error}") if is_batch else error from None
+        sent.clear()
+        return jobs
+
+    async def answer(body: Body, is_batch: bool) -> Response:
+        if not body.request.headers.get("content-type", "").lower().startswith("application/json"):
+            raise ApiError(415, "Content-Type must be application/json.")
+        key = "actions" if is_batch else "action"
+        async with intake.parsed(body) as sent:
+            try:
+                _, outputs, notes = await cancel_when(
+                    body.disconnected(), policies.answer(lambda: read(sent, is_batch))
+                )
+            except EXPECTED as error:  # NVIDIA's clients show only an error that comes with status 200.
+                return JSONResponse({key: [], "error": policies.service.public(error).message})
+        actions = [np.asarray(output.action).tolist() for output in outputs]
+        if is_batch:
+            return JSONResponse({key: actions, **notes})
+        video = await asyncio.to_thread(lambda: [_as_base64(frame) for frame in outputs[0].content or ()])
+        return JSONResponse({key: actions[0], "video": video, **notes})
+
+    @router.post("/")
+    @router.post("/predict")
+    async def predict(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Predict a chunk of actions from one picture, as NVIDIA's LIBERO and RoboCasa servers do."""
+        return await answer(body, is_batch=False)
+
+    @router.post("/predict_batch")
+    async def predict_batch(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Predict a chunk of actions for each of `items`, in shared passes."""
+        return await answer(body, is_batch=True)
+
+    @router.get("/info")
+    def info() -> Response:
+        """Give the settings with which `/predict` runs."""
+        with collect_warnings([]):
+            request = robot_with({}).request({})
+        about = {
+            "run_name": settings.name,
+            "checkpoint": settings.name,
+            "config_file": None,
+            "config_file_type": None,
+            "guidance": request.guidance_scale,
+            "num_steps": request.num_inference_steps,
+            "max_action_dim": policies.checkpoint.profile.action_dim,
+            "action_stats_path": request.action_stats_path and Path(request.action_stats_path).name,
+        }
+        return JSONResponse(about | request.model_dump(include={*DESCRIBED, "seed"}))
+
+    return router
+
+
+def read_picture(source: Any, uploads: Uploads, fit: Callable[[Any], Any] = lambda image: image) -> Image.Image:
+    with uploads.hidden("image"):
+        return read_image(str(uploads.folder / uploads.take(source, "image", suffix=".png")), fit)
+
+
+def as_data_url(encoded: str) -> str:
+    """It is in base64, and may be one already."""
+    return f"data:;base64,{encoded.rpartition(',')[2]}"
+
+
+def _at_height(height: int, limits: Limits, image: Image.Image) -> Image.Image:
+    width = max(round(image.width * (height / image.height)), 1)
+    if height * width > limits.pixels:
+        raise bad("image_size", f"makes the image {width}x{height}, over the limit of {limits.pixels:,} pixels.")
+    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def _as_base64(frame: Image.Image) -> str:
+    file = io.BytesIO()
+    frame.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def pack(value: Any) -> bytes:

@@ -49,6 +49,7 @@ class Settings:
     max_queue: int = Capacity.max_queue  # Of all replicas together.
     max_tokens: int = DEFAULT_MAX_TOKENS
     api_key: str | None = field(default=None, repr=False)
+    policy_video: bool = False  # Whether `/predict` decodes it for a request that does not say.
     lora_folder: Path | None = None
     loras: dict[str, Path] = field(default_factory=dict)  # By name, beside those in the folder.
     uploads_only: bool = False  # Inside another server, which has no flag that would allow a folder or a site.

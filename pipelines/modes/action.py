@@ -73,6 +73,8 @@ class ActionMode(Mode):
         if fields["prompt_format"] != "vllm-omni" and json_object(fields.get("prompt", "")) is not None:
             fix = "To use it as the caption, set prompt_format to vllm-omni."
             pending.warn("prompt", f"is JSON already, and is wrapped in a caption again. {fix}")
+        if mode == "inverse_dynamics" or fields.get("action_caption") == "text":
+            pending.drop(["idle_frames"], "in inverse_dynamics, or in a text caption")
         if mode != "forward_dynamics":
             pending.drop(["action_path", "actions"], f"in {mode}, which predicts the actions")
         pending.refuse_both("actions", "action_path")

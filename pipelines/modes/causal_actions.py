@@ -58,7 +58,7 @@ class CausalActions(causal.CausalMode, Simulator):
         fields, profile, where = pending.fields, _profile(pending.model), causal.on_causal(pending)
         _resolve_embodiment(pending, profile)
         unused = ("action_state", "action_stats_path", "view_description", "condition_video_keep", "action_chunk_size")
-        pending.drop([*unused, *TEMPLATES], where)
+        pending.drop([*unused, "idle_frames", *TEMPLATES], where)
         pending.force(where, use_system_prompt=False, add_duration_template=False, add_resolution_template=False)
         if fields.setdefault("action_caption", "json" if profile.has_json_caption else "text") == "text":
             pending.drop(["view_point"], "unless action_caption is json")

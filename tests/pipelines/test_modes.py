@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from episodes import first_chunk
+from episodes import first_chunk, observe
 from footage import ffmpeg, listen
 from helpers import decode
 from oracle import frames, relative_l2
@@ -167,7 +167,7 @@ OBSERVATION = {
 
 def test_droid_runs_as_nvidias_server_does(checkpoints, load):
     model = load(checkpoints() / "dense").engine.model
-    request, inputs = droid.observe(OBSERVATION, model.checkpoint)
+    request, inputs = observe(OBSERVATION, model.checkpoint)
     assert (request.num_inference_steps, request.guidance_scale, request.flow_shift, request.fps) == (4, 3, 5, 15)
     chunk = first_chunk(model, request, inputs)
     assert chunk.texts.positive.startswith("Lift the cup. This video contains concatenated views")
@@ -178,7 +178,7 @@ def test_droid_runs_as_nvidias_server_does(checkpoints, load):
     assert action.positions(0, model.config)[0, 0] == vision.positions(0, model.config)[0, 0]
 
     small = {"action_chunk_size": 4, "image_size": 256, "num_inference_steps": 1}
-    request, inputs = droid.observe(OBSERVATION, model.checkpoint, parse_source(small, "test"))
+    request, inputs = observe(OBSERVATION, model.checkpoint, parse_source(small, "test"))
     loop.step(model, [state := loop.prepare(model, request, inputs)])
     reply = load(checkpoints() / "dense").rollout(seed=0, **small).act(OBSERVATION)
     rows = state.streams[1].latents[1:].numpy()
@@ -190,7 +190,7 @@ def test_droid_on_edge_takes_json_an_interval_and_the_manifest(checkpoints, tmp_
     manifest = {"action_chunk_size": 16, "conditioning_fps": 10.0, "domain_name": "droid_lerobot"}
     (path / "checkpoint.json").write_text(json.dumps({"policy": manifest}))
     checkpoint = open_checkpoint(locate(path))
-    request, _ = droid.observe(OBSERVATION | {"seed": np.int64(9)}, checkpoint)
+    request, _ = observe(OBSERVATION | {"seed": np.int64(9)}, checkpoint)
     assert (request.action_caption, request.guidance_interval) == ("json", (960, 1001))
     assert (request.action_chunk_size, request.fps, request.seed) == (16, 10, 9)
     assert resolve(parse_source({"mode": "wam"}, "test"), "files", checkpoint.profile, "image").fps == 10
@@ -204,11 +204,11 @@ def test_droid_poses_compose_as_scipys_do(checkpoints):
     turns, shifts = Rotation.random(33, rng=0), np.random.default_rng(0).normal(size=(33, 3))
     observation = OBSERVATION | {"observation/eef_pos": shifts[0], "observation/eef_quat": turns[0].as_quat()}
     checkpoint = open_checkpoint(locate(checkpoints() / "dense"))
-    request, _ = droid.observe(observation, checkpoint, parse_source({"raw_action_dim": 10}, "test"))
+    request, _ = observe(observation, checkpoint, parse_source({"raw_action_dim": 10}, "test"))
     rows = np.hstack([shifts, turns.as_matrix().swapaxes(1, 2).reshape(33, 9)[:, :6], np.zeros((33, 1))])
     assert np.allclose(request.action_state[0][:9], rows[0, :9], atol=1e-6)
     turn, position = turns[0], shifts[0]
-    for index, row in enumerate(droid.actions(request, torch.from_numpy(rows[1:])), 1):
+    for index, row in enumerate(droid.actions(request, rows[1:]), 1):
         turn, position = turn * turns[index], position + turn.apply(shifts[index])
         assert np.allclose(row[:3], position, atol=1e-4) and row[7] == 1
         assert Rotation.from_quat(row[3:7]).approx_equal(turn, atol=1e-5)
@@ -235,7 +235,7 @@ def test_a_picture_of_any_type_is_seen_as_its_bytes(checkpoints, names, sent, me
     blind = {key: value for key, value in OBSERVATION.items() if key != "observation/image"}
 
     def seen(image):
-        return droid.observe(blind | {f"observation/{name}": image for name in names}, checkpoint)[1].frames[0]
+        return observe(blind | {f"observation/{name}": image for name in names}, checkpoint)[1].frames[0]
 
     assert np.array_equal(seen(sent), seen(meant))
 
@@ -255,4 +255,4 @@ def test_a_picture_of_any_type_is_seen_as_its_bytes(checkpoints, names, sent, me
 )
 def test_bad_observations_are_refused(checkpoints, change, message):
     with pytest.raises(InputError, match=message):
-        droid.observe(OBSERVATION | change, open_checkpoint(locate(checkpoints() / "dense")))
+        observe(OBSERVATION | change, open_checkpoint(locate(checkpoints() / "dense")))

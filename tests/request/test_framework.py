@@ -22,7 +22,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
-from episodes import first_chunk
+from episodes import first_chunk, observe
 from oracle import frames
 from scipy.spatial.transform import Rotation
 
@@ -163,7 +163,7 @@ def test_the_droid_server(model, encoded, as_json, space, width):
     sample, reply = server._build_sample(observation), server.infer(observation)
 
     given = parse_source({"raw_action_dim": width, "action_caption": "json" if as_json else "text"}, "test")
-    request, inputs = droid.observe(observation, model.checkpoint, given)
+    request, inputs = observe(observation, model.checkpoint, given)
     chunk, plan = first_chunk(model, request, inputs), sample["sequence_plan"]
     action = chunk.streams[1]
     assert chunk.texts.positive == sample["ai_caption"]
@@ -173,7 +173,7 @@ def test_the_droid_server(model, encoded, as_json, space, width):
         plan.action_start_frame_offset,
     )
     assert torch.allclose(action.latents[:, :width], sample["action"][:, :width], atol=1e-5)
-    assert np.allclose(droid.actions(request, predicted[1:]), reply["action"], atol=1e-3)
+    assert np.allclose(droid.actions(request, predicted[1:].numpy()), reply["action"], atol=1e-3)
     assert server.model.generate_samples_from_batch.call_args.kwargs["seed"] == [next(droid.seeds())]
 
 

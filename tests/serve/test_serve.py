@@ -14,6 +14,7 @@ import numpy as np
 import openai
 import pytest
 from engine_rig import adapter, eventually, load_model, mp4, picture, png, serving
+from episodes import observe
 from helpers import policy
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -378,10 +379,10 @@ def test_openpis_client_in_both_dialects(checkpoints, tmp_path):
 
     path, small = checkpoints() / "dense", parse_source({"image_size": 256, "action_chunk_size": 4}, "test")
     model, observation = load_model(path), OBSERVATION | {"seed": np.int64(3)}
-    state = loop.prepare(model, *droid.observe(observation, model.checkpoint, small))
+    state = loop.prepare(model, *observe(observation, model.checkpoint, small))
     while not state.done:
         loop.step(model, [state])
-    expected = droid.actions(state.request, loop.finish(model, state).action)
+    expected = droid.actions(state.request, loop.finish(model, state).action.numpy())
     with serving(path, tmp_path, api_key="sesame", defaults=small) as server:
         url = server.url.replace("http", "ws")
         with pytest.raises(InvalidStatus, match="401"):

@@ -1,0 +1,203 @@
+"""A robot's observation in, a chunk of its actions out. Request fields describe the robot, and some have defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.errors import InputError, warn
+from cosmos3.media.pixels import LEVELS_ABOVE
+from cosmos3.pipelines import droid
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.resolve import read_inputs, resolve
+from cosmos3.quant.policy import POLICY_KEY, Cosmos3MixedPrecisionConfig
+from cosmos3.request.embodiments import EMBODIMENTS, named_domain
+from cosmos3.request.profile import ModelProfile
+from cosmos3.request.schema import Request
+from cosmos3.request.sources import ConfigSource, parse_source, stack
+
+SOURCE = "the observation"
+Observation = Mapping[str, Any]  # `prompt`, `seed`, and what the sensors read, each as `observation/NAME`.
+OVERSHOOT = 0.25  # How far resizing or sharpening may take a picture past its range.
+# How NVIDIA's post-training recipes are served.
+RECIPE = {"fps": 20, "num_inference_steps": 30, "flow_shift": 5, "view_point": "concat_view", "idle_frames": 0}
+DESCRIPTIONS: dict[str, dict[str, Any]] = {
+    "pusht": {"num_inference_steps": 8},
+    "libero": {
+        **RECIPE,
+        "raw_action_dim": 10,
+        "action_normalization": "quantile_rot",
+        "observation_cameras": ("agentview_image", "wrist_image"),
+    },
+    # NVIDIA's framework has trained it as domain 24 and as 30, so the user has to say which.
+    "robocasa": {
+        **RECIPE,
+        "raw_action_dim": 15,
+        "action_chunk_size": 32,
+        "observation_cameras": ("agentview_left_image", "wrist_image"),
+        "observation_state": ("state",),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Robot:
+    checkpoint: Checkpoint
+    settings: ConfigSource
+    picture_size: ClassVar[tuple[int, int] | None] = None  # If all pictures are resized to one.
+
+    @classmethod
+    def described(cls, checkpoint: Checkpoint, given: ConfigSource, description: Mapping[str, Any]) -> Self:
+        """`given` beats what the checkpoint says of this robot, which beats the description."""
+        model = checkpoint.profile
+        name = served_domain(model, given)
+        own = {"name": "policy", "mode": "policy", "seed": 0, "domain_name": name, **description}
+        layers = [parse_source(own, f"the defaults for {name}")]
+        if named_domain(model.defaults.fields) == name:
+            layers.append(without_clip_size(model.defaults))
+        if named_domain(model.action_defaults.fields) in (None, name):
+            layers.append(model.action_defaults)
+        settings = stack([*layers, given], SOURCE)
+        if "action_stats_path" not in settings.fields and "action_normalization" not in given.fields:
+            settings.fields.pop("action_normalization", None)
+        return cls(checkpoint, settings)
+
+    def request(self, own: Mapping[str, Any]) -> Request:
+        """What it runs with. The size is unknown until there is a picture."""
+        config = stack([self.settings, parse_source(own, SOURCE)], SOURCE)
+        return resolve(config, "files", self.checkpoint.profile, "image")
+
+    def observe(self, observation: Observation) -> tuple[Request, Inputs]:
+        """A request that is ready for `prepare`. The observation's `prompt` and `seed` beat the settings."""
+        prompt = observation.get("prompt", self.settings.fields.get("prompt"))
+        if not isinstance(prompt, str):
+            raise InputError(f"{SOURCE}: prompt must be a text that says what to do.")
+        seed = observation.get("seed")
+        seed = seed.item() if isinstance(seed, np.generic) else seed
+        request = self.request({"prompt": prompt, "seed": seed, "action_state": self._state(observation)})
+        return read_inputs(request, self.checkpoint, Inputs(frames=[self._picture(observation)]))
+
+    def actions(self, request: Request, predicted: np.ndarray) -> np.ndarray:  # [chunk, width] float32
+        return predicted
+
+    def _state(self, observation: Observation) -> np.ndarray | None:  # [1, width]
+        optional = ["state"] if "observation/state" in observation else []
+        names = self.settings.fields.get("observation_state") or optional
+        if not names:
+            return None
+        row = np.hstack([_numbers(observation, name).reshape(1, -1) for name in names], dtype=float)
+        width = self.request({}).raw_action_dim
+        if row.shape[1] != width:
+            keys = " and ".join(f"observation/{name}" for name in names)
+            raise InputError(f"{SOURCE}: the state in {keys} has {row.shape[1]} values. Give one row of {width}.")
+        return row
+
+    def _picture(self, observation: Observation) -> np.ndarray:
+        cameras = self.settings.fields.get("observation_cameras", ())
+        is_whole = "observation/image" in observation and "image" not in cameras
+        if is_whole or not cameras:
+            return as_bytes(observation, "image")
+        if not any(f"observation/{name}" in observation for name in cameras):
+            keys = ", ".join(f"observation/{name}" for name in cameras)
+            raise InputError(f"{SOURCE}: observation/image is missing. Add it, or each camera: {keys}.")
+        return self._joined([as_bytes(observation, name) for name in cameras], cameras)
+
+    def _joined(self, views: list[np.ndarray], names: Sequence[str]) -> np.ndarray:
+        if len({len(view) for view in views}) > 1:
+            heights = " and ".join(str(len(view)) for view in views)
+            raise InputError(f"{SOURCE}: {' and '.join(names)} are {heights} pixels high. Give them one height.")
+        return np.hstack(views)
+
+
+class Droid(Robot):
+    """With `raw_action_dim` 10 it works on the gripper's pose, which NVIDIA calls the `midtrain` action space."""
+
+    picture_size = droid.IMAGE_SIZE
+
+    def actions(self, request: Request, predicted: np.ndarray) -> np.ndarray:
+        return droid.actions(request, predicted)
+
+    def _state(self, observation: Observation) -> np.ndarray:
+        return droid.state_row(partial(_reading, observation), self.settings.fields["raw_action_dim"])
+
+    def _picture(self, observation: Observation) -> np.ndarray:
+        return droid.resized(super()._picture(observation), droid.IMAGE_SIZE)
+
+    def _joined(self, views: list[np.ndarray], names: Sequence[str]) -> np.ndarray:
+        return droid.wrist_on_top(views, names)
+
+
+def served_domain(model: ModelProfile, given: ConfigSource) -> str:
+    """The one that is named, or else DROID. The built-in models have no head for that."""
+    named = (named_domain(config.fields) for config in (given, model.action_defaults, model.defaults))
+    has_droid = model.action_domains > EMBODIMENTS[droid.DOMAIN].domain
+    return next(filter(None, named), droid.DOMAIN if has_droid else "pusht")
+
+
+def robot_for(checkpoint: Checkpoint, given: ConfigSource, observation: Observation) -> Robot:
+    """A robot without a description is served as DROID if its observation is DROID's."""
+    name = served_domain(checkpoint.profile, given)
+    if name == droid.DOMAIN or (name not in DESCRIPTIONS and "observation/gripper_position" in observation):
+        edge = droid.EDGE_DEFAULTS if checkpoint.profile.is_edge else {}
+        return Droid.described(checkpoint, given, droid.DEFAULTS | edge)
+    return Robot.described(checkpoint, given, DESCRIPTIONS.get(name, {}))
+
+
+def without_clip_size(config: ConfigSource) -> ConfigSource:
+    """A server's or a checkpoint's length and size are for clips, unless it makes the size a policy's canvas."""
+    names = ("num_frames",) if config.fields.get("action_canvas") == "size" else ("num_frames", "height", "width")
+    fields = {name: value for name, value in config.fields.items() if name not in names}
+    return ConfigSource(config.source, fields, config.sources)
+
+
+def warn_if_never_native(request: Request, model: ModelProfile) -> None:
+    """The default schedule was made for the many steps of a video."""
+    schedule, steps = request.policy, request.num_inference_steps
+    if not isinstance(schedule, Cosmos3MixedPrecisionConfig) or schedule is not model.policy:
+        return
+    if all(schedule.use_high_precision(step, steps) for step in range(steps)):
+        edge = (steps - 1) // 2
+        warn(
+            f"With {steps} steps, the default {schedule.first_steps}/{schedule.last_steps} schedule leaves no native "
+            f"step. For faster and less exact actions, set {POLICY_KEY} to first_steps {edge} and last_steps {edge}."
+        )
+
+
+def as_bytes(observation: Observation, name: str) -> np.ndarray:
+    """Floats run to 1, as openpi reads them, unless they are plainly levels up to 255."""
+    image = _numbers(observation, name)
+    if image.ndim != 3 or image.shape[2] != 3 or not image.size:
+        raise InputError(f"{SOURCE}: observation/{name} has shape {list(image.shape)}. Give [height, width, 3] bytes.")
+    if image.dtype == np.uint8:
+        return image.copy()
+    low, high = float(image.min()), float(image.max())
+    has_levels = image.dtype.kind in "iu" or high > LEVELS_ABOVE or (high > 1 and not (image % 1).any())
+    white = 255 if has_levels else 1
+    if max(-low, high - white) > OVERSHOOT * white:
+        problem = f"holds {image.dtype} from {low:.3g} to {high:.3g}"
+        raise InputError(f"{SOURCE}: observation/{name} {problem}. Give uint8, or floats from 0 to 1.")
+    return (image.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+
+
+def _reading(observation: Observation, name: str, width: int) -> np.ndarray:  # [1, width]
+    """The latest of a sensor, which gives one, or several with the newest last."""
+    values = _numbers(observation, name).astype(np.float32)
+    rows = values.reshape(-1, 1) if width == 1 and values.ndim < 2 else np.atleast_2d(values)
+    if rows.shape[1:] != (width,) or not len(rows):
+        raise InputError(f"{SOURCE}: observation/{name} has shape {list(values.shape)}. Give rows of {width} values.")
+    return rows[-1:]
+
+
+def _numbers(observation: Observation, name: str) -> np.ndarray:
+    if (key := f"observation/{name}") not in observation:
+        raise InputError(f"{SOURCE}: {key} is missing. Add it.")
+    try:
+        values = np.asarray(observation[key])
+    except ValueError:  # Its rows differ in length.
+        values = np.asarray(np.nan)
+    if values.dtype.kind not in "buif" or (values.dtype.kind == "f" and not np.isfinite(values).all()):
+        raise InputError(f"{SOURCE}: {key} must be an array of finite numbers.")
+    return values
