@@ -44,9 +44,7 @@ def create_app(engine: Engine, store: JobStore, settings: Settings) -> FastAPI:
     registry = CollectorRegistry()
     registry.register(EngineCollector(engine))
     ProcessCollector(registry=registry)
-    stages = Histogram(
-        "cosmos3_policy_seconds", "Time of a policy's answer", ["stage"], registry=registry, buckets=BUCKETS
-    )
+    stages = Histogram("cosmos3_policy_seconds", "Time to an action", ["stage"], registry=registry, buckets=BUCKETS)
     policies = PolicyService(service, stages)
 
     @asynccontextmanager

@@ -202,7 +202,6 @@ def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
                     jobs.append(job_for(item, uploads, "pil" if wants_video else "actions"))
                 except EXPECTED as error:
                     raise InputError(f"items.{index}: {error}") if is_batch else error from None
-        sent.clear()
         return jobs
 
     async def answer(body: Body, is_batch: bool) -> Response:
@@ -211,9 +210,8 @@ def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
         key = "actions" if is_batch else "action"
         async with intake.parsed(body) as sent:
             try:
-                _, outputs, notes = await cancel_when(
-                    body.disconnected(), policies.answer(lambda: read(sent, is_batch))
-                )
+                work = policies.answer(partial(read, sent, is_batch))
+                _, outputs, notes = await cancel_when(body.disconnected(), work)
             except EXPECTED as error:  # NVIDIA's clients show only an error that comes with status 200.
                 return JSONResponse({key: [], "error": policies.service.public(error).message})
         actions = [np.asarray(output.action).tolist() for output in outputs]
