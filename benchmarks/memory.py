@@ -1,12 +1,13 @@
 """Peak memory: measured on this machine beside the plan, and traced on `meta` for GPUs that are not here.
 
-python -m benchmarks.memory [nano] [length] [planner] [meta]
+python -m benchmarks.memory [nano] [length] [planner] [at_load] [meta]
 """
 
 import argparse
 import json
 import multiprocessing
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,10 @@ import torch
 
 from benchmarks.meta_trace import GPUS, plan_and_trace
 from benchmarks.random_checkpoint import NANO, THIN_VAE, WAN_VAE, random_checkpoint
+from cosmos3.checkpoint.at_load import QuantizedAtLoad
+from cosmos3.checkpoint.names import linear_places
+from cosmos3.checkpoint.shards import Shards
+from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.quant.formats import Format
 from cosmos3.tools.bench import peak_bytes
@@ -78,6 +83,18 @@ def planner() -> None:
     measure("tiny-world", Path("tiny-world"), num_frames=17)
 
 
+def at_load() -> None:
+    """Under the budget, blocks stream, as most of a whole Nano's would."""
+    image = {"num_frames": 1, "height": 64, "width": 64, "num_inference_steps": 1}
+    dense, stored = (random_checkpoint("two-layers", TWO_LAYERS, fmt, THIN_VAE) for fmt in (Format.DENSE, Format.FP8))
+    measure("two layers, stored FP8", stored, "--max-memory=1.4GB", **image)
+    measure("two layers, FP8 at load", dense, "--max-memory=1.4GB", "--quantization=fp8", **image)
+    shards = Shards(locate(dense), "transformer")
+    start = time.process_time()
+    QuantizedAtLoad(shards, linear_places(TWO_LAYERS), Format.FP8_DYNAMIC)
+    print(f"quantizing: {(time.process_time() - start) / 2:.1f} CPU seconds a layer")
+
+
 def meta() -> None:
     for title, (config, fmt, budget) in GPUS.items():
         plan, traced = plan_and_trace(config, fmt, budget)
@@ -85,7 +102,7 @@ def meta() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nano, length, planner, meta)}
+    parts = {part.__name__: part for part in (nano, length, planner, at_load, meta)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for name in parser.parse_args().parts:

@@ -1,9 +1,10 @@
 """What each format and policy costs on tiny-world, against its dense weights.
 
 python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10] [gptq-gain] [gptq-gain@6/10]
+    [at-load]
 
 `@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10. `gptq-gain` sets NVFP4 with `--gptq`
-against plain rounding, under 3/3.
+against plain rounding, and `at-load` sets `--quantization fp8` against calibrated FP8, both under 3/3.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ from cosmos3.tools.metrics import Estimate, psnr
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TUNING, HELD_OUT = SAMPLES / "tiny-world-tuning.jsonl", SAMPLES / "tiny-world.jsonl"
-PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10", "gptq-gain", "gptq-gain@6/10")
+PARTS = ("nvfp4", "fp8", "int8", "nvfp4+gptq", "fp8+gptq", "nvfp4@6/10", "gptq-gain", "gptq-gain@6/10", "at-load")
 TAKES = 5  # Seeds for each held-out prompt. With one, chance hides the gap between two FP8 policies.
 BATCH = 20  # Clips that share each step, which halves the time.
 
@@ -49,8 +50,8 @@ def sampler_fields(sampler: str) -> dict[str, Any]:
     return dict(zip(("guidance_scale", "flow_shift"), map(float, sampler.split("/")), strict=True)) if sampler else {}
 
 
-def load(path: Path | str, revision: str | None = None) -> Model:
-    return Model(open_checkpoint(locate(path, revision)), Placement.choose("cpu"))
+def load(path: Path | str, revision: str | None = None, quantization: str | None = None) -> Model:
+    return Model(open_checkpoint(locate(path, revision), quantization), Placement.choose("cpu"))
 
 
 def denoise(model: Model, fields: dict[str, Any], takes: int, samples: Path = HELD_OUT) -> Iterator[loop.State]:
@@ -99,6 +100,14 @@ def gptq_gain(part: str, folder: Path) -> None:
     print(f"| {part} | {plain:.2f} | {fitted:.2f} | {fitted - plain:+.2f} |", flush=True)
 
 
+def at_load(part: str, folder: Path) -> None:
+    dense, _ = generate(load("tiny-world"), {}, takes=3)
+    models = load("tiny-world", "fp8"), load("tiny-world", quantization="fp8")
+    calibrated, dynamic = (closeness(generate(model, {}, takes=3)[0], dense) for model in models)
+    print(f"| FP8 under 3/3, {len(dense)} clips | calibrated | at load | its gain |")
+    print(f"| {part} | {calibrated:.2f} | {dynamic:.2f} | {dynamic - calibrated:+.2f} |", flush=True)
+
+
 def policies(part: str, folder: Path) -> None:
     kind, _, sampler = part.partition("@")
     path = quantized(folder, kind, sampler)
@@ -116,4 +125,5 @@ def policies(part: str, folder: Path) -> None:
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            (gptq_gain if part.startswith("gptq-gain") else policies)(part, Path(scratch))
+            measure = {"gptq-gain": gptq_gain, "at-load": at_load}.get(part.partition("@")[0], policies)
+            measure(part, Path(scratch))

@@ -167,7 +167,7 @@ def _resolve_precision(pending: PendingRequest) -> None:
     source = ConfigSource(pending.config.sources.get("policy", pending.config.source))
     key = TUNED_KEY if isinstance(policy, TunedPolicy) else POLICY_KEY
     if model.policy is None:
-        fix = f"but {model.name} is dense. Make a quantized one with `cosmos3 quantize`, or remove the setting."
+        fix = f"but {model.name} is dense. Add quantization, use `cosmos3 quantize`, or remove the setting."
         if policy not in (None, ALL_NATIVE):
             raise source.error(key, f"is enabled, {fix}")
         if fields.get("attention_8bit"):

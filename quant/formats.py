@@ -13,13 +13,14 @@ NVFP4_BLOCK = 16
 
 
 class Format(enum.StrEnum):
-    """A line here registers a format. Its `Linear`, in the module with its name, says all else about it."""
+    """How a linear's weight is held. Its `Linear`, which `registry` names, says all else about it."""
 
     bits: int
     capability: tuple[int, int] | None  # The first CUDA compute capability with a matmul instruction for it.
 
     DENSE = "dense", 16
     FP8 = "fp8", 8, (8, 9)
+    FP8_DYNAMIC = "fp8_dynamic", 8, (8, 9)
     INT8 = "int8", 8, (8, 0)
     NVFP4 = "nvfp4", 4, (10, 0)
 

@@ -1,5 +1,6 @@
-"""FP8 (E4M3) under one static scale for each tensor, as ModelOpt stores it, and the cuBLAS call that NVFP4 shares."""
+"""FP8 (E4M3): under ModelOpt's static scales, or under dynamic ones. NVFP4 shares the call of the matmul."""
 
+import sys
 import threading
 from typing import Any
 
@@ -71,10 +72,45 @@ class Fp8Linear(Linear):
         return scaled_matmul(x.codes, self.weight, [x.scale], [self.weight_scale], x.dtype)
 
 
+class DynamicFp8Linear(Linear):
+    """A scale for each output channel and for each token, so it needs no calibration."""
+
+    format, quantizing_copies = Format.FP8_DYNAMIC, 2
+
+    @staticmethod
+    def layout(in_features: int, out_features: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        return {
+            "weight": ((out_features, in_features), torch.float8_e4m3fn),
+            "weight_scale": ((out_features, 1), torch.float32),
+        }
+
+    @staticmethod
+    def pack(weight: Tensor, input_amax: Tensor) -> dict[str, Tensor]:
+        weight = weight.float()
+        scale = static_scale(weight.abs().amax(-1, keepdim=True), FP8_MAX)
+        # Nothing can exceed the largest code, and an infinite weight shows in its scale.
+        return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
+
+    def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return ops.decode_fp8_dynamic(self.weight[rows], self.weight_scale[rows], dtype)
+
+    def native(self, x: Quantized) -> Rows:
+        if x.codes.is_cpu:
+            return x.output(self.a16(ops.decode_fp8_dynamic(x.codes, x.scale, torch.float32)).to(x.dtype))
+        return x.output(self.scaled_mm(x))
+
+    def scaled_mm(self, x: Quantized) -> Tensor:
+        if x.dtype == torch.bfloat16 and sys.platform != "win32":  # Only there has torch a matmul with such scales.
+            return scaled_matmul(x.codes, self.weight, [x.scale], [self.weight_scale.T], x.dtype)
+        one = [x.scale.new_ones(())]
+        sums = scaled_matmul(x.codes, self.weight, one, one, torch.float32)
+        return torch_ops.scale_sums(sums, x.scale, self.weight_scale, x.dtype)
+
+
 def scaled_matmul(
     codes: Tensor,  # [rows, in] float8_e4m3fn; NVFP4: [rows, in // 2] uint8
     weight: Tensor,  # [out, in], likewise
-    scales: list[Tensor],  # FP8: the tensor's scale. NVFP4: the swizzled block scales, then the tensor's.
+    scales: list[Tensor],  # FP8: the tensor's scale, or each row's. NVFP4: swizzled block scales, then the tensor's.
     weight_scales: list[Tensor],
     dtype: torch.dtype,
 ) -> Tensor:
@@ -89,10 +125,9 @@ def _scaled_mm(
     codes = codes.contiguous().flatten().view(codes.shape)  # A lone row is contiguous under any stride.
     whole = F.ScalingType.TensorWise
     if codes.dtype == torch.float8_e4m3fn:
+        kind = F.ScalingType.RowWise if scales[0].ndim else whole
         # Tensor cores keep their own, narrower sums, as in NVIDIA's framework and ModelOpt.
-        return F.scaled_mm(
-            codes, weight.T, scales, whole, weight_scales, whole, output_dtype=dtype, use_fast_accum=True
-        )
+        return F.scaled_mm(codes, weight.T, scales, kind, weight_scales, kind, output_dtype=dtype, use_fast_accum=True)
     a, b = codes.view(torch.float4_e2m1fn_x2), weight.view(torch.float4_e2m1fn_x2).T
     levels = [F.ScalingType.BlockWise1x16, whole]
     swizzles = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]  # CUDA insists on one for each level.

@@ -16,6 +16,7 @@ activate_quantize = with_kernel(torch_ops.activate_quantize)
 norm_rope = with_kernel(torch_ops.norm_rope)
 unpair = with_kernel(torch_ops.unpair)
 decode_fp8 = with_kernel(torch_ops.decode_fp8)
+decode_fp8_dynamic = with_kernel(torch_ops.decode_fp8_dynamic)
 decode_nvfp4 = with_kernel(torch_ops.decode_nvfp4)
 decode_int8 = with_kernel(torch_ops.decode_int8)
 scale_sums = with_kernel(torch_ops.scale_sums)
@@ -34,5 +35,5 @@ def decode_matmul(x: Tensor, weight: torch_ops.StoredWeight) -> Tensor:
     """A16: `x` times the decoded weight. The kernel never writes that weight out, which pays when rows are few."""
     if weight.block_scale is not None:
         return F.linear(x, decode_nvfp4(weight.codes, weight.block_scale, weight.scale, x.dtype))
-    decode = decode_fp8 if weight.format is Format.FP8 else decode_int8
+    decode = {Format.FP8: decode_fp8, Format.FP8_DYNAMIC: decode_fp8_dynamic, Format.INT8: decode_int8}[weight.format]
     return F.linear(x, decode(weight.codes, weight.scale, x.dtype))

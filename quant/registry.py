@@ -1,17 +1,18 @@
 """The linear class of each format, which is also its descriptor."""
 
-from importlib import import_module
-
 from cosmos3.quant.formats import Format
+from cosmos3.quant.fp8 import DynamicFp8Linear, Fp8Linear
+from cosmos3.quant.int8 import Int8Linear
 from cosmos3.quant.linear import Linear
+from cosmos3.quant.nvfp4 import Nvfp4Linear
 
-LINEARS: dict[Format, type[Linear]] = {Format.DENSE: Linear} | {
-    fmt: getattr(import_module(f"cosmos3.quant.{fmt}"), f"{fmt.title()}Linear")
-    for fmt in Format
-    if fmt is not Format.DENSE
+LINEARS: dict[Format, type[Linear]] = {
+    linear.format: linear for linear in (Linear, Fp8Linear, DynamicFp8Linear, Int8Linear, Nvfp4Linear)
 }
+STORED = (Format.FP8, Format.INT8, Format.NVFP4)  # Those that `cosmos3 quantize` writes.
+AT_LOAD = {"fp8": Format.FP8_DYNAMIC, "int8": Format.INT8}  # By the value of the option `quantization`.
 
 
 def format_of_weight(dtype: object) -> Format:
     """A linear's stored weight tells its format, whatever the checkpoint's config says of the whole."""
-    return next((fmt for fmt, linear in LINEARS.items() if linear.layout(0, 0)["weight"][1] == dtype), Format.DENSE)
+    return next((fmt for fmt in STORED if LINEARS[fmt].layout(0, 0)["weight"][1] == dtype), Format.DENSE)

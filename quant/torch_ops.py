@@ -21,7 +21,7 @@ class InputFormat(NamedTuple):
     """How a native linear wants its activations."""
 
     format: Format
-    scale: Tensor | None  # [] float32, calibrated; INT8 scales each token as it comes
+    scale: Tensor | None  # [] float32, calibrated; None scales each token as it comes
     branches: int = 1  # So many rows in turn are one token, in the guidance branches that are paired.
 
 
@@ -47,7 +47,7 @@ class Quantized(NamedTuple):
     """Activations `[rows, in]`, ready for a native matmul."""
 
     codes: Tensor  # [rows, in] float8_e4m3fn or int8; NVFP4: [rows, in // 2] uint8
-    scale: Tensor  # [] float32; INT8: [rows, 1]
+    scale: Tensor  # [] float32, or [rows, 1]
     block_scale: Tensor | None  # NVFP4: [rows, in // 16] float8_e4m3fn, row-major
     dtype: torch.dtype  # what they were, and so what the matmul returns
     branches: int = 1
@@ -62,7 +62,7 @@ class StoredWeight(NamedTuple):
 
     format: Format
     codes: Tensor  # [out, in] float8_e4m3fn or int8; NVFP4: [out, in // 2] uint8
-    scale: Tensor  # [] float32; INT8: [out, 1]
+    scale: Tensor  # [] float32, or [out, 1]
     block_scale: Tensor | None = None  # NVFP4: [out, in // 16] float8_e4m3fn
 
 
@@ -130,9 +130,12 @@ def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:
     return y if residual is None else residual + y
 
 
-def int8_codes(values: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+def token_codes(values: Tensor, reach: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     """Codes and scales for float32 rows whose magnitudes go up to `reach` `[rows, 1]`. It overwrites `values`."""
-    scale = (reach / INT8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+    largest_code = INT8_MAX if fmt is Format.INT8 else FP8_MAX
+    scale = (reach / largest_code).clamp(min=torch.finfo(torch.float32).tiny)
+    if fmt is not Format.INT8:
+        return to_e4m3(values, scale), scale
     return values.div_(scale).round_().to(torch.int8), scale
 
 
@@ -140,7 +143,7 @@ def quantize(x: Tensor, target: InputFormat) -> Quantized:
     values = pair(x, target.branches)
     scale, block_scale = target.scale, None
     if scale is None:
-        codes, scale = int8_codes(values, values.abs().amax(-1, keepdim=True))
+        codes, scale = token_codes(values, values.abs().amax(-1, keepdim=True), target.format)
     elif target.format is Format.FP8:
         codes = to_e4m3(values, scale)
     else:
@@ -191,6 +194,11 @@ def decode_fp8(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (codes.float() * scale).to(dtype)
 
 
+def decode_fp8_dynamic(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """With a scale for each row, which takes another kernel."""
+    return decode_fp8(codes, scale, dtype)
+
+
 def _e2m1_on(device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.tensor(E2M1, device=device)
@@ -225,5 +233,5 @@ def swizzle(block_scale: Tensor) -> Tensor:
 
 
 def scale_sums(sums: Tensor, row_scale: Tensor, column_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Turn an integer matmul's int32 `[rows, out]` into values; the scales are `[rows, 1]` and `[out, 1]`."""
+    """Turn a matmul's unscaled `[rows, out]` into values; the scales are `[rows, 1]` and `[out, 1]`."""
     return (sums * column_scale.T * row_scale).to(dtype)

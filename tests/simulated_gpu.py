@@ -264,7 +264,11 @@ def _scaled_mm(a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b,
     seen.fast_accumulation.add(fast)
     assert a.dtype == b.dtype == torch.float8_e4m3fn and a.stride(1) == b.stride(0) == 1, "row-major x column-major"
     assert a.shape[1] % 16 == b.shape[1] % 16 == 0, f"cuBLAS needs multiples of 16: {a.shape} x {b.shape}"
-    assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (*scale_a, *scale_b))
+    assert all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in (*scale_a, *scale_b))
+    if list(recipe_a) == list(recipe_b) == [F.ScalingType.RowWise.value]:
+        assert (scale_a[0].shape, scale_b[0].shape, dtype) == ((len(a), 1), (1, b.shape[1]), torch.bfloat16)
+    else:
+        assert scale_a[0].numel() == scale_b[0].numel() == 1
     return (a.float() @ b.float() * scale_a[0] * scale_b[0]).to(dtype)
 
 

@@ -109,6 +109,7 @@ class Frontend:
         path_or_hub_name: str | os.PathLike[str] | None = None,
         *,
         revision: str | None = None,
+        quantization: str | None = None,
         device: str | int | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         additional_config: Mapping[str, Any] | Cosmos3MixedPrecisionConfig | None = None,
@@ -128,6 +129,7 @@ class Frontend:
     ) -> Self:
         """Load a folder, a Hub repository, "tiny-world" or "tiny-sim". With no name, load tiny-world in FP8.
 
+        `quantization` is "fp8" or "int8", and quantizes a dense checkpoint as it loads, with no calibration.
         With `parallel`, under `torchrun`, this returns only on rank 0. The others work for it, and exit when it does.
         `hosting` is for replicas: see docs/cluster.md.
         """
@@ -140,7 +142,7 @@ class Frontend:
         capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
         hub = {"token": token, "local_files_only": local_files_only, "cache_dir": cache_dir}
         loader = Loader.open(
-            path_or_hub_name, revision, placement, enable_safety_checker, capacity, safety_checker, **hub
+            path_or_hub_name, revision, placement, enable_safety_checker, capacity, safety_checker, quantization, **hub
         )
         resolve_defaults(defaults, "python", loader.checkpoint.profile)  # Refuses a policy that does not suit it.
         return cls(start(loader), loader, defaults)

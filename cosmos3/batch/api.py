@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # They import torch, which a faulty sample file should not ha
     from cosmos3.engine.interface import Engine
 
 PLACEMENT = ("device", "dtype", "max_memory", "compile", "parallel")
-LOAD_OPTIONS = ("revision", *PLACEMENT, "replicas", "ray_address", "enable_safety_checker")
+LOAD_OPTIONS = ("revision", "quantization", *PLACEMENT, "replicas", "ray_address", "enable_safety_checker")
 
 
 def generate_batch(
@@ -88,7 +88,7 @@ def _runner_by_name(model: Any, options: dict[str, Any], samples: list[Sample], 
     from cosmos3.runtime.placement import Placement
 
     runs = [sample.run for sample in samples if sample.run and isinstance(sample.run.get("model"), str)]
-    if len({(str(run.get("commit")), str(run.get("dtype"))) for run in runs}) > 1:
+    if len({str([run.get(key) for key in ("commit", "quantization", "dtype")]) for run in runs}) > 1:
         raise InputError("These run records come from different checkpoints or dtypes. Run them separately.")
     run = runs[0] if runs else {}
     given = {name: value for name, value in options.items() if value is not None}
@@ -100,7 +100,9 @@ def _runner_by_name(model: Any, options: dict[str, Any], samples: list[Sample], 
         if not uses_ray:
             lead_or_follow(placement.layout, placement.device)  # Under torchrun, only rank 0 comes back.
     name, revision = recorded_model(model, given.get("revision"), run)
-    loader = Loader.open(name, revision, placement, given.get("enable_safety_checker"), Capacity(exclusive_media=True))
+    quantization = given.get("quantization", run.get("quantization") if model is None else None)
+    guardrails, capacity = given.get("enable_safety_checker"), Capacity(exclusive_media=True)
+    loader = Loader.open(name, revision, placement, guardrails, capacity, quantization=quantization)
 
     def start(replicas: int) -> AbstractContextManager[Engine]:
         from cosmos3.cluster.launch import Hosting, launch  # These import diffusers, which is slow.

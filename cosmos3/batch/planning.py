@@ -207,6 +207,7 @@ class BatchPlanner(Planner):
         record["precision_trace"] = []
         record["run"] = {
             **self.checkpoint.source.facts,
+            **self.checkpoint.quantization.for_record,
             "dtype": self.placement.dtype_name,
             "input_sha256": None if absent else input_digests(request),
         }
@@ -278,7 +279,7 @@ def _question_sampling(given: ConfigSource, own: dict[str, Any], seed: int | Non
 
 def _warn_if_replay_differs(sample: Sample, then: dict[str, Any], now: dict[str, Any]) -> None:
     source = sample.config.source
-    if not has_same_weights(then, now):
+    if not has_same_weights(then, now) or then.get("quantization") != now.get("quantization"):
         warn(f"{source}: was made with other weights than {now['model']}, so the output will differ.")
     if then.get("input_sha256") and now["input_sha256"] and not has_same_inputs(then, now):
         warn(f"{source}: was made from other input files, so the output will differ.")

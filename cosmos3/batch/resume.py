@@ -118,8 +118,9 @@ class BatchOutput:
         # A record written by another release, or on another device, still matches.
         if not has_same_weights(then, now) and not is_same_built_in(then, now):
             return "was made with another checkpoint"
-        if then.get("dtype") != now["dtype"]:
-            return "was made with another dtype"
+        for option in ("quantization", "dtype"):
+            if then.get(option) != now.get(option):
+                return f"was made with another {option}"
         if self.needs_guardrails and not then.get("guardrails"):
             return "was made without guardrails"
         digests = then.get("output_sha256")

@@ -13,11 +13,13 @@ from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
 from cosmos3.checkpoint.source import (
     ADAPTER_FILES,
+    BUILT_IN,
     DEFAULTS_FILE,
     NEGATIVE_PROMPT_FILE,
     RESTORE,
     WEIGHT_FOLDERS,
     Source,
+    locate,
     validated,
     weight_files,
 )
@@ -96,6 +98,11 @@ class Checkpoint:
     profile: ModelProfile
     sound: SoundConfig | None = None
 
+    @property
+    def weights_key(self) -> tuple[Path, str | None]:
+        """Equal for two checkpoints that one loaded model can serve."""
+        return self.source.root, self.quantization.at_load
+
     @functools.cached_property
     def declared_formats(self) -> Formats:
         return formats_of(self.model, self.quantization.format_of)
@@ -108,7 +115,15 @@ def formats_of(config: ModelConfig, format_of: Callable[[str, LinearSpec], Forma
     return formats
 
 
-def open_checkpoint(source: Source) -> Checkpoint:
+def find_checkpoint(model: Any, revision: str | None, quantization: str | None, **hub_options: Any) -> Checkpoint:
+    """By the options that users give. With `quantization`, the default model is the dense tiny-world."""
+    if model is None and quantization is not None:
+        model = BUILT_IN
+    return open_checkpoint(locate(model, revision, **hub_options), quantization)
+
+
+def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:
+    """`at_load` is the option `quantization`."""
     root = source.root
     source.require_unchanged()
     _check_layout(source)
@@ -122,6 +137,8 @@ def open_checkpoint(source: Source) -> Checkpoint:
     _check_supported(transformer, file, is_causal)
     model = _model_config(transformer, file)
     quantization = read_quantization(transformer.get("quantization_config"), str(file))
+    if at_load is not None:
+        quantization = quantization.quantized_at_load(at_load, source.name)
     file = root / "vae" / "config.json"
     vae = validated(VaeConfig, read_mapping(file), file, RESTORE)
     if (vae.z_dim, vae.scale_factor_temporal) != (model.latent_channel, FRAMES_PER_LATENT):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from cosmos3.checkpoint.names import LinearSpec
 from cosmos3.checkpoint.source import validated
-from cosmos3.errors import InputError
+from cosmos3.errors import InputError, suggest
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
-from cosmos3.quant.registry import LINEARS
+from cosmos3.quant.registry import AT_LOAD, LINEARS, STORED
 
-_METHODS = {fmt.name: linear.declaration["quant_method"] for fmt, linear in LINEARS.items() if fmt is not Format.DENSE}
+_METHODS = {fmt.name: LINEARS[fmt].declaration["quant_method"] for fmt in STORED}
 MODELOPT, OWN = (tuple(name for name in _METHODS if _METHODS[name] == method) for method in ("modelopt", "cosmos3"))
 READABLE = f"This release reads ModelOpt {' and '.join(MODELOPT)} with a first_last_n policy, and its own {OWN[0]}."
 DENSE_MODULES = (
@@ -80,11 +80,27 @@ class _Own(_Declared):
 
 @dataclass(frozen=True)
 class Quantization:
-    policy: Cosmos3MixedPrecisionConfig | None = None  # None: the checkpoint is dense.
+    policy: Cosmos3MixedPrecisionConfig | None = None  # None: no step can be native.
     default: Format = Format.DENSE
     ignore: tuple[str, ...] = ()
     by_layer: dict[str, Format] = field(default_factory=dict)
     is_smoothed: bool = False  # Whether `quantize` folded factors into its norms.
+    at_load: str | None = None  # The option `quantization`, if the files are dense.
+
+    @property
+    def is_dense(self) -> bool:
+        return self.default is Format.DENSE and not self.by_layer
+
+    @property
+    def for_record(self) -> dict[str, str]:
+        return {"quantization": self.at_load} if self.at_load else {}
+
+    def quantized_at_load(self, name: str, model: str) -> "Quantization":
+        if not isinstance(name, str) or name.lower() not in AT_LOAD:
+            raise InputError(f"quantization is {name!r}. {suggest(str(name), AT_LOAD)} `cosmos3 quantize` has NVFP4.")
+        if not self.is_dense:
+            raise InputError(f"quantization is {name!r}, but {model} is quantized. Remove it, or name a dense model.")
+        return Quantization(Cosmos3MixedPrecisionConfig(), AT_LOAD[name.lower()], at_load=name.lower())
 
     def format_of(self, name: str, place: LinearSpec) -> Format:
         """What the config promises for a linear. Once the weights are at hand, their dtype is believed instead."""

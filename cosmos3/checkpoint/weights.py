@@ -8,16 +8,17 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from cosmos3.checkpoint.at_load import QuantizedAtLoad
 from cosmos3.checkpoint.config import Checkpoint, formats_of
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, linear_places, stored_name
 from cosmos3.checkpoint.quantization import READABLE
 from cosmos3.checkpoint.shards import AGAIN, FLOATS, Shards, write_json
 from cosmos3.checkpoint.source import WEIGHTS_FILE
+from cosmos3.checkpoint.views import ShardsView
 from cosmos3.errors import InputError
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.heads import Heads
 from cosmos3.quant.formats import Format
-from cosmos3.quant.registry import format_of_weight
 
 SMOOTHING_FOLDER = "smoothing"  # Apart from the transformer's files, where other readers would take it for weights.
 NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}  # The groups of linears that read a norm.
@@ -26,15 +27,22 @@ NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}  # The groups of linears tha
 class Weights:
     def __init__(self, checkpoint: Checkpoint, shards: Shards | None = None) -> None:
         self.config = checkpoint.model
-        self.shards = shards or Shards(checkpoint.source, "transformer")
-        dtypes = {key: entry.dtype for key, entry in self.shards.entries.items()}
-        self.formats = formats_of(self.config, lambda name, _: format_of_weight(dtypes.get(f"{name}.weight")))
+        self.shards = ShardsView(shards or Shards(checkpoint.source, "transformer"))
+        if checkpoint.quantization.at_load:
+            self._check(is_quantized=False)
+            self.shards = QuantizedAtLoad(self.shards, linear_places(self.config), checkpoint.quantization.default)
+        self._check(not checkpoint.quantization.is_dense)
+
+    def _check(self, is_quantized: bool) -> None:
+        """Find each linear's format, and see that the files hold all that it needs and nothing else."""
+        self.formats = formats_of(self.config, lambda name, _: self.shards.format_of(name))
         quantized = any(fmt is not Format.DENSE for t in TOWERS for block in self.formats[t] for fmt in block.values())
         declared = f"{self.shards.folder / 'config.json'}: quantization_config is"
-        if checkpoint.quantization.policy is not None and not quantized:
+        if is_quantized and not quantized:
             raise InputError(f"{declared} set, but the weights are dense. Remove it.")
+        dtypes = {key: entry.dtype for key, entry in self.shards.entries.items()}
         narrow = [key for key, dtype in dtypes.items() if key.startswith("layers.") and dtype not in FLOATS]
-        if checkpoint.quantization.policy is None and narrow:
+        if not is_quantized and narrow:
             raise InputError(f"{declared} missing, but {narrow[0]} is quantized, as {dtypes[narrow[0]]}. {READABLE}")
         expected = self._expected()
         self.shards.check(expected)

@@ -24,6 +24,7 @@ def count(text: str) -> int:
 FLAGS: dict[str, dict[str, Any]] = {
     "--model": {"help": "a folder, a Hub name, tiny-world or tiny-sim (default: tiny-world in FP8)"},
     "--revision": {"help": "the checkpoint's Hub branch, tag or commit, such as fp8"},
+    "--quantization": {"metavar": "FORMAT", "help": "quantize a dense checkpoint to fp8 or int8 as it loads; lossy"},
     "--reference": {"metavar": "DENSE", "help": "the dense checkpoint that a quantized model was made from"},
     "--device": {"help": "cpu, cuda or cuda:N (default: the GPU if there is one)"},
     "--dtype": {"help": "float32, bfloat16 or float16 (default: float32 on a CPU, else bfloat16)"},
@@ -76,6 +77,8 @@ def add(parser: argparse.ArgumentParser, *flags: str) -> None:
 def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
     """`flags`, and those of every command that runs requests: the revision, the placement and the request's fields."""
     add(parser, *flags, "--revision", *PLACEMENT)
+    if "--model" in flags:
+        add(parser, "--quantization")
     group = parser.add_argument_group("request fields", "Flags beat sample files, which beat the config file.")
     group.add_argument("--config", type=Path, metavar="FILE", help="defaults and a policy, in YAML, JSON or TOML")
     group.add_argument("--additional-config", metavar="JSON", help='such as {"cosmos3_mixed_precision": {...}}')
@@ -88,10 +91,9 @@ def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
 
 
 def checkpoint(args: argparse.Namespace) -> Checkpoint:
-    from cosmos3.checkpoint.config import open_checkpoint
-    from cosmos3.checkpoint.source import locate
+    from cosmos3.checkpoint.config import find_checkpoint
 
-    return open_checkpoint(locate(args.model, args.revision))
+    return find_checkpoint(args.model, args.revision, getattr(args, "quantization", None))
 
 
 def placement(args: argparse.Namespace) -> Placement:

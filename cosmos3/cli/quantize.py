@@ -27,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.quant.formats import Format
-    from cosmos3.quant.registry import LINEARS
+    from cosmos3.quant.registry import LINEARS, STORED
     from cosmos3.runtime.placement import parse_bytes
     from cosmos3.tools.quantize.calibrate import read_texts
     from cosmos3.tools.quantize.convert import Recipe, calibration_samples, policy_to_store, quantize
 
-    names = [fmt.value for fmt in Format if fmt is not Format.DENSE]
+    names = [fmt.value for fmt in STORED]
     if args.format not in names:
         raise InputError(f"--format is {args.format!r}. {suggest(args.format, names)}")
     fmt = Format(args.format)

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.serve.server import Server, connections_allowed
 
     capacity = Capacity(max_queue=args.max_queue, cache_tokens=args.cache_tokens)
-    loader = Loader.open(args.model, args.revision, options.placement(args), args.guardrails, capacity)
+    loader = Loader(options.checkpoint(args), options.placement(args), args.guardrails, capacity)
     settings = _settings(args, loader.checkpoint)
     with listen(args.host, args.port) as listener:  # Before the weights, which may take minutes.
         address, port = listener.getsockname()[:2]

@@ -6,6 +6,8 @@ from pathlib import Path
 from cosmos3.cli import options
 from cosmos3.errors import InputError
 
+STORED_FLAGS = ("quantization", "device", "dtype", "max_memory", "compile", "guardrails")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -16,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.checkpoint.config import open_checkpoint
     from cosmos3.checkpoint.lora import read_adapters
-    from cosmos3.checkpoint.source import locate
     from cosmos3.integrations.triton.repository import TritonOptions, write_model
     from cosmos3.pipelines.resolve import resolve_defaults
     from cosmos3.quant.tuned import write_policy
@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> int:
     options.placement(args)  # Checked now, but chosen on the machine that serves.
     overrides = options.overrides(args)
     loras = _loras(args.lora)
-    source = locate(args.model, args.revision)
-    checkpoint = open_checkpoint(source)
+    checkpoint = options.checkpoint(args)
+    source = checkpoint.source
     layer = stack([overrides.config, overrides.flags], "the defaults")
     resolved = resolve_defaults(layer, "http", checkpoint.profile)
     for path in loras.values():
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     defaults = {k: v.model_dump(exclude_unset=True) if isinstance(v, Hint) else v for k, v in layer.fields.items()}
     if defaults.pop("policy", None) is not None and resolved.policy is not None:
         defaults |= write_policy(resolved.policy)
-    chosen = {name: getattr(args, name) for name in ("device", "dtype", "max_memory", "compile", "guardrails")}
+    chosen = {name: getattr(args, name) for name in STORED_FLAGS}
     stored = TritonOptions(model=source.name, revision=source.revision, defaults=defaults, **chosen)
     print(write_model(args.repository, args.name, stored, loras))
     return 0

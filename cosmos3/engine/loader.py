@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
+from cosmos3.checkpoint.config import Checkpoint, find_checkpoint, open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import InputError
@@ -44,9 +44,10 @@ class Loader:
         guardrails: bool | None = None,
         capacity: Capacity | None = None,
         checker: Any = None,
+        quantization: str | None = None,
         **hub_options: Any,
     ) -> Self:
-        checkpoint = open_checkpoint(locate(model, revision, **hub_options))
+        checkpoint = find_checkpoint(model, revision, quantization, **hub_options)
         return cls(checkpoint, placement, guardrails, capacity or Capacity(), checker, hub_options)
 
     def reopen(self) -> Self:
@@ -55,7 +56,7 @@ class Loader:
         found = locate(source.name, source.revision, **self.hub_options)
         if found.digest != source.digest:
             raise InputError(f"{source.name}: a replica finds other weights there. Give every node the same.")
-        return replace(self, checkpoint=open_checkpoint(found))
+        return replace(self, checkpoint=open_checkpoint(found, self.checkpoint.quantization.at_load))
 
     @functools.cached_property
     def guardrail(self) -> Guardrail:

@@ -36,6 +36,7 @@ def make_record(
         "peak_bytes": memory and memory.peak_bytes,
         "run": {
             **source.facts,
+            **checkpoint.quantization.for_record,
             "device": str(placement.device),
             "dtype": placement.dtype_name,
             **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),

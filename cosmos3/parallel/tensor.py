@@ -13,7 +13,7 @@ from cosmos3.model.streams import upload
 from cosmos3.parallel.group import Group
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, BlockPrecision
-from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, int8_codes, pair
+from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, pair, token_codes
 
 # These read a part of their input, so each rank's output is one term of a sum. The others write a part of their output.
 SUMMED = ("out", "down")
@@ -50,10 +50,10 @@ class PartialBlock(Block):
         return None if self._scales_tokens(group, precision) else super()._fused_format(group, precision, lora)
 
     def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Rows]:
-        if isinstance(x, Tensor) and self._scales_tokens(group, precision):
+        if isinstance(x, Tensor) and (target := self._scales_tokens(group, precision)):
             values = pair(x, precision.branches)
             reach = self.peers.max(values.abs().amax(-1, keepdim=True))
-            x = Quantized(*int8_codes(values, reach), None, x.dtype, precision.branches)
+            x = Quantized(*token_codes(values, reach, target.format), None, x.dtype, precision.branches)
         return super()._multiply(group, x, precision)
 
     def _project(
@@ -67,10 +67,10 @@ class PartialBlock(Block):
     def _sum(self, y: Rows) -> Rows:
         return y._replace(rows=self.peers.sum(y.rows)) if isinstance(y, Paired) else self.peers.sum(y)
 
-    def _scales_tokens(self, group: str, precision: BlockPrecision) -> bool:
-        """INT8 scales a token by its largest channel, which here may lie on another rank."""
+    def _scales_tokens(self, group: str, precision: BlockPrecision) -> InputFormat | None:
+        """The format, if it scales a token by its largest channel, and that may lie on another rank."""
         target = super()._fused_format(group, precision, None)
-        return group in SUMMED and target is not None and target.scale is None
+        return target if group in SUMMED and target is not None and target.scale is None else None
 
     def _own_part(self, group: str, adapter: Adapter) -> Adapter:
         rank, ranks = self.peers.rank, self.peers.size

@@ -9,7 +9,7 @@ from torch import Tensor
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES
 from cosmos3.checkpoint.shards import Shards
-from cosmos3.checkpoint.source import Source
+from cosmos3.checkpoint.views import ShardsView
 from cosmos3.checkpoint.weights import Smoothing, Weights
 from cosmos3.errors import InputError
 from cosmos3.quant.formats import Format
@@ -19,9 +19,9 @@ INPUT_SCALE = ".input_scale"
 DERIVED_SUFFIXES = (".weight_scale", ".weight_scale_2", *REDUNDANT_SUFFIXES)
 
 
-class HeldShards(Shards):
-    def __init__(self, source: Source, component: str) -> None:
-        super().__init__(source, component)
+class HeldShards(ShardsView):
+    def __init__(self, stored: Shards) -> None:
+        super().__init__(stored)
         self.held: dict[str, Tensor] = {}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
@@ -36,7 +36,8 @@ class UpdatableWeights(Weights):
     shards: HeldShards
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, HeldShards(checkpoint.source, "transformer"))
+        super().__init__(checkpoint)
+        self.shards = HeldShards(self.shards)
         # What a trainer may send: the dense model's parameters, and the input scales that calibration found.
         self.shapes = {key: self._shape(key) for key in self.shards.entries if not key.endswith(DERIVED_SUFFIXES)}
         self.missing: set[str] = set()  # Dropped, and not sent again.
@@ -56,7 +57,7 @@ class UpdatableWeights(Weights):
     def pack(self, name: str, dense: Tensor) -> dict[str, Tensor]:
         """What the checkpoint would store for this parameter. Nothing is calibrated, so input scales stay."""
         dense = self.smoothing.apply(name, dense)
-        if (fmt := format_of_weight(self.shards.entries[name].dtype)) is Format.DENSE:
+        if (fmt := self.shards.format_of(name.removesuffix(".weight"))) is Format.DENSE:
             return {name: dense}
         packed = LINEARS[fmt].pack(dense, torch.ones(()))
         stored = {f"{name.removesuffix('.weight')}.{suffix}": tensor for suffix, tensor in packed.items()}

@@ -97,11 +97,11 @@ def time_engines(
     placement.require_present()
     plan_memory(checkpoint, placement, request)
     source = checkpoint.source
-    theirs = source if request.policy is None else None
+    theirs = source if checkpoint.quantization.is_dense or checkpoint.quantization.at_load else None
     if dense or source.name == BUILT_IN:
         theirs = locate(dense or BUILT_IN)
     call = {name: getattr(request, name) for name in SHARED_FIELDS}
-    ours = call | request.speedups
+    ours = call | request.speedups | {"quantization": checkpoint.quantization.at_load}
     if request.policy:
         ours |= write_policy(request.policy) | {"guidance_rounding": request.guidance_rounding}
     yield time_engine("cosmos3", source.name, source.revision, placement, ours, repeats)
@@ -122,8 +122,8 @@ def time_engine(
 ) -> EngineTiming:
     """`engine` is "cosmos3" or "diffusers", and `call` holds keywords that it takes, and a `seed`.
 
-    For diffusers, `sea_cache` in it holds the fields of a `SeaCacheConfig`. With `repeats`, the first call is a
-    warm-up; without, it is the one that is timed.
+    For ours it may hold the load option `quantization`, and for diffusers a `SeaCacheConfig`'s fields as `sea_cache`.
+    With `repeats`, the first call is a warm-up; without, it is the one that is timed.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
@@ -201,6 +201,7 @@ def _time_here(
         from cosmos3.api.pipeline import Cosmos3Pipeline as Pipeline
 
         options |= {"device": device, "max_memory": placement.max_memory, "compile": placement.compile}
+        options["quantization"] = call.pop("quantization", None)
     else:
         from diffusers import Cosmos3OmniPipeline as Pipeline  # type: ignore[no-redef]
 

@@ -46,13 +46,17 @@ class Experiment:
             raise InputError("There are no samples. Give sample files with -i, or --prompt TEXT.")
         placement.require_present()
         self.checkpoint, self.placement, self.overrides = checkpoint, placement, overrides
-        self.reference = checkpoint if dense is None else open_checkpoint(locate(dense))
-        if dense is not None and self.reference.quantization.policy is not None:
+        self.reference = checkpoint
+        if dense is not None:
+            self.reference = open_checkpoint(locate(dense))
+        elif checkpoint.quantization.at_load:
+            self.reference = open_checkpoint(checkpoint.source)
+        if dense is not None and not self.reference.quantization.is_dense:
             raise InputError(f"--reference {dense} is quantized. Give the dense checkpoint, or none to use all-A16.")
         self.check_architecture(self.reference, f"--reference {dense}")
         self.samples = load_samples(files) or [Sample(ConfigSource("the command line"), "sample")]
         self.requests = self.requests_under()
-        self._planners: dict[Path, Planner] = {}
+        self._planners: dict[Hashable, Planner] = {}
         self.records = self.dry_run(checkpoint, self.requests)
 
     def requests_under(self, *configs: ConfigSource, checkpoint: Checkpoint | None = None) -> list[Request]:
@@ -61,7 +65,7 @@ class Experiment:
 
     def dry_run(self, checkpoint: Checkpoint, requests: list[Request], source: str = "") -> list[dict[str, Any]]:
         """The records that the requests would leave. It refuses, and warns of, what `generate` would."""
-        planner = self._planners.setdefault(checkpoint.source.root, Planner(checkpoint, self.placement, dry_run=False))
+        planner = self._planners.setdefault(checkpoint.weights_key, Planner(checkpoint, self.placement, dry_run=False))
         plans = for_each(requests, lambda request: planner.request(request, source or request.name))
         for plan in plans:
             filled = plan.request.with_fields(**{name: plan.record[name] for name in plan.from_media})

@@ -15,6 +15,7 @@ from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, as_sto
 TILE = 2048  # Elements of each branch for one program, unless a row that must stay whole is longer.
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 DENSE = InputFormat(Format.DENSE, None)
+TOKEN_CODES = {Format.INT8: torch.int8, Format.FP8_DYNAMIC: torch.float8_e4m3fn}  # Of formats that scale each token.
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -22,7 +23,7 @@ def _transform_rows(
     source: tl.tensor,
     other: tl.tensor,  # The norm's weight, the gate, or the residual.
     out: tl.tensor,
-    scale: tl.tensor,  # Read for FP8 and NVFP4, written for INT8.
+    scale: tl.tensor,  # Read if it is calibrated, written if each token has one.
     block_scale: tl.tensor,
     count: int,
     eps: float,
@@ -95,6 +96,10 @@ def _store_codes(
     offsets, mask = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
     if FORMAT == "fp8":
         tl.store(out + offsets, to_e4m3(x, tl.load(scale)), mask)
+    elif FORMAT == "fp8_dynamic":
+        row_scale = tl.maximum(tl.div_rn(tl.max(magnitude(x), 1, keep_dims=True), 448.0), TINY)
+        tl.store(scale + rows, row_scale, rows < count)
+        tl.store(out + offsets, to_e4m3(x, row_scale), mask)
     elif FORMAT == "int8":
         row_scale = tl.maximum(tl.div_rn(tl.max(magnitude(x), 1, keep_dims=True), 127.0), TINY)
         tl.store(scale + rows, row_scale, rows < count)
@@ -117,7 +122,7 @@ def _launch(stage: str, y: Rows, other: Rows | None, eps: float, target: InputFo
     branches = max(branches_read, target.branches)
     width = x.shape[-1]
     count, whole_row = x.numel() // width, triton.next_power_of_2(width)
-    columns = whole_row if stage == "rms_norm" or target.format is Format.INT8 else min(whole_row, TILE)
+    columns = whole_row if stage == "rms_norm" or target.format in TOKEN_CODES else min(whole_row, TILE)
     tokens = max(TILE // columns, 1)
     _transform_rows[triton.cdiv(count, tokens * branches), triton.cdiv(width, columns)](
         x.contiguous(),
@@ -148,7 +153,8 @@ def _quantized(stage: str, y: Rows, other: Rows | None, eps: float, target: Inpu
     *rows, width = x.shape
     scale, block_scale = target.scale, None
     if scale is None:
-        codes, scale = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(*rows, 1, dtype=torch.float32)
+        codes = x.new_empty(x.shape, dtype=TOKEN_CODES[target.format])
+        scale = x.new_empty(*rows, 1, dtype=torch.float32)
     elif target.format is Format.FP8:
         codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     else:

@@ -68,7 +68,8 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
             block_scale = torch_ops.to_e4m3(scales(count, columns // NVFP4_BLOCK) ** 6)
             return StoredWeight(fmt, byte, scales() / 1000, block_scale)
         byte[1:][byte[1:] & 0x7F == 0x7F] = 0  # Only the first row keeps its NaNs.
-        return StoredWeight(fmt, byte.view(torch.float8_e4m3fn), scales() / 1000)
+        scale = scales() if fmt is Format.FP8 else scales(count, 1)
+        return StoredWeight(fmt, byte.view(torch.float8_e4m3fn), scale / 1000)
 
     # These scales clip the largest activations.
     static = {Format.FP8: torch.tensor(5 / FP8_MAX), Format.NVFP4: torch.tensor(5 / (FP4_MAX * FP8_MAX))}
@@ -87,7 +88,7 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
             angles = 3 * normal(rows, width // 2)
             heads = output(activations(3, width))
             return heads, None if bare else scales(width).to(dtype), 1e-2, angles.cos(), angles.sin()
-        case "decode_fp8" | "decode_int8":
+        case "decode_fp8" | "decode_fp8_dynamic" | "decode_int8":
             return *stored(Format(op.removeprefix("decode_")), rows, width)[1:3], dtype
         case "decode_nvfp4":
             weight = stored(Format.NVFP4, rows, 2 * width)

@@ -10,7 +10,7 @@ import torch
 from cosmos3.quant.formats import Format
 from cosmos3.quant.torch_ops import as_stored
 
-QUANTIZED = (Format.FP8, Format.INT8, Format.NVFP4)
+QUANTIZED = (Format.FP8, Format.FP8_DYNAMIC, Format.INT8, Format.NVFP4)
 FEW_ROWS = 64  # Up to here a GPU spends its time on reading the weight, so it decodes inside the matmul.
 
 # The module of this package that holds each operation's kernel, under the operation's own name and signature.
@@ -23,6 +23,7 @@ HOMES = {
     "unpair": "rowwise",
     "norm_rope": "rowwise",
     "decode_fp8": "weights",
+    "decode_fp8_dynamic": "weights",
     "decode_int8": "weights",
     "decode_nvfp4": "weights",
     "decode_matmul": "weights",

@@ -41,6 +41,8 @@ def _decoded_tile(
         stored = tl.load(codes + rows * WIDTH + columns, (rows < count) & (columns < WIDTH), other=0)
         if FORMAT == "fp8":
             values = from_e4m3(stored) * tl.load(scale)
+        elif FORMAT == "fp8_dynamic":
+            values = from_e4m3(stored) * tl.load(scale + rows, rows < count, other=0.0)
         else:
             values = stored.to(tl.float32) * tl.load(scale + rows, rows < count, other=0.0)
     return values
@@ -128,6 +130,10 @@ def _decoded(weight: StoredWeight, dtype: torch.dtype) -> Tensor:
 
 def decode_fp8(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return _decoded(StoredWeight(Format.FP8, codes, scale), dtype)
+
+
+def decode_fp8_dynamic(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return _decoded(StoredWeight(Format.FP8_DYNAMIC, codes, scale), dtype)
 
 
 def decode_nvfp4(packed: Tensor, block_scale: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

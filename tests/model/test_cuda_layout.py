@@ -29,6 +29,7 @@ META, BF16, NANO = torch.device("meta"), torch.bfloat16, ModelConfig()
 VIDEO = Workload("720p, 189 frames", (48, 45, 80))
 TOKENS = 48 * 23 * 40
 NATIVE_MATMUL = {Format.FP8: "_scaled_mm_v2", Format.NVFP4: "_scaled_mm_v2", Format.INT8: "_int_mm"}
+NATIVE_MATMUL[Format.FP8_DYNAMIC] = "_scaled_mm_v2"
 ALL_8BIT = PassPlan(NATIVE, PassAttention(in_8_bits=True))
 
 

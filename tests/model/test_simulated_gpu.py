@@ -146,6 +146,23 @@ def test_results_equal_the_cpus(on_gpu, fp8, case):
         assert relative_l2(torch.from_numpy(ours), torch.from_numpy(expected)) < 1e-4
 
 
+def quantized_at_load(path, device, dtype):
+    """One step, natively and at A16."""
+    pipe, call = pipeline(path, quantization="fp8", device=device, dtype=dtype), SMALL | {"num_inference_steps": 1}
+    outputs = (pipe("a cube", seed=0, output_type="latent", additional_config=policy(n, 0), **call) for n in (0, 1))
+    return [out.video.float().cpu().numpy() for out in outputs]
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("float32", 0.3), ("bfloat16", 1.5)])  # Each has its own matmul.
+def test_fp8_at_load_equals_the_cpus(on_gpu, checkpoints, dtype, share):
+    """One flipped rounding spreads, so the difference is judged against what going native changes at all."""
+    dense = checkpoints() / "dense"
+    ours, ours_a16 = map(torch.from_numpy, on_gpu(quantized_at_load, dense, "cuda", dtype))
+    native, a16 = map(torch.from_numpy, quantized_at_load(dense, "cpu", dtype))
+    assert relative_l2(ours, native) < share * relative_l2(a16, native)
+    assert relative_l2(ours, ours_a16) == pytest.approx(relative_l2(native, a16), rel=0.3)
+
+
 def waits_by_step(path, case):
     """Of a second request, whose prompt has another length. Also the graphs that it captured and replayed."""
 

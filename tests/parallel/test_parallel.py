@@ -68,18 +68,19 @@ def compare(load, record_testsuite_property):
     """The results of the ranks and of one process."""
     alone = {}
 
-    def both(world, path, scheme, call):
-        if (key := (path, repr(call))) not in alone:
-            alone[key] = oracle.generate(load(path), **call)
-        ours = world.call(generate, path, scheme, call)
+    def both(world, path, scheme, call, quantization=None):
+        options = {"quantization": quantization} if quantization else {}
+        if (key := (path, repr(call), quantization)) not in alone:
+            alone[key] = oracle.generate(load(path, **options), **call)
+        ours = world.call(generate, path, scheme, call, options)
         record_testsuite_property(os.environ["PYTEST_CURRENT_TEST"], relative_l2(ours.latents, alone[key].latents))
         return ours, alone[key]
 
     return both
 
 
-def generate(path, scheme, call):
-    return oracle.generate(pipeline(path, scheme), **call)
+def generate(path, scheme, call, options=None):
+    return oracle.generate(pipeline(path, scheme, **options or {}), **call)
 
 
 def assert_same(ours, alone):
@@ -129,6 +130,14 @@ def test_quantized_matches_one_process(two, compare, variants, scheme, variant):
     assert relative_l2(ours.steps[0], alone.steps[0]) < 1e-5
     assert relative_l2(ours.steps[1], alone.steps[1]) < relative_l2(a16_alone.steps[1], alone.steps[1]) / 5
     assert relative_l2(ours.latents, alone.latents) < (0.014 if "nvfp4" in variant else 0.003)
+
+
+@pytest.mark.parametrize("scheme", ["tensor=2", "pipeline=2"])
+def test_ranks_quantize_at_load_as_one_process_does(two, compare, load, variants, scheme):
+    call = T2V | {"additional_config": policy(0, 0), "num_inference_steps": 1}
+    ours, alone = compare(two, variants["dense"], scheme, call, "fp8")
+    a16 = oracle.generate(load(variants["dense"], quantization="fp8"), **call | {"additional_config": ALL_A16})
+    assert relative_l2(ours.latents, alone.latents) < relative_l2(a16.latents, alone.latents) / 5
 
 
 @pytest.mark.parametrize("scheme", ["sequence=2", "tensor=2", "pipeline=2"])

@@ -28,7 +28,7 @@ CASES = [
     *((Variant("decode_matmul", BF16, 144, fmt), 37) for fmt in (Format.FP8, Format.INT8, Format.NVFP4)),
 ]
 # These take no sum and no exponential, so nothing excuses a difference.
-EXACT = ("quantize", "unpair", "decode_fp8", "decode_int8", "decode_nvfp4", "scale_sums")
+EXACT = ("quantize", "unpair", "decode_fp8", "decode_fp8_dynamic", "decode_int8", "decode_nvfp4", "scale_sums")
 
 
 @pytest.fixture(scope="module")

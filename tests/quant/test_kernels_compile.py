@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 from kernel_rig import assembler_report, compile_launches, narrow_products, plain_cast
 
+from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.selfcheck import moved, probe
 from cosmos3.quant.kernels.variants import all_variants, paired_variants
 
@@ -17,6 +18,7 @@ CASES = [
     for variant in all_variants()
     for capability in (SHARED_MEMORY if variant.branches == 1 else (89, 90, 100))
     if divmod(capability, 10) >= (variant.native_format.capability if variant.native_format else (8, 0))
+    and (variant.format is not Format.FP8_DYNAMIC or capability in (80, 89, 90))  # It shares most code with the others.
 ]
 CASES += [(variant, 100) for variant in paired_variants(3, torch.bfloat16, 4096, 12288, 128) if variant.reads_paired]
 

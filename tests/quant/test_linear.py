@@ -16,7 +16,7 @@ from cosmos3.quant.kernels.selfcheck import values_of
 from cosmos3.quant.linear import TILE_ROWS, LinearGroup
 from cosmos3.quant.registry import LINEARS
 
-QUANTIZED = [Format.FP8, Format.NVFP4, Format.INT8]
+QUANTIZED = [Format.FP8, Format.FP8_DYNAMIC, Format.NVFP4, Format.INT8]
 FP8 = torch.float8_e4m3fn
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 
@@ -62,6 +62,8 @@ def rounded(x, linear):
     if linear.format is Format.INT8:
         step = x.abs().amax(-1, keepdim=True) / 127
         return (x / step).round() * step
+    if linear.format is Format.FP8_DYNAMIC:
+        return fake_fp8(x, x.abs().amax(-1, keepdim=True) / 448)
     return (fake_fp8 if linear.format is Format.FP8 else fake_nvfp4)(x, linear.input_scale)
 
 
@@ -91,7 +93,7 @@ def test_bfloat16_stays_bfloat16(fmt, native):
     assert relative_l2(result, linear(x.float(), native)) < 4e-3
 
 
-@pytest.mark.parametrize("fmt", [Format.FP8, Format.INT8])
+@pytest.mark.parametrize("fmt", [Format.FP8, Format.FP8_DYNAMIC, Format.INT8])
 @seeded
 @given(problems())
 def test_the_call_for_a_gpu_gives_the_same_on_torchs_cpu_matmuls(fmt, problem):

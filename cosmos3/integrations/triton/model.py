@@ -44,7 +44,9 @@ class TritonPythonModel:
         placement = Placement.choose(assigned or options.device, options.dtype, options.max_memory, options.compile)
         defaults = parse_source(drop_step_cache(options.defaults, OPTIONS_FILE), OPTIONS_FILE, folder)
         settings = Settings(args["model_name"], loras=loras, defaults=defaults)
-        loader = Loader.open(options.model, options.revision, placement, options.guardrails)
+        loader = Loader.open(
+            options.model, options.revision, placement, options.guardrails, quantization=options.quantization
+        )
         self.service = start_hosted(loader, settings)
 
     async def execute(self, requests: Sequence[Any]) -> None:

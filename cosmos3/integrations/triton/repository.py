@@ -44,6 +44,7 @@ class TritonOptions(BaseModel, frozen=True, extra="forbid"):
     format_version: Literal[1] = 1
     model: str
     revision: str | None = None
+    quantization: str | None = None
     device: str | None = None  # An instance of KIND_GPU or KIND_CPU has its own.
     dtype: str | None = None
     max_memory: str | int | None = None

@@ -28,9 +28,9 @@ def compare(experiment: Experiment, rows: Sequence[Setting], floor: float) -> tu
 
     Each sample runs under every row in turn, so that a machine whose speed drifts slows them alike.
     """
-    checkpoints = {row.checkpoint.source.root: row.checkpoint for row in rows}
-    models = {root: Model(checkpoint, experiment.placement) for root, checkpoint in checkpoints.items()}
-    by_model = [(model, row) for root, model in models.items() for row in rows if row.checkpoint.source.root == root]
+    checkpoints = {row.checkpoint.weights_key: row.checkpoint for row in rows}
+    models = {key: Model(checkpoint, experiment.placement) for key, checkpoint in checkpoints.items()}
+    by_model = [(model, row) for key, model in models.items() for row in rows if row.checkpoint.weights_key == key]
     samples, clips, last = [], [], None
     for index, request in enumerate(tqdm(experiment.requests, "comparing", unit="sample", disable=None)):
         runs, urls = dict.fromkeys(row.name for row in rows), {}
@@ -54,7 +54,7 @@ def compare(experiment: Experiment, rows: Sequence[Setting], floor: float) -> tu
             native_steps[describe(model.checkpoint)] = step_errors(model, request)
     summary = {row.name: _summary(samples, row) for row in rows}
     reference = describe(experiment.reference)
-    if experiment.reference.quantization.policy is None:
+    if experiment.reference.quantization.is_dense:
         reference += " (dense)"
     else:
         reference = f"{'the same weights' if len(models) == 1 else reference} at A16 in every step"
@@ -108,7 +108,8 @@ def judge(samples: Sequence[Figures], summary: dict[str, Figures], floor: float)
 
 
 def describe(checkpoint: Checkpoint) -> str:
-    return "@".join(filter(None, (checkpoint.source.name, checkpoint.source.revision)))
+    name = "@".join(filter(None, (checkpoint.source.name, checkpoint.source.revision)))
+    return f"{name} in {checkpoint.quantization.at_load}" if checkpoint.quantization.at_load else name
 
 
 def _runs_of(samples: Sequence[Figures], name: str) -> list[Figures]:

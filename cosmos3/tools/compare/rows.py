@@ -52,7 +52,7 @@ def plan_rows(experiment: Experiment, specs: Sequence[str]) -> list[Setting]:
     rows = for_each(dict.fromkeys(specs or _default_specs(experiment)), lambda spec: _parse_row(experiment, spec))
     reference = experiment.reference.source
     is_one_model = all(row.checkpoint.source.root == reference.root for row in rows)
-    if experiment.reference.quantization.policy is not None and not is_one_model:
+    if not experiment.reference.quantization.is_dense and not is_one_model:
         warn(
             f"The reference is {reference.name} at A16, which favours its own weights over the other "
             "checkpoints'. Name the dense one with --reference."

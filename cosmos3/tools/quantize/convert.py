@@ -74,7 +74,7 @@ def calibration_samples(checkpoint: Checkpoint, files: list[str], overrides: Ove
 
 def _check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
     source = checkpoint.source
-    if checkpoint.quantization.policy is not None:
+    if not checkpoint.quantization.is_dense:
         raise InputError(f"{source.name}: is already quantized. Give the dense checkpoint that it was made from.")
     if os.path.lexists(destination):
         raise InputError(f"{destination}: exists. Name a new folder.")

@@ -147,6 +147,7 @@ class Measurements:
 
     def _saved(self, kind: str, request: Request, compute: Callable[[], Saved], generations: int = 1) -> Path:
         digests = [model.digest for model in (self.model, self.reference)]
+        digests += self.model.checkpoint.quantization.for_record.values()
         about = [PROGRESS_VERSION, *digests, repr(self.model.placement), request.to_fields(), input_digests(request)]
         path = self.progress / f"{kind}-{hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]}.safetensors"
         if path in self._counted:
