@@ -29,8 +29,8 @@ from cosmos3.tools.metrics import Estimate
 ROWS = {  # The characters of calibration text, and the flags.
     "plain": (36_000, "--format nvfp4"),
     "gptq": (36_000, "--format nvfp4 --gptq"),
-    "gptq-mixed": (36_000, "--format nvfp4 --gptq --max-size {a_fifth_more}"),
-    "gptq-unsmoothed": (36_000, "--format nvfp4 --gptq --no-smoothing"),
+    "smoothed": (36_000, "--format nvfp4 --gptq --smoothing"),
+    "smoothed-mixed": (36_000, "--format nvfp4 --gptq --smoothing --max-size {a_fifth_more}"),
     "gptq-little-text": (400, "--format nvfp4 --gptq"),
     "gptq-no-text": (0, "--format nvfp4 --gptq"),
     "fp8": (36_000, "--format fp8"),

@@ -3,8 +3,8 @@
 python -m benchmarks.quality [nvfp4] [fp8] [int8] [nvfp4+gptq] [fp8+gptq] [nvfp4@6/10] [gptq-gain] [gptq-gain@6/10]
     [at-load]
 
-`@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10. `gptq-gain` sets NVFP4 with `--gptq`
-against plain rounding, and `at-load` sets `--quantization fp8` against calibrated FP8, both under 3/3.
+`@6/10` calibrates, tunes and measures at guidance 6 and flow shift 10. `gptq-gain` sets NVFP4 with
+`--gptq --smoothing` against plain rounding, and `at-load` sets `--quantization fp8` against calibrated FP8, under 3/3.
 """
 
 import contextlib
@@ -94,9 +94,9 @@ def quantized(folder: Path, kind: str, sampler: str) -> Path:
 
 def gptq_gain(part: str, folder: Path) -> None:
     sampler = part.partition("@")[2]
-    models = [load(quantized(folder, kind, sampler)) for kind in ("nvfp4", "nvfp4+gptq")]
+    models = [load(quantized(folder, kind, sampler)) for kind in ("nvfp4", "nvfp4+gptq+smoothing")]
     plain, fitted = (closeness(generate(model, sampler_fields(sampler))[0], dense_clips(sampler)) for model in models)
-    print("| NVFP4 under 3/3 | plain | --gptq | its gain |")
+    print("| NVFP4 under 3/3 | plain | --gptq --smoothing | its gain |")
     print(f"| {part} | {plain:.2f} | {fitted:.2f} | {fitted - plain:+.2f} |", flush=True)
 
 

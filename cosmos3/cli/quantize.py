@@ -17,7 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--text", nargs="+", action="extend", default=[], type=Path, metavar="FILE",
         help="prose that the reasoner also reads in calibration, in UTF-8",
     )  # fmt: skip
-    parser.add_argument("--no-smoothing", action="store_true", help="leave the norms alone in nvfp4 with --gptq")
+    parser.add_argument(
+        "--smoothing", action="store_true",
+        help="for nvfp4 with --gptq, move large channels from norms to weights; other engines then misapply adapters",
+    )  # fmt: skip
     parser.add_argument(
         "--max-size", metavar="SIZE", help="keep nvfp4's most sensitive layers in FP8, up to a transformer of this size"
     )
@@ -45,12 +48,12 @@ def run(args: argparse.Namespace) -> int:
     if args.max_size is not None and fmt is not Format.NVFP4:
         raise InputError(f"--max-size keeps layers of an nvfp4 model in FP8, but --format is {fmt}. Remove it.")
     max_size = None if args.max_size is None else parse_bytes(args.max_size, "--max-size")
-    recipe = Recipe(fmt, policy_to_store(overrides), args.gptq, not args.no_smoothing, read_texts(args.text), max_size)
+    recipe = Recipe(fmt, policy_to_store(overrides), args.gptq, args.smoothing, read_texts(args.text), max_size)
     for flag, given in (("-i", args.input), ("--text", args.text)):
         if given and not LINEARS[fmt].is_calibrated:
             warn(f"{flag} has no effect with {fmt}, which scales activations as they come and needs no calibration.")
-    if args.no_smoothing and not (args.gptq and fmt is Format.NVFP4):
-        warn("--no-smoothing has no effect: only nvfp4 with --gptq is smoothed.")
+    if args.smoothing and not (args.gptq and fmt is Format.NVFP4):
+        warn("--smoothing has no effect: only nvfp4 with --gptq is smoothed.")
     if args.compile:
         warn("--compile has no effect: calibration watches each linear as it runs.")
     checkpoint = options.checkpoint(args)

@@ -1,4 +1,4 @@
-"""`cosmos3 quantize` with --gptq, --text and --max-size."""
+"""`cosmos3 quantize` with --gptq, --smoothing, --text and --max-size."""
 
 import json
 import shutil
@@ -62,7 +62,7 @@ def plain(made):
 
 @pytest.fixture(scope="module")
 def fitted(made, folder):
-    return made("fitted", "--format", "nvfp4", "--gptq", "--text", folder / "prose.txt")
+    return made("fitted", "--format", "nvfp4", "--gptq", "--smoothing", "--text", folder / "prose.txt")
 
 
 def config_of(checkpoint):
@@ -107,7 +107,7 @@ def test_input_scales_suit_the_smoothed_inputs(plain, fitted):
 
 @pytest.mark.parametrize("fmt", ["fp8", "nvfp4"])
 def test_the_reasoner_is_fitted_only_to_enough_text(folder, made, capsys, monkeypatch, fmt):
-    flags = "--format", fmt, "--gptq", *(["--no-smoothing"] if fmt == "nvfp4" else [])
+    flags = "--format", fmt, "--gptq"
     monkeypatch.setattr(fit, "enough_text", lambda config: 200)
     few = made(f"few-{fmt}", *flags)
     assert "and needs 200. Add more by --text" in capsys.readouterr().err

@@ -46,7 +46,7 @@ class Recipe:
     format: Format
     policy: Cosmos3MixedPrecisionConfig | None  # To store.
     gptq: bool = False
-    smooths: bool = True  # With `gptq`.
+    smooths: bool = False  # With `gptq`.
     texts: Sequence[str] = ()  # For the reasoner, beside the samples' prompts.
     max_size: int | None = None  # Of the transformer's weight files. NVFP4 layers become FP8 up to it.
 
