@@ -38,6 +38,8 @@ def write_dataset(root, lengths=(6, 9, 4), kind="video", cameras=(TOP,), fps=10,
     numbers, frames = np.repeat(range(len(lengths)), lengths), grey_frames(len(index))
     rows = {"episode_index": numbers, "frame_index": index - np.take(starts, numbers), "task_index": numbers}
     features = {key: {"dtype": "int64", "shape": [1]} for key in rows}
+    rows["timestamp"] = np.float32(rows["frame_index"] / fps)
+    features["timestamp"] = {"dtype": "float32", "shape": [1]}
     actions = np.float32([index, -index]).T / 10
     rows |= {"action": list(actions), "observation.state": np.float32(index)}
     features["action"] = {"dtype": "float32", "shape": [2], "names": ["x", "y"]}
@@ -53,6 +55,7 @@ def write_dataset(root, lengths=(6, 9, 4), kind="video", cameras=(TOP,), fps=10,
             save_video(path(f"videos/{key}/{FIRST}.mp4"), frames, *options, fps=fps)
             episodes |= {f"videos/{key}/chunk_index": zeros, f"videos/{key}/file_index": zeros}
             episodes[f"videos/{key}/from_timestamp"] = [start / fps for start in starts[:-1]]
+            episodes[f"videos/{key}/to_timestamp"] = [stop / fps for stop in starts[1:]]
     pq.write_table(pa.table(rows), path(f"data/{FIRST}.parquet"))
     pq.write_table(pa.table(episodes), path(f"meta/episodes/{FIRST}.parquet"))
     tasks = {"task_index": range(len(lengths)), "__index_level_0__": [f"Task {n}." for n in range(len(lengths))]}

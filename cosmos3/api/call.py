@@ -80,6 +80,7 @@ def _entries(media: Any, count: int, kind: str) -> list[Any]:
     if not (isinstance(media, list | tuple) or getattr(media, "ndim", 0) > 3) or not len(media):
         return [media]
     is_clip = isinstance(media[0], list | tuple) or getattr(media[0], "ndim", 0) > 3
+    is_clip = is_clip or getattr(media[0], "is_animated", False)
     is_several = count > 1 and len(media) > 1 and (kind == "image" or is_clip)
     if is_several or isinstance(media[0], str | os.PathLike):
         return per_prompt(list(media), count, kind)

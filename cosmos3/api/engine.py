@@ -19,7 +19,8 @@ from cosmos3.engine.interface import Conversation, Engine, JobFuture, MediaJob, 
 from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.local import LocalEngine
 from cosmos3.errors import InputError, suggest
-from cosmos3.media.atomic import atomic, check_writable, write_text
+from cosmos3.media.atomic import atomic_group, check_writable, write_text
+from cosmos3.media.colour import as_viewed
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
 from cosmos3.parallel.workers import lead_or_follow
@@ -66,11 +67,17 @@ class Cosmos3Output:
         return present[key] if isinstance(key, str) else tuple(present.values())[key]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write an MP4, GIF, PNG or JPEG, by the name's ending; `.json` writes the run record."""
+        """Write an MP4, GIF, PNG or JPEG, by the name's ending; `.json` writes the run record.
+
+        Predicted actions go where the command line puts them: into the record, and beside a clip as `.action.json`.
+        """
         path = Path(path)
         check_writable(path, overwrite, "overwrite=True")
+        actions = self.action[0] if isinstance(self.action, list) else self.action
+        predicted = {} if actions is None else {"action": actions.tolist()}
         if path.suffix.lower() == ".json":
-            write_text(path, json.dumps(self.record, indent=2, ensure_ascii=False) + "\n")
+            record = self.record | {"run": self.record["run"] | predicted}
+            write_text(path, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
             return path
         if getattr(self.video, "ndim", 0) == 5:
             raise InputError(f"{path}: latents cannot be saved as pictures. Call with another output_type.")
@@ -78,7 +85,11 @@ class Cosmos3Output:
             check_format(path, len(self.video), self.sound is not None)
         elif path.suffix.lower() != self.suffix:
             raise InputError(f"{path}: this output is a {self.suffix} file already. Give a name with that ending.")
-        with atomic(path) as scratch, scratch.open("wb") as file:
+        beside = [path.with_suffix(".action.json")] if predicted else []
+        with atomic_group([*beside, path]) as scratch, scratch[path].open("wb") as file:
+            for actions_path in beside:
+                check_writable(actions_path, overwrite, "overwrite=True")
+                scratch[actions_path].write_text(json.dumps(predicted["action"], indent=2) + "\n")
             if self.suffix is None:
                 sound = self.sound.float().cpu().numpy() if isinstance(self.sound, Tensor) else self.sound
                 encode(clip_of(self._chunks(), sound, self.record), file, path.suffix)
@@ -180,7 +191,9 @@ class Frontend:
         for turn in turns:
             parts = turn.get("content")
             if isinstance(parts, list):
-                turn["content"] = [Picture([part]) if isinstance(part, Image.Image) else part for part in parts]
+                turn["content"] = [
+                    Picture([as_viewed(part)]) if isinstance(part, Image.Image) else part for part in parts
+                ]
         return self._write(Conversation(turns), sampling, n, timeout)
 
     def rollout(

@@ -17,7 +17,7 @@ from cosmos3.batch.index import RECORD, SUMMARY
 from cosmos3.batch.planning import PlannedSample
 from cosmos3.engine.interface import Completion, Job, MediaJob, Output
 from cosmos3.errors import InputError, warn
-from cosmos3.media.atomic import atomic, atomic_group
+from cosmos3.media.atomic import MAX_NAME_BYTES, atomic, atomic_group
 from cosmos3.media.fetch import digest
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
@@ -148,15 +148,24 @@ class Work:
         tag = f".old-{digest(old.record)[:8]}"
         for path in filter(Path.is_file, old.paths):
             if path != old.media:
-                with atomic(path.with_stem(path.stem + tag)) as scratch:
+                with atomic(_tagged(path, tag)) as scratch:
                     shutil.copyfile(path, scratch)
-        kept = old.media.replace(old.media.with_stem(old.media.stem + tag))
+        kept = old.media.replace(_tagged(old.media, tag))
         if self.status != "to replace":
             warn(f"{self.sample.name}: {self.outdated}, so it was made again. The old result is {kept}.")
 
 
 def names_a_file(output: Path) -> bool:
     return output.suffix.lower() in (*SUFFIXES, *OTHER_MEDIA_SUFFIXES) and not os.path.isdir(output)  # noqa: PTH112
+
+
+def _tagged(path: Path, tag: str) -> Path:
+    """A name that gets too long loses its middle, as its end tells a sample's files apart."""
+    name = path.stem + tag + path.suffix
+    while len(os.fsencode(name)) > MAX_NAME_BYTES:
+        middle = len(name) // 2
+        name = name[: middle - 1] + name[middle:]
+    return path.with_name(name)
 
 
 def _suffix_in_folder(num_frames: int) -> str:

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cosmos3.batch.index import RECORD, SUMMARY, FinishedSample, Index
+from cosmos3.batch.index import SUMMARY, FinishedSample, Index
 from cosmos3.batch.planning import input_digest
 from cosmos3.batch.samples import for_each
 from cosmos3.errors import InputError, warn
 from cosmos3.media.fetch import digest
 from cosmos3.media.lerobot import ACTION, Episode, open_episode
 from cosmos3.media.lerobot_writer import BOOKKEEPING, DEFAULT_CAMERA, NewEpisode, check_new_dataset, write_episodes
-from cosmos3.media.read import video_timing
+from cosmos3.media.read import is_8_bit_colour, video_timing
 from cosmos3.pipelines.modes.robot import stored_actions
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.locations import is_episode
@@ -49,8 +50,8 @@ def _with_common_features(episodes: list[NewEpisode]) -> list[NewEpisode]:
                     f"{episode.source}: its {key} is {own}, but that of {episodes[0].source} "
                     f"is {first}, and a dataset's episodes must agree. {fix or 'Write them as separate datasets'}."
                 )
-    if partial := sorted({key for layout in layouts for key in layout}.difference(common)):
-        warn(f"{', '.join(partial)}: left out, as only some of the episodes have it.")
+    if uncommon := sorted({key for layout in layouts for key in layout}.difference(common)):
+        warn(f"{', '.join(uncommon)}: left out, as only some of the episodes have it.")
     return [
         replace(episode, cameras=_only(episode.cameras, common), columns=_only(episode.columns, common))
         for episode in episodes
@@ -75,19 +76,20 @@ def _clips(folder: Path) -> list[FinishedSample]:
 
 
 def _episode(result: FinishedSample, camera: str | None) -> NewEpisode:
-    record = read_mapping(result.path.with_name(RECORD))
+    summary = _summary(result)
+    record = summary["args"]
     mode = "transfer" if any(record.get(hint) for hint in HINTS) else record["mode"]
     if record.get("show_input") or record.get("show_control_condition"):
         raise InputError(f"{result.path}: has other panels beside the clip. Make it without show_input and its like.")
     given = record.get("vision_path") or ""
     source = open_episode(given) if is_episode(given) else None
-    # A labelled sample's own clip has been shrunk and through the VAE, so the dataset gets the real frames.
-    video = _unchanged(result, record, "vision_path") if mode == "inverse_dynamics" else str(result.path)
-    if mode != "inverse_dynamics" and digest(result.path) != result.sha256:
-        raise InputError(f"{result.path}: is not the file that its record describes. Generate it again.")
+    checked_video = partial(_clip, result)
+    if mode == "inverse_dynamics":  # Its own clip has been shrunk and through the VAE, so the real frames are taken.
+        checked_video = partial(_unchanged, result, "vision_path", given)
+    video = checked_video()
     is_resampled = mode == "inverse_dynamics" and record["resample_video"]
     timing = video_timing(video, record["fps"] if is_resampled else None)
-    actions = _actions(result, record, mode)
+    actions = _actions(result)
     # No action is known for the last frame, and none is made up.
     length = len(timing.shown) if actions is None else min(len(actions), max(len(timing.shown) - 1, 1))
     episode = NewEpisode(
@@ -99,23 +101,39 @@ def _episode(result: FinishedSample, camera: str | None) -> NewEpisode:
         {} if actions is None else {ACTION: actions[:length]},
         is_resampled=is_resampled,
         robot_type=(source and source.dataset.info.robot_type) or record.get("domain_name"),
+        check=checked_video,
     )
     if source is None or not _moves_as(source, record, mode):
         return episode
-    _unchanged(result, record, "vision_path")
+    _unchanged(result, "vision_path", given)
     rate = record["fps"] if record["resample_video"] and mode != "forward_dynamics" else None
     shown = video_timing(given, rate).shown[:length]
     return _with_source(episode, source, shown) if len(shown) == length else episode
 
 
-def _actions(result: FinishedSample, record: dict[str, Any], mode: str) -> np.ndarray | None:
-    if mode == "forward_dynamics":
-        rows = record["actions"] or stored_actions(_unchanged(result, record, "action_path"))
-    elif mode in ("inverse_dynamics", "policy"):
-        rows = read_mapping(result.path.with_name(SUMMARY))["outputs"][0]["content"]["action"]
-    else:
-        return None
-    return np.array(rows, np.float32)
+def _actions(result: FinishedSample) -> np.ndarray | None:
+    summary = _summary(result)
+    record = summary["args"]
+    rows = summary["outputs"][0]["content"].get("action") or record.get("actions")
+    if record.get("action_path") and not rows:
+        rows = stored_actions(_unchanged(result, "action_path", record["action_path"]))
+    if isinstance(rows, dict):  # A causal checkpoint's file may also name each row's domain.
+        rows = rows["action"]
+    return np.array(rows[: record["num_frames"] - 1], np.float32) if rows else None
+
+
+def _summary(result: FinishedSample) -> dict[str, Any]:
+    """It repeats the record, so the two are read at one moment."""
+    summary = read_mapping(result.path.with_name(SUMMARY))
+    if summary["args"].get("run") != result.run:
+        raise InputError(f"{result.path}: has been replaced since it was listed. Run this again.")
+    return summary
+
+
+def _clip(result: FinishedSample) -> str:
+    if digest(result.path) != result.sha256:
+        raise InputError(f"{result.path}: is not the file that its record describes. Let `cosmos3 generate` make it.")
+    return str(result.path)
 
 
 def _moves_as(source: Episode, record: dict[str, Any], mode: str) -> bool:
@@ -132,12 +150,14 @@ def _with_source(episode: NewEpisode, source: Episode, shown: list[int]) -> NewE
     dataset = source.dataset
     cameras, columns = dict(episode.cameras), dict(episode.columns)
     names, left_out = {}, []
+    if str(source) in cameras.values() and not _is_colour(source, source.camera):
+        warn(f"{dataset.root}: {source.camera} is written as 8-bit colour. If it holds depths, label another camera.")
     for key, feature in dataset.info.features.items():
         if key in (source.camera, *BOOKKEEPING):
             continue
         if key in columns:
             names[key] = feature.names if feature.shape == columns[key].shape[1:] else None
-        elif feature.is_camera and episode.origin["mode"] == "inverse_dynamics" and key not in cameras:
+        elif episode.origin["mode"] == "inverse_dynamics" and key not in cameras and _is_colour(source, key):
             cameras[key] = str(replace(source, chosen_camera=key))
         # An action leads to the source's next frame, so it is wrong at another rate.
         elif feature.dtype in NUMBERS and len(feature.shape) == 1 and (key != ACTION or shown[-1] == len(shown) - 1):
@@ -150,8 +170,15 @@ def _with_source(episode: NewEpisode, source: Episode, shown: list[int]) -> NewE
     return replace(episode, tasks=[tasks[row] for row in shown], cameras=cameras, columns=columns, names=names)
 
 
-def _unchanged(result: FinishedSample, record: dict[str, Any], name: str) -> str:
-    path = record[name]
+def _is_colour(source: Episode, key: str) -> bool:
+    """Depths would not survive being encoded as colours, and not every dataset marks them."""
+    feature = source.dataset.info.features[key]
+    if not feature.is_camera or "depth" in key.lower() or len(feature.shape) != 3 or 1 in feature.shape:
+        return False
+    return is_8_bit_colour(str(replace(source, chosen_camera=key)))
+
+
+def _unchanged(result: FinishedSample, name: str, path: str) -> str:
     if input_digest(name, path) != result.run["input_sha256"].get(name):
         raise InputError(f"{result.path.parent}: its {name} {path} has changed since. Run `cosmos3 generate` again.")
     return path

@@ -190,7 +190,7 @@ def _dataset_fields(dataset: Dataset, asked: dict[str, Any]) -> dict[str, Any]:
 def _episode_sample(episode: Episode, mode: str | None, shared: dict[str, Any]) -> Sample:
     """It names the episode by its path, so it runs and replays as any other."""
     root = episode.dataset.root
-    fields = shared | {"prompt": " ".join(dict.fromkeys(episode.tasks())), "vision_path": str(episode)}
+    fields = shared | {"prompt": episode.prompt(), "vision_path": str(episode)}
     if mode == "forward_dynamics":
         fields["action_path"] = str(Episode(episode.dataset, episode.number))
     name = f"{root.resolve().name}_{episode.number:06d}"

@@ -16,11 +16,14 @@ from safetensors import SafetensorError
 from cosmos3.errors import InputError, warn
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # What some clusters' file systems answer.
+MAX_NAME_BYTES = 255
 
 
 def check_writable(path: Path, overwrite: bool, option: str = "--overwrite") -> None:
     """Refuse now what would fail, or lose something, after minutes of work. Creates nothing."""
     try:
+        if any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in path.parts):  # Its folder may not exist yet.
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
         if path.is_dir():
             raise InputError(f"{path}: is a folder. Name a file.")
         if os.path.lexists(path) and not overwrite:

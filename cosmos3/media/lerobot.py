@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from cosmos3.errors import InputError, suggest
+from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.fetch import version_of
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.locations import EpisodePath, episode_path
@@ -26,6 +28,9 @@ VERSION = "v3.0"
 INFO, STATS, TASKS, EPISODES = "meta/info.json", "meta/stats.json", "meta/tasks.parquet", "meta/episodes"
 ACTION = "action"
 MAX_EPISODES = 1_000_000
+MAX_PARQUET_VALUES = 100_000_000  # In the columns that are read from one file.
+WORDINGS = re.compile(r"(?<=\s)\|(?=\s)")  # What NVIDIA's framework splits a task at.
+EPISODE_COLUMNS = re.compile(r"episode_index|length|(data|videos/[^/]+)/\w+")
 AGAIN = "Copy or download the dataset again."
 M = TypeVar("M", bound=BaseModel)
 Count = Annotated[int, Field(ge=0)]
@@ -36,17 +41,19 @@ class Feature(BaseModel):
     shape: tuple[Count, ...]
     names: Any = None
     info: dict[str, Any] | None = None
+    video_info: dict[str, Any] | None = None  # Its older place.
 
     @property
     def is_camera(self) -> bool:
-        is_depth = any((self.info or {}).get(key) for key in ("is_depth_map", "video.is_depth_map"))
+        places = filter(None, (self.info, self.video_info))
+        is_depth = any(place.get("is_depth_map") or place.get("video.is_depth_map") for place in places)
         return self.dtype in ("video", "image") and not is_depth
 
 
 class Info(BaseModel):
     fps: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     features: dict[str, Feature]
-    total_episodes: Annotated[int, Field(ge=0, le=MAX_EPISODES)]
+    total_episodes: Count
     data_path: str
     video_path: str | None = None
     robot_type: str | None = None
@@ -57,14 +64,16 @@ class FilePosition(BaseModel):
 
     chunk_index: Count
     file_index: Count
-    from_timestamp: Annotated[float, Field(ge=0, le=1e7)] = 0  # Seconds into the MP4.
+    from_timestamp: Annotated[float, Field(ge=0, le=1e7)]  # Seconds into the MP4.
+    to_timestamp: float  # NaN if it is not stored.
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     root: Path
     info: Info
-    episodes: dict[int, dict[str, Any]]  # Their rows in meta/episodes.
+    columns: dict[str, np.ndarray]  # Of meta/episodes, as floats.
+    episodes: dict[int, int]  # The row of each in those.
 
     @property
     def cameras(self) -> list[str]:
@@ -80,15 +89,40 @@ class Dataset:
         problem = "several cameras" if name is None else f"no one camera called {name!r}"
         raise InputError(f"{self.root}: has {problem}. Choose with {option}: {', '.join(self.cameras)}.")
 
+    def positions(self, prefix: str) -> dict[str, np.ndarray]:
+        """A `FilePosition` for each episode. As in NVIDIA's framework, a column may have another name or be absent."""
+
+        def first(*names: str, absent: float = 0) -> np.ndarray:
+            stored = (self.columns[name] for name in names if name in self.columns)
+            return next(stored, np.broadcast_to(absent, len(self.episodes)))
+
+        return {
+            "chunk_index": first(f"{prefix}chunk_index", f"{prefix}episode_chunk", "data/chunk_index"),
+            "file_index": first(f"{prefix}file_index", f"{prefix}episode_file", "data/file_index"),
+            "from_timestamp": first(f"{prefix}from_timestamp"),
+            "to_timestamp": first(f"{prefix}to_timestamp", absent=math.nan),
+        }
+
     @functools.cached_property
-    def tasks(self) -> dict[int, str]:
+    def data_files(self) -> dict[int, list[Path]]:
+        """The files that really hold each episode's rows, which lerobot's converter did not always name."""
+        files: dict[int, list[Path]] = {}
+        for path in sorted(self.root.glob("data/*/*.parquet")):
+            with suppress(InputError):  # It concerns only the episodes that lie in it.
+                for number in _read_table(path, ["episode_index"])[0].unique().to_pylist():
+                    files.setdefault(number, []).append(path)
+        return files
+
+    @functools.cached_property
+    def tasks(self) -> dict[int, pa.Scalar]:
+        """Texts stay in Arrow until they are asked for, as all the rows may repeat one long text."""
         path = self.root / TASKS
-        table = _read_table(path)
-        # They are a pandas index, which older releases left unnamed.
-        text = next((name for name in ("task", "__index_level_0__") if name in table.column_names), None)
-        if text is None or "task_index" not in table.column_names:
-            raise InputError(f"{path}: lacks the column task or task_index. {AGAIN}")
-        return dict(zip(table["task_index"].to_pylist(), map(str, table[text].to_pylist()), strict=True))
+        names = ("task", "__index_level_0__")  # They are a pandas index, which older releases left unnamed.
+        table = _read_table(path, ["task_index"], names.__contains__, max_rows=MAX_EPISODES)
+        text = next((name for name in names if name in table.column_names), None)
+        if text is None:
+            raise InputError(f"{path}: lacks the column task. {AGAIN}")
+        return dict(zip(table["task_index"].to_pylist(), table[text], strict=True))
 
 
 @dataclass(frozen=True)
@@ -111,27 +145,37 @@ class Episode:
 
     @property
     def length(self) -> int:
-        return self.dataset.episodes[self.number]["length"]
+        return int(self.dataset.columns["length"][self.dataset.episodes[self.number]])
 
     @property
     def has_video(self) -> bool:
         """Otherwise each row holds its frame as a picture file."""
         return self.dataset.info.features[self.camera].dtype == "video"
 
-    def video(self) -> tuple[Path, float]:
-        """The file, and the second of it at which the episode begins."""
-        place = self._place(f"videos/{self.camera}/", FilePosition.model_fields)
-        return self._file("video_path", place, video_key=self.camera), place.from_timestamp
+    def video(self) -> tuple[Path, float, list[int]]:
+        """The file, the second of it at which the episode begins, and how many frames past that each row's lies."""
+        place = self._place(f"videos/{self.camera}/")
+        path = self._file("video_path", place, video_key=self.camera)
+        if version_of(path) is None:
+            raise InputError(f"{path}: is missing, but episode {self.number} lies in it. {AGAIN}")
+        offsets = self._frame_offsets()
+        self._check_span(place, offsets)
+        return path, place.from_timestamp, offsets
 
     def column(self, key: str) -> pa.ChunkedArray:
         """A value for each frame."""
+        import pyarrow as pa
+
         features = self.dataset.info.features
         if key not in features:
             raise InputError(f"{self.dataset.root}: has no feature {key!r}. {suggest(key, features)}")
-        path = self._file("data_path", self._place("data/", ("chunk_index", "file_index")))
-        # Numbers are small, so a file's are read once for all its episodes.
-        table = _rows(path, version_of(path), key, self.number if features[key].dtype == "image" else None)
-        rows = table.take(np.flatnonzero(table["episode_index"].to_numpy() == self.number))
+        path = self._file("data_path", self._place("data/"))
+        rows = self._rows_in(path, key) if version_of(path) else None
+        if rows is None or len(rows) != self.length:
+            parts = [self._rows_in(other, key) for other in self.dataset.data_files.get(self.number, ())]
+            rows = pa.concat_tables(parts, promote_options="permissive") if parts else rows
+        if rows is None:
+            raise InputError(f"{path}: is missing, but episode {self.number} lies in it. {AGAIN}")
         if len(rows) != self.length or not np.array_equal(rows["frame_index"].to_numpy(), np.arange(len(rows))):
             raise InputError(f"{path}: does not hold rows 0 to {self.length - 1} of episode {self.number}. {AGAIN}")
         if rows[key].null_count:
@@ -158,18 +202,76 @@ class Episode:
         indexes = self.column("task_index").to_pylist()
         if unknown := [index for index in indexes if index not in self.dataset.tasks]:
             raise InputError(f"{self.dataset.root / TASKS}: lacks task {unknown[0]}, of episode {self.number}. {AGAIN}")
-        return [self.dataset.tasks[index] for index in indexes]
+        texts = {index: str(self.dataset.tasks[index].as_py() or "") for index in set(indexes)}
+        return [texts[index] for index in indexes]
 
-    def _place(self, prefix: str, names: Iterable[str]) -> FilePosition:
+    def prompt(self) -> str:
+        """The first wording of each of its tasks that is not blank."""
+        wordings = (map(str.strip, WORDINGS.split(task)) for task in dict.fromkeys(self.tasks()))
+        chosen = dict.fromkeys(next(filter(None, each), "") for each in wordings)
+        return " ".join(filter(None, chosen))
+
+    def _rows_in(self, path: Path, key: str) -> pa.Table:
+        # Numbers are small, so a file's are read once for all its episodes.
+        alone = self.number if self.dataset.info.features[key].dtype == "image" else None
+        table, numbers = _rows_by_episode(path, version_of(path), key, alone)
+        start, stop = np.searchsorted(numbers, [self.number, self.number + 1])
+        return table[start:stop]
+
+    def _frame_offsets(self) -> list[int]:
+        """lerobot finds a row's frame by its timestamp, so a pause may be cut from the rows alone."""
+        info = self.dataset.info
+        if "timestamp" not in info.features:
+            return list(range(self.length))
+        offsets = np.rint(self.numbers("timestamp").ravel().astype(float) * info.fps)
+        if not (np.isfinite(offsets).all() and (np.diff(offsets, prepend=-1) > 0).all()):
+            raise InputError(
+                f"{self.dataset.root}: episode {self.number}'s timestamp column must rise from 0 or later, by a frame "
+                f"at {info.fps:g} fps or more in each row. Correct it, or leave the episode out."
+            )
+        return list(map(int, offsets))
+
+    def _check_span(self, place: FilePosition, offsets: list[int]) -> None:
+        """The rows must lie within the episode's part of the video, and no other episode may claim those frames."""
+        dataset, prefix = self.dataset, f"videos/{self.camera}/"
+        fps, source = dataset.info.fps, dataset.root / EPISODES
+        begin, end = (place.from_timestamp + offset / fps for offset in (offsets[0], offsets[-1] + 1))
+        spare = (place.to_timestamp - end) * fps  # In frames.
+        if spare < -0.5:
+            raise InputError(
+                f"{source}: episode {self.number} has {self.length} rows, whose timestamp column runs to "
+                f"{offsets[-1] / fps:g} s, but {prefix}to_timestamp gives it {place.to_timestamp - begin:g} s of "
+                "video. Correct them, or leave the episode out."
+            )
+        if spare > 1.5:
+            warn(f"{self}: its video has {spare:.0f} frames past its last row. Check that the two are in step.")
+        others = dataset.positions(prefix)
+        starts, stops = others["from_timestamp"], others["to_timestamp"]
+        stops = np.where(np.isnan(stops), starts + dataset.columns["length"] / fps, stops)
+        overlaps = (np.minimum(stops, end) - np.maximum(starts, begin)) * fps > 0.5
+        overlaps &= (others["chunk_index"] == place.chunk_index) & (others["file_index"] == place.file_index)
+        row = dataset.episodes[self.number]
+        overlaps[row] = False
+        if f"{prefix}from_timestamp" not in dataset.columns:  # Only their own rows say where the later ones begin.
+            overlaps[row:] = False
+        if overlaps.any():
+            other = int(dataset.columns["episode_index"][overlaps.argmax()])
+            raise InputError(
+                f"{source}: episodes {self.number} and {other} both claim frames between {begin:g} and {end:g} s of "
+                f"one video, so they overlap. Correct {prefix}file_index or from_timestamp, or leave both out."
+            )
+
+    def _place(self, prefix: str) -> FilePosition:
         row = self.dataset.episodes[self.number]
-        source = f"{self.dataset.root / EPISODES}: episode {self.number}'s {prefix}"
-        return _checked(FilePosition, {name: row.get(prefix + name) for name in names}, source)
+        values = {name: float(column[row]) for name, column in self.dataset.positions(prefix).items()}
+        return _checked(FilePosition, values, f"{self.dataset.root / EPISODES}: episode {self.number}'s {prefix}")
 
     def _file(self, field: str, place: FilePosition, **more: str) -> Path:
         """A dataset may be a stranger's, so its template only fills in names, and stays inside it."""
         root = self.dataset.root
         template = getattr(self.dataset.info, field) or ""
         values = {"chunk_index": place.chunk_index, "file_index": place.file_index, **more}
+        values |= {"episode_chunk": place.chunk_index, "episode_file": place.file_index}  # As in NVIDIA's cookbook.
         try:
             is_plain = all(
                 name is None or (name in values and not conversion and re.fullmatch(r"(0?\d?d)?", spec or ""))
@@ -183,8 +285,6 @@ class Episode:
                 f"{root / INFO}: {field} is {template!r:.120}, which leads to no file inside the dataset. "
                 f"Write a relative path without '..', which uses only {', '.join(values)}."
             )
-        if version_of(root / relative) is None:
-            raise InputError(f"{root / relative}: is missing, but episode {self.number} lies in it. {AGAIN}")
         return root / relative
 
 
@@ -215,17 +315,37 @@ def _open(root: Path, _version: object) -> Dataset:
     info = _checked(Info, stored, f"{root / INFO}: ")
     if not info.total_episodes:
         raise InputError(f"{root}: holds no episodes. Record some, or give another dataset.")
+    if info.total_episodes > MAX_EPISODES:
+        raise InputError(f"{root / INFO}: total_episodes is over the limit of {MAX_EPISODES:,} episodes. Split it.")
     if bad := [key for key in info.features if "/" in key or not key.strip(".") or not key.isprintable()]:
         raise InputError(f"{root / INFO}: the feature {bad[0]!r:.80} names a folder, so it may hold no '/'. Rename it.")
-    rows = [row for path in sorted((root / EPISODES).glob("*/*.parquet")) for row in _read_table(path).to_pylist()]
-    whole = (row for row in rows if all(type(row.get(key)) is int for key in ("episode_index", "length")))
-    episodes = {row["episode_index"]: row for row in whole if row["length"] > 0}
-    if not len(episodes) == len(rows) == info.total_episodes:
+    columns = _episode_columns(root / EPISODES)
+    numbers = columns["episode_index"]
+    whole = np.flatnonzero(np.isfinite(numbers) & np.isfinite(columns["length"]) & (columns["length"] >= 1))
+    episodes = dict(zip(map(int, numbers[whole]), whole.tolist(), strict=True))
+    if not len(episodes) == len(numbers) == info.total_episodes:
         raise InputError(
-            f"{root / EPISODES}: describes {len(episodes)} episode(s) in {len(rows)} row(s), but {INFO} counts "
+            f"{root / EPISODES}: describes {len(episodes)} episode(s) in {len(numbers)} row(s), but {INFO} counts "
             f"{info.total_episodes}. If it is being recorded, call its finalize(). {AGAIN}"
         )
-    return Dataset(root, info, episodes)
+    return Dataset(root, info, columns, episodes)
+
+
+def _episode_columns(folder: Path) -> dict[str, np.ndarray]:
+    """NaN stands for an empty cell, and for a column that one of the files lacks."""
+    files, rows_left = [], MAX_EPISODES
+    for path in sorted(folder.glob("*/*.parquet")):
+        table = _read_table(path, ["episode_index", "length"], EPISODE_COLUMNS.fullmatch, max_rows=rows_left)
+        files.append(table)
+        rows_left -= len(table)
+    columns = {"episode_index": np.empty(0), "length": np.empty(0)}
+    for name in {name for table in files for name in table.column_names}:
+        parts = [table[name] if name in table.column_names else np.full(len(table), math.nan) for table in files]
+        try:
+            columns[name] = np.concatenate([np.asarray(part, float) for part in parts])
+        except (TypeError, ValueError):
+            raise InputError(f"{folder}: the column {name} holds no numbers. {AGAIN}") from None
+    return columns
 
 
 def _check_format(path: Path, stored: dict[str, Any]) -> None:
@@ -248,24 +368,49 @@ def _checked(model: type[M], values: dict[str, Any], source: str) -> M:
 
 
 @functools.lru_cache(8)
-def _rows(path: Path, _version: object, key: str, episode: int | None) -> pa.Table:
-    columns = list(dict.fromkeys(("episode_index", "frame_index", key)))
-    return _read_table(path, columns, None if episode is None else [("episode_index", "=", episode)])
+def _rows_by_episode(path: Path, _version: object, key: str, episode: int | None) -> tuple[pa.Table, np.ndarray]:
+    """Sorted by episode, and the episode of each row."""
+    table = _read_table(path, list(dict.fromkeys(("episode_index", "frame_index", key))), episode=episode)
+    numbers = table["episode_index"].to_numpy()
+    if numbers.dtype.kind not in "iuf":
+        raise InputError(f"{path}: the column episode_index holds no numbers. {AGAIN}")
+    order = np.argsort(numbers, kind="stable")
+    return table.take(order), numbers[order]
 
 
-def _read_table(path: Path, columns: list[str] | None = None, filters: Any = None) -> pa.Table:
-    """Without `columns`, all but the statistics."""
+def _read_table(
+    path: Path,
+    columns: list[str],
+    is_wanted: Callable[[str], object] = lambda name: False,
+    episode: int | None = None,
+    max_rows: int = MAX_PARQUET_VALUES,
+) -> pa.Table:
+    """The `columns`, and those of the others that are wanted. A few bytes can stand for very many rows."""
     require_pyarrow(path)
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with path.open("rb") as file:
-            stored = pq.read_schema(file).names
-        if missing := [name for name in columns or () if name not in stored]:
+        with path.open("rb") as stream:
+            footer = pq.read_metadata(stream)
+        stored = footer.schema.to_arrow_schema().names
+        if missing := [name for name in columns if name not in stored]:
             raise InputError(f"{path}: lacks the column {missing[0]}. {AGAIN}")
-        columns = columns or [name for name in stored if not name.startswith("stats/")]
-        return pq.read_table(path, columns=columns, filters=filters, partitioning=None)
+        if footer.num_rows > max_rows:
+            raise InputError(
+                f"{path}: has {footer.num_rows:,} rows, over the limit of {max_rows:,}. Split the dataset."
+            )
+        columns = [*columns, *(name for name in stored if is_wanted(name) and name not in columns)]
+        starts = tuple(f"{name}." for name in columns)
+        leaves = [index for index, leaf in enumerate(footer.schema) if f"{leaf.path}.".startswith(starts)]
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        if sum(group.column(leaf).num_values for group in groups for leaf in leaves) > MAX_PARQUET_VALUES:
+            raise InputError(f"{path}: is over the limit of {MAX_PARQUET_VALUES:,} values. Write smaller files.")
+        if episode is not None:
+            return pq.read_table(path, columns=columns, filters=[("episode_index", "=", episode)], partitioning=None)
+        texts = [leaf.path for leaf in footer.schema if leaf.path in columns]  # Others than texts ignore this.
+        with pq.ParquetFile(pa.OSFile(str(path)), metadata=footer, read_dictionary=texts) as file:
+            return file.read(columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
         reason = getattr(error, "strerror", None) or "it is cut short, a Git LFS pointer, or was never finalized"
         raise InputError(f"{path}: is not readable as Parquet ({reason}). {AGAIN}") from None

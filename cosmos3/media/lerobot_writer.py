@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -51,6 +51,7 @@ class NewEpisode:
     is_resampled: bool = False  # The videos must be, to `fps`.
     names: dict[str, Any] = field(default_factory=dict)  # Of a column's values.
     robot_type: str | None = None
+    check: Callable[[], object] = lambda: None  # Raises if its videos are no longer those that the columns describe.
 
     def frames(self, key: str) -> Iterator[Image.Image]:
         if not isinstance(self.cameras[key], str):
@@ -166,6 +167,7 @@ class _Writer:
                     raise InputError(f"{episode.source}: its {key} changes size midway. Save it at one size.")
                 histogram += np.reshape(frame.histogram(), (3, 256))
                 yield np.asarray(frame)
+            episode.check()
             self.rows[number] |= _under(f"stats/{key}", pixel_statistics(histogram, len(episode.tasks)))
             self.histograms[key] += histogram
 

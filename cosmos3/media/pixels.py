@@ -16,6 +16,8 @@ from torch import Tensor
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.colour import as_viewed, bands
+from cosmos3.media.read import animation_frames
+from cosmos3.request.locations import is_animation
 
 # As in diffusers: arrays are [height, width, 3] and tensors [3, height, width].
 Frame = Image.Image | np.ndarray | Tensor
@@ -42,6 +44,8 @@ def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
 
 
 def _split(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
+    if isinstance(media, Image.Image) and is_animation(media) and name != "image":
+        return list(animation_frames(media, name))
     if isinstance(media, Image.Image) or (isinstance(media, np.ndarray | Tensor) and media.ndim == 3):
         rgb = isinstance(media, Image.Image) or media.shape[0 if isinstance(media, Tensor) else 2] == 3
         if rgb and min(frame_size(media)) > 0:

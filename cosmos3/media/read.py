@@ -179,6 +179,30 @@ def episode_digest(location: str) -> str:
     return hashed.hexdigest()
 
 
+def is_8_bit_colour(location: str) -> bool:
+    """Whether an episode's frames are stored so. Other frames lose values when they are read."""
+    episode = open_episode(location)
+    if not episode.has_video:
+        with suppress(*UNREADABLE), Image.open(io.BytesIO(episode.pictures()[0]), formats=FORMATS) as image:
+            return image.mode in ("RGB", "RGBA")
+        return False
+    with _opened(location) as (_, stream):
+        return stream.format is not None and [part.bits for part in stream.format.components[:3]] == [8, 8, 8]
+
+
+def animation_frames(image: Image.Image, name: str) -> list[Image.Image]:
+    """Of a picture that the caller has opened, which is left at the frame where it was."""
+    try:
+        position = image.tell()
+        frames = [as_viewed(frame, name) for frame in _played(image, name)]
+        image.seek(position)
+    except InputError:
+        raise
+    except (*UNREADABLE, AttributeError):
+        raise InputError(f"{name}: is an animation that is closed or damaged. Give its path.") from None
+    return frames
+
+
 def _stored_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
     if is_episode(location):
         return (_stream_frames if open_episode(location).has_video else _row_frames)(location, wanted)
@@ -274,7 +298,8 @@ def _stream_frames(location: str, wanted: Collection[int]) -> Iterator[tuple[int
             warn(f"{location}: is HDR, and its colours will look washed out. Export it as SDR.")
         primaries = 0 if is_hdr else stored.color_primaries
         # Threads that take a frame each hold one each. And a later frame may be larger than the header says.
-        stream.thread_type = "SLICE" if stream.width * stream.height > LARGE_PIXELS // 4 else "AUTO"
+        if not stored.is_open:
+            stream.thread_type = "SLICE" if stream.width * stream.height > LARGE_PIXELS // 4 else "AUTO"
         stored.options = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}  # FFmpeg counts its padding.
         for index, frame in _numbered(location, container, stream, min(wanted, default=0)):
             if index in wanted:
@@ -345,20 +370,21 @@ def _cached_index(location: str, _version: object) -> _VideoIndex:
 
 def _packets(location: str, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[av.Packet, bool]]:
     """Each, and whether it is shown. A trimmed video keeps some that are not, and so do an episode's neighbours."""
-    begin, end, margin = -math.inf, math.inf, 0.0
-    if is_episode(location):
-        episode = open_episode(location)
-        unit = float(stream.time_base or 1)
-        tick = 1 / episode.dataset.info.fps / unit
-        begin = episode.video()[1] / unit - tick / 2
-        end = begin + episode.length * tick
-        margin = MAX_REORDERED * tick
-        container.seek(max(int(begin - margin), 0), stream=stream)
-    for packet in container.demux(stream):
-        if (stamp := packet.pts or 0) > end + margin:
+    packets = (packet for packet in container.demux(stream) if packet.size)
+    if not is_episode(location):
+        yield from ((packet, not packet.is_discard) for packet in packets)
+        return
+    episode = open_episode(location)
+    _, second, offsets = episode.video()
+    unit = float(stream.time_base or 1)
+    tick = 1 / episode.dataset.info.fps / unit
+    container.seek(max(int(second / unit - MAX_REORDERED * tick), 0), stream=stream)
+    shown = set(offsets)
+    for packet in packets:
+        offset = math.floor(((packet.pts or 0) - second / unit) / tick + 0.5)
+        if offset > offsets[-1] + MAX_REORDERED:
             return
-        if packet.size:
-            yield packet, not packet.is_discard and begin <= stamp < end
+        yield packet, not packet.is_discard and offset in shown
 
 
 def _video_file(location: str) -> Path:
@@ -370,7 +396,7 @@ def _opened(location: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     path = _video_file(location)
     name, fix = (path, AGAIN) if is_episode(location) else (location, "Save it as H.264 MP4.")
     try:
-        with av.open(f"file:{path}", options=VIDEO_OPTIONS, metadata_errors="ignore") as container:
+        with _shared_container(path) if is_episode(location) else _container(path) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise InputError(f"{name}: holds no video that can be decoded. {fix}")
             stream = container.streams.video[0]
@@ -378,6 +404,28 @@ def _opened(location: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             yield container, stream
     except av.FFmpegError as error:
         raise InputError(f"{name}: is not a readable video ({error.strerror}). {fix}") from None
+
+
+def _container(path: Path) -> InputContainer:
+    return av.open(f"file:{path}", options=VIDEO_OPTIONS, metadata_errors="ignore")
+
+
+@contextmanager
+def _shared_container(path: Path) -> Iterator[InputContainer]:
+    """Opening an MP4 reads the index of all its episodes, so it is kept open for the next one, unless it failed."""
+    idle = _idle_containers(path, version_of(path))
+    try:
+        container = idle.pop()
+    except IndexError:
+        container = _container(path)
+    with suppress(GeneratorExit):  # A reader of frames stops once it has those that it wants.
+        yield container
+    idle.append(container)
+
+
+@functools.lru_cache(2)
+def _idle_containers(_path: Path, _version: object) -> list[InputContainer]:
+    return []
 
 
 def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:

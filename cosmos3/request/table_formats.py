@@ -22,7 +22,7 @@ from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, REFUSED
 from cosmos3.request.text import is_reasoning
 
 LABEL = "extra."
-MAX_COLUMNS = 1000
+MAX_COLUMNS, MAX_CELLS = 1000, 20 * MAX_VALUES
 KNOWN = (*FIELDS, *FRAMEWORK_NAMES, *FLAG_NAMES, *POLICY_KEYS, "additional_config", "format_version")
 ROW_NUMBERS = re.compile(r"|#|unnamed:_\d+|__index_level_\d+__")  # As pandas and R head them.
 ONE_COLUMN = "\x1f"  # Under a lone heading, a comma is a part of the text.
@@ -65,8 +65,6 @@ def is_known(name: str) -> bool:
 
 def named_columns(table: Table) -> dict[int, str]:
     """By position. Columns that are empty and unnamed, or that only number the rows, are left out."""
-    if len(table.header) > MAX_COLUMNS:
-        raise InputError(f"{table.source}: has more than {MAX_COLUMNS:,} columns. Delete some.")
     columns: dict[int, str] = {}
     faults = []
     for index, heading in enumerate(table.header):
@@ -90,17 +88,21 @@ def read_delimited(path: Path) -> Table:
     text = read_text(path)
     if text.count("\n") > MAX_VALUES:
         raise InputError(f"{path}: has more than {MAX_VALUES:,} lines. Split it.")
-    lines = io.StringIO(text).readlines()
     start, separator = _find_header(path, text)
-    if text.count(separator) > 20 * MAX_VALUES:
-        raise InputError(f"{path}: has more than {20 * MAX_VALUES:,} cells. Split it.")
+    too_many_cells = InputError(f"{path}: has more than {MAX_CELLS:,} cells. Split it.")
+    if text.count(separator) > MAX_CELLS:
+        raise too_many_cells
+    lines = re.findall(r"[^\n]*\n|[^\n]+", text)
+    unread = _records(path, lines, start, separator)
+    _, header = next(unread)
+    if len(header) * len(lines) > MAX_CELLS:  # A short row is filled up.
+        raise too_many_cells
     titles = [n for n, line in enumerate(lines[:start], 1) if line.strip(f'"{separator} \n') and "sep=" not in line[:5]]
     if titles:
         where = f"line {titles[0]} is" if len(titles) == 1 else f"lines {titles[0]} to {titles[-1]} are"
         warn(f"{path}: {where} above the header, and skipped.")
-    (_, header), *records = _records(path, lines, start, separator)
     # Files that were joined repeat their header.
-    records = [(n, cells) for n, cells in records if any(cells) and not _is_header_again(cells, header)]
+    records = [(n, cells) for n, cells in unread if any(cells) and not _is_header_again(cells, header)]
     comments = {n for n, cells in records if lines[n - 1].startswith(("# ", "```")) and len(cells) == 1}
     if comments:
         warn(f"{path}: {len(comments)} comment line(s) are skipped, from line {min(comments)} on.")
@@ -150,11 +152,17 @@ def _records(path: Path, lines: list[str], start: int, separator: str) -> Iterat
     reader, line = _reader(lines[start:], delimiter=separator), start + 1
     try:
         for cells in reader:
+            _check_columns(f"{path}, line {line}", len(cells))
             yield line, list(map(_trimmed, cells))
             line = start + reader.line_num + 1
     except csv.Error as error:
         fix = 'Close each quote at the end of its cell, and write a quote inside it as "".'
         raise InputError(f"{path}, line {line}: is not valid CSV ({error}). {fix}") from None
+
+
+def _check_columns(source: str, count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{source}: has more than {MAX_COLUMNS:,} columns. Delete some.")
 
 
 def _trimmed(cell: str) -> str:
@@ -188,6 +196,7 @@ def read_parquet(path: Path) -> Table:
 
     try:
         file = pq.ParquetFile(pa.OSFile(str(path)))  # Given a name, pyarrow would take a URL for another file system.
+        _check_columns(str(path), file.metadata.num_columns)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
         size = sum(chunk.total_uncompressed_size for chunk in chunks)

@@ -3,9 +3,12 @@
 A field's own type says how to read its cell, so a prompt such as `1,5` stays text.
 """
 
+import ast
 import functools
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
@@ -13,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos3.errors import InputError, warn
-from cosmos3.request.documents import as_mapping, parse_json, parse_yaml
+from cosmos3.request.documents import TOML_TEXT, as_mapping, parse_json, parse_yaml
 from cosmos3.request.sources import FIELDS, FLAG_NAMES, FRAMEWORK_NAMES, json_types
 from cosmos3.request.table_formats import (
     LABEL,
@@ -38,6 +41,8 @@ NUMBER = re.compile(
 )
 EITHER = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?P<sign>[.,])\d{3}")  # 1,234: decimals, or thousands.
 SAFE_INTEGER = 2**53
+MAX_PYTHON_CHARACTERS = 2**17  # A CSV cell's limit. Python's parser takes much memory.
+PYTHON_VALUE = re.compile(r"\b(None|nan|inf)\b|<NA>|\(|[\d.]\s+-?\d|_\s+_")  # Outside of quotes. The last two: NumPy.
 
 
 def table_rows(path: Path) -> list[tuple[str, Callable[[], dict[str, Any]]]]:
@@ -133,16 +138,40 @@ def field_value(name: str, numbers: Numbers, cell: Any) -> Any:
     if cell.lower() in MISSING and name not in ("name", "negative_metadata_mode"):
         return None
     if "string" in types:
+        if "prompt" in name and cell.startswith("{'"):  # A caption that was meant to be JSON.
+            _warn_of_python(name, cell)
         return re.sub(r"[.,]0+\Z", "", cell) if name in ("resolution", "image_size") else cell
     if cell.lower() in TRUTH:
         return TRUTH[cell.lower()]
-    if types & {"array", "object"} or cell.startswith(("[", "{")):
+    if types & {"array", "object"} or cell.startswith(("[", "{", "(")):
         try:
-            return (parse_json if name == "chunk_prompts" else parse_yaml)(cell, "it")  # YAML would split at commas.
+            return _structure(name, cell)
         except InputError as error:
             raise ValueError(str(error).removeprefix("it: ")) from None
     number = numbers.read(cell.removeprefix("'"), "integer" if "integer" in types else "number")
     return cell if number is None else number
+
+
+def _structure(name: str, cell: str) -> Any:
+    """A list or a mapping, in JSON, in YAML, or as Python prints it, which is how pandas writes one."""
+    if (as_json := _python_as_json(cell)) is not None:
+        return parse_json(as_json, "it")
+    if PYTHON_VALUE.search(TOML_TEXT.sub("_", cell)):
+        _warn_of_python(name, cell)
+    return (parse_json if name == "chunk_prompts" else parse_yaml)(cell, "it")  # YAML would split at commas.
+
+
+def _python_as_json(cell: str) -> str | None:
+    """Only if Python would print the value so. It would also read NumPy's `['a' 'b']`, but as one text."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = ast.literal_eval(cell[:MAX_PYTHON_CHARACTERS])
+        if repr(value).replace(" ", "") == cell.replace(" ", ""):
+            return json.dumps(value)
+    return None
+
+
+def _warn_of_python(name: str, cell: str) -> None:
+    warn(f"The table's {name} {cell!r:.80} looks like a value of Python, and may be misread. Write it as JSON.")
 
 
 def label_reader(table: Table, index: int, numbers: Numbers) -> Callable[[Any], Any]:

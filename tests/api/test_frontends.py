@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError, wait
 import numpy as np
 import pytest
 from helpers import SMALL, decode, policy
+from PIL import Image
 
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline, Cosmos3Warning, GenerationError, InputError
 from cosmos3.pipelines import loop
@@ -42,6 +43,26 @@ def test_every_output_can_be_saved(frontend, tmp_path):
             output.save(tmp_path / "never.gif")
     with pytest.raises(InputError, match="Did you mean 'frames'"):
         frontend.generate("a", output="frame", **CLIP)
+
+
+def test_predicted_actions_are_saved_with_the_clip_and_in_the_record(frontend, tmp_path):
+    asked = {"mode": "policy", "domain_name": "av", "action_chunk_size": 4, "num_inference_steps": 1}
+    asked["image"] = np.zeros((32, 32, 3), np.uint8)
+    output = frontend("a", **asked) if callable(frontend) else frontend.generate("a", **asked).result()[0]
+    expected = np.reshape(output.action, (4, 9)).tolist()
+    assert json.loads(output.save(tmp_path / "a.json").read_text())["run"]["action"] == expected
+    output.save(tmp_path / "a.mp4").unlink()
+    assert json.loads((tmp_path / "a.action.json").read_text()) == expected
+    with pytest.raises(InputError, match=r"a\.action\.json: exists"):
+        output.save(tmp_path / "a.mp4")
+
+
+def test_a_float_picture_in_a_chat_is_not_black(frontend, monkeypatch):
+    jobs = []
+    monkeypatch.setattr(frontend.engine, "submit", lambda job, *_: jobs.append(job))
+    frontend.chat([{"role": "user", "content": [Image.new("F", (32, 32), 0.2), "What is it?"]}])
+    [picture, _] = jobs[0].prompt.messages[0]["content"]
+    assert picture.frames[0].convert("RGB").getpixel((0, 0)) == (51, 51, 51)
 
 
 def test_a_timeout_is_the_futures_error(frontend):

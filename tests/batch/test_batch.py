@@ -280,3 +280,15 @@ def test_the_decoder_waits_for_a_slow_encoder_and_stops_for_a_failed_one(monkeyp
     monkeypatch.setattr(runner, "encode_clip", encode)
     file = runner.BackgroundEncoder()(write.Clip(chunks, 24), ".mp4")
     assert str(file.exception(PATIENCE)) == "no room" and len(decoded) <= 104
+
+
+@pytest.mark.parametrize("stem", ["a" * 243, "\N{ROBOT FACE}" * 60], ids=["letters", "wide"])
+def test_a_long_name_loses_no_result(generate, stem):
+    Path("b.jsonl").write_text(json.dumps({"mode": "policy", "domain_name": "av", "action_chunk_size": 4}))
+    flags = ("--steps=1", "--image=seen.png", "-o")
+    for width in (32, 48):
+        oracle.frames(1, 32, width)[0].save("seen.png")
+        assert generate(*flags, f"clips/{stem}.mp4").code == 0
+    assert len(set(files("clips").values())) == 6
+    refused = generate(*flags, f"new/{stem}aaaaaaa.mp4")  # Only its actions' name is too long.
+    assert refused.code == 2 and "too long" in refused.err and not Path("new").exists()

@@ -10,15 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from footage import save_video
 from helpers import decode, edit_json
 from hypothesis import given
 from hypothesis import strategies as st
-from lerobot_files import FIRST, TOP, numbers_of, write_dataset
+from lerobot_files import FIRST, TOP, numbers_of, png, write_dataset
 
 from cosmos3 import Cosmos3Review
 from cosmos3.batch.decisions import Decision, Decisions
-from cosmos3.media import lerobot_writer, read
+from cosmos3.errors import Cosmos3Warning, InputError
+from cosmos3.media import lerobot, lerobot_writer, read
 from cosmos3.media.fetch import digest
+from cosmos3.media.lerobot import open_episode
 from cosmos3.media.read import episode_digest, video_frames
 
 SIDE = "observation.images.side"
@@ -201,9 +204,21 @@ def cut(name, share):
     return lambda root: (root / name).write_bytes((data := (root / name).read_bytes())[: int(share * len(data))])
 
 
-def shifted(table):
-    name = f"videos/{TOP}/from_timestamp"
-    return table.drop_columns(name).append_column(name, [[0, 0.6, 1.7]])
+def columns(file, **values):
+    """None drops a column. In the file of episodes, a name is the camera's."""
+
+    def change(table):
+        for name, column in values.items():
+            name = f"videos/{TOP}/{name}" if file == EPISODES else name
+            table = table.drop_columns(name)
+            table = table if column is None else table.append_column(name, [column])
+        return table
+
+    return lambda root: edit_table(root / file, change)
+
+
+def last_times(*seconds):
+    return columns(DATA, timestamp=[*np.arange(6) / 10, *np.arange(9) / 10, *seconds])
 
 
 DAMAGE = {
@@ -227,8 +242,14 @@ DAMAGE = {
     "000.mp4: is not a readable video.* again": cut(VIDEO, 0.5),
     "does not hold rows 0 to 3 of episode 2": lambda root: edit_table(root / DATA, lambda table: table[:-1]),
     "lacks the column frame_index": lambda root: edit_table(root / DATA, lambda t: t.drop_columns("frame_index")),
-    "has 4 rows, but .* has 2 frame": lambda root: edit_table(root / EPISODES, shifted),
-    "data/file_index is wrong": lambda root: edit_table(root / EPISODES, lambda t: t.drop_columns("data/file_index")),
+    "has 4 rows, but .* has 2 frame": columns(EPISODES, from_timestamp=[0, 0.6, 1.7], to_timestamp=None),
+    "file_index is wrong": columns(EPISODES, file_index=[0, 0, -1]),
+    "file_index holds no numbers": columns(EPISODES, file_index=["a", "b", "c"]),
+    "timestamp column must rise": last_times(0, 0, 0, 0),
+    "episode 2's timestamp column must": last_times(0, 0.1, 0.2, np.nan),
+    "timestamp column runs to 1.8 s": last_times(1.5, 1.6, 1.7, 1.8),
+    "episodes 2 and 0 both claim": columns(EPISODES, from_timestamp=None, to_timestamp=None),
+    "over the limit of 1,000,000 episodes": info(total_episodes=5_000_000),
 }
 
 
@@ -252,6 +273,103 @@ def test_a_damaged_dataset_is_refused_by_name(generate, robot, message):
 def test_a_bad_choice_is_refused(generate, robot, flags, message):
     done = generate(*flags)
     assert done.code == 2 and message in done.err
+
+
+def shown(root, number):
+    return numbers_of(video_frames(f"{root}#episode={number}"))
+
+
+def test_frames_follow_the_timestamps_through_a_pause_and_jitter(tmp_path):
+    write_dataset(tmp_path, (14, 3))
+    edit_table(tmp_path / DATA, lambda table: table.take([*range(4), *range(9, 17)]))
+    seconds = [0, 0.12, 0.19, 0.3, 0.9, 1.03, 1.1, 1.2, 1.27, -0.01, 0.1, 0.2]
+    columns(DATA, frame_index=[*range(9), *range(3)], timestamp=seconds)(tmp_path)
+    edit_table(tmp_path / EPISODES, lambda table: table.drop_columns("length").append_column("length", [[9, 3]]))
+    assert [shown(tmp_path, 0), shown(tmp_path, 1)] == [[0, 1, 2, 3, 9, 10, 11, 12, 13], [14, 15, 16]]
+    assert numbers_of(video_frames(f"{tmp_path}#episode=0", slice(5, 7))) == [10, 11]
+
+
+def test_an_episode_out_of_step_with_its_video_leaves_the_others_usable(robot):
+    columns(EPISODES, from_timestamp=[0, 0.6, 1.2], to_timestamp=[0.6, 1.2, 1.9])(robot)
+    with pytest.raises(InputError, match=r"episode 1 has 9 rows.*/to_timestamp"):
+        shown(robot, 1)
+    assert shown(robot, 0) == list(range(6))
+    with pytest.warns(Cosmos3Warning, match="3 frames past its last row"):
+        assert shown(robot, 2) == [12, 13, 14, 15]
+
+
+def test_episodes_that_claim_the_same_frames_are_named(robot):
+    columns(EPISODES, from_timestamp=[0, 0.6, 0], to_timestamp=[0.6, 1.5, 0.4])(robot)
+    for number, other in ((0, 2), (2, 0)):
+        with pytest.raises(InputError, match=f"episodes {number} and {other} both claim"):
+            shown(robot, number)
+    assert shown(robot, 1) == list(range(6, 15))
+
+
+@pytest.mark.parametrize("first_rows", [0, 6, 10])
+def test_rows_are_found_in_another_file_than_the_one_named(robot, first_rows):
+    table = pq.read_table(robot / DATA)
+    (robot / DATA).unlink()
+    if first_rows:
+        pq.write_table(table[:first_rows], robot / DATA)
+    pq.write_table(table[first_rows:], robot / DATA.replace("file-000", "file-001"))
+    assert open_episode(f"{robot}#episode=1").numbers("observation.state").ravel().tolist() == list(range(6, 15))
+
+
+def test_the_layout_of_nvidias_cookbook_is_read(robot):
+    place = "chunk-{episode_chunk:03d}/file-{episode_file:03d}"
+    info(data_path=f"data/{place}.parquet", video_path=f"videos/{{video_key}}/{place}.mp4")(robot)
+    edit_table(robot / EPISODES, lambda table: table.select(["episode_index", "length"]))
+    columns(DATA, timestamp=np.arange(19) / 10)(robot)
+    assert [shown(robot, 0), shown(robot, 2)] == [list(range(6)), list(range(15, 19))]
+
+
+def test_the_prompt_is_one_wording_of_the_task(generate, robot):
+    tasks = [" | Lift the cup | Pick the mug up", " | | ", "Say a|b."]
+    columns("meta/tasks.parquet", __index_level_0__=tasks)(robot)
+    assert [record["prompt"] for record in generate(*LABEL, "--dry-run").lines] == ["Lift the cup", "", "Say a|b."]
+
+
+def test_depth_is_left_out_however_it_is_stored(generate, cli, tmp_path):
+    kinds = ("flagged", "deep", "grey", "wrist_depth")
+    keys = [f"observation.images.{kind}" for kind in kinds]
+    robot = write_dataset(tmp_path / "robot", (6,), cameras=(TOP, *keys))
+    save_video(robot / VIDEO.replace(TOP, keys[1]), np.zeros((6, 32, 32, 3), np.uint8), "-pix_fmt", "yuv420p10le")
+    cells = [{"bytes": png(np.full((32, 32), 1000, np.uint16))}] * 6
+    edit_table(robot / DATA, lambda table: table.append_column("range", [cells]))
+
+    def describe(stored):
+        stored["features"][keys[0]]["video_info"] = {"video.is_depth_map": True}
+        stored["features"][keys[2]]["shape"] = [32, 32, 1]
+        stored["features"]["range"] = {"dtype": "image", "shape": [32, 32, 3]}
+
+    edit_json(robot / "meta/info.json", describe)
+    assert "no one camera called 'flagged'" in generate(*LABEL, "--camera=flagged").err
+    generate(*LABEL, "--camera=top")
+    assert f"does not get its {', '.join(keys)}, range." in cli("lerobot", "clips", "-o", "new").err
+    assert [path.name for path in Path("new/videos").iterdir()] == [TOP]
+
+
+def test_a_clip_that_is_replaced_during_an_export_stops_it(generate, cli, robot, monkeypatch):
+    generate("--set=mode=policy", *ROBOT, "--episodes=0-1")
+    real = lerobot_writer._Writer.add
+
+    def add(*arguments):
+        shutil.copyfile("clips/robot_000001/vision.mp4", "clips/robot_000000/vision.mp4")
+        real(*arguments)
+
+    monkeypatch.setattr(lerobot_writer._Writer, "add", add)
+    done = cli("lerobot", "clips", "-o", "new")
+    assert done.code == 2 and "robot_000000/vision.mp4: is not the file" in done.err and not Path("new").exists()
+
+
+@pytest.mark.parametrize("file", [EPISODES, "meta/tasks.parquet", DATA])
+def test_a_small_file_of_very_many_rows_is_refused_unread(robot, monkeypatch, file):
+    edit_table(robot / file, lambda table: table.take([0] * 2000))
+    monkeypatch.setattr(lerobot, "MAX_EPISODES", 1000)
+    monkeypatch.setattr(lerobot, "MAX_PARQUET_VALUES", 3000, raising=False)
+    with pytest.raises(InputError, match="over the limit of [13],000"):
+        open_episode(f"{robot}#episode=0").tasks()
 
 
 @given(seed=st.integers(0, 1000), levels=st.integers(1, 256))

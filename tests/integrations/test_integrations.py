@@ -186,6 +186,9 @@ def test_vllm_omnis_frames_arrive_unchanged(tmp_path):
     (path := tmp_path / "clip.mp4").write_bytes(sent["input_reference"])
     assert np.array_equal(read_video(str(path), 3), pixels)
     assert video_timing(str(path)).fps == pytest.approx(Frames.fps, rel=1e-3)
+    floats = {"prompt": PROMPT, "multi_modal_data": {"image": Image.new("F", (8, 8), 0.2)}}
+    path.write_bytes(sent_fields(floats, parsed())["input_reference"])
+    assert Image.open(path).getpixel((0, 0)) == (51, 51, 51)
 
 
 def test_only_vllm_omnis_own_uploads_are_read(service, tmp_path, monkeypatch):

@@ -58,6 +58,9 @@ def peak_of(work):
         ("pairs.yaml", aliases(1, 8).replace("extra:", "seed: !!pairs").replace("  a", "- a"), "1,000,000 values"),
         ("merge.yaml", f"a: &a {{{','.join(map(str, range(2000)))}}}\nb: {{<<: [{'*a,' * 3000}]}}", "1,000,000 values"),
         ("number.yaml", "seed: !!int 1" + ":1" * 5000, "too long"),
+        ("wide.csv", "prompt" + ",extra.a" * 5000 + "\n" + "a\n" * 2000, "1,000 columns"),
+        ("sparse.csv", "prompt" + "".join(f",extra.{n}" for n in range(999)) + "\n" + "a\n" * 21_000, "000 cells"),
+        ("row.csv", "prompt,seed\n" + "," * 1_000_000, "1,000 columns"),
     ],
     ids=lambda value: value[:12],
 )

@@ -4,7 +4,10 @@ import csv
 import datetime
 import json
 import warnings
+from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -166,6 +169,39 @@ def test_dotted_columns_fill_a_field_and_paths_start_at_the_table(read, tmp_path
 def test_what_cannot_be_read_safely_names_its_cause(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"guidance_interval": (400, 1000), "condition_frame_indexes_vision": (0,)},
+        {"edge": {"control_path": None, "weight": 0.5}},
+        {"chunk_prompts": ['It\'s red, and "round".', "two\nlines"]},
+        {"extra": {"note": "a\\b\tc", "gap": None, "wet": True, "pair": (1, 1e-05)}},
+        {"actions": [(0.5, 1), (2, 3)]},
+    ],
+)
+def test_a_cell_as_python_prints_it_means_what_its_json_would(tmp_path, row):
+    pd.DataFrame([row]).to_csv(tmp_path / "t.csv")
+    (tmp_path / "t.json").write_text(json.dumps(row))
+    assert fields(tmp_path / "t.csv") == fields(tmp_path / "t.json")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"extra": {"gap": float("nan")}},
+        {"extra": {"speed": np.float32(0.5)}},
+        {"extra": {"place": np.array([1, 2])}},
+        {"edge": {"control_path": Path("a.mp4")}},
+        {"prompt": {"subject": "a ball"}},
+        {"guidance_interval": np.array([400, 1000])},
+    ],
+)
+def test_other_values_of_python_draw_a_warning(tmp_path, row):
+    pd.DataFrame([row]).to_csv(tmp_path / "t.csv")
+    with pytest.warns(Cosmos3Warning, match="Write it as JSON"), suppress(InputError):
+        fields(tmp_path / "t.csv")
 
 
 def test_a_prompt_that_may_have_lost_its_quotes_is_warned_of(read):

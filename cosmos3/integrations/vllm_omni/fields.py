@@ -12,6 +12,7 @@ import av
 from PIL import Image
 
 from cosmos3.errors import warn
+from cosmos3.media.colour import as_viewed
 from cosmos3.request.schema import HINTS
 from cosmos3.serve.errors import bad
 
@@ -58,9 +59,10 @@ def _reference(media: Mapping[str, Any]) -> bytes | None:
     is_one = not given and (len(frames) == 1 if kind == "image" else kind == "video" and len(frames) > 0)
     if not is_one or not all(isinstance(frame, Image.Image) for frame in frames):
         raise bad("input_reference", "must be one image or one video, and nothing beside it.")
+    frames = [as_viewed(frame, "input_reference") for frame in frames]
     file = io.BytesIO()
     if kind == "image":
-        frames[0].convert("RGB").save(file, "png", compress_level=1)
+        frames[0].save(file, "png", compress_level=1)
     else:
         _write_video(frames, getattr(value, "fps", None) or ASSUMED_FPS, file)
     return file.getvalue()
