@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos3.checkpoint.causal import MANIFEST, MAX_PROMPT_TOKENS, read_manifest
+from cosmos3.checkpoint.export import scheduler_config, transformer_config
 from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
 from cosmos3.checkpoint.source import (
@@ -124,14 +125,13 @@ def find_checkpoint(model: Any, revision: str | None, quantization: str | None, 
 
 def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:
     """`at_load` is the option `quantization`."""
-    root = source.root
+    root = source.parts.root
     source.require_unchanged()
-    _check_layout(source)
+    _check_layout(source.parts)
     if source.hub_options is None:
         _warn_of_unused_weights(source)
     index = read_mapping(root / "model_index.json")
-    file = root / "transformer" / "config.json"
-    transformer = read_mapping(file)
+    transformer, file = transformer_config(source)
     is_causal = bool(transformer.get(MANIFEST))
     _check_supported(index, root / "model_index.json", is_causal)
     _check_supported(transformer, file, is_causal)
@@ -144,15 +144,15 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:
     if (vae.z_dim, vae.scale_factor_temporal) != (model.latent_channel, FRAMES_PER_LATENT):
         raise InputError(f"{file}: z_dim must be {model.latent_channel} and scale_factor_temporal 4. {RESTORE}")
     negative_prompt = root / NEGATIVE_PROMPT_FILE
-    scheduler = read_mapping(root / "scheduler" / "scheduler_config.json")
+    scheduler = scheduler_config(source)
     file = root / "sound_tokenizer" / "config.json"
     sound = validated(SoundConfig, read_mapping(file), file, RESTORE) if file.exists() else None
     sigmas = _fixed_sigmas(scheduler, root)
-    defaults = _read_defaults(root / DEFAULTS_FILE)
+    defaults = _read_defaults(source)
     profile = ModelProfile(
         name=source.name,
         defaults=defaults,
-        action_defaults=_read_action_defaults(root / "checkpoint.json"),
+        action_defaults=_read_action_defaults(source.root / "checkpoint.json"),
         fixed_sigmas=sigmas,
         pixels_per_latent=vae.scale_factor_spatial,
         trained_sizes=_trained_sizes(model, defaults, is_causal),
@@ -177,13 +177,13 @@ def _check_layout(source: Source) -> None:
     root = source.root
     if (root / "model_index.json").exists() or (root / "transformer").is_dir():
         return
-    if any(any(root.glob(pattern)) for pattern in ("checkpoint.json", "*.safetensors", "*.distcp", "model/*.distcp")):
+    if any(any(root.glob(pattern)) for pattern in ("*.distcp", "model/*.distcp", "checkpoints/iter_*/model/*.distcp")):
         raise InputError(
-            f"{source.name}: has no model_index.json, and looks like a training export. Convert it with NVIDIA's "
-            f"framework: python -m cosmos_framework.scripts.convert_model_to_diffusers --checkpoint-path "
-            f"{source.name} -o OUTPUT (for .distcp shards, run cosmos_framework.scripts.export_model first)."
+            f"{source.name}: holds a DCP checkpoint, which is pickled and so is never read. Export it with NVIDIA's "
+            "framework, and give that output: python -m cosmos_framework.scripts.export_model --checkpoint-path "
+            "RUN/checkpoints/iter_NUMBER --config-file RUN/config.yaml -o RUN/model"
         )
-    raise InputError(f"{source.name}: has no model_index.json. Give the top folder of a Cosmos3 checkpoint.")
+    raise InputError(f"{source.name}: has no model_index.json. Give the top folder of a Cosmos3 checkpoint or export.")
 
 
 def _warn_of_unused_weights(source: Source) -> None:
@@ -218,10 +218,13 @@ def _trained_sizes(model: ModelConfig, defaults: ConfigSource, is_causal: bool) 
     return () if None in size else (TrainedSize(*filter(None, size)),)
 
 
-def _read_defaults(file: Path) -> ConfigSource:
+def _read_defaults(source: Source) -> ConfigSource:
+    file = source.root / DEFAULTS_FILE
+    stored = upgrade(read_mapping(file), str(file)) if file.exists() else {}
+    if source.base and "defaults" not in stored:
+        return _read_defaults(source.base)
     if not file.exists():
         return ConfigSource(str(file))
-    stored = upgrade(read_mapping(file), str(file))
     defaults = as_mapping(stored.get("defaults"), f"{file}: defaults")
     config = parse_source(drop_step_cache(defaults, str(file)), str(file))
     if paths := config.fields.keys() & {*PATH_FIELDS, *HINTS}:

@@ -15,7 +15,7 @@ from pydantic import FiniteFloat
 from torch import Tensor, nn
 
 from cosmos3.checkpoint.digests import cached_digest
-from cosmos3.checkpoint.names import linear_places
+from cosmos3.checkpoint.names import framework_name, linear_places
 from cosmos3.checkpoint.shards import open_safetensors
 from cosmos3.checkpoint.source import ADAPTER_FILES, validated
 from cosmos3.errors import InputError, warn
@@ -33,18 +33,6 @@ PREFIXES = re.compile(
     r"^((base_model|transformer|diffusion_model|lora|unet|lycoris|net|language_model|model|module)_)+"
 )
 WRAPPERS = re.compile(r"_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\.")
-IN_FRAMEWORK = {
-    **{f"to_{part}": f"{part}_proj" for part in "qkv"},
-    **{f"add_{part}_proj": f"{part}_proj_moe_gen" for part in "qkv"},
-    "to_out": "o_proj",
-    "to_add_out": "o_proj_moe_gen",
-    "proj_in": "vae2llm",
-    "proj_out": "llm2vae",
-    "audio_proj_in": "sound2llm",
-    "audio_proj_out": "llm2sound",
-    "linear_1": "mlp.0",
-    "linear_2": "mlp.2",
-}
 CONFIG_FILE = "adapter_config.json"
 # Not kohya's `ss_network_alpha`: musubi's converter folds it into the factors, but keeps the header.
 OTHER_ALPHAS = ("network_alpha", "alpha")
@@ -77,7 +65,7 @@ def read_adapters(path: str, config: ModelConfig) -> dict[str, Adapter]:
     header, parts = _read_parts(file)
     settings = _read_settings(file, header)
     shapes = _linear_shapes(config)
-    in_framework = {_plain(_framework_name(name)): name for name in shapes}
+    in_framework = {_plain(framework_name(name)): name for name in shapes}
     names = {_plain(name): name for name in shapes}
     names |= {_plain(place.serving_name): name for name, place in linear_places(config).items()}
     adapters = {}
@@ -143,10 +131,6 @@ def _linear_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
 def _plain(module: str) -> str:
     """Without prefixes, and with underscores for dots: kohya writes them so, which cannot be undone."""
     return PREFIXES.sub("", WRAPPERS.sub("", module).replace(".", "_"))
-
-
-def _framework_name(stored: str) -> str:
-    return ".".join(IN_FRAMEWORK.get(part, part) for part in stored.split("."))
 
 
 @dataclass(frozen=True)

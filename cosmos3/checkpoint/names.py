@@ -1,5 +1,6 @@
 """How the tensors of a block are named in a checkpoint, for each tower."""
 
+import re
 from typing import NamedTuple
 
 from cosmos3.model.block import Tower
@@ -28,6 +29,38 @@ _STORED = {
     "shared_k_norm":  ("self_attn.k_norm_und_for_gen.weight", ""),
 }
 # fmt: on
+_EXPORT_PREFIX = re.compile(r"^(model\.)?(net\.)?(language_model\.(model\.)?)?")
+# The parts of names that NVIDIA's framework spells otherwise.
+_IN_FRAMEWORK = {
+    **{f"to_{part}": f"{part}_proj" for part in "qkv"},
+    **{f"add_{part}_proj": f"{part}_proj_moe_gen" for part in "qkv"},
+    **{f"norm_{part}": f"{part}_norm" for part in "qk"},
+    **{f"norm_added_{part}": f"{part}_norm_moe_gen" for part in "qk"},
+    "to_out": "o_proj",
+    "to_add_out": "o_proj_moe_gen",
+    "proj_in": "vae2llm",
+    "proj_out": "llm2vae",
+    "action_proj_in": "action2llm",
+    "action_proj_out": "llm2action",
+    "audio_proj_in": "sound2llm",
+    "audio_proj_out": "llm2sound",
+    "audio_modality_embed": "sound_modality_embed",
+    "linear_1": "mlp.0",
+    "linear_2": "mlp.2",
+}
+
+
+def framework_name(stored: str) -> str:
+    """Without the prefixes that lead to the framework's modules."""
+    return ".".join(_IN_FRAMEWORK.get(part, part) for part in stored.split("."))
+
+
+def diffusers_name(exported: str) -> str:
+    name = f".{_EXPORT_PREFIX.sub('', exported)}."
+    if not name.startswith(".visual."):  # The vision encoder has names of its own, some of them the same.
+        for ours, theirs in _IN_FRAMEWORK.items():
+            name = name.replace(f".{theirs}.", f".{ours}.")
+    return name.strip(".")
 
 
 def stored_name(tower: Tower, index: int, name: str) -> str:

@@ -36,15 +36,15 @@ class Entry(NamedTuple):
 class Shards:
     """Only the files that the index lists are fetched or read: real repositories hold stray ones."""
 
-    def __init__(self, source: Source, component: str) -> None:
+    def __init__(self, source: Source, component: str, single: str = WEIGHTS_FILE) -> None:
         self.source, self.folder = source, source.root / component
-        self.files, listed = weight_files(self.folder)
-        source.fetch([f"{component}/{name}" for name in self.files])
-        is_absent = not listed and not (self.folder / WEIGHTS_FILE).exists()
+        self.files, listed = weight_files(self.folder, single)
+        source.fetch([Path(component, name).as_posix() for name in self.files])
+        is_absent = not listed and not (self.folder / single).exists()
         if is_absent and (others := source.unused_weights(component)):
             raise InputError(
-                f"{self.folder}: holds {others[0]}, but only {WEIGHTS_FILE}, or the shards in {INDEX_FILE}, are read. "
-                "Load those weights in diffusers, and save them as safetensors with no variant."
+                f"{self.folder}: holds {others[0]}, but only {single}, or the shards in its index, are read. "
+                "To use those weights, save them as safetensors with no variant."
             )
         self.entries: dict[str, Entry] = {}
         for name in self.files:

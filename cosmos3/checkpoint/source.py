@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +37,13 @@ CONFIG_FILES = (
 )
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+EXPORT_WEIGHTS = "model.safetensors"
+# By the config of the text model that a training export was built on.
+BASE_MODELS = {
+    "Qwen3-VL-8B-Instruct.json": "nvidia/Cosmos3-Nano",
+    "Qwen3-VL-32B-Instruct.json": "nvidia/Cosmos3-Super",
+    "Nemotron-2B-Dense-VL.json": "nvidia/Cosmos3-Edge",
+}
 ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 # NVIDIA's repositories keep the framework's own copy of the transformer beside diffusers'.
 OTHER_WEIGHTS = re.compile(r"(?!cosmos_framework_|\.).*\.(safetensors|bin|pt|pth|ckpt|gguf)")
@@ -58,6 +65,16 @@ class Source:
     revision: str | None
     root: Path
     hub_options: dict[str, Any] | None = field(default=None, repr=False)  # None for a folder. May hold a token.
+    base: "Source | None" = None  # Only a training export has one.
+
+    @property
+    def parts(self) -> "Source":
+        """Where the codecs, the tokenizer and the pipeline's configs lie."""
+        return self.base or self
+
+    def on_disk(self) -> "Source":
+        """Without the Hub's options, and with its files looked at anew."""
+        return replace(self, hub_options=None, base=self.base and self.base.on_disk())
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Call it before reading these files. Afterwards they are under `root`, if the Hub has them."""
@@ -79,6 +96,8 @@ class Source:
     def require_unchanged(self) -> None:
         """The first call notes how the files are. It is cheap enough for every pass."""
         self._watched.require_unchanged()
+        if self.base:
+            self.base.require_unchanged()
 
     def __getstate__(self) -> dict[str, Any]:
         known = {"commit": self.commit, "digest": self.digest}  # Another machine could not work them out.
@@ -87,7 +106,8 @@ class Source:
     @property
     def facts(self) -> dict[str, Any]:
         """What a record's `run` says of it."""
-        return {"model": self.name, "revision": self.revision, "commit": self.commit, "checkpoint_digest": self.digest}
+        facts = {"model": self.name, "revision": self.revision, "commit": self.commit, "checkpoint_digest": self.digest}
+        return facts | ({"base_model": self.base.name, "base_commit": self.base.commit} if self.base else {})
 
     @property
     def is_snapshot(self) -> bool:
@@ -98,8 +118,10 @@ class Source:
     def digest(self) -> str:
         """Changes with any file that a result can depend on. For the Hub, the commit says as much."""
         if self.is_snapshot:
-            return self.commit
+            return self.commit if self.base is None else f"{self.commit}+{self.base.digest}"
         files = sorted((path.relative_to(self.root).as_posix(), own) for path, own in self._watched.digests().items())
+        if self.base:
+            files.append(("base_model", self.base.digest))
         return hashlib.sha256(json.dumps(files).encode()).hexdigest()
 
     @functools.cached_property
@@ -108,7 +130,8 @@ class Source:
         if self.is_snapshot:
             return self.root.name
         digest = hashlib.sha256()
-        for pattern in (*CONFIG_FILES, "transformer/*.safetensors", "vae/*.safetensors"):
+        weights = ["model*.safetensors"] if self.base else ["transformer/*.safetensors", "vae/*.safetensors"]
+        for pattern in (*CONFIG_FILES, *weights):
             for path in sorted(filter(Path.is_file, self.root.glob(pattern))):
                 with path.open("rb") as file:
                     size = path.stat().st_size
@@ -131,6 +154,8 @@ class Source:
         for folder in WEIGHT_FOLDERS:
             names, _ = weight_files(self.root / folder)
             paths += [self.root / folder / name for name in names]
+        if self.base:
+            paths += [self.root / name for name in weight_files(self.root, EXPORT_WEIGHTS)[0]]
         yield from filter(Path.is_file, paths)
 
 
@@ -146,11 +171,11 @@ def is_same_built_in(then: dict[str, Any], now: dict[str, Any]) -> bool:
     return before == after and now["model"] in BUILT_IN_REVISIONS
 
 
-def weight_files(folder: Path) -> tuple[list[str], dict[str, str]]:
+def weight_files(folder: Path, single: str = WEIGHTS_FILE) -> tuple[list[str], dict[str, str]]:
     """The names of a component's files, and of each tensor's if it has an index. Real repositories hold stray ones."""
-    index = folder / INDEX_FILE
+    index = folder / f"{single}.index.json"
     listed = as_mapping(read_mapping(index).get("weight_map"), f"{index}: weight_map") if index.exists() else {}
-    names = sorted(set(map(str, listed.values()))) or [WEIGHTS_FILE]
+    names = sorted(set(map(str, listed.values()))) or [single]
     if strays := [name for name in names if Path(name).name != name]:
         raise InputError(f"{index}: weight_map names {strays[0]!r}, outside its folder. Restore the index.")
     return names, listed
@@ -160,7 +185,32 @@ def locate(model: str | os.PathLike[str] | None, revision: str | None = None, **
     """Find a checkpoint, downloading no more than its configs. None is tiny-world in FP8."""
     if model is None:
         model, revision = BUILT_IN, revision or "fp8"
-    name = os.fspath(model)
+    source = _find(os.fspath(model), revision, hub_options)
+    if (source.root / "model_index.json").exists():
+        return source
+    source.fetch(["config.json", f"{EXPORT_WEIGHTS}.index.json"])
+    file = source.root / "config.json"
+    config = read_mapping(file) if file.exists() else {}
+    if config.get("model_type") != "cosmos3_omni" or not isinstance(config.get("model"), dict):
+        return source
+    return replace(source, base=_base_of(source, json.dumps(config["model"]), hub_options))
+
+
+def _base_of(export: Source, training: str, hub_options: dict[str, Any]) -> Source:
+    file = export.root / DEFAULTS_FILE
+    stored = read_mapping(file) if file.exists() else {}
+    name = stored.get("base_model") or next((base for known, base in BASE_MODELS.items() if known in training), None)
+    fix = f'Name it in {file}, as {{"base_model": "a Hub name or a folder"}}.'
+    if not isinstance(name, str):
+        raise InputError(f"{export.name}: is a training export, but its base model is unknown. {fix}")
+    beside = export.root / name
+    try:
+        return _find(str(beside.resolve()) if beside.is_dir() else name, stored.get("base_revision"), hub_options)
+    except InputError as error:
+        raise InputError(f"{export.name}: is a training export, and needs its base model. {error} {fix}") from None
+
+
+def _find(name: str, revision: str | None, hub_options: dict[str, Any]) -> Source:
     if (revisions := BUILT_IN_REVISIONS.get(name)) and not (Path(name) / "model_index.json").exists():
         if revision not in (None, *revisions):
             fix = "Use 'fp8', or none for the dense model" if "fp8" in revisions else "Give none"

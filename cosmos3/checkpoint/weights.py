@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.at_load import QuantizedAtLoad
 from cosmos3.checkpoint.config import Checkpoint, formats_of
+from cosmos3.checkpoint.export import transformer_shards
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, linear_places, stored_name
 from cosmos3.checkpoint.quantization import READABLE
 from cosmos3.checkpoint.shards import AGAIN, FLOATS, Shards, write_json
@@ -27,7 +28,7 @@ NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}  # The groups of linears tha
 class Weights:
     def __init__(self, checkpoint: Checkpoint, shards: Shards | None = None) -> None:
         self.config = checkpoint.model
-        self.shards = ShardsView(shards or Shards(checkpoint.source, "transformer"))
+        self.shards = ShardsView(shards or transformer_shards(checkpoint.source))
         if checkpoint.quantization.at_load:
             self._check(is_quantized=False)
             self.shards = QuantizedAtLoad(self.shards, linear_places(self.config), checkpoint.quantization.default)

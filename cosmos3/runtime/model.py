@@ -48,10 +48,10 @@ class Model:
         check_layout(placement.layout, self.config)
         self.weights = weights or Weights(checkpoint)
         self.digest = source.digest  # Taken now, so that a later change can be told from a new date.
-        self.tokenizer = Tokenizer(source, checkpoint.profile.max_prompt_tokens)
-        vae = load_component(AutoencoderKLWan, Shards(source, "vae"), placement.codec_dtype)
+        self.tokenizer = Tokenizer(source.parts, checkpoint.profile.max_prompt_tokens)
+        vae = load_component(AutoencoderKLWan, Shards(source.parts, "vae"), placement.codec_dtype)
         self.video = VideoCodec(vae.to(device))
-        self.sound = SoundCodec(source, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
+        self.sound = SoundCodec(source.parts, device, placement.codec_dtype) if checkpoint.profile.has_sound else None
         load = functools.partial(load_block, self.weights, device=device, dtype=dtype)
         self.blocks = {
             tower: Blocks(self.config.num_hidden_layers, functools.partial(load, tower), device, source)
@@ -137,7 +137,7 @@ def _distribute(checkpoint: Checkpoint, weights: Weights, placement: Placement) 
             f"parallel is '{layout}', but no {layout.ranks} ranks on {placement.device.type} have joined this process. "
             f"Start it with `torchrun --nproc-per-node {layout.ranks}`, and keep its kind of device."
         )
-    on_disk = replace(checkpoint.source, hub_options=None)  # They may hold a token, which stays here.
+    on_disk = checkpoint.source.on_disk()  # The Hub's options may hold a token, which stays here.
     _require_alike(workers.run(_describe_ranks, workers, on_disk))
     workers.mirror(weights, type(weights), replace(checkpoint, source=on_disk))
     return workers.make(_load_part, workers, on_disk, weights, layout, placement.dtype)
@@ -164,7 +164,7 @@ def _load_part(
 
 def _describe_ranks(workers: WorkerGroup, source: Source) -> list[dict[str, str]]:
     gpu = torch.cuda.get_device_name(workers.device) if workers.device.type == "cuda" else "cpu"
-    digest = replace(source).digest  # Of this rank's own files: `source` came with rank 0's.
+    digest = source.on_disk().digest  # Of this rank's own files: `source` came with rank 0's.
     return workers.hosts.collect({"device": gpu, f"checkpoint in {source.root}": digest})
 
 

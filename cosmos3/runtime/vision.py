@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.checkpoint.export import ExportShards
 from cosmos3.checkpoint.shards import open_safetensors
 from cosmos3.checkpoint.source import VISION_FILES
 from cosmos3.errors import InputError
@@ -33,9 +34,12 @@ class VisionEncoder:
     """Its files are fetched for the first picture; its weights are loaded by `load`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        source, self.is_edge = checkpoint.source, checkpoint.profile.is_edge
-        source.fetch(VISION_FILES)
-        self.root, self.files = source.root, sorted(source.root.glob(f"{FOLDER}/*.safetensors"))
+        self.source = source = checkpoint.source
+        self.root, self.is_edge = source.parts.root, checkpoint.profile.is_edge
+        for holder in filter(None, (source, source.base)):  # An export's own weights come before its base model's.
+            holder.fetch(VISION_FILES)
+        weights = f"{FOLDER}/*.safetensors"
+        self.files = sorted(source.root.glob(weights)) or sorted(self.root.glob(weights))
         if not self.files:
             raise InputError(f"{source.name} has no {FOLDER}, so its reasoner reads text alone. Remove the pictures.")
         try:
@@ -67,6 +71,9 @@ class VisionEncoder:
                 for key in file.keys():  # noqa: SIM118  (not a mapping)
                     name = key.removeprefix("model.") if key.startswith("model.") else f"visual.{key}"
                     tensors[name] = file.get_tensor(key).to(device, dtype)
+        if self.source.base:
+            exported = ExportShards(self.source)
+            tensors |= {name: tensor.to(device, dtype) for name, tensor in exported.read(exported.visual).items()}
         parts = self._empty()
         try:
             parts.load_state_dict(tensors, assign=True)

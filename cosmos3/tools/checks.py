@@ -18,6 +18,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.causal import MANIFEST
 from cosmos3.checkpoint.config import CAUSAL, Checkpoint
+from cosmos3.checkpoint.export import transformer_config
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.engine.interface import MediaJob
 from cosmos3.engine.local import InlineEngine
@@ -34,7 +35,7 @@ from cosmos3.pipelines.modes.robot import fit_canvas
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.solver import build_scheduler, settings_of
 from cosmos3.quant.precision import A16
-from cosmos3.request.documents import parse_json, read_mapping, read_text
+from cosmos3.request.documents import parse_json, read_text
 from cosmos3.request.files import Sample
 from cosmos3.request.locations import is_url, media_kind
 from cosmos3.request.profile import ModelProfile
@@ -145,7 +146,7 @@ class Dequantized(Mapping[str, Tensor]):
 
 def diffusers_pipeline(model: Model, dtype: torch.dtype) -> Any:
     """It holds one layer's weights at a time, and borrows the tokenizer and the VAE of `model`."""
-    config = settings_of(read_mapping(model.weights.shards.folder / "config.json"))
+    config = settings_of(transformer_config(model.checkpoint.source)[0])
     for ours in ("quantization_config", MANIFEST, *CAUSAL):  # diffusers runs a causal model's weights as Nano's.
         config.pop(ours, None)
     with init_empty_weights(include_buffers=False):

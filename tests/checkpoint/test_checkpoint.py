@@ -1,6 +1,5 @@
 """Checkpoints as they really are, and as they get damaged."""
 
-import json
 import pickle
 import shutil
 import warnings
@@ -307,10 +306,12 @@ def test_the_stored_policy_is_followed(editable, change, trace):
     assert generate(path).precision_trace == [{"A": "W8A16", "n": "W8A8"}[step] for step in trace]
 
 
-def test_a_training_export_gets_the_conversion_command(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "cosmos3_omni"}))
-    save_file({"net.x": torch.ones(1)}, tmp_path / "model-00001-of-00007.safetensors")
-    assert f"cosmos_framework.scripts.convert_model_to_diffusers --checkpoint-path {tmp_path}" in refusal(tmp_path)
+@pytest.mark.parametrize("given", [".", "checkpoints/iter_000000100", "checkpoints/iter_000000100/model"])
+def test_a_dcp_checkpoint_is_not_unpickled_and_gets_the_export_command(tmp_path, given):
+    (folder := tmp_path / "checkpoints/iter_000000100/model").mkdir(parents=True)
+    for name in (".metadata", "__0_0.distcp"):
+        (folder / name).write_bytes(pickle.dumps(Trap()))
+    assert "cosmos_framework.scripts.export_model --checkpoint-path" in refusal(tmp_path / given)
 
 
 @pytest.mark.parametrize("part", ["text_tokenizer", "scheduler", "vae"])

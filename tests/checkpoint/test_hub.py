@@ -9,10 +9,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from exports import write_export
 from helpers import SMALL, SMALL_FLAGS
 from huggingface_hub import close_session, constants, hf_api
 
 from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
+from cosmos3.checkpoint.source import BASE_MODELS
 
 REPO, COMMIT = "acme/Cosmos3-Tiny", "c0ffee" * 6 + "abcd"
 # Files that NVIDIA's repositories hold beside the pipeline. Generation needs none of them.
@@ -198,3 +200,20 @@ def test_a_repository_with_only_a_variant_names_it(hub):
     hub.files[name.format(".fp16")] = hub.files.pop(name.format(""))
     with pytest.raises(InputError, match="holds diffusion_pytorch_model.fp16.safetensors"):
         Cosmos3Pipeline.from_pretrained(REPO, enable_safety_checker=False)
+
+
+def test_an_export_takes_all_but_the_transformer_from_the_hub(hub, checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setitem(BASE_MODELS, "Qwen3-VL-8B-Instruct.json", REPO)
+    export = write_export(checkpoints("b") / "dense", tmp_path / "export")
+    run = Cosmos3Pipeline.from_pretrained(export, enable_safety_checker=False)("a cube", **SMALL).record["run"]
+    assert (run["model"], run["base_model"], run["base_commit"]) == (str(export), REPO, COMMIT)
+    weights = {name for name in hub.downloaded if name.endswith(".safetensors")}
+    assert weights == {"vae/diffusion_pytorch_model.safetensors"}
+
+
+def test_an_export_on_the_hub_loads(hub, checkpoints, tmp_path):
+    twin = checkpoints("b") / "dense"
+    export = write_export(twin, tmp_path / "export", base=twin)
+    hub.files = {file.name: file.read_bytes() for file in export.iterdir()}
+    run = Cosmos3Pipeline.from_pretrained(REPO, enable_safety_checker=False)("a cube", **SMALL).record["run"]
+    assert (run["commit"], run["base_model"]) == (COMMIT, str(twin))

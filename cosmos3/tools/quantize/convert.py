@@ -76,6 +76,11 @@ def _check_quantizable(checkpoint: Checkpoint, destination: Path) -> None:
     source = checkpoint.source
     if not checkpoint.quantization.is_dense:
         raise InputError(f"{source.name}: is already quantized. Give the dense checkpoint that it was made from.")
+    if source.base is not None:
+        raise InputError(
+            f"{source.name}: is a training export. Quantize it as it loads, with --quantization, or convert it "
+            "first with NVIDIA's cosmos_framework.scripts.convert_model_to_diffusers."
+        )
     if os.path.lexists(destination):
         raise InputError(f"{destination}: exists. Name a new folder.")
     if destination.resolve().is_relative_to(source.root.resolve()):
