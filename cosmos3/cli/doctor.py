@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
             return 0
 
         from cosmos3.runtime.model import Model
-        from cosmos3.tools.checks import Thresholds, compare_with_diffusers, short_clip
+        from cosmos3.tools.checks import Thresholds, compare_first_token, compare_with_diffusers, short_clip
         from cosmos3.tools.sensitivity import describe_step_errors, has_native_matmul, step_errors
 
         all_thresholds = faults.each(runs if args.input else [], lambda run: Thresholds.of(*run))
@@ -45,6 +45,9 @@ def run(args: argparse.Namespace) -> int:
     keeps_history = mode_of(resolve_defaults(ConfigSource("doctor"), "files", checkpoint.profile)).keeps_history
     unchecked = {"not compared": "history, which diffusers lacks"} if keeps_history else {}
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])} | unchecked)
+    if first_token := compare_first_token(model):
+        checks.append(first_token)
+        _print("The reasoner's first token against NVIDIA's", {first_token.name: str(first_token)})
     if runs and has_native_matmul(checkpoint, placement.device):
         request = runs[0][1] if args.input else short_clip(runs[0][1], checkpoint)
         print(describe_step_errors(step_errors(model, request)), flush=True)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from cosmos3.checkpoint.causal import MANIFEST
 from cosmos3.checkpoint.config import CAUSAL, Checkpoint
 from cosmos3.checkpoint.export import transformer_config
 from cosmos3.checkpoint.shards import Shards
-from cosmos3.engine.interface import MediaJob
+from cosmos3.engine.interface import Conversation, MediaJob, TextJob
 from cosmos3.engine.local import InlineEngine
 from cosmos3.errors import InputError
 from cosmos3.media.fetch import local_file
@@ -41,6 +42,7 @@ from cosmos3.request.locations import is_url, media_kind
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import parse_source
+from cosmos3.request.text import Sampling
 from cosmos3.runtime.model import Model
 from cosmos3.tools.metrics import psnr, relative_l2
 
@@ -50,6 +52,11 @@ SHORT_CLIP = (17, 12, 20)  # Frames, and latents in height and width: 320x192 in
 FLOAT32_TOLERANCE = 1e-3  # Far above the effect of summing in another order, far below that of one wrong tensor.
 # The same for both sides, so that what differs is the transformer; a distilled schedule could not take one step.
 SCHEDULER = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction", "use_flow_sigmas": True}
+# NVIDIA's framework stores Nano's logits for this question in its tests. The first token leads the next by 4.8.
+NANO_NAME = re.compile(r"Cosmos3-Nano(-FP8)?", re.IGNORECASE)
+NANO_WIDTH = 4096
+NANO_QUESTION = "Describe a modern robotics research laboratory in one sentence."
+NANO_FIRST_TOKEN, NANO_LEAD = 32, 4.8125
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -108,6 +115,19 @@ def compare_with_diffusers(model: Model) -> Check:
     if dtype != torch.float32:  # What 16 bits cost depends on the weights, so diffusers' own loss sets the limit.
         limit += 2 * relative_l2(_diffusers_velocity(model, dtype, call, noise), exact)
     return Check("relative L2", relative_l2(ours.flatten(), exact), limit)
+
+
+def compare_first_token(model: Model) -> Check | None:
+    """Only for a checkpoint with Nano's name and width, as a fine-tuned one may answer otherwise."""
+    if not NANO_NAME.fullmatch(Path(model.checkpoint.source.name).name) or model.config.hidden_size != NANO_WIDTH:
+        return None
+    question = Conversation([{"role": "user", "content": NANO_QUESTION}])
+    job = TextJob(question, Sampling(max_tokens=1, temperature=0, logprobs=20))
+    [answer] = InlineEngine(model).submit(job).result()
+    logprobs = {token.id: token.logprob or 0.0 for token in answer.tokens[0].likeliest}
+    own = logprobs.pop(NANO_FIRST_TOKEN, -math.inf)
+    # Half of the lead leaves room for other kernels and for quantized weights.
+    return Check("lead in logits", own - max(logprobs.values()), NANO_LEAD / 2, higher_is_better=True)
 
 
 def _diffusers_velocity(model: Model, dtype: torch.dtype, call: dict[str, Any], noise: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import numpy as np
 import oracle
 import pytest
 import torch
+import transformers
+from engine_rig import with_vision
 from footage import save_video
 from helpers import SMALL, decode
 from safetensors.torch import load_file
@@ -69,6 +71,26 @@ def test_stored_defaults_and_a_distilled_schedule_do_not_disturb_the_comparison(
     distilled = {"_class_name": "FlowMatchEulerDiscreteScheduler", "fixed_step_sampler_config": {"t_list": [1, 0.5]}}
     (path / "scheduler" / "scheduler_config.json").write_text(json.dumps(distilled))
     assert compare_with_diffusers(load(path).engine.model).value < 1e-5
+
+
+def test_nanos_first_token_is_checked_against_a_reference(cli, checkpoints, load, monkeypatch, tmp_path):
+    """A tiny model stands in for Nano, and transformers' logits for NVIDIA's."""
+    theirs = with_vision(checkpoints() / "dense", root := tmp_path / "Cosmos3-Nano")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(root / "text_tokenizer")
+    chat = [{"role": "user", "content": checks.NANO_QUESTION}]
+    tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    logits, (first, second) = theirs(tokens).logits[0, -1].detach().topk(2)
+    lead, model = float(logits[0] - logits[1]), load(root).engine.model
+    assert checks.compare_first_token(model) is None
+    monkeypatch.setattr(checks, "NANO_WIDTH", 64)
+    monkeypatch.setattr(checks, "NANO_LEAD", lead)
+    monkeypatch.setattr(checks, "NANO_FIRST_TOKEN", int(first))
+    assert checks.compare_first_token(load(checkpoints() / "dense").engine.model) is None
+    check = checks.compare_first_token(model)
+    assert check.passed and check.value == pytest.approx(lead, abs=1e-4)
+    monkeypatch.setattr(checks, "NANO_FIRST_TOKEN", int(second))
+    done = cli("doctor", "--model", root)
+    assert done.code == 1 and re.search(r"lead in logits +-[\d.]+, at least [\d.]+: FAIL", done.out)
 
 
 def test_the_edge_architecture_passes(checkpoints, load):
