@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from tqdm import tqdm
+
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.media.atomic import write_text
 from cosmos3.media.fetch import digest, version_of
@@ -56,7 +58,9 @@ class WatchedFiles:
     def digests(self) -> dict[Path, str]:
         if not self._digests:
             with ThreadPoolExecutor(READERS) as readers:
-                found = dict(zip(self._versions, readers.map(cached_digest, self._versions), strict=True))
+                hashed = readers.map(cached_digest, self._versions)
+                shown = tqdm(hashed, "hashing", len(self._versions), leave=False, unit="file", disable=None, delay=1)
+                found = dict(zip(self._versions, shown, strict=True))
             self.require_unchanged()
             self._digests = found
         return self._digests

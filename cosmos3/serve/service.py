@@ -102,7 +102,8 @@ class Service:
     def public(self, error: BaseException) -> ApiError:
         """The error as a client may see it. The server's folders, and trouble with its weights, are for the log."""
         failure = ApiError.of(error)
-        root = re.escape(str(self.engine.checkpoint.source.root))
+        source = self.engine.checkpoint.source
+        root = f"(?:{re.escape(str(source.root))}|{re.escape(str(source.parts.root))})"
         if re.match(rf"{root}/[^:]*\.safetensors:", failure.message):
             logger.error("%s", failure.message)
             return ApiError(500, "The server could not read the model's weights. Its log says why.")
