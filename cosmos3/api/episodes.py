@@ -52,13 +52,19 @@ class RecordedEpisode:
         }
 
 
+def check_dataset_folder(folder: Path) -> None:
+    require_pyarrow(folder)
+    from cosmos3.media.lerobot_writer import check_new_dataset
+
+    check_new_dataset(folder)
+
+
 def save_episodes(episodes: Iterable[RecordedEpisode], folder: str | os.PathLike[str]) -> Path:
     """Write the `episodes` of a rollout or an environment as a new LeRobot dataset."""
     folder = Path(folder)
-    require_pyarrow(folder)
-    from cosmos3.media.lerobot_writer import DEFAULT_CAMERA, NewEpisode, check_new_dataset, write_episodes
+    check_dataset_folder(folder)
+    from cosmos3.media.lerobot_writer import DEFAULT_CAMERA, NewEpisode, write_episodes
 
-    check_new_dataset(folder)
     new = [
         NewEpisode(
             source=f"episode {number}",

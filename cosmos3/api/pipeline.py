@@ -178,7 +178,7 @@ class Cosmos3Pipeline(Frontend):
     @classmethod
     def _host(cls, placement: Placement, **hosting: Any) -> Callable[[Loader], Engine]:
         super()._host(placement, **hosting)
-        return _start_inline
+        return start_inline
 
     def over_defaults(self, given: ConfigSource) -> ConfigSource:
         """A scheduler that was assigned to the pipeline is a default too."""
@@ -278,7 +278,7 @@ class Cosmos3Pipeline(Frontend):
     _guidance_scale, _interrupt = guidance_scale, interrupt  # diffusers' callbacks set these.
 
 
-def _start_inline(loader: Loader) -> InlineEngine:
+def start_inline(loader: Loader) -> InlineEngine:
     if loader.capacity.max_queue != Capacity.max_queue:
         warn("from_pretrained: max_queue has no effect, as a pipeline runs each call at once.")
     guardrail = loader.guardrail  # It too may fail, so it comes before the weights.

@@ -57,9 +57,7 @@ class Rollout:
         keep_episodes: bool = False,
     ) -> None:
         """`config` holds a seed. `check` may refuse a request before it runs."""
-        for name in SET_BY_THE_ROLLOUT:
-            if config.fields.get(name):
-                raise config.error(name, "does not apply to a rollout. Remove it, or call the pipeline itself.")
+        check_rollout_fields(config)
         self.record: dict[str, Any] = {}  # Of the latest chunk.
         self.episodes: list[RecordedEpisode] = []
         self._keeps_episodes = keep_episodes
@@ -343,6 +341,12 @@ class Rollout:
         self._calls += 1
         self._prediction = []
         return output
+
+
+def check_rollout_fields(config: ConfigSource) -> None:
+    for name in SET_BY_THE_ROLLOUT:
+        if config.fields.get(name):
+            raise config.error(name, "does not apply to a rollout. Remove it, or call the pipeline itself.")
 
 
 def step_together(rollouts: Sequence[Rollout], actions: Sequence[Any], prompt: str | None = None) -> list[np.ndarray]:

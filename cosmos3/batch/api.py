@@ -47,7 +47,7 @@ def generate_batch(
     """
     report = BatchReport(dry_run, on_sample)
     options = {name: fields.pop(name) for name in LOAD_OPTIONS if name in fields}
-    overrides = _overrides(config, fields)
+    overrides = read_overrides(config, fields, "generate_batch")
     if model is None or isinstance(model, str | os.PathLike):
         make_runner = partial(_runner_by_name, model, options)
     else:
@@ -73,11 +73,11 @@ def recorded_model(model: Any, revision: str | None, run: dict[str, Any]) -> tup
     return run["model"], revision or run.get("commit" if from_hub else "revision")
 
 
-def _overrides(config: str | os.PathLike[str] | Overrides | None, fields: dict[str, Any]) -> Overrides:
+def read_overrides(config: str | os.PathLike[str] | Overrides | None, fields: dict[str, Any], caller: str) -> Overrides:
     if isinstance(config, Overrides):  # From the command line, whose errors name its flags.
         return config
     defaults = ConfigSource("the config file") if config is None else read_config(Path(config))
-    return Overrides(defaults, parse_fields(fields, "generate_batch"), None if config is None else Path(config))
+    return Overrides(defaults, parse_fields(fields, caller), None if config is None else Path(config))
 
 
 def _runner_by_name(model: Any, options: dict[str, Any], samples: list[Sample], report: BatchReport) -> Runner:

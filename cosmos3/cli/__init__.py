@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from cosmos3.cli import bench, compare, doctor, generate, lerobot, quantize, review, serve, triton, tune
+from cosmos3.cli import bench, compare, doctor, evaluate, generate, lerobot, quantize, review, serve, triton, tune
 from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
 
-COMMANDS = (generate, review, lerobot, quantize, compare, tune, bench, doctor, serve, triton)
+COMMANDS = (generate, review, lerobot, evaluate, quantize, compare, tune, bench, doctor, serve, triton)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import os
-import re
 import sys
 import warnings
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-going", action="store_true", help="make the valid samples, and list the others")
     parser.add_argument("--dry-run", action="store_true", help="print each sample's record as JSON; needs no weights")
     group = parser.add_argument_group("LeRobot", "With a dataset's folder after -i, each episode is a sample.")
-    group.add_argument("--episodes", type=_numbers, metavar="LIST", help="such as 0-9,12 (default: all)")
-    group.add_argument("--camera", metavar="KEY", help="which one, if the dataset has several")
+    options.add(group, "--episodes", "--camera")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -91,14 +87,3 @@ def _print_outcome(outcome: SampleOutcome, said: set[str]) -> None:
             sys.stdout.flush()
         except BrokenPipeError:  # The batch matters more than whoever stopped reading about it.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _numbers(text: str) -> Iterator[int]:
-    ranges = []
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
-        numbers = match and range(int(match[1]), int(match[2] or match[1]) + 1)
-        if not numbers:
-            raise argparse.ArgumentTypeError("must be episode numbers and rising ranges, such as 0-9,12")
-        ranges.append(numbers)
-    return itertools.chain(*ranges)

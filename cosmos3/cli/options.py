@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +22,17 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be a positive whole number")
     return int(text)
+
+
+def episode_numbers(text: str) -> Iterator[int]:
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
+        numbers = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+        if not numbers:
+            raise argparse.ArgumentTypeError("must be episode numbers and rising ranges, such as 0-9,12")
+        ranges.append(numbers)
+    return itertools.chain(*ranges)
 
 
 FLAGS: dict[str, dict[str, Any]] = {
@@ -38,6 +52,8 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "sample files: JSON, JSON Lines, YAML, TOML, CSV, TSV or Parquet; globs expand",
     },
+    "--episodes": {"type": episode_numbers, "metavar": "LIST", "help": "of a dataset, such as 0-9,12 (default: all)"},
+    "--camera": {"metavar": "KEY", "help": "which one, if the dataset has several"},
     "--guardrails": {"action": argparse.BooleanOptionalAction, "help": "default: on if installed"},
     "--parallel": {
         "metavar": "WAY=N,...",
@@ -69,7 +85,7 @@ FIELD_FLAGS = {
 SHORT_FLAGS = {"--input": ["-i"], "--num-inference-steps": ["--steps"], "--guidance-scale": ["--guidance"]}
 
 
-def add(parser: argparse.ArgumentParser, *flags: str) -> None:
+def add(parser: argparse._ActionsContainer, *flags: str) -> None:
     for flag in flags:
         parser.add_argument(*SHORT_FLAGS.get(flag, ()), flag, **FLAGS[flag])
 

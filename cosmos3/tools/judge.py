@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,9 +29,9 @@ CLIPS_AT_ONCE = 4  # The next are decoded while the reasoner looks at one. Each 
 class Judge:
     """`{prompt}` in the question stands for each clip's own."""
 
-    def __init__(self, loader: Loader, question: str) -> None:
+    def __init__(self, loader: Loader, question: str, model_flag: str = "--model") -> None:
         self.loader, self.question = loader, question
-        _require_eyes(loader.checkpoint)
+        _require_eyes(loader.checkpoint, model_flag)
         tokenizer = Tokenizer(loader.checkpoint.source).inner
         # The answer's first token decides. It is the whole word in the published tokenizers.
         self._yes, self._no = (
@@ -54,32 +55,35 @@ class Judge:
         with closing(LocalEngine(self.loader)) as engine:
             for future, clip in as_ended(self._ask(engine, unseen, fail), CLIPS_AT_ONCE, in_order=True):
                 try:
-                    yield clip, self._probability_of_yes(*future.result())
+                    yield clip, self.probability_of_yes(*future.result())
                 except (InputError, GenerationError) as error:
                     fail(clip, error)
 
     def _ask(
         self, engine: Engine, clips: Sequence[ReviewedClip], fail: Callable[[ReviewedClip, Exception], None]
     ) -> Iterator[tuple[Future[Any], ReviewedClip]]:
-        sampling = Sampling(max_tokens=1, temperature=0, logprobs=0)
         for clip in clips:
             try:
-                text = f"{self.question.replace('{prompt}', clip.prompt)}\n{INSTRUCTION}"
-                message = {"role": "user", "content": [picture_at(str(clip.path)), text]}
-                conversation = Conversation([message], variables={THINKING: False})
-                yield engine.submit(TextJob(conversation, sampling, scored_tokens=[*self._yes, *self._no])), clip
+                yield engine.submit(self.job(clip.path, clip.prompt)), clip
             except InputError as error:
                 fail(clip, error)
 
-    def _probability_of_yes(self, answer: Completion) -> float:
+    def job(self, clip: Path, prompt: str) -> TextJob:
+        text = f"{self.question.replace('{prompt}', prompt)}\n{INSTRUCTION}"
+        message = {"role": "user", "content": [picture_at(str(clip)), text]}
+        conversation = Conversation([message], variables={THINKING: False})
+        sampling = Sampling(max_tokens=1, temperature=0, logprobs=0)
+        return TextJob(conversation, sampling, scored_tokens=[*self._yes, *self._no])
+
+    def probability_of_yes(self, answer: Completion) -> float:
         tokens = answer.tokens[0].likeliest
         shares = torch.tensor([token.logprob for token in tokens], dtype=torch.float64).softmax(0)
         return float(shares[[token.id in self._yes for token in tokens]].sum())
 
 
-def _require_eyes(checkpoint: Checkpoint) -> None:
+def _require_eyes(checkpoint: Checkpoint, model_flag: str) -> None:
     try:
         VisionEncoder(checkpoint)
     except InputError as error:
         problem = str(error).removesuffix(" Remove the pictures.")
-        raise InputError(f"--judge: {problem} Name a checkpoint that can see with --model.") from None
+        raise InputError(f"--judge: {problem} Name a checkpoint that can see with {model_flag}.") from None

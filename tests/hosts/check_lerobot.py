@@ -6,25 +6,33 @@ Run by `make test-lerobot`. The episodes come from the simulator, so frames and 
 import json
 import os
 import random
+import sys
 import tempfile
+from pathlib import Path
+from unittest.mock import Mock
 
 CACHE = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": CACHE.name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "SVT_LOG": "1"}
+sys.modules["lerobot.policies.groot.groot_n1"] = Mock()  # The evaluator imports it, and it needs transformers 4.
 
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from lerobot.datasets.aggregate import aggregate_datasets  # noqa: E402
 from lerobot.datasets.lerobot_dataset import LeRobotDataset  # noqa: E402
+from lerobot.policies.pretrained import PreTrainedPolicy  # noqa: E402
+from lerobot.scripts.lerobot_eval import eval_policy  # noqa: E402
 
+from cosmos3 import Cosmos3Pipeline, Cosmos3VectorEnv, evaluate, save_episodes  # noqa: E402
 from cosmos3.cli import main  # noqa: E402
 from cosmos3.media import lerobot_writer as writer  # noqa: E402
 from cosmos3.media.fetch import digest  # noqa: E402
 from cosmos3.media.read import video_frames  # noqa: E402
+from samples.reach import task  # noqa: E402
 from training.checker import track  # noqa: E402
 from training.scenes import COLOURS, FPS, PUSH_SPEED, SHAPES, Scene, push, random_pushes, render  # noqa: E402
 
-TOP, MIRROR = "observation.images.top", "observation.images.mirror"
+TOP, MIRROR, MAIN = "observation.images.top", "observation.images.mirror", "observation.images.main"
 LENGTHS = (16, 40, 23, 32, 17, 28)
 # The dataset's actions are in pixels, and tiny-world's are not, so nothing works unless meta/stats.json is read.
 PUSHER = ("--camera=top", "--set=domain_name=pusht", "--set=action_normalization=minmax", "--steps=12")
@@ -167,3 +175,58 @@ def test_lerobot_merges_our_dataset_with_its_source(source, tmp_path):
     aggregate_datasets(["a/a", "b/b"], "c/c", [source, tmp_path / "new"], tmp_path / "both")
     *_, last = episodes = load(tmp_path / "both")[1]
     assert len(episodes) == len(LENGTHS) + 1 and are_in_step(last[TOP], episodes[2][TOP][:-1])
+
+
+def test_lerobot_loads_the_episodes_of_an_evaluation(tmp_path):
+    policies = {"good": task.good, "random": task.random}
+    scene = {"prompt": "Push the red ball.", "image": str(Path(task.__file__).with_name("red_ball.png")), "seed": 0}
+    goals = ({"goal_x": 11, "goal_y": 30}, {"goal_x": 53, "goal_y": 20})
+    settings = dict(model="tiny-sim", success=task.reached, max_episode_steps=3, dataset=tmp_path / "set")
+    results = evaluate(policies, [scene | {"extra": goal} for goal in goals], tmp_path, **settings)["episodes"]
+    assert {result["is_success"] for result in results} == {True, False}
+    for episode, result in zip(load(tmp_path / "set")[1], results, strict=True):
+        path = track(episode[MAIN])
+        assert (path - push(path[0], episode["action"][:-1])).norm(dim=1).max() < 4  # The final frame too.
+        assert episode["next.done"].tolist() == [False] * (len(path) - 2) + [True] * 2
+        assert episode["next.reward"].sum() == episode["next.success"][-1] == result["is_success"]
+        assert set(episode["task"]) == {"Push the red ball."}
+
+
+class FollowTheTask(PreTrainedPolicy):
+    name, config_class = "follow", object
+    forward = get_optim_params = predict_action_chunk = None
+
+    def __init__(self):
+        torch.nn.Module.__init__(self)
+
+    def reset(self):
+        pass
+
+    def select_action(self, batch):
+        assert batch["observation.image"].shape == (2, 3, 64, 64) and batch["observation.state"].shape == (2, 3)
+        return torch.tensor([[1.0 if "right" in text else -1.0, 0.0] for text in batch["task"]])
+
+
+@pytest.mark.filterwarnings("error:The environment does not have")
+def test_lerobots_evaluator_runs_our_environment(tmp_path):
+    envs = Cosmos3VectorEnv(
+        Cosmos3Pipeline.from_pretrained("tiny-sim"),
+        ["Push the red ball right.", "Push the red ball left."],
+        num_envs=2,
+        image=render(Scene("red", "ball", torch.tensor([[20.0, 30.0]])))[0],
+        reward=lambda frame, action: 1.0,
+        success=lambda frame: frame[:, 56:, 0].max() > 200,
+        observe=lambda frame: {"pixels": frame, "agent_pos": frame.mean((0, 1))},
+        max_episode_steps=3,
+        autoreset_mode="SameStep",
+        render_mode="rgb_array",
+        keep_episodes=True,
+    )
+    unchanged = [lambda value: value] * 4
+    found = eval_policy(
+        envs, FollowTheTask(), *unchanged, 2, max_episodes_rendered=1, videos_dir=tmp_path, start_seed=5
+    )
+    assert [(each["success"], each["seed"]) for each in found["per_episode"]] == [(True, 5), (False, 6)]
+    assert found["aggregated"]["pc_success"] == 50 and Path(found["video_paths"][0]).exists()
+    won, *_, lost = load(save_episodes(envs.episodes, tmp_path / "set"))[1]
+    assert [(len(each[MAIN]), each["next.reward"].sum()) for each in (won, lost)] == [(9, 2), (13, 3)]

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from cosmos3.tools.compare.measure import Figures
 from cosmos3.tools.compare.rows import REFERENCE
 from cosmos3.tools.metrics import MAX_PSNR
+from cosmos3.tools.page import as_table, templates
 from cosmos3.tools.sensitivity import describe_step_errors
 
 COLOURS = ("#e69f00", "#56b4e9", "#2fbf95", "#cc79a7", "#f0783c", "#a594f0", "#b8c232")  # For both themes.
@@ -27,13 +26,10 @@ BELOW_SAME = 14  # The top of the PSNR axis. Above it stand the rows that equal 
 
 
 def as_page(figures: Figures, clips: list[dict[str, str]], title: str) -> str:
-    folder = Path(__file__).parent
-    loader = jinja2.FileSystemLoader(folder)
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"tally": _tally, "decibels": _decibels, "seconds": _seconds, "by_step": by_step}
-    script = (folder / "report.js").read_text(encoding="utf-8")
+    environment = templates(tally=_tally, decibels=_decibels, seconds=_seconds, by_step=by_step)
+    script = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     marks = {name: (index + 1, COLOURS[index % len(COLOURS)]) for index, name in enumerate(figures["summary"])}
-    return environment.get_template("report.html").render(
+    return environment.get_template("compare/report.html").render(
         **figures,
         title=title,
         rows=_rows(figures),
@@ -52,8 +48,7 @@ def as_text(figures: Figures) -> str:
     table += [_cells(name, row) for name, row in rows.items()]
     if not any(row["action_error"] for row in rows.values()):
         table = [cells[:-1] for cells in table]
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
+    lines = as_table(table)
     for model, errors in figures["native_steps"].items():
         lines += ["", f"{model}:", describe_step_errors(errors)]
     lines += ["", f"The reference is {figures['reference']}.", verdict["text"], *verdict["notes"]]

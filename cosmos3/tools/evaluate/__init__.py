@@ -1,0 +1,1 @@
+"""Scoring robot policies in a world model."""
