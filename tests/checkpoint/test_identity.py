@@ -161,3 +161,10 @@ def test_a_part_that_appears_after_loading_is_not_used(editable):
     weights.rename(path / "sound_tokenizer" / WEIGHTS)
     with pytest.raises(GenerationError, match=f"sound_tokenizer/{WEIGHTS}: has changed since"):
         pipe("a bell", **SMALL, enable_sound=True)
+
+
+def test_quantize_writes_nothing_from_a_source_that_changes_at_the_last_moment(cli, editable, monkeypatch):
+    path, copy = editable("dense"), shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", lambda *files: put(path / "vae/config.json", b" ") or copy(*files))
+    done = cli("quantize", path, "out", "--format", "int8")
+    assert done.code and "has changed since" in done.err and not Path("out").exists()

@@ -143,6 +143,7 @@ def quantize(
             copy = scratch / file.relative_to(root)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+        checkpoint.source.require_unchanged()
     return notes
 
 
