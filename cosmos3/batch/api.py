@@ -41,9 +41,9 @@ def generate_batch(
 ) -> BatchReport:
     """Make the samples that `output` lacks, as `cosmos3 generate -i` does. See docs/datasets.md.
 
-    A sample is a dict of request fields, a sample file, a table, a glob or a LeRobot dataset. `fields` beat the
-    samples, which beat the file `config`. `model` is a loaded pipeline, engine or replicas, or a checkpoint's name,
-    with which `fields` may also hold the `LOAD_OPTIONS`.
+    A sample is a dict of request fields, a sample file, a table, a glob, a LeRobot dataset or an output folder.
+    `fields` beat the samples, which beat the file `config`. `model` is a loaded pipeline, engine or replicas, or a
+    checkpoint's name, with which `fields` may also hold the `LOAD_OPTIONS`.
     """
     report = BatchReport(dry_run, on_sample)
     options = {name: fields.pop(name) for name in LOAD_OPTIONS if name in fields}

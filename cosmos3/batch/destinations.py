@@ -1,4 +1,4 @@
-"""Where a sample's files go, and writing them."""
+"""Where a sample's files go, writing them, and reading its actions back."""
 
 import json
 import os
@@ -13,14 +13,15 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from cosmos3.batch.index import RECORD, SUMMARY
-from cosmos3.batch.planning import PlannedSample
+from cosmos3.batch.index import RECORD, SUMMARY, FinishedSample
+from cosmos3.batch.planning import PlannedSample, input_digest
 from cosmos3.engine.interface import Completion, Job, MediaJob, Output
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import MAX_NAME_BYTES, atomic, atomic_group
 from cosmos3.media.fetch import digest
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
+from cosmos3.pipelines.modes.robot import stored_actions
 from cosmos3.request.documents import read_mapping
 
 OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
@@ -153,6 +154,24 @@ class Work:
         kept = old.media.replace(_tagged(old.media, tag))
         if self.status != "to replace":
             warn(f"{self.sample.name}: {self.outdated}, so it was made again. The old result is {kept}.")
+
+
+def actions_of(result: FinishedSample) -> np.ndarray | None:  # [frames - 1, width]
+    """Those that were predicted, or else those that the clip follows."""
+    summary = result.summary()
+    record = summary["args"]
+    rows = summary["outputs"][0]["content"].get("action") or record.get("actions")
+    if record.get("action_path") and not rows:
+        rows = stored_actions(unchanged_input(result, "action_path", record["action_path"]))
+    if isinstance(rows, dict):  # A causal checkpoint's file may also name each row's domain.
+        rows = rows["action"]
+    return np.array(rows[: record["num_frames"] - 1], np.float32) if rows else None
+
+
+def unchanged_input(result: FinishedSample, name: str, path: str) -> str:
+    if input_digest(name, path) != result.run["input_sha256"].get(name):
+        raise InputError(f"{result.path.parent}: its {name} {path} has changed since. Run `cosmos3 generate` again.")
+    return path
 
 
 def names_a_file(output: Path) -> bool:

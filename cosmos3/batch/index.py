@@ -16,8 +16,10 @@ from typing import Any
 import yaml
 
 from cosmos3.batch.decisions import Decisions
-from cosmos3.errors import warn
+from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic_group, locked
+from cosmos3.media.fetch import digest
+from cosmos3.request.documents import read_mapping
 
 RECORD, SUMMARY = "sample_args.json", "sample_outputs.json"
 KINDS = {"vision.mp4": "video", "vision.jpg": "image", "reasoner_text.txt": "text"}
@@ -46,6 +48,22 @@ class FinishedSample:
     @property
     def kind(self) -> str:
         return KINDS[self.path.name]
+
+    @property
+    def own_prompt(self) -> str:
+        return self.labels.get("prompt_before_upsampling", self.prompt)
+
+    def checked_path(self) -> str:
+        if digest(self.path) != self.sha256:
+            raise InputError(f"{self.path}: is not the file that its record describes. Let `cosmos3 generate` make it.")
+        return str(self.path)
+
+    def summary(self) -> dict[str, Any]:
+        """It holds the record too, so the two are read at one moment."""
+        summary = read_mapping(self.path.with_name(SUMMARY))
+        if summary["args"].get("run") != self.run:
+            raise InputError(f"{self.path}: has been replaced since it was listed. Run this again.")
+        return summary
 
 
 class FinishedSamples:
@@ -137,6 +155,18 @@ class Index:
             result for result in self.results.all() if not self.decisions.of(result.name, result.sha256).is_rejected
         ]
 
+    def kept_videos(self) -> list[FinishedSample]:
+        """For a command that takes the folder as its input, and so says what it leaves out."""
+        kept = self.kept()
+        if rejected := len(self.results.all()) - len(kept):
+            warn(f"{self.folder}: {rejected} rejected sample(s) are left out.")
+        clips = [result for result in kept if result.kind == "video"]
+        if not clips:
+            raise InputError(f"{self.folder}: holds no finished clip. Name one that `cosmos3 generate -o` wrote to.")
+        if len(clips) < len(kept):
+            warn(f"{self.folder}: {len(kept) - len(clips)} sample(s) that are not videos are left out.")
+        return clips
+
     def _rebuild(self) -> None:
         kept = self.kept()
         old = {name: (self.folder / name).read_bytes() for name in OPENINGS if (self.folder / name).exists()}
@@ -186,6 +216,12 @@ def _card(index: bytes, kinds: set[str], columns: dict[str, str]) -> str:
                 config["filters"] = [["kind", "==", kind]]
             break
     return OPENINGS[CARD] + yaml.safe_dump({"configs": [config]}, sort_keys=False)
+
+
+def label_rows(results: Sequence[FinishedSample]) -> list[dict[str, Any]]:
+    """Every label for each sample, in the one type of its column."""
+    types = _label_types(results)
+    return [{label: _as(dtype, result.labels.get(label)) for label, dtype in types.items()} for result in results]
 
 
 def _label_types(results: Sequence[FinishedSample]) -> dict[str, str]:

@@ -1,23 +1,18 @@
 """Finished samples as the episodes of a new LeRobot dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cosmos3.batch.index import SUMMARY, FinishedSample, Index
-from cosmos3.batch.planning import input_digest
+from cosmos3.batch.destinations import actions_of, unchanged_input
+from cosmos3.batch.index import FinishedSample, Index, label_rows
 from cosmos3.batch.samples import for_each
 from cosmos3.errors import InputError, warn
-from cosmos3.media.fetch import digest
 from cosmos3.media.lerobot import ACTION, Episode, open_episode
 from cosmos3.media.lerobot_writer import BOOKKEEPING, DEFAULT_CAMERA, NewEpisode, check_new_dataset, write_episodes
 from cosmos3.media.read import is_8_bit_colour, video_timing
-from cosmos3.pipelines.modes.robot import stored_actions
-from cosmos3.request.documents import read_mapping
 from cosmos3.request.locations import is_episode
 from cosmos3.request.schema import HINTS
 
@@ -28,8 +23,9 @@ def write_dataset(folders: Sequence[Path], output: Path, camera: str | None) -> 
     """An episode for each clip that is finished and not rejected. `camera` is the key that the clips get."""
     check_new_dataset(output)
     distinct = {folder.resolve(): folder for folder in folders}.values()
-    clips = [clip for folder in distinct for clip in _clips(folder)]
+    clips = [clip for folder in distinct for clip in Index(folder).kept_videos()]
     episodes = _with_common_features(for_each(clips, lambda clip: _episode(clip, camera)))
+    episodes = [replace(episode, labels=row) for episode, row in zip(episodes, label_rows(clips), strict=True)]
     write_episodes(episodes, output)
     return episodes
 
@@ -62,41 +58,28 @@ def _only(features: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
     return {key: features[key] for key in keys if key in features}
 
 
-def _clips(folder: Path) -> list[FinishedSample]:
-    index = Index(folder)
-    kept = index.kept()
-    if rejected := len(index.results.all()) - len(kept):
-        warn(f"{folder}: {rejected} rejected sample(s) are left out.")
-    clips = [result for result in kept if result.kind == "video"]
-    if not clips:
-        raise InputError(f"{folder}: holds no finished clip. Name a folder that `cosmos3 generate -o` wrote to.")
-    if len(clips) < len(kept):
-        warn(f"{folder}: {len(kept) - len(clips)} sample(s) that are not videos are left out.")
-    return clips
-
-
 def _episode(result: FinishedSample, camera: str | None) -> NewEpisode:
-    summary = _summary(result)
-    record = summary["args"]
+    record = result.summary()["args"]
     mode = "transfer" if any(record.get(hint) for hint in HINTS) else record["mode"]
     if record.get("show_input") or record.get("show_control_condition"):
         raise InputError(f"{result.path}: has other panels beside the clip. Make it without show_input and its like.")
     given = record.get("vision_path") or ""
     source = open_episode(given) if is_episode(given) else None
-    checked_video = partial(_clip, result)
+    checked_video: Callable[[], str] = result.checked_path
     if mode == "inverse_dynamics":  # Its own clip has been shrunk and through the VAE, so the real frames are taken.
-        checked_video = partial(_unchanged, result, "vision_path", given)
+        checked_video = partial(unchanged_input, result, "vision_path", given)
     video = checked_video()
     is_resampled = mode == "inverse_dynamics" and record["resample_video"]
     timing = video_timing(video, record["fps"] if is_resampled else None)
-    actions = _actions(result)
+    actions = actions_of(result)
     # No action is known for the last frame, and none is made up.
     length = len(timing.shown) if actions is None else min(len(actions), max(len(timing.shown) - 1, 1))
+    origin = {"sample": result.name, "mode": mode, "seed": result.seed, "commit": result.run.get("commit")}
     episode = NewEpisode(
         str(result.path.parent),
-        {"sample": result.name, "mode": mode, "seed": result.seed, "commit": result.run.get("commit")},
+        origin | ({"extra": result.labels} if result.labels else {}),
         timing.fps,
-        [record["extra"].get("prompt_before_upsampling", result.prompt)] * length,
+        [result.own_prompt] * length,
         {camera or (source.camera if source else DEFAULT_CAMERA): video},
         {} if actions is None else {ACTION: actions[:length]},
         is_resampled=is_resampled,
@@ -105,35 +88,10 @@ def _episode(result: FinishedSample, camera: str | None) -> NewEpisode:
     )
     if source is None or not _moves_as(source, record, mode):
         return episode
-    _unchanged(result, "vision_path", given)
+    unchanged_input(result, "vision_path", given)
     rate = record["fps"] if record["resample_video"] and mode != "forward_dynamics" else None
     shown = video_timing(given, rate).shown[:length]
     return _with_source(episode, source, shown) if len(shown) == length else episode
-
-
-def _actions(result: FinishedSample) -> np.ndarray | None:
-    summary = _summary(result)
-    record = summary["args"]
-    rows = summary["outputs"][0]["content"].get("action") or record.get("actions")
-    if record.get("action_path") and not rows:
-        rows = stored_actions(_unchanged(result, "action_path", record["action_path"]))
-    if isinstance(rows, dict):  # A causal checkpoint's file may also name each row's domain.
-        rows = rows["action"]
-    return np.array(rows[: record["num_frames"] - 1], np.float32) if rows else None
-
-
-def _summary(result: FinishedSample) -> dict[str, Any]:
-    """It repeats the record, so the two are read at one moment."""
-    summary = read_mapping(result.path.with_name(SUMMARY))
-    if summary["args"].get("run") != result.run:
-        raise InputError(f"{result.path}: has been replaced since it was listed. Run this again.")
-    return summary
-
-
-def _clip(result: FinishedSample) -> str:
-    if digest(result.path) != result.sha256:
-        raise InputError(f"{result.path}: is not the file that its record describes. Let `cosmos3 generate` make it.")
-    return str(result.path)
 
 
 def _moves_as(source: Episode, record: dict[str, Any], mode: str) -> bool:
@@ -176,9 +134,3 @@ def _is_colour(source: Episode, key: str) -> bool:
     if not feature.is_camera or "depth" in key.lower() or len(feature.shape) != 3 or 1 in feature.shape:
         return False
     return is_8_bit_colour(str(replace(source, chosen_camera=key)))
-
-
-def _unchanged(result: FinishedSample, name: str, path: str) -> str:
-    if input_digest(name, path) != result.run["input_sha256"].get(name):
-        raise InputError(f"{result.path.parent}: its {name} {path} has changed since. Run `cosmos3 generate` again.")
-    return path

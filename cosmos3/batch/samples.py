@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from cosmos3.batch.index import INDEX, SUMMARY, Index
 from cosmos3.errors import InputError, warn
 from cosmos3.media.lerobot import ACTION, MAX_EPISODES, STATS, Dataset, Episode, is_dataset, open_dataset
 from cosmos3.request.embodiments import EMBODIMENTS, named_domain
@@ -26,6 +27,7 @@ R = TypeVar("R")
 SampleInput = str | os.PathLike[str] | Mapping[str, Any] | Sample
 # A record's null in these says that the run had none, which a default of this entry point must not undo.
 KEPT_UNSET = ("flow_shift", "guidance_interval")
+SAYS_WHAT_TO_MAKE = {"mode", REASONER, *HINTS}
 STARTS_FROM_A_FRAME = ("image2video", "audio_image2video", "forward_dynamics", "policy")
 
 
@@ -91,7 +93,7 @@ def read_samples(
     camera: str | None,
     episodes: Iterable[int] | None,
 ) -> list[Sample]:
-    """The episodes of the datasets among `inputs`, then the samples of its files, then those that it holds itself."""
+    """The episodes of its datasets, the clips of its output folders, the samples of its files, and then its own."""
     paths = [os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)]
     datasets = list(dict.fromkeys(filter(is_dataset, map(Path, paths))))
     if not datasets and (episodes is not None or camera):
@@ -99,7 +101,9 @@ def read_samples(
     numbers = None if episodes is None else list(itertools.islice(episodes, MAX_EPISODES + 1))
     readers = faults.flat(datasets, lambda root: _episode_readers(root, overrides.fields, camera, numbers))
     samples = faults.each(readers, lambda read: read())
-    samples += load_samples([path for path in paths if Path(path) not in datasets], faults)
+    folders = [path for path in dict.fromkeys(map(Path, paths)) if path not in datasets and _is_output_folder(path)]
+    samples += faults.flat(folders, lambda folder: _clip_samples(folder, overrides.fields))
+    samples += load_samples([path for path in paths if Path(path) not in (*datasets, *folders)], faults)
     held = [(index, each) for index, each in enumerate(inputs) if not isinstance(each, str | os.PathLike)]
     return samples + faults.each(held, lambda pair: _held_sample(*pair))
 
@@ -151,12 +155,28 @@ def _held_sample(index: int, sample: Any) -> Sample:
     return sample if isinstance(sample, Sample) else parse_sample(sample, f"samples[{index}]", f"sample_{index}")
 
 
+def _is_output_folder(path: Path) -> bool:
+    return os.path.isdir(path) and ((path / INDEX).exists() or any(path.glob(f"*/{SUMMARY}")))  # noqa: PTH112
+
+
+def _clip_samples(folder: Path, asked: dict[str, Any]) -> list[Sample]:
+    """Each kept clip is the video of a new sample, with its name, prompt and labels."""
+    if not asked.keys() & SAYS_WHAT_TO_MAKE:
+        raise InputError(f"{folder}: say what to make of its clips. Add --set mode=inverse_dynamics to label them.")
+    samples = []
+    for clip in Index(folder).kept_videos():
+        labels = {label: value for label, value in clip.labels.items() if label != "prompt_before_upsampling"}
+        fields = {"prompt": clip.own_prompt, "vision_path": clip.path, "extra": labels}
+        samples.append(Sample(parse_source(fields, str(clip.path.parent)), clip.name))
+    return samples
+
+
 def _episode_readers(
     root: Path, asked: dict[str, Any], camera: str | None, numbers: list[int] | None
 ) -> list[Callable[[], Sample]]:
     """A function for each episode, so that a damaged one does not hide the next."""
     dataset = open_dataset(root)
-    if not asked.keys() & {"mode", REASONER, *HINTS}:
+    if not asked.keys() & SAYS_WHAT_TO_MAKE:
         raise InputError(
             f"{root}: say what to make of its episodes. Add --set mode=inverse_dynamics to label them, or a mode that "
             "generates, such as forward_dynamics, policy or image2video."

@@ -51,6 +51,7 @@ class NewEpisode:
     is_resampled: bool = False  # The videos must be, to `fps`.
     names: dict[str, Any] = field(default_factory=dict)  # Of a column's values.
     robot_type: str | None = None
+    labels: dict[str, Any] = field(default_factory=dict)  # Each is a column of meta/episodes, and has one type.
     check: Callable[[], object] = lambda: None  # Raises if its videos are no longer those that the columns describe.
 
     def frames(self, key: str) -> Iterator[Image.Image]:
@@ -110,6 +111,7 @@ class _Writer:
             tasks = list(dict.fromkeys(self.episodes[number].tasks))
             row = {"episode_index": number, "tasks": tasks, "length": stop - start} | _under("data", place)
             row |= {"dataset_from_index": start, "dataset_to_index": stop}
+            row |= {f"extra.{label}": value for label, value in self.episodes[number].labels.items()}
             for key in self.histograms:
                 begin, end = ((edge - self.starts[group.start]) / self.fps for edge in (start, stop))
                 row |= _under(f"videos/{key}", place | {"from_timestamp": begin, "to_timestamp": end})

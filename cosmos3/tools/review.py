@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsFloat, get_args
 
+import numpy as np
+
 from cosmos3.batch.decisions import Decision, Status, Verdict
 from cosmos3.batch.index import FinishedSample, Index
 from cosmos3.errors import InputError
+from cosmos3.media.read import video_frames
 
 
 class Replaced(InputError):
@@ -23,6 +26,18 @@ class ReviewedClip(FinishedSample):
     decision: Verdict | None  # A person's, which beats every score.
     scores: dict[str, float]
     is_rejected: bool
+
+    @property
+    def frames(self) -> np.ndarray:
+        """uint8 `[frames, height, width, 3]`. They are decoded on each use, so that a list of clips holds none."""
+        return np.stack([np.asarray(frame) for frame in video_frames(self.checked_path())])
+
+    @property
+    def actions(self) -> np.ndarray | None:
+        """Row i leads from frame i to the next. None in a mode without actions."""
+        from cosmos3.batch.destinations import actions_of  # It imports torch, which the page does without.
+
+        return actions_of(self)
 
 
 class ReviewFolder:

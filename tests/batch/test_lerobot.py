@@ -372,6 +372,41 @@ def test_a_small_file_of_very_many_rows_is_refused_unread(robot, monkeypatch, fi
         open_episode(f"{robot}#episode=0").tasks()
 
 
+def test_generated_clips_are_labelled_and_exported_with_their_names_and_labels(generate, cli):
+    rows = ["name,prompt,extra.weather,extra.speed", "bad,Fall.,,", "b/0,Roll.,rain,", "c,Slide.,sun,2"]
+    Path("t.csv").write_text("\n".join(rows))
+    generate("--height=32", "--width=32", "--num-frames=5", source="t.csv", output="made")
+    bad, *originals = sorted((review := Cosmos3Review("made")).clips(), key=lambda clip: clip.name != "bad")
+    review.decide([bad], "rejected")
+    assert "say what to make of its clips" in generate(source="made").err
+    assert "is an input" in generate(*LABEL, "--overwrite", source="made", output="made").err
+    assert "1 rejected sample(s) are left out" in generate(*LABEL, source="made").err
+    assert "made 0, skipped 2" in generate(*LABEL, source="made").err
+    labels = [{"weather": "rain"}, {"weather": "sun", "speed": 2}]
+    found = [(clip.name, clip.prompt, clip.labels) for clip in Cosmos3Review("clips").clips()]
+    assert found == [("b/0", "Roll.", labels[0]), ("c", "Slide.", labels[1])] and originals[0].actions is None
+
+    assert cli("lerobot", "clips", "-o", "new").code == 0
+    assert rows_of("new")["action"] == predicted("b/0") + predicted("c")
+    episodes = pq.read_table(f"new/{EPISODES}").to_pydict()
+    assert (episodes["extra.weather"], episodes["extra.speed"]) == (["rain", "sun"], [None, 2])
+    assert [each["extra"] for each in json.loads(Path("new/meta/cosmos3.json").read_text())["episodes"]] == labels
+
+
+def test_a_scoring_function_sees_the_frames_and_the_actions(generate, robot):
+    generate("--set=mode=forward_dynamics", *ROBOT, "--set=action_normalization=minmax", "--episodes=0-1")
+    generate("--set=mode=policy", *ROBOT, "--episodes=2")
+    generate("--set=mode=image2image", "--height=32", "--width=32", "--episodes=0", "--set=name=still")
+    _, followed, acted, still = (review := Cosmos3Review("clips")).clips()
+    assert np.allclose(followed.actions, [[n / 10, -n / 10] for n in range(6, 15)])
+    assert acted.actions.tolist() == predicted("robot_000002") and still.actions is None
+    assert np.abs(acted.frames.astype(int) - decode(acted.path)).mean() < 8
+    assert list(review.score(lambda clip: len(clip.frames), threshold=6).values()) == [7, 10, 5, 1]
+    shutil.copyfile(followed.path, acted.path)
+    with pytest.raises(InputError, match="is not the file"):
+        len(acted.frames)
+
+
 @given(seed=st.integers(0, 1000), levels=st.integers(1, 256))
 def test_a_histogram_gives_the_statistics_of_its_pixels(seed, levels):
     pixels = np.random.default_rng(seed).integers(levels, size=(201, 3))
