@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         policies,
         args.input,
         args.output,
-        model=Loader.open(args.model, args.revision, placement, args.guardrails),
+        model=Loader.open(args.model, args.revision, placement, args.guardrails, quantization=args.quantization),
         judge_model=args.judge_model and Loader.open(args.judge_model, None, placement, guardrails=False),
         real=real,
         overwrite=args.overwrite,

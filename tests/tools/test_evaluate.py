@@ -82,6 +82,8 @@ def test_the_command_ranks_the_samples_and_then_needs_no_weights(cli, monkeypatc
         labels = dict(zip(("goal_x", "goal_y"), map(int, rows[number // 2].split(",")[-2:]), strict=True))
         last = np.asarray(list(video_frames(str(episode)))[-1])
         assert task.reached({"observation/image": last, "extra": labels}) == result["is_success"]
+    with pytest.raises(AssertionError, match="All is finished"):
+        cli(*command, "--quantization=int8")
     Path("mine.py").write_text("def still(observation):\n    return [0, 0.1]\n")
     with pytest.raises(AssertionError, match="All is finished"):
         cli(*command)

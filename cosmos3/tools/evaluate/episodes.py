@@ -41,19 +41,21 @@ class Scene:
 
     @classmethod
     def of(cls, sample: Sample, overrides: Overrides, loader: Loader) -> Self:
+        checkpoint = loader.checkpoint
         given = overrides.around(sample.config)
         name = given.fields.get("name", sample.default_name)
         own = {"name": name, "seed": given.fields.get("seed", _seed_from(name))}
         config = stack([given, parse_source(own, given.source)], given.source)
         try:
-            request = first_state(loader.checkpoint, config, None).request
+            request = first_state(checkpoint, config, None).request
         except InputError as error:
             problem = str(error).removeprefix(f"{SOURCE}: ").removesuffix(" Give it to rollout or reset.")
             raise InputError(problem if given.source in problem else f"{given.source}: {problem}") from None
         fields = config.fields | input_digests(request)  # Files count by their contents, so that they may move.
         config.fields.pop("vision_path", None)  # A rollout takes it as its image.
         check_rollout_fields(config)
-        return cls(config, request, [fields, loader.checkpoint.source.digest, loader.placement.dtype_name])
+        world = [checkpoint.source.digest, checkpoint.quantization.for_record, loader.placement.dtype_name]
+        return cls(config, request, [fields, world])
 
 
 @dataclass(frozen=True)
