@@ -53,6 +53,7 @@ class WatchedFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._versions = {path: version_of(path) for path in paths}
         self._digests: dict[Path, str] = {}
+        self.ignored: set[Path] = set()
         self._changed: Path | None = None  # It is never forgiven, as caches may hold what was read meanwhile.
 
     def digests(self) -> dict[Path, str]:
@@ -67,7 +68,7 @@ class WatchedFiles:
 
     def require_unchanged(self, also: Iterable[Path] = ()) -> None:
         """Any of `also` that was not there at first is a change too."""
-        paths = dict.fromkeys([*self._versions, *also])
+        paths = {*self._versions, *also} - self.ignored
         self._changed = self._changed or next((path for path in paths if not self._is_same(path)), None)
         if self._changed:
             raise GenerationError(f"{self._changed}: has changed since the checkpoint was opened. Load it again.")

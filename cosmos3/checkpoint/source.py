@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -98,6 +98,11 @@ class Source:
         self._watched.require_unchanged()
         if self.base:
             self.base.require_unchanged()
+
+    def stop_watching(self, files: Iterable[Path]) -> None:
+        """For files that will never be read again. The digest stays that of what they held."""
+        self._watched.digests()
+        self._watched.ignored.update(files)
 
     def __getstate__(self) -> dict[str, Any]:
         known = {"commit": self.commit, "digest": self.digest}  # Another machine could not work them out.

@@ -186,6 +186,7 @@ class Replica:
         self._is_asleep = True
         self._unload()
         self._on_every_rank(UpdatableWeights.hold if level == 1 else UpdatableWeights.drop, self.weights)
+        self.loader.checkpoint.source.stop_watching(entry.file for entry in self.weights.shards.entries.values())
 
     def wake_up(self) -> None:
         if not self.weights.missing:
