@@ -23,9 +23,9 @@ from cosmos3.engine.cache import PagedReasoner
 from cosmos3.engine.guardrail import Guardrail
 from cosmos3.engine.interface import JobFuture, MediaJob, TextJob, outcome_of
 from cosmos3.engine.loader import Capacity, Loader
-from cosmos3.engine.local import LocalEngine
-from cosmos3.engine.scheduler import MemoryBudget, Scheduler
-from cosmos3.engine.tasks import MediaTask, Resources
+from cosmos3.engine.local import LocalEngine, video_task
+from cosmos3.engine.scheduler import RETURN_SECONDS, MemoryBudget, Scheduler
+from cosmos3.engine.tasks import Resources
 from cosmos3.engine.text.language import Language
 from cosmos3.engine.text.task import TextTask
 from cosmos3.errors import collect_warnings
@@ -82,11 +82,11 @@ class Rig:
         self.model, self.events, self.tasks, self.ended = model, defaultdict(list), {}, {}
         self.cache, self.budget = PagedReasoner(model.reasoner, cache_tokens), MemoryBudget(model, Language(model))
         self.scheduler = Scheduler(Inline(), lambda: None)
-        self.step_seconds, self.scheduler.clock = {}, self.now
+        self.step_seconds, self.idle_seconds, self.scheduler.clock = {}, 0, self.now
 
     def now(self):
-        """Only steps take time: a second each, or what `step_seconds` says of their task."""
-        return sum(task.steps * self.step_seconds.get(id, 1) for id, task in self.tasks.items())
+        """A step takes a second, or what `step_seconds` says of its task."""
+        return self.idle_seconds + sum(task.steps * self.step_seconds.get(id, 1) for id, task in self.tasks.items())
 
     def media(self, prompt="a cat", *, image=None, n=1, timeout=None, output="latents", **fields):
         fields = {"prompt": prompt, "seed": 0} | ({} if "domain_name" in fields else SMALL) | fields
@@ -108,8 +108,8 @@ class Rig:
         id = str(len(self.tasks))
         future = JobFuture(self.events[id].append)
         future.add_done_callback(note_ending)
-        if isinstance(job, MediaJob):
-            task = MediaTask(job, future, Resources(self.model, Guardrail(), self.budget, self.cache.read))
+        if not isinstance(job, TextJob):
+            task = video_task(job, future, Resources(self.model, Guardrail(), self.budget, self.cache.read))
         else:
             task = TextTask(job, future, self.budget.language, self.cache, self.budget)
         assert task.claim.own > 0
@@ -119,7 +119,11 @@ class Rig:
 
     @torch.no_grad()
     def step(self, count=1):
-        return all(self.scheduler.step() for _ in range(count))
+        return all(self.scheduler.step() or self._step_later() for _ in range(count))
+
+    def _step_later(self):
+        self.idle_seconds += RETURN_SECONDS
+        return self.scheduler.step()
 
     def finish(self, id=None):
         """Run everything to its end, and return the outputs of `id`."""

@@ -51,7 +51,7 @@ from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
 CACHE_TOKENS, CACHE_SHARE = 32_768, 0.1  # The default cache: this many tokens, or this share of the memory if less.
-IDLE_SECONDS = 0.5  # How late a deadline can be noticed while nothing steps.
+WAIT_SECONDS = 0.01  # How late a task that waits can notice that its turn or its deadline has come.
 DECODING_THREADS = 4
 CLOSED = "The engine is closed."
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -160,7 +160,7 @@ class LocalEngine(Engine):
                 if self._why_stopped and not self.scheduler.jobs:
                     return
                 if not has_run:
-                    self._wake.wait(IDLE_SECONDS)
+                    self._wake.wait(WAIT_SECONDS if self.scheduler.tasks else None)
         except Exception:
             logging.getLogger("cosmos3").exception("The scheduler failed.")
         with self._lock:

@@ -1,8 +1,8 @@
 """Who runs next, and in which memory.
 
-Text and media share the time equally. Within each, the task with the least work left leads the step, and those that
-can share its pass ride along. A step cannot be paused. So a long one is paid for in advance: it waits until the others
-have run for as long.
+Three lanes share the time equally: text, control loops, and clips. Within each, half of the time is the oldest task's,
+and in the rest the one with the least work left leads. Those that can share the leader's pass ride along. A step cannot
+be paused. So a long one is paid for in advance: it waits until the others have run for as long.
 """
 
 import logging
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, Literal, Protocol, Self, get_args
 
 import torch
 
@@ -27,9 +27,9 @@ from cosmos3.pipelines.memory import HEADROOM
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.residency import STREAMED_BLOCKS, MemoryPlan
 
-# The oldest task is passed over for at least this many steps before it leads one. It is above the 30 steps of an
-# action request, which therefore meets two steps of a long video at most: the one under way, and one of these.
-FAIR_TURN = 32
+LaneName = Literal["text", "control", "clips"]  # Control is a rollout's steps and a policy's actions.
+FAIR_TURN = 32  # After this many steps, nothing else is admitted until there is room for the oldest task.
+RETURN_SECONDS = 0.1  # How long a clip leaves a control loop to come back with its next step.
 BATCH_TOKENS = 4096  # Tasks stop joining a pass when it has this many.
 PASS_TOKENS = 256  # Reading the weights once costs about as much as computing this many tokens.
 RECENT_STEPS = 8  # The longest of these predicts the next, as a skipped step takes no time.
@@ -145,7 +145,7 @@ def _total(claims: Collection[Claim]) -> int:
 class Task(ABC):
     """A job inside the engine."""
 
-    is_text: ClassVar[bool] = False
+    lane: LaneName
 
     def __init__(self, future: JobFuture, timeout: float | None, source: Source) -> None:
         self.future, self.source = future, source
@@ -154,6 +154,7 @@ class Task(ABC):
         self.steps = 0
         self.is_started = False
         self.step_seconds: list[float] = []
+        self.waiting_since: float | None = None  # For its next step, on the scheduler's clock.
 
     @property
     def is_unwanted(self) -> bool:
@@ -208,29 +209,8 @@ class Task(ABC):
 
 @dataclass
 class Lane:
-    """The text tasks' turns, or the media tasks'."""
-
-    seconds_per_token: float = 0.0  # In its last step.
-    # What the others have had since its oldest task last ran.
-    steps: int = 0
-    seconds: float = 0.0
-
-    def expected_seconds(self, task: Task) -> float:
-        recent = task.step_seconds[1:][-RECENT_STEPS:] or task.step_seconds  # The first may have loaded weights.
-        return max(recent, default=self.seconds_per_token * (task.tokens + PASS_TOKENS))
-
-    def is_turn_of(self, oldest: Task) -> bool:
-        return self.steps >= FAIR_TURN - 1 and self.seconds >= self.expected_seconds(oldest)
-
-    def record(self, batch: Sequence[Task], oldest: Task, tokens: int, seconds: float) -> None:
-        self.seconds_per_token = seconds / (tokens + PASS_TOKENS)
-        if oldest in batch:
-            self.steps, self.seconds = 0, 0.0
-        else:
-            self.steps += 1
-            self.seconds += seconds
-        for task in batch:
-            task.step_seconds.append(seconds)
+    spent: float = 0.0  # Its seconds so far. Time that it had no use for counts too, so none can be saved up.
+    oldest_waited: float = 0.0  # The seconds that its other tasks have had since its oldest last ran.
 
 
 class Scheduler:
@@ -245,25 +225,42 @@ class Scheduler:
         self.endings: Counter[str] = Counter()
         self.steps = self.task_steps = 0
         self.clock: Callable[[], float] = time.perf_counter
-        self._text, self._media = Lane(), Lane()
-        self._media_credit = 0.0  # The seconds by which text is ahead, while both have work.
+        self._lanes = {name: Lane() for name in get_args(LaneName)}
+        self._seconds_per_token = 0.0  # In the last step.
+        self._control_returns_by = float("-inf")
         self._room_due_at = FAIR_TURN
 
     def step(self) -> bool:
         """Whether there was anything to run."""
         self._retire()
         tasks = self._eligible()
-        text = self._choose(self._text, [task for task in tasks if task.is_text])
-        media = self._choose(self._media, [task for task in tasks if not task.is_text])
-        if not (text and media):
-            self._media_credit = 0.0
-            self._run(text or media)
-        elif self._media_credit >= max(map(self._media.expected_seconds, media)):
-            self._media_credit -= self._run(media)
-        else:
-            self._media_credit += self._run(text)
+        batches = [self._choose([task for task in tasks if task.lane == name]) for name in self._lanes]
+        batches = [batch for batch in batches if batch]
+        if not batches:
+            return False
+        self._run(min(batches, key=self._spent_after))
+        least = min(self._lanes[task.lane].spent for task in self.running)
+        for lane in self._lanes.values():
+            lane.spent = max(lane.spent, least)
         self._retire()
-        return bool(text or media)
+        return True
+
+    def _expected_seconds(self, task: Task) -> float:
+        recent = task.step_seconds[1:][-RECENT_STEPS:] or task.step_seconds  # The first may have loaded weights.
+        return max(recent, default=self._seconds_per_token * (task.tokens + PASS_TOKENS))
+
+    def _spent_after(self, batch: list[Task]) -> float:
+        return self._lanes[batch[0].lane].spent + max(map(self._expected_seconds, batch))
+
+    def _gives_way(self, task: Task) -> bool:
+        """To an answer that is being decoded, or a control loop between its steps. Never for longer than its step."""
+        now = self.clock()
+        if task.waiting_since is None:
+            task.waiting_since = now
+        if now - task.waiting_since > self._expected_seconds(task):
+            return False
+        expects_control = task.lane == "clips" and now < self._control_returns_by
+        return expects_control or any(map(task.yields_to, self.concluding))
 
     def _eligible(self) -> list[Task]:
         if self.tasks and self.steps >= self._room_due_at:
@@ -272,10 +269,10 @@ class Scheduler:
             self._room_due_at = self.steps + FAIR_TURN
         return self.tasks
 
-    def _choose(self, lane: Lane, by_age: list[Task]) -> list[Task]:
-        willing = (task for task in by_age if not any(map(task.yields_to, self.concluding)))
-        queue = sorted(willing, key=lambda task: task.remaining)
-        if by_age and lane.is_turn_of(by_age[0]):
+    def _choose(self, by_age: list[Task]) -> list[Task]:
+        """Among one lane's tasks."""
+        queue = sorted((task for task in by_age if not self._gives_way(task)), key=lambda task: task.remaining)
+        if by_age and self._lanes[by_age[0].lane].oldest_waited > self._expected_seconds(by_age[0]):
             queue = [by_age[0], *(task for task in queue if task is not by_age[0])]
         batch: list[Task] = []
         room = BATCH_TOKENS
@@ -297,10 +294,7 @@ class Scheduler:
         self.running.add(task)
         return True
 
-    def _run(self, batch: list[Task]) -> float:
-        """Return the seconds that it took."""
-        if not batch:
-            return 0.0
+    def _run(self, batch: list[Task]) -> None:
         began = self.clock()
         for task in batch:
             if not task.is_started and task.error is None:
@@ -311,10 +305,15 @@ class Scheduler:
         self._advance([task for task in batch if task.error is None])
         self.steps += 1
         self.task_steps += len(batch)
-        oldest = next(task for task in self.tasks if task.is_text == batch[0].is_text)
-        lane = self._text if oldest.is_text else self._media
-        lane.record(batch, oldest, tokens, self.clock() - prepared)
-        return self.clock() - began
+        ended = self.clock()
+        self._seconds_per_token = (ended - prepared) / (tokens + PASS_TOKENS)
+        for task in batch:
+            task.step_seconds.append(ended - prepared)
+            task.waiting_since = ended
+        oldest = next(task for task in self.tasks if task.lane == batch[0].lane)
+        lane = self._lanes[oldest.lane]
+        lane.spent += ended - began
+        lane.oldest_waited = 0.0 if oldest in batch else lane.oldest_waited + ended - began
 
     def _advance(self, batch: list[Task]) -> None:
         if not batch:
@@ -338,7 +337,7 @@ class Scheduler:
             self.running.discard(task)
             if task.error or task.is_unwanted:
                 self._end(task)
-            elif task.is_text:
+            elif task.lane == "text":
                 self._end(task, _attempt(task, task.conclude))
             else:
                 self.concluding[task] = self.executor.submit(_attempt, task, task.conclude)
@@ -348,6 +347,8 @@ class Scheduler:
 
     def _end(self, task: Task, outputs: Sequence[Any] = ()) -> None:
         task.release()
+        if task.lane == "control":
+            self._control_returns_by = self.clock() + RETURN_SECONDS
         if task.future.is_stopping:
             task.error = Cancelled("The request was cancelled.")
         elif task.is_unwanted and not outputs:

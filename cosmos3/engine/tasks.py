@@ -61,6 +61,7 @@ class VideoTask(Task):
     ) -> None:
         super().__init__(future, job.timeout, resources.model.checkpoint.source)
         self.request, self.n, self.total = job.request, job.n, total
+        self.lane = "control" if isinstance(job, StepJob) or job.request.mode == "policy" else "clips"
         self.resources, self.model = resources, resources.model
         self.footprint = Footprint(self.model.checkpoint, self.model.placement, job.request, 0)
 

@@ -114,13 +114,14 @@ def test_transfer_reports_progress_over_all_its_chunks(models, tmp_path):
 def test_an_action_overtakes_a_video_that_still_does_not_starve(models):
     rig = Rig(models())
     video = rig.media(num_frames=33, height=128, width=128, num_inference_steps=50)
+    rig.step_seconds[video] = 32
     rig.step(3)
     for _ in range(3):  # There is always an action request to run.
         before, action = steps_of(rig, video), rig.media(image=picture(), **ACTION)
         while action not in rig.ended:
             rig.step()
         assert steps_of(rig, video) - before <= 1  # A running engine may add the step under way.
-    assert steps_of(rig, video) == 3 + rig.scheduler.steps // FAIR_TURN > 3
+    assert steps_of(rig, video) == 3 + 3 * 30 // 32
 
 
 def test_a_video_lets_a_short_request_finish_decoding(models):

@@ -3,19 +3,24 @@
 import numpy as np
 import pytest
 import torch
-from engine_rig import Rig, load_model, picture
+from engine_rig import ACTION, Rig, load_model, picture
 from ranks import World
 
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
+from cosmos3.engine.interface import StepJob
+from cosmos3.engine.scheduler import RETURN_SECONDS
 from cosmos3.model.attention import dense
 from cosmos3.model.block import Block
 from cosmos3.model.interrupt import Interrupted, interrupt_when
+from cosmos3.pipelines.stepping import first_state
+from cosmos3.request.sources import parse_source
 from cosmos3.runtime import vae
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
 TINY = {"num_frames": 1, "guidance_scale": 1}
+CANVAS = {"height": 32, "width": 32, "action_canvas": "size"}
 TALKATIVE = {"logit_bias": {5: 100}}
 
 
@@ -72,6 +77,68 @@ def test_a_long_clip_takes_no_more_than_half_of_the_time_from_short_ones(model):
     rig.step()
     assert seconds_until_end(rig, rig.media(num_inference_steps=100, **TINY)) <= 2 * 100
     assert rig.tasks[clip].steps == 2
+
+
+def keep_coming(rig, until, *clients):
+    """Each client sends its next request when it has the answer to the last. Returns how many each has had."""
+    latest, answers = [client() for client in clients], [0] * len(clients)
+    while not until():
+        assert rig.step() and rig.now() < 500
+        for index, client in enumerate(clients):
+            if latest[index] in rig.ended:
+                latest[index] = client()
+                answers[index] += 1
+    return answers
+
+
+def session(rig):
+    fields = {"prompt": "a cat", "seed": 0, "domain_name": "av", "action_chunk_size": 4, "num_inference_steps": 1}
+    state = first_state(rig.model.checkpoint, parse_source(fields | CANVAS, "test"), picture())
+    return lambda: rig.add(StepJob(state, torch.zeros(1, 4, 9)))
+
+
+def policy_loop(rig):
+    return lambda: rig.media(image=picture(), num_inference_steps=1, **ACTION, **CANVAS)
+
+
+def images(rig):
+    return lambda: rig.media(num_inference_steps=1, **TINY)
+
+
+def chats(rig):
+    return lambda: rig.text([1], max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("clients", "slowdown"),
+    [([session] * 2, 2.5), ([policy_loop], 2.5), ([images], 3), ([session, chats], 3.5)],
+)
+def test_a_clip_keeps_its_share_beside_requests_that_keep_coming(model, clients, slowdown):
+    rig = Rig(model)
+    clip = rig.media(num_frames=9, height=64, width=64, num_inference_steps=4)
+    rig.step_seconds[clip] = 3
+    rig.step()
+    answers = keep_coming(rig, lambda: clip in rig.ended, *(client(rig) for client in clients))
+    assert rig.now() <= 3 + slowdown * 3 * 3 and sum(answers) >= 8
+
+
+def test_sessions_do_not_hold_a_short_clip_behind_a_long_one(model):
+    rig = Rig(model)
+    rig.media(num_frames=33, height=128, width=128, num_inference_steps=200)
+    short = rig.media(num_inference_steps=4)
+    keep_coming(rig, lambda: short in rig.ended, session(rig))
+    assert rig.now() <= 4 * 4
+
+
+def test_a_long_step_waits_for_a_session_to_come_back_but_not_for_ever(model):
+    rig = Rig(model)
+    clip = rig.media(num_frames=9, height=64, width=64, num_inference_steps=3)
+    rig.step_seconds[clip] = 10
+    rig.step()
+    session(rig)()
+    assert rig.scheduler.step() and not rig.scheduler.step()  # Its frames are on their way.
+    rig.idle_seconds += RETURN_SECONDS
+    assert rig.scheduler.step() and rig.tasks[clip].steps == 2
 
 
 def cancel(task):

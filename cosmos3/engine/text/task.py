@@ -20,7 +20,7 @@ PREFILL_TOKENS = 512  # A long prompt takes several steps, so that others keep s
 
 
 class TextTask(Task):
-    is_text = True
+    lane = "text"
 
     def __init__(
         self, job: TextJob, future: JobFuture, language: Language, cache: PagedReasoner, budget: MemoryBudget
