@@ -48,6 +48,7 @@ class Server(uvicorn.Server):
             proxy_headers=False,  # A connection is known by its true address.
             log_level="warning",
             ws_max_size=limits.body_bytes,
+            ws_ping_timeout=None,  # Pings wait behind unread frames. TCP still notices when they cannot be delivered.
             ws_per_message_deflate=False,  # It would compress every raw frame on the event loop.
             timeout_graceful_shutdown=GRACE_SECONDS,
             timeout_notify=0,  # So `callback_notify` is called every second.
@@ -109,6 +110,8 @@ class Listener(socket.socket):
             self._make_way()
             raise BlockingIOError  # asyncio calls it again in the loop's next turn.
         accepted, address = super().accept()
+        # Or the kernel would take megabytes ahead, and a slow reader would seem to stand still while they drain.
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
         connection = Connection(accepted)
         connection.start_waiting(self.limits.idle_seconds)
         self._connections[address[:2], accepted.getsockname()[:2]] = connection
