@@ -3,6 +3,7 @@
 tiny-world on a CPU, under --max-memory 2GB and 1,024 open files; Linux only. It fails if the memory passes that, if
 /health takes over a second, if an ordinary request fails or gives another clip than alone, if a hard one is not
 answered as it should be, or if a chat beside a long clip takes over three times as long as alone plus one step.
+The cases of live play each have a server of their own, and state their bounds. `--cases` runs any of them alone.
 """
 
 import argparse
@@ -19,19 +20,24 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import av
 import httpx
+import msgpack
 import numpy as np
 import psutil
 from PIL import Image
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import ClientConnection, connect
 
 MEMORY, FILES, IDLE_SECONDS, CLIENTS, VARIANTS = 2 * 10**9, 1024, 10, 4, 60
 LEAST_PSNR = 35.0  # Rounding that differs can flip a quantized activation, and the encoder spreads it.
@@ -40,10 +46,10 @@ LONG = TINY | {"size": "256x256", "num_frames": 49, "num_inference_steps": 200}
 
 
 class Server:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *flags: str) -> None:
         command = ["sh", "-c", f'ulimit -n {FILES} && exec "$@"', "sh", sys.executable, "-m", "cosmos3", "serve"]
         command += ["--port", "0", "--device", "cpu", "--no-guardrails", "--jobs-dir", folder, "--max-memory", "2GB"]
-        self.process = psutil.Popen([*command, f"--limit=idle_seconds={IDLE_SECONDS}"], stderr=subprocess.PIPE)
+        self.process = psutil.Popen([*command, *flags], stderr=subprocess.PIPE)
         line = next(line for line in self.process.stderr if line.startswith(b"serving"))
         self.port, self.log = int(line.rpartition(b":")[2]), ThreadPoolExecutor(1).submit(self.process.stderr.read)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -70,11 +76,30 @@ class Server:
         yield id
         self.http.delete(f"/v1/videos/{id}").raise_for_status()
 
+    def dial(self, path: str = "/v1/realtime_video/generate", **options: Any) -> ClientConnection:
+        return connect(f"ws://127.0.0.1:{self.port}{path}", max_size=None, close_timeout=1, proxy=None, **options)
+
+    def reset_peak(self) -> int:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.peak()
+
     def metric(self, name: str) -> float:
         return float(re.findall(rf"^cosmos3_{name} (\S+)", self.http.get("/metrics").text, re.MULTILINE)[0])
 
     def peak(self) -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0])
+
+
+@contextmanager
+def serving(*flags: str) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(folder, *flags)
+        try:
+            yield server
+        finally:
+            server.process.kill()
+            if log := server.log.result():
+                print(f"{len(log):,} bytes of log", log[:3000].decode(errors="replace"), sep="\n")
 
 
 def watch(pid: int, port: int, slowest: Any, memory: Any) -> None:
@@ -246,7 +271,7 @@ HARD = (
 )  # fmt: skip
 
 
-def chat_beside_a_clip(server: Server) -> bool:
+def chat_beside_a_clip(server: Server) -> tuple[bool, object]:
     def seconds() -> float:
         started = time.monotonic()
         reply = server.chat(max_tokens=400, logit_bias={"100": 100}).json()
@@ -263,8 +288,143 @@ def chat_beside_a_clip(server: Server) -> bool:
     with server.running(LONG):
         step = statistics.median(np.diff([next_step() for _ in range(4)]))
         beside = max(seconds() for _ in range(3))
-    print(f"a chat: {alone:.2f} s alone (median of 3), {beside:.2f} s beside steps of {step:.2f} s (worst of 3)")
-    return beside <= 3 * alone + step
+    figures = f"{alone:.2f} s alone (median of 3), {beside:.2f} s beside steps of {step:.2f} s (worst of 3)"
+    return beside <= 3 * alone + step, figures
+
+
+def send_init(socket: ClientConnection, **fields: Any) -> None:
+    socket.send(msgpack.packb({"type": "init", "prompt": "A red ball.", **fields}))
+
+
+def next_chunk(socket: ClientConnection) -> int:
+    """Its number of frames."""
+    while (message := msgpack.unpackb(socket.recv(120)))["type"] != "chunk_stats":
+        assert message["type"] == "frame_batch", message
+    return message["num_frames"]
+
+
+def sessions_from_a_photo(server: Server, **fields: Any) -> tuple[bool, object]:
+    """Eight at once from 50 megapixels, and then twenty in turn, within the memory."""
+    Image.new("RGB", (8660, 5774), "grey").save(photo := io.BytesIO(), "JPEG")
+    together = threading.Barrier(8)
+
+    def play(wait: Callable[[], object]) -> None:
+        with server.dial(ping_interval=None) as socket:
+            send_init(socket, first_frame=photo.getvalue(), size="64x64", lock_step=True, **fields)
+            socket.send(msgpack.packb({"type": "event", "kind": "action", "payload": [[1, 0]] * 4}))
+            next_chunk(socket)
+            wait()
+
+    before = server.peak()
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(play, [lambda: together.wait(120)] * 8))
+    at_once = server.peak()
+    for _ in range(20):
+        play(lambda: None)
+    peaks = f"{before / 1e6:.0f} MB before, {at_once / 1e6:.0f} after eight, {server.peak() / 1e6:.0f} after twenty"
+    return server.peak() <= MEMORY, f"from {photo.tell() / 1e3:.0f} kB, the peak is {peaks}"
+
+
+def ordinary_sessions_from_a_photo(server: Server) -> tuple[bool, object]:
+    """On a checkpoint that is not causal."""
+    return sessions_from_a_photo(server, domain_name="pusht", action_chunk_size=4, action_canvas="size")
+
+
+def clip_beside_sessions(server: Server) -> tuple[bool, object]:
+    """Beside two free-running sessions it may take five times as long as alone. The two are timed in turns."""
+    played = [0, 0]
+
+    def seconds() -> float:
+        started = time.monotonic()
+        server.post("videos/sync", json={"prompt": "A red ball.", "num_frames": 81, "seed": 0}).raise_for_status()
+        return time.monotonic() - started
+
+    def play(index: int, playing: threading.Barrier, stop: threading.Event) -> None:
+        with server.dial() as socket:
+            send_init(socket, seed=index)
+            next_chunk(socket)
+            playing.wait(120)
+            while not stop.is_set():
+                played[index] += next_chunk(socket)
+
+    seconds()
+    alone, beside = [], []
+    for _ in range(5):
+        alone.append(seconds())
+        playing, stop = threading.Barrier(3), threading.Event()
+        with ThreadPoolExecutor(2) as clients:
+            players = [clients.submit(play, index, playing, stop) for index in range(2)]
+            playing.wait(120)
+            try:
+                beside.append(seconds())
+            finally:
+                stop.set()
+        for player in players:
+            player.result()
+    ratios = np.divide(beside, alone)
+    figures = f"{np.median(alone):.2f} s alone, {np.median(beside):.2f} s beside; ratios {ratios.round(1)}"
+    rates = np.divide(played, sum(beside)).round(1)
+    return np.median(ratios) <= 5 and min(played) > 0, f"{figures}; the sessions made {rates} frames a second"
+
+
+def slow_reader(server: Server) -> tuple[bool, object]:
+    """With its library's defaults, it reads at a third of the model's 12 frames a second, for three minutes."""
+    frames, started = 0, time.monotonic()
+    with server.dial() as socket, suppress(ConnectionClosed):
+        send_init(socket)
+        while (seconds := time.monotonic() - started) < 180:
+            time.sleep(max(frames / 4 - seconds, 0))
+            frames += next_chunk(socket)
+        is_open = server.metric("memory_rollouts_bytes") > 0  # Not only frames in buffers.
+        return is_open, f"read {frames} frames in {seconds:.0f} s"
+    return False, f"dropped after {frames} frames: {socket.close_reason or socket.close_code}"
+
+
+def oversized_messages(server: Server) -> tuple[bool, object]:
+    """Each of about 120 MiB, to be refused within 5 s and 1 GB."""
+    size, refusals = 120 * 2**20, dict[str, tuple[float, int]]()
+
+    def refuse(name: str, ask: Callable[[Any], bool], message: bytes) -> None:
+        before, started = server.reset_peak(), time.monotonic()
+        assert ask(message), name
+        refusals[name] = time.monotonic() - started, server.peak() - before
+
+    def over_http(body: bytes) -> bool:
+        return server.post("videos/sync", content=body, headers={"Content-Type": "application/json"}).is_client_error
+
+    def over_socket(socket: ClientConnection, message: bytes) -> bool:
+        socket.send(message)
+        return isinstance(reply := socket.recv(120), str) or msgpack.unpackb(reply)["type"] == "error"
+
+    with server.dial() as live, server.dial("/") as policy:
+        init = {"type": "init", "prompt": "A red ball.", "lock_step": True}
+        refuse("init's prompt", partial(over_socket, live), msgpack.packb(init | {"prompt": bytes(size)}))
+        refuse("init's seed", partial(over_socket, live), msgpack.packb(init | {"seed": bytes(size)}))
+        live.send(msgpack.packb(init))
+        live.recv(120)
+        refuse(
+            "event",
+            partial(over_socket, live),
+            msgpack.packb({"type": "event", "kind": "prompt", "payload": bytes(size)}),
+        )
+        policy.recv(120)
+        refuse("observation", partial(over_socket, policy), msgpack.packb({"endpoint": bytes(size)}))
+    refuse("prompt", over_http, b'{"prompt": "%s"}' % (b"a" * size))
+    refuse("field's name", over_http, b'{"prompt": "a", "%s": 1}' % (b"a" * size))
+    refuse("rows", over_http, b'{"prompt": "a", "action": [%s[0]]}' % (b"[0.5,0.5]," * (size // 10)))
+    figures = ", ".join(f"{name} {seconds:.1f} s +{grown / 1e6:.0f} MB" for name, (seconds, grown) in refusals.items())
+    return all(seconds <= 5 and grown <= 1e9 for seconds, grown in refusals.values()), figures
+
+
+SIM = "--model=tiny-sim"
+ALONE = {  # With the flags of each one's own server.
+    chat_beside_a_clip: (),
+    sessions_from_a_photo: (SIM,),
+    ordinary_sessions_from_a_photo: (),
+    clip_beside_sessions: (SIM,),
+    slow_reader: (SIM,),
+    oversized_messages: (SIM,),
+}
 
 
 def run(server: Server, count: int, names: list[str]) -> dict[str, bool]:
@@ -294,25 +454,27 @@ def run(server: Server, count: int, names: list[str]) -> dict[str, bool]:
             figures = f"{time.monotonic() - started:3.0f} s, /health {healths[-1]:.2f} s, {server.peak() / 1e6:.0f} MB"
             print(f"{case.__name__:24} {figures} so far: {answers}", flush=True)
     watcher.kill()
-    passed["chat"], peak = chat_beside_a_clip(server), max(server.peak(), memory.value)
+    peak = max(server.peak(), memory.value)
     print(f"peak {peak / 1e6:.0f} MB; slowest /health {max(healths):.2f} s")
     print(f"{scores.count(float('inf'))} of {len(scores)} results are as alone; lowest PSNR {min(scores):.1f} dB")
     return passed | {"memory": peak <= MEMORY, "health": max(healths) <= 1, "results": min(scores) >= LEAST_PSNR}
 
 
 def main() -> None:
-    parser, names = argparse.ArgumentParser(description=__doc__), [case.__name__ for case in HARD]
+    parser, names = argparse.ArgumentParser(description=__doc__), [case.__name__ for case in (*HARD, *ALONE)]
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     args, (_, files) = parser.parse_args(), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(folder)
-        try:
+    passed = {}
+    if any(case.__name__ in args.cases for case in HARD):
+        with serving(f"--limit=idle_seconds={IDLE_SECONDS}") as server:
             passed = run(server, args.requests, args.cases)
-        finally:
-            server.process.kill()
-            print(f"{len(log := server.log.result()):,} bytes of log", log[:3000].decode(errors="replace"), sep="\n")
+    for case, flags in ALONE.items():
+        if case.__name__ in args.cases:
+            with serving(*flags) as server:
+                passed[case.__name__], figures = case(server)
+            print(f"{case.__name__}: {figures}", flush=True)
     sys.exit(", ".join(f"{name} failed" for name, is_passed in passed.items() if not is_passed) or None)
 
 

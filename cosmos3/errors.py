@@ -41,6 +41,6 @@ def collect_warnings(into: list[str]) -> Iterator[None]:
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them when they are few."""
     choices = sorted(choices)
-    if nearest := difflib.get_close_matches(str(word).lower(), choices, n=1):
+    if nearest := difflib.get_close_matches(str(word)[:200].lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}." if len(choices) <= 30 else "Remove it, or see docs/requests.md."

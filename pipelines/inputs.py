@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from cosmos3.errors import InputError, warn
@@ -27,7 +26,7 @@ SAME_RATE = 0.01  # 29.97 passes for 30.
 class Footage:
     """An input video that may be long, and so is read a chunk at a time."""
 
-    source: str | Sequence[Frame]  # A video file, or the frames themselves.
+    source: str | Sequence[Frame]  # A file, or the frames themselves.
     length: int  # Of the part that is used.
     total: int
     size: tuple[int, int]
@@ -37,7 +36,7 @@ class Footage:
     def of(cls, source: str | Sequence[Frame], request: Request) -> "Footage":
         limit = request.max_frames or request.num_frames
         if isinstance(source, str) and media_kind(source) == "image":
-            source = [read_image(source)]
+            return cls(source, 1, 1, read_image(source, frame_size))
         if not isinstance(source, str):
             return cls(source, min(len(source), limit), len(source), frame_size(source[0]))
         fps = request.fps if request.resample_video else None
@@ -48,7 +47,11 @@ class Footage:
 
     def frames(self, part: slice) -> Iterator[Frame]:
         part = slice(*part.indices(self.length))
-        return video_frames(self.source, part, self.fps) if isinstance(self.source, str) else iter(self.source[part])
+        if not isinstance(self.source, str):
+            return iter(self.source[part])
+        if media_kind(self.source) == "image":
+            return map(read_image, [self.source][part])
+        return video_frames(self.source, part, self.fps)
 
     def pixels(self, indexes: Sequence[int], clip: ClipPart, interpolation: str | None = None) -> Tensor:
         """These frames at the clip's size, in [-1, 1]. Past its end, the footage runs back and forth."""
@@ -101,7 +104,7 @@ class ActionScale:
 
 @dataclass(frozen=True)
 class Inputs:
-    frames: list[Frame] | None = None
+    frames: list[Any] | None = None  # Each a `Frame`, or in modes that compact them, a `FittedFrame`.
     actions: Tensor | None = None  # [chunk, width]
     generator: torch.Generator | None = None  # In place of the request's seed.
     start: dict[str, Tensor] | None = None  # Initial latents by stream kind, in place of noise.
@@ -124,16 +127,17 @@ def frames_needed(request: Request) -> int:
     return FRAMES_PER_LATENT * max(request.condition_frame_indexes_vision, default=0) + 1
 
 
-def with_frames(request: Request, inputs: Inputs, fit: Callable[[Image.Image], Image.Image] = lambda x: x) -> Inputs:
-    """Those of `vision_path` that the clip starts from, if it is set."""
+def with_frames(request: Request, inputs: Inputs, fit: Callable[[Any], Any]) -> Inputs:
+    """Those that the clip starts from, each through `fit`. They come from `vision_path`, if it is set."""
     path = request.vision_path
     if path is None:
-        return inputs
+        count = frames_needed(request)
+        part = slice(count) if request.condition_video_keep == "first" else slice(-count, None)
+        return replace(inputs, frames=inputs.frames and list(map(fit, inputs.frames[part])))
     if media_kind(path) == "image":
         return replace(inputs, frames=[read_image(path, fit)])
     fps = request.fps if request.resample_video and request.played_paths else None
-    frames = read_video(path, frames_needed(request), request.condition_video_keep, fps, fit)
-    return replace(inputs, frames=list(frames))
+    return replace(inputs, frames=read_video(path, frames_needed(request), request.condition_video_keep, fps, fit))
 
 
 def mirrored(indexes: Sequence[int], length: int) -> list[int]:

@@ -1,7 +1,6 @@
 """From what the user said to a request that is ready for the loop: `resolve` it, then `read_inputs`."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.lora import read_adapters
 from cosmos3.errors import warn
 from cosmos3.media.pixels import lanczos
-from cosmos3.media.read import read_image
-from cosmos3.pipelines.inputs import Inputs, settle_rate
+from cosmos3.pipelines.inputs import Inputs, settle_rate, with_frames
 from cosmos3.pipelines.modes import choose_mode, mode_of
 from cosmos3.pipelines.modes.mode import Mode
 from cosmos3.pipelines.skipping import planned_passes
@@ -76,8 +74,7 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
     request = settle_rate(request, checkpoint.profile)
     path = request.vision_path
     if request.image_fit == "stretch":  # To the mode, it is then an image in memory that has the right size.
-        fit = partial(lanczos, size=request.size)
-        inputs = replace(inputs, frames=[read_image(path, fit)] if path else list(map(fit, inputs.frames or ())))
+        inputs = with_frames(request, inputs, partial(lanczos, size=request.size))
         request = request.with_fields(vision_path=None)
     request, inputs = mode_of(request).read_inputs(request, checkpoint, inputs)
     warn_if_untrained(request, checkpoint.profile)

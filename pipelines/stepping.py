@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
-from cosmos3.media.pixels import Frame
+from cosmos3.media.pixels import FittedFrame, Frame
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes import simulator_for
@@ -24,7 +24,7 @@ from cosmos3.runtime.model import Model
 SOURCE = "the call"
 
 
-def first_state(checkpoint: Checkpoint, given: ConfigSource, image: Frame | None) -> RolloutState:
+def first_state(checkpoint: Checkpoint, given: ConfigSource, image: Frame | FittedFrame | None) -> RolloutState:
     """An image that is a file is named in `given`."""
     mode = simulator_for(checkpoint.profile)
     if mode.needs_image and image is None and not given.fields.get("vision_path"):

@@ -23,6 +23,7 @@ from cosmos3.engine.cache import PromptMemo
 from cosmos3.engine.interface import DecodeJob, Engine, MediaJob, Output, StepJob
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic, check_writable
+from cosmos3.media.pixels import FittedFrame
 from cosmos3.media.read import MAX_HELD_PIXELS
 from cosmos3.media.write import check_format, clip_of, encode
 from cosmos3.pipelines import stepping
@@ -34,7 +35,7 @@ from cosmos3.pipelines.state import RolloutState
 from cosmos3.request.pending import CLEAN_FRAMES
 from cosmos3.request.schema import HINTS, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
-from cosmos3.request.types import MAX_FRAMES
+from cosmos3.request.types import MAX_FRAMES, as_lists
 
 SET_BY_THE_ROLLOUT = (
     *("mode", "vision_path", "actions", "action_path", "enable_sound", "num_outputs", "rollout", *HINTS),
@@ -42,6 +43,7 @@ SET_BY_THE_ROLLOUT = (
 )
 MAX_ROWS = MAX_FRAMES - 1  # Of one step or plan.
 MAX_PLANS = 1024
+MAX_PLANNED_ROWS = 2**17  # Of all the plans of one call.
 
 
 class Rollout:
@@ -105,9 +107,12 @@ class Rollout:
         Returns `[plans, frames, height, width, 3]`, or with `only_last`, `[plans, height, width, 3]`.
         """
         state = self._current()
-        plans = list(plans) if isinstance(plans, list | tuple) or getattr(plans, "ndim", 0) > 0 else []
+        plans = plans if isinstance(plans, list | tuple) or getattr(plans, "ndim", 0) > 0 else []
         if not 0 < len(plans) <= MAX_PLANS:
             raise InputError(f"{SOURCE}: plans must be 1 to {MAX_PLANS} arrays of rows, not {len(plans)}.")
+        count = sum(len(plan) for plan in plans if isinstance(plan, list | tuple) or getattr(plan, "ndim", 0) > 1)
+        if count > MAX_PLANNED_ROWS:  # Reading them takes seconds.
+            raise InputError(f"{SOURCE}: plans have {count:,} rows, but the limit is {MAX_PLANNED_ROWS:,}. Give fewer.")
         plans = [self.check_actions(plan, f"plans[{index}]") for index, plan in enumerate(plans)]
         lengths = {len(plan) for plan in plans}
         if len(lengths) > 1:
@@ -176,7 +181,7 @@ class Rollout:
             config = stack([self._config, parse_source({"prompt": prompt, "seed": seed}, SOURCE)], SOURCE)
             image = self._image if image is None else _copy_of(image)
             self._begin(config, image)
-            self._config, self._image = config, image
+            self._config = config
             self._calls, self._prediction = 0, []
             self._has_stepped = False
             return self.frame
@@ -194,7 +199,8 @@ class Rollout:
     def close(self) -> None:
         """Free what it holds, as dropping it does. A step that runs on another thread stops. Forks stay open."""
         self._is_closed = True
-        self._state, self._prompt_memo, self._prediction = None, PromptMemo(), []
+        self._state, self._image = None, None
+        self._prompt_memo, self._prediction = PromptMemo(), []
 
     def __deepcopy__(self, _: object) -> Self:
         return self.fork()
@@ -210,7 +216,10 @@ class Rollout:
         source = f"{SOURCE}: {name}"
         if hasattr(actions, "__len__") and getattr(actions, "ndim", 1) > 0 and len(actions) > MAX_ROWS:
             raise InputError(f"{source}: has {len(actions)} rows, but the limit is {MAX_ROWS}. Give them in parts.")
-        rows = _as_lists(actions)
+        try:
+            rows = as_lists(actions)
+        except ValueError as error:
+            raise InputError(f"{source}: {error}.") from None
         if isinstance(rows, list) and rows and not isinstance(rows[0], list):
             rows = [rows]
         model = self._engine.checkpoint.profile
@@ -234,13 +243,14 @@ class Rollout:
 
     def _begin(self, config: ConfigSource, image: Any) -> RolloutState:
         path: dict[str, Any] = {}
-        _, frames = take_media(path, image, None)
+        frames = [image] if isinstance(image, FittedFrame) else take_media(path, image, None)[1]
         config = stack([config, parse_source(path, SOURCE)], SOURCE)
         state = stepping.first_state(self._engine.checkpoint, config, frames[0] if frames else None)
         self._check(state.request)
         start = Output(None, state=state)
         if state.frame is None:
             [start] = self._run(self._step_job(state, state.pending[None]))
+        self._image = state.inputs.frames[0] if frames and state.inputs.frames else image  # It is small by now.
         return self._move_to(start)
 
     def _move_to(self, output: Output) -> RolloutState:
@@ -296,6 +306,8 @@ class Rollout:
 
     def _continued(self, chunks: int, image: Any) -> Iterator[np.ndarray]:
         """Each chunk is a request that starts from the last frames of the one before."""
+        if isinstance(image, FittedFrame):
+            image = (image.pixels[0].clamp(-1, 1) + 1) / 2
         request, inputs = self._next_request({}, image, None, without=CLEAN_FRAMES)
         tail: deque[np.ndarray] = deque(maxlen=self._overlap())
         for _ in range(chunks):
@@ -373,12 +385,6 @@ def step_together(rollouts: Sequence[Rollout], actions: Sequence[Any], prompt: s
             rollout._move_to(output)
             made.append(output.content)
         return made
-
-
-def _as_lists(value: Any, depth: int = 2) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return [_as_lists(item, depth - 1) for item in value] if depth and isinstance(value, list | tuple) else value
 
 
 def _copy_of(image: Any) -> Any:

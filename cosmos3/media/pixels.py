@@ -4,7 +4,8 @@ Fitted frames are float32 `[frames, 3, height, width]` in [-1, 1].
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,6 +24,7 @@ from cosmos3.request.locations import is_animation
 Frame = Image.Image | np.ndarray | Tensor
 # Resizing and sharpening overshoot a range, so a clip has to leave [0, 1] by far before it is taken for another.
 SIGNED_BELOW, LEVELS_ABOVE = -0.25, 8.0
+SMALL_PIXELS = 2**20  # A frame up to this size is held as it is.
 MAX_OVERHANG = 8  # How many canvases long a scaled frame may be, before it is cropped.
 # The controls' settings are those that the model was trained on.
 CANNY_THRESHOLDS = {
@@ -36,6 +38,29 @@ CANNY_THRESHOLDS = {
 BLUR_FACTORS = {"very_low": (1, 4), "low": (4, 4), "medium": (2, 10), "high": (1, 16), "very_high": (4, 16)}
 # The filter's diameter, and its sigmas in colour and space, for a frame whose long side is 720.
 BILATERAL, BILATERAL_SIDE = (30, 150, 100), 720
+
+
+@dataclass(frozen=True)
+class FittedFrame:
+    """Stands in for a large frame, so that a waiting job or a rollout holds little."""
+
+    pixels: Tensor  # [1, 3, height, width], as the model will see it.
+    size: tuple[int, int]  # Of the frame, which decides the canvas.
+
+
+Fit = Callable[[Frame], Tensor]
+
+
+def fitted(fit: Fit, frame: Frame | FittedFrame) -> Tensor:
+    return frame.pixels if isinstance(frame, FittedFrame) else fit(frame)
+
+
+def compact(fit: Fit, frame: Frame | FittedFrame) -> Frame | FittedFrame:
+    """The frame, or a stand-in if that is smaller. `fitted` gives the same for both."""
+    if isinstance(frame, FittedFrame) or math.prod(size := frame_size(frame)) <= SMALL_PIXELS:
+        return frame
+    pixels = fit(frame)
+    return FittedFrame(pixels, size) if pixels.numel() < math.prod(size) else frame
 
 
 def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
@@ -58,7 +83,9 @@ def _split(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
     )
 
 
-def frame_size(frame: Frame) -> tuple[int, int]:
+def frame_size(frame: Frame | FittedFrame) -> tuple[int, int]:
+    if isinstance(frame, FittedFrame):
+        return frame.size
     if isinstance(frame, Image.Image):
         return frame.height, frame.width
     height, width = frame.shape[1:] if isinstance(frame, Tensor) else frame.shape[:2]
@@ -89,13 +116,26 @@ def stretch(frames: Sequence[Frame], height: int, width: int) -> Tensor:
     return _resized(resized, (height, width)) / 127.5 - 1
 
 
+def shrink(frame: Frame, first: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    """`stretch` it to `first`, but without widening it whole, and then go bicubically to `size`. It may overshoot."""
+    if isinstance(frame, Image.Image):
+        frame = frame.resize(first[::-1], Image.Resampling.BILINEAR)
+    elif frame_size(frame) != first:
+        indexes = (torch.arange(float(side))[None, None] for side in frame_size(frame))
+        rows, columns = (F.interpolate(*each)[0, 0].long().numpy() for each in zip(indexes, first, strict=True))
+        frame = frame[:, rows[:, None], columns] if isinstance(frame, Tensor) else frame[rows[:, None], columns]
+    return _resized([frame], size, mode="bicubic", antialias=True) / 127.5 - 1
+
+
 def interpolate(frames: Sequence[Frame], height: int, width: int, mode: str) -> Tensor:
     """Resize without keeping the shape, by one of torch's modes."""
     return _resized(frames, (height, width), mode=mode, antialias=mode != "nearest").clamp(0, 255) / 127.5 - 1
 
 
-def lanczos(frame: Frame, size: tuple[int, int]) -> Image.Image:
+def lanczos(frame: Frame | FittedFrame, size: tuple[int, int]) -> Image.Image | FittedFrame:
     """Resize without keeping the shape, as vLLM-Omni does."""
+    if isinstance(frame, FittedFrame):
+        return frame
     if not isinstance(frame, Image.Image):
         frame = Image.fromarray(to_bytes(_widened(frame)[None] / 255)[0])
     return frame.resize(size[::-1], Image.Resampling.LANCZOS)

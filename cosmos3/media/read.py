@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -37,6 +38,7 @@ LOUDEST = 2.0  # Lossy codecs and resampling overshoot full scale, but by less.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency.
 MAX_REORDERED = 16  # How many frames a codec may store out of their order.
 _decoding_large = threading.Lock()  # So that many requests at once take no more than one.
+Image.core.set_block_size(2**26)  # glibc keeps freed blocks under 32 MiB, which is a whole photo for every thread.
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class _VideoIndex:
         return max(bisect_right(self.keyframes, list(self.numbers)[number], key=lambda frame: frame[0]) - 1, 0)
 
 
-def read_image(location: str, fit: Callable[[Image.Image], Image.Image] = lambda image: image) -> Image.Image:
+def read_image(location: str, fit: Callable[[Image.Image], Any] = lambda image: image) -> Any:
     with _picture(location) as image:
         if is_animation(image) or (image.format == "TIFF" and getattr(image, "is_animated", False)):
             warn(f"{location}: holds several frames, but is read as an image, so only the first is used.")
@@ -79,8 +81,8 @@ def read_video(
     count: int,
     keep: str = "first",
     fps: float | None = None,
-    fit: Callable[[Image.Image], Image.Image] = lambda image: image,
-) -> list[Image.Image]:
+    fit: Callable[[Image.Image], Any] = lambda image: image,
+) -> list[Any]:
     """The first or last `count` frames, each through `fit`. If there are fewer, the caller repeats the last."""
     images = []
     for image in video_frames(location, slice(count) if keep == "first" else slice(-count, None), fps):

@@ -1,6 +1,7 @@
 """Field types that take a value as people write it, and refuse what is past the limits."""
 
 import json
+import math
 import re
 import string
 from collections.abc import Callable
@@ -14,6 +15,7 @@ MAX_FRAMES = 5001
 MAX_REMEMBERED_FRAMES = 901  # Without a window, the longest clip that causal checkpoints were trained on.
 MAX_CHUNKS = 1250
 MAX_STEPS = 1000
+MAX_ROW_VALUES = 1024  # Far more than any model takes.
 FRAME_STRIDE = 4  # The VAE keeps the first frame, then packs four into each latent.
 
 
@@ -48,8 +50,15 @@ def _interval(interval: tuple[float, float]) -> tuple[float, float]:
     return interval
 
 
-def _as_rows(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def as_lists(value: Any, limits: tuple[int, ...] = (MAX_FRAMES, MAX_ROW_VALUES)) -> Any:
+    """Rows, from any mixture of lists, arrays and tensors. What is far too large is refused before it is copied."""
+    is_array = hasattr(value, "tolist")
+    if not (is_array or (limits and isinstance(value, list | tuple))):
+        return value
+    is_too_large = math.prod(getattr(value, "shape", ())) > math.prod(limits) if is_array else len(value) > limits[0]
+    if is_too_large:
+        raise ValueError(f"must be at most {MAX_FRAMES:,} rows of at most {MAX_ROW_VALUES:,} numbers")
+    return value.tolist() if is_array else [as_lists(item, limits[1:]) for item in value]
 
 
 def spelled(**synonyms: str) -> BeforeValidator:
@@ -83,7 +92,11 @@ Name = Annotated[Text, AfterValidator(_folder_name)]
 Side = Annotated[Integer, Field(gt=0, le=MAX_SIDE)]
 Interval = Annotated[tuple[Number, Number], AfterValidator(_interval)]
 FrameCount = Annotated[Integer, Field(gt=0, le=MAX_FRAMES)]
-Rows = Annotated[tuple[tuple[Number, ...], ...], Field(min_length=1, max_length=MAX_FRAMES), BeforeValidator(_as_rows)]
+Rows = Annotated[
+    tuple[tuple[Number, ...], ...],
+    Field(min_length=1, max_length=MAX_FRAMES),
+    BeforeValidator(as_lists),
+]
 DurationTemplate = Annotated[Text, AfterValidator(template_of("duration", "fps"))]
 ResolutionTemplate = Annotated[Text, AfterValidator(template_of("height", "width"))]
 with_comma = BeforeValidator(lambda value: re.sub(r"\s*[:/x,]\s*", ",", value) if isinstance(value, str) else value)

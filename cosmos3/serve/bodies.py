@@ -1,13 +1,15 @@
 """The bodies of OpenAI's text routes, less the fields of `Sampling`, and from a chat's messages to a `Conversation`."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
+from PIL import Image
 from pydantic import BaseModel, Field, StrictInt
 
 from cosmos3.engine.interface import Conversation, Picture
-from cosmos3.engine.text.language import THINKING, VIDEO_FPS, sample_video
+from cosmos3.engine.text.language import THINKING, VIDEO_FPS, sample_video, shrink_photo
 from cosmos3.media.read import read_image
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.fields import temporary_uploads
@@ -173,7 +175,14 @@ class CompletionBody(TextBody):
 
 
 def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
+    bounds = body.mm_processor_kwargs.size
     pixels_left = settings.limits.input_pixels
+
+    def shrink(image: Image.Image) -> Image.Image:
+        nonlocal pixels_left
+        small = shrink_photo(image, bounds.longest_edge)
+        pixels_left -= math.prod(image.size) - math.prod(small.size)  # The limit also bounds the time for decoding.
+        return small
 
     def read(part: TextPart | ImagePart | VideoPart, param: str) -> str | Picture:
         nonlocal pixels_left
@@ -183,7 +192,7 @@ def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
         with temporary_uploads(settings) as uploads, uploads.hidden(param):
             path = uploads.folder / uploads.take(location.url, param)
             if isinstance(part, ImagePart):
-                picture = Picture([read_image(str(path))])
+                picture = Picture([read_image(str(path), shrink)])
             else:
                 first = body.media_io_kwargs.video
                 second = body.mm_processor_kwargs
@@ -192,7 +201,6 @@ def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
         pixels_left -= sum(frame.width * frame.height for frame in picture.frames)
         if pixels_left < 0:
             raise bad(param, f"takes the pictures past the limit of {settings.limits.input_pixels:,} pixels.")
-        bounds = body.mm_processor_kwargs.size
         return replace(picture, min_pixels=bounds.shortest_edge, max_pixels=bounds.longest_edge)
 
     turns = [_turn(message) for message in body.messages]

@@ -4,6 +4,7 @@ A session holds the chunk that is being sent and the next, and no more. So a cli
 """
 
 import asyncio
+import copy
 import logging
 import time
 import uuid
@@ -25,6 +26,7 @@ from cosmos3.errors import GenerationError, InputError, collect_warnings, warn
 from cosmos3.media.read import read_image
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.pipelines.modes import simulator_for
+from cosmos3.request.locations import media_kind
 from cosmos3.request.sources import ConfigSource, stack
 from cosmos3.serve import live_protocol as protocol
 from cosmos3.serve.access import SUBPROTOCOL
@@ -37,6 +39,8 @@ from cosmos3.serve.service import Service
 
 DONE, REFUSED, FAILED = 1000, 1008, 1011  # Close codes.
 PLACE_SECONDS = 1  # A client that reconnects may be here before its old session has ended.
+MAX_MESSAGE_BYTES = 2**23  # Over three times what the most rows of the widest model take.
+TOO_LARGE = f"The message is over the limit of {MAX_MESSAGE_BYTES:,} bytes, which only an init's first_frame may pass."
 MAX_WARNINGS = 16  # Of one chunk.
 DEFAULT_SEED = 42
 LENGTHS = ("num_frames", "max_frames", "seconds")
@@ -57,11 +61,17 @@ class LiveSocket:
         self.limits = service.settings.limits
         self._turn = asyncio.Lock()  # Nothing may come between a header and its payload.
 
-    async def receive(self) -> dict[Any, Any]:
+    async def receive(self, is_init: bool = False) -> dict[Any, Any]:
         message = await self.socket.receive()
         if message["type"] != "websocket.receive":
             raise WebSocketDisconnect
+        excess = len(message.get("bytes") or b"") - MAX_MESSAGE_BYTES
+        if excess > 0 and not is_init:
+            raise InputError(TOO_LARGE)
         sent = await asyncio.to_thread(unpack_map, message.get("bytes"), self.limits.values, "a map")
+        image = sent.get("first_frame")
+        if excess > (len(image) if isinstance(image, str | bytes) else 0):
+            raise InputError(TOO_LARGE)
         await asyncio.to_thread(check_nested, sent, "The message")
         return without_nulls(sent)
 
@@ -94,7 +104,7 @@ def live_routes(service: Service) -> APIRouter:
 
     async def play(socket: LiveSocket) -> None:
         try:
-            init = validate(Init, await asyncio.wait_for(socket.receive(), limits.idle_seconds))
+            init = validate(Init, await asyncio.wait_for(socket.receive(is_init=True), limits.idle_seconds))
         except TimeoutError:
             raise await socket.refuse(f"No init came for {limits.idle_seconds} s.") from None
         try:
@@ -181,7 +191,10 @@ class LiveSession:
         first = self.rollout.frame[None]
         tasks = [asyncio.create_task(work) for work in (self._listen(), self._make(), self._deliver(first))]
         try:
-            await next(asyncio.as_completed(tasks))
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            error = done.pop().exception()
+            assert error is not None
+            raise copy.copy(error) from error  # In a cycle with this frame, the task's own would keep the session.
         finally:
             self.rollout.close()  # Which stops a step that is running.
             for task in tasks:
@@ -322,17 +335,21 @@ def _open_rollout(service: Service, init: Init) -> Rollout:
     mode = simulator_for(service.engine.checkpoint.profile)
     if not mode.keeps_history and not init.lock_step:
         raise bad("lock_step", f"must be true, as {settings.name} is not causal. Or serve tiny-sim.")
+    check = partial(check_limits, limits=settings.limits)
     image = None
     with temporary_uploads(settings) as uploads, uploads.hidden():
         config = _read_config(service, init, uploads)
         if isinstance(init.first_frame, str | bytes):
             name = uploads.take(init.first_frame, "first_frame", suffix=".png")
-            image = read_image(str(uploads.folder / name))
+            path = str(uploads.folder / name)
+            image = path if media_kind(path) == "image" else read_image(path)  # An animation gives its first frame.
         elif init.first_frame is not None:
             raise bad("first_frame", "must be an image file's bytes, or a URL.")
-    if image is None and mode.needs_image:
-        raise bad("first_frame", f"is missing, and {settings.name} cannot start without one.")
-    return Rollout(service.engine, config, image, settings.timeout, partial(check_limits, limits=settings.limits))
+        elif mode.needs_image:
+            raise bad("first_frame", f"is missing, and {settings.name} cannot start without one.")
+        rollout = Rollout(service.engine, config, image, settings.timeout, check)
+        _ = rollout.frame  # It begins while the file is there. From a file, only one large photo is held at a time.
+    return rollout
 
 
 def _read_config(service: Service, init: Init, uploads: Uploads) -> ConfigSource:

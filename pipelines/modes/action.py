@@ -5,16 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, suggest, warn
-from cosmos3.media.pixels import Frame, cover, frame_size, repeat_last, stretch, to_bytes
+from cosmos3.media.pixels import (
+    FittedFrame,
+    Frame,
+    compact,
+    cover,
+    fitted,
+    frame_size,
+    repeat_last,
+    shrink,
+    stretch,
+    to_bytes,
+)
 from cosmos3.media.read import MAX_HELD_PIXELS
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Footage, Inputs, frames_needed, with_frames
@@ -100,11 +112,8 @@ class ActionMode(Mode):
         assert inputs.frames is not None
         canvas = _canvas(request, model.checkpoint.profile, inputs.frames)
         count = frames_needed(request)
-        pixels = repeat_last(stretch(inputs.frames[:count], *canvas.source), count)
-        if canvas.content != canvas.source:
-            pixels = F.interpolate(pixels, canvas.content, mode="bicubic", antialias=True)
-            if request.video_fit == "crop":  # The framework resizes in 8 bits.
-                pixels = ((pixels + 1) * 127.5).round().clamp(0, 255) / 127.5 - 1
+        fit = partial(_content, request, canvas)
+        pixels = repeat_last(torch.cat([fitted(fit, frame) for frame in inputs.frames[:count]]), count)
         streams = [given_clip(model, request, canvas.padded(pixels)), _action_stream(model, request, inputs, index)]
         return Chunk(action_texts(request, canvas.size, index), streams)
 
@@ -125,7 +134,7 @@ class ActionMode(Mode):
         pending.fields["num_frames"] = window
 
     def _read_given(self, request: Request, model: ModelProfile, inputs: Inputs) -> tuple[Request, Inputs]:
-        return request, with_frames(request, inputs)
+        return request, with_frames(request, inputs, partial(_compact, request, model))
 
 
 class ForwardDynamics(ActionMode, Simulator):
@@ -147,7 +156,8 @@ class ForwardDynamics(ActionMode, Simulator):
     def first_frame(self, request: Request, model: ModelProfile, inputs: Inputs) -> np.ndarray:
         assert inputs.frames is not None
         canvas = _canvas(request, model, inputs.frames)
-        content = cover([(stretch(inputs.frames[:1], *canvas.source)[0] + 1) / 2], *canvas.content)
+        source = fitted(lambda frame: stretch([frame], *canvas.source), inputs.frames[0])
+        content = cover([(source[0].clamp(-1, 1) + 1) / 2], *canvas.content)
         return to_bytes((content[..., : request.height, : request.width] + 1) / 2)[0]
 
     def check_actions(self, request: Request, model: ModelProfile, rows: Any, source: str) -> Tensor:
@@ -192,7 +202,7 @@ class ForwardDynamics(ActionMode, Simulator):
         pending.resolve_long_clip(window, 1, has_length or "max_frames" in fields)
 
     def _read_given(self, request: Request, model: ModelProfile, inputs: Inputs) -> tuple[Request, Inputs]:
-        inputs = with_frames(request, inputs)
+        request, inputs = super()._read_given(request, model, inputs)
         source, rows = robot.given_rows(request.action, inputs.actions)
         is_long = request.num_video_frames_per_chunk is not None
         count = request.num_frames - 1
@@ -215,7 +225,7 @@ class InverseDynamics(ActionMode):
         if index:
             assert inputs.labelled is not None
             start = self.chunk_offset(request, index)
-            inputs = replace(inputs, frames=list(inputs.labelled.frames(slice(start, start + request.chunk_frames))))
+            inputs = replace(inputs, frames=_window(request, model.checkpoint.profile, inputs.labelled, start))
         return super().chunk(model, request, inputs, index, previous)
 
     def chunk_offset(self, request: Request, index: int) -> int:
@@ -255,7 +265,7 @@ class InverseDynamics(ActionMode):
         if request.action_state is not None and count > window:
             warn(f"{request.name}: action_state describes the first frame, so only the first window is given it.")
         request = request.with_fields(num_frames=count, max_frames=None)
-        return request, replace(inputs, frames=list(video.frames(slice(window))), labelled=video)
+        return request, replace(inputs, frames=_window(request, model, video, 0), labelled=video)
 
 
 def first_window(request: Request) -> Request:
@@ -308,6 +318,26 @@ def _resolve_embodiment(pending: PendingRequest) -> None:
 def _canvas(request: Request, model: ModelProfile, frames: Sequence[Frame] | None) -> robot.Canvas:
     assert frames is not None
     return robot.fit_canvas(request, frame_size(frames[0]), model.pixels_per_latent)
+
+
+def _content(request: Request, canvas: robot.Canvas, frame: Frame) -> Tensor:
+    if canvas.content == canvas.source:
+        return stretch([frame], *canvas.source)
+    pixels = shrink(frame, canvas.source, canvas.content)
+    if request.video_fit == "crop":  # The framework resizes in 8 bits.
+        pixels = ((pixels + 1) * 127.5).round().clamp(0, 255) / 127.5 - 1
+    return pixels
+
+
+def _compact(request: Request, model: ModelProfile, frame: Frame) -> Frame | FittedFrame:
+    return compact(partial(_content, request, _canvas(request, model, [frame])), frame)
+
+
+def _window(request: Request, model: ModelProfile, video: Footage, start: int) -> list[Frame | FittedFrame]:
+    frames = video.frames(slice(start, start + request.chunk_frames))
+    first = next(frames)
+    fit = partial(_content, request, _canvas(request, model, [first]))
+    return [compact(fit, frame) for frame in chain([first], frames)]
 
 
 def _keeping_size(request: Request, model: ModelProfile) -> Request:

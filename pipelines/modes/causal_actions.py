@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, suggest, warn
-from cosmos3.media.pixels import cover, frame_size, interpolate, to_bytes
+from cosmos3.media.pixels import Frame, compact, cover, fitted, frame_size, interpolate, to_bytes
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.inputs import ActionScale, Inputs, with_frames
 from cosmos3.pipelines.modes import causal, robot
@@ -72,7 +73,7 @@ class CausalActions(causal.CausalMode, Simulator):
 
     def read_inputs(self, request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
         model = checkpoint.profile
-        inputs = with_frames(request, inputs)
+        inputs = with_frames(request, inputs, partial(compact, partial(_content, request, model)))
         if inputs.frames is not None:
             request = robot.sized_by(request, _canvas(request, model, inputs))
         if request.mode == "forward_dynamics":
@@ -90,10 +91,7 @@ class CausalActions(causal.CausalMode, Simulator):
         vision = blank_stream(model, request, frames)
         canvas = _canvas(request, model.checkpoint.profile, inputs)
         if inputs.frames is not None and frames[0] == 0:
-            if request.action_canvas == "size" and request.video_fit == "crop":
-                pixels = cover(inputs.frames[:1], *canvas.content)
-            else:
-                pixels = interpolate(inputs.frames[:1], *canvas.content, "bicubic")
+            pixels = fitted(partial(_content, request, model.checkpoint.profile), inputs.frames[0])
             height, width = vision.latents.shape[-2:]
             known = model.video.encode(canvas.padded(pixels))[..., :height, :width].contiguous()
             vision = replace(vision, latents=known, clean=(0,))
@@ -203,6 +201,13 @@ def _canvas(request: Request, model: ModelProfile, inputs: Inputs) -> robot.Canv
     if inputs.frames is None:
         return robot.Canvas(*[request.size] * 4)
     return robot.fit_canvas(request, frame_size(inputs.frames[0]), model.pixels_per_latent, as_it_is=True)
+
+
+def _content(request: Request, model: ModelProfile, image: Frame) -> Tensor:
+    size = _canvas(request, model, Inputs(frames=[image])).content
+    if request.action_canvas == "size" and request.video_fit == "crop":
+        return cover([image], *size)
+    return interpolate([image], *size, "bicubic")
 
 
 def _manifest_scale(action: ActionPart, profile: CausalProfile) -> ActionScale | None:

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.media.pixels import Frame, cover, frame_size, repeat_last, stretch, to_bytes
+from cosmos3.media.pixels import Frame, compact, cover, fitted, frame_size, repeat_last, stretch, to_bytes
 from cosmos3.media.read import read_sound
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Inputs, frames_needed, with_frames
@@ -113,7 +113,7 @@ class EditMode(SceneMode):
     """The model reads the whole image, then makes another after it on the clock."""
 
     def read_inputs(self, request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
-        inputs = with_frames(request, inputs)
+        inputs = with_frames(request, inputs, partial(compact, partial(_to_edit, request)))
         assert inputs.frames is not None
         if request.height is None:
             height, width = edit_size(*frame_size(inputs.frames[0]))
@@ -122,10 +122,7 @@ class EditMode(SceneMode):
 
     def chunk(self, model: Model, request: Request, inputs: Inputs, index: int, previous: Frames) -> Chunk:
         assert inputs.frames is not None
-        image = inputs.frames[0]
-        if isinstance(image, Image.Image) and request.size == edit_size(*frame_size(image)):
-            image = image.resize(request.size[::-1], Image.Resampling.LANCZOS)  # At its own shape, nothing is cropped.
-        source = given_clip(model, request, cover([image], *request.size))
+        source = given_clip(model, request, fitted(partial(_to_edit, request), inputs.frames[0]))
         return Chunk(scene_texts(request), [replace(vision_stream(model, request), clips_before=1)], [source])
 
     def _resolve_size(self, pending: PendingRequest) -> None:
@@ -176,9 +173,17 @@ def _fitted(clip: ClipPart, frames: list[Frame]) -> Tensor:
     return fit(frames, *clip.size)
 
 
-def _shrunk(clip: ClipPart, frame: Image.Image) -> Image.Image:
+def _to_edit(clip: ClipPart, image: Frame) -> Tensor:
+    own = edit_size(*frame_size(image))
+    size = own if clip.height is None else clip.size
+    if isinstance(image, Image.Image) and size == own:
+        image = image.resize(size[::-1], Image.Resampling.LANCZOS)  # At its own shape, nothing is cropped.
+    return cover([image], *size)
+
+
+def _shrunk(clip: ClipPart, frame: Frame) -> Frame:
     """A large frame as it will be fitted, so that a waiting job holds little. Fitting it again changes nothing."""
-    if math.prod(frame.size) < 4 * math.prod(clip.size):
+    if not isinstance(frame, Image.Image) or math.prod(frame.size) < 4 * math.prod(clip.size):
         return frame
     return Image.fromarray(to_bytes((_fitted(clip, [frame]) + 1) / 2)[0])
 

@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 from unittest import mock
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -21,11 +22,17 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cosmos3.batch.samples import load_samples
+from cosmos3.engine.interface import Picture
 from cosmos3.engine.text import language
 from cosmos3.errors import InputError
 from cosmos3.media import colour, read
 from cosmos3.media.pixels import cover, stretch
+from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.modes import mode_of
+from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request import documents
+from cosmos3.request.sources import parse_source
+from cosmos3.runtime.vision import Patching
 from tests.request.test_documents import VALUES, aliases
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak of memory from /proc.")
@@ -199,6 +206,97 @@ def test_a_waiting_job_holds_its_frames_at_the_canvas_size(checkpoints, tmp_path
     held = rig.tasks[rig.media(vision_path=str(path), video_fit=video_fit, num_frames=9)].job.inputs.frames
     assert {frame.size for frame in held} == {(32, 32)}
     assert torch.equal(fit(held, 32, 32), fit(read.read_video(str(path), len(held)), 32, 32))
+
+
+PHOTO = (1536, 1024)
+ROBOT = {"domain_name": "av", "action_chunk_size": 4, "image_size": 256}
+
+
+@pytest.mark.parametrize("kind", ["file", "image", "array"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mode": "policy", **ROBOT},
+        {"mode": "policy", "preset": "framework", **ROBOT},
+        {"mode": "inverse_dynamics", **ROBOT},
+        {"mode": "image2image", "height": 32, "width": 48},
+    ],
+)
+def test_a_waiting_job_holds_no_photo_and_makes_the_same(checkpoints, tmp_path, monkeypatch, fields, kind):
+    model = load_model(checkpoints() / "dense")
+    photo, medium = picture(size=PHOTO), "video" if fields["mode"] == "inverse_dynamics" else "image"
+    path = tmp_path / ("a.mp4" if medium == "video" else "a.bmp")
+    if kind == "file":
+        path.write_bytes(mp4(1, PHOTO)) if medium == "video" else photo.save(path)
+    given = parse_source(fields | {"prompt": "a", "vision_path": str(path) if kind == "file" else None}, "test")
+    frames = {"image": [photo], "array": [np.array(photo)]}.get(kind)
+    request = resolve(given, "python", model.checkpoint.profile, frames and medium)
+    monkeypatch.setattr(model.video, "encode", Mock(side_effect=StopIteration))
+
+    def held_and_seen():
+        settled, inputs = read_inputs(request, model.checkpoint, Inputs(frames=frames))
+        with pytest.raises(StopIteration):
+            mode_of(settled).chunk(model, settled, inputs, 0, iter(()))
+        return len(pickle.dumps(inputs if kind == "file" else inputs.frames)), model.video.encode.call_args.args[0]
+
+    held, seen = held_and_seen()
+    assert held < MB
+    monkeypatch.setattr("cosmos3.media.pixels.SMALL_PIXELS", 2**30)
+    assert torch.equal(seen, held_and_seen()[1])
+
+
+def test_a_transfer_holds_no_photo(checkpoints, tmp_path):
+    picture(size=PHOTO).save(path := str(tmp_path / "a.bmp"))
+    rig = Rig(load_model(checkpoints() / "dense"))
+    assert len(pickle.dumps(rig.tasks[rig.media(vision_path=path, depth=path)].job)) < MB
+    assert rig.finish("0")
+
+
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [
+        ("tiny-sim", {}),
+        ("tiny-sim", {"preset": "vllm-omni"}),
+        ("tiny-world", {"domain_name": "pusht", "action_canvas": "size"}),
+    ],
+)
+def test_a_rollout_holds_no_photo_and_still_resets(load, model, fields):
+    rollout = load(model).rollout("a", image=picture(size=PHOTO), seed=0, height=64, width=64, **fields)
+    first = rollout.frame
+    assert len(pickle.dumps(rollout._image)) < MB
+    assert np.array_equal(rollout.reset(), first)
+
+
+def test_a_chats_photo_is_shrunk_as_the_engine_would(monkeypatch):
+    monkeypatch.setattr(language, "PIXELS", [(0, 2**16)])
+    patching, photo = Patching(16, 2, 2, 2**10, 2**16, (), ()), picture(size=(1000, 700))
+    small = language.shrink_photo(photo, None)
+    ours, whole = (language.look_at(Picture([image]), patching, 10**6) for image in (small, photo))
+    assert small.width * small.height <= 2**16 and torch.equal(ours.pixels, whole.pixels)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("call", "shape", "message"),
+    [
+        ("predict", (1024, 5000, 2), "5,120,000 rows"),
+        ("predict", (10**7, 4, 2), "1 to 1024 arrays"),
+        ("predict", (1, 4, 10**7), "at most 1,024 numbers"),
+        ("step", (10**7, 2), "the limit is 5000"),
+        ("step", (4, 10**7), "at most 1,024 numbers"),
+        ("act", (10**7, 2), "action_state"),
+    ],
+)
+def test_too_many_actions_are_refused_before_they_are_copied(load, call, shape, message):
+    rollout, rows = load("tiny-sim").rollout("a", seed=0), np.broadcast_to(0.5, shape)
+    arguments = [rollout.frame, rows] if call == "act" else [rows]
+    _ = rollout.frame
+
+    def refused():
+        with pytest.raises(InputError, match=message):
+            getattr(rollout, call)(*arguments)
+
+    assert peak_of(refused) < 20 * MB
 
 
 def test_no_filter_graph_waits_for_the_garbage_collector(tmp_path):

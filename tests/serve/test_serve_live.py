@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import dataclasses
+import gc
 import socket
 import time
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import msgpack
@@ -13,12 +15,14 @@ import msgspec
 import numpy as np
 import psutil
 import pytest
+import uvicorn
 from engine_rig import eventually, png, serving
 from PIL import Image
 from sglang_oracle import definitions
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from cosmos3.serve.live import LiveSession
 from cosmos3.serve.service import Limits
 
 PATH, PATIENCE = "/v1/realtime_video/generate", 60  # The bound only keeps a failure from hanging.
@@ -163,6 +167,7 @@ def test_a_bad_init_is_named_and_another_may_follow(server, dial, tmp_path):
         ({"realtime_output_format": "png"}, "realtime_output_format is 'png'"),
         ({"sead": 1}, "unknown field 'sead'. Did you mean 'seed'?"),
         ({"seed": b"x"}, "seed"),
+        ({"seed": bytes(2**23)}, "The message is over the limit"),
         ({"size": "4096x4096"}, "size asks for 16,777,216 pixels"),
         ({"window_frames": 1000}, "window_frames is 1000"),
         ({"condition_inputs": {"domain_name": "av"}}, "domain_name is 'av'"),
@@ -178,7 +183,8 @@ def test_a_bad_init_is_named_and_another_may_follow(server, dial, tmp_path):
     for message in ("text", b"\xc1", msgpack.packb([])):
         client.connection.send(message)
         assert "not a map in binary msgpack" in client.error()
-    assert len(client.init(first_frame=f"data:image/png;base64,{base64.b64encode(png()).decode()}").batch()) == 1
+    large = base64.b64encode(png().ljust(2**23)).decode()
+    assert len(client.init(first_frame=f"data:image/png;base64,{large}").batch()) == 1
 
 
 def test_errors_leave_the_session_as_it_was(server, dial, pipe, monkeypatch):
@@ -197,6 +203,7 @@ def test_errors_leave_the_session_as_it_was(server, dial, pipe, monkeypatch):
         error = client.act(payload, kind, event_id=5).receive("error")
         assert error["content"].startswith(message) and error["event_id"] == 5
     assert client.init().error().startswith("type is 'init'")
+    assert client.act(bytes(2**23)).error().startswith("The message is over the limit")
     assert "blocked this prompt" in client.act("forbidden", "prompt").act(ROWS[2:4]).error()
     frames = client.chunks()
     with monkeypatch.context() as patch:
@@ -271,3 +278,46 @@ def test_silent_and_stalled_clients_are_dropped(dial, tmp_path):
         eventually(lambda: not any(c.raddr and c.laddr == address for c in psutil.Process().net_connections()))
         eventually(lambda: engine.stats()["memory_rollouts_bytes"] == 0)
         assert engine.stats()["requests_finished_total"] < 16
+
+
+@pytest.mark.parametrize("ending", ["leaves", "leaves in a step", "is done"])
+def test_a_session_holds_no_photo_and_is_freed_without_the_garbage_collector(server, dial, ending):
+    def alive():
+        return [each for each in gc.get_objects() if type(each) is LiveSession or is_photo(each)]
+
+    def is_photo(value):
+        return issubclass(type(value), Image.Image) and value.size == (1536, 1024)
+
+    photo = png(size=(1536, 1024))
+    eventually(lambda: gc.collect() >= 0 and not alive())
+    gc.disable()
+    try:
+        client = dial(server).init(first_frame=photo, size="64x64", max_chunks=1 if ending == "is done" else None)
+        client.batch()
+        assert [type(each) for each in alive()] == [LiveSession]
+        if ending != "leaves":
+            client.act([RIGHT] * 400).chunks()
+        client.connection.close()
+        eventually(lambda: not alive() and server.engine.stats()["memory_rollouts_bytes"] == 0)
+    finally:
+        gc.enable()
+
+
+def test_a_steady_slow_reader_stays_and_lags_little(dial, tmp_path, monkeypatch):
+    monkeypatch.setattr(uvicorn, "Config", partial(uvicorn.Config, ws_ping_interval=0.01, ws_ping_timeout=0.01))
+    with serving("tiny-sim", tmp_path) as server:
+        (narrow := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+        narrow.connect(("127.0.0.1", server.http.base_url.port))
+        client = dial(server, sock=narrow, max_queue=1).init(lock_step=False)
+        client.chunks()
+
+        def has_stalled():
+            before = server.engine.stats()
+            time.sleep(0.3)
+            return server.engine.stats() == before and not before["requests_running"] and before
+
+        made = eventually(has_stalled)["requests_finished_total"]
+        assert made < 16  # The kernel could take a hundred.
+        client.chunks(made + 1)
+        narrow.shutdown(socket.SHUT_RDWR)
+        narrow.close()

@@ -23,7 +23,7 @@ from cosmos3.engine.interface import Conversation, Picture
 from cosmos3.errors import InputError, warn
 from cosmos3.media.read import MAX_HELD_PIXELS, video_frames, video_timing
 from cosmos3.quant import ops
-from cosmos3.runtime.vision import Patching, VisionEncoder
+from cosmos3.runtime.vision import PIXELS, Patching, VisionEncoder
 
 if TYPE_CHECKING:  # It imports diffusers, which is slow, and a dry run is quick.
     from cosmos3.runtime.model import Model
@@ -34,6 +34,7 @@ TOOLS_NOTE = (
 THINKING = "enable_thinking"  # Edge's template has it on unless told otherwise.
 START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 VIDEO_FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768  # How the reasoner's training videos were sampled.
+TOKEN_SIDE = 32  # In pixels, as published.
 HELD_PIXELS = 2**26  # In all of a video's sampled frames. Qwen3-VL's processor keeps 25 million.
 
 
@@ -210,6 +211,13 @@ def sample_video(
             frame = frame.resize((math.ceil(frame.width * scale), math.ceil(frame.height * scale)))
         frames.append(frame)
     return Picture(frames, [index / timing.fps for index in wanted])
+
+
+def shrink_photo(image: Image.Image, most_pixels: int | None) -> Image.Image:
+    """As `look_at` will under the published settings, so that no chat waits with a photo at its full size."""
+    scale = math.sqrt(max(most_pixels or 0, PIXELS[0][1]) / (image.width * image.height))
+    width, height = (max(int(side * scale / TOKEN_SIDE), 1) * TOKEN_SIDE for side in image.size)
+    return image if scale >= 1 else image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def look_at(picture: Picture, patching: Patching, most_tokens: int) -> VisionInput:
