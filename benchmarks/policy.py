@@ -6,10 +6,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -22,8 +23,10 @@ from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.cli.serve import listen
 from cosmos3.engine.loader import Loader
 from cosmos3.engine.local import LocalEngine
-from cosmos3.pipelines import droid
+from cosmos3.pipelines import droid, loop
+from cosmos3.pipelines.guidance import Guidance
 from cosmos3.quant.formats import Format
+from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.app import create_app
 from cosmos3.serve.jobs import JobStore
@@ -38,55 +41,60 @@ THIN = replace(THIN, num_attention_heads=1, num_key_value_heads=1)
 
 
 @contextmanager
-def serving(model: Path | str) -> Iterator[tuple[str, LocalEngine]]:
+def serving(model: Path | str, **defaults: Any) -> Iterator[tuple[str, LocalEngine]]:
     engine = LocalEngine(Loader(open_checkpoint(locate(model)), Placement.choose("cpu"), guardrails=False))
-    settings, listener = Settings("policy"), listen("127.0.0.1", 0)
+    settings, listener = Settings("policy", defaults=parse_source(defaults, "the benchmark")), listen("127.0.0.1", 0)
+    address = f"127.0.0.1:{listener.getsockname()[1]}"
     with tempfile.TemporaryDirectory() as folder:
         server = Server(create_app(engine, JobStore(Path(folder)), settings), listener, settings.limits)
         thread = threading.Thread(target=server.run_until)
         thread.start()
         try:
-            yield f"127.0.0.1:{listener.getsockname()[1]}", engine
+            yield address, engine
         finally:
             server.should_exit = True
             thread.join()
 
 
-def clocks() -> np.ndarray:
-    return np.array([time.perf_counter(), time.process_time()])
-
-
 def counted(function: Callable[..., Any], total: np.ndarray) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        began = clocks()
+        began = time.process_time()
         result = function(*args)
-        total[:] += clocks() - began
+        total[:] += time.process_time() - began
         return result
 
     return call
 
 
-def overhead() -> None:
+def overhead(steps: int) -> None:
     """From the client's send to its receipt, less the time inside the passes and the VAE."""
     image = np.random.default_rng(0).integers(256, size=(*droid.IMAGE_SIZE, 3), dtype=np.uint8)
     sensors = {"image": image, "joint_position": np.zeros(7), "gripper_position": np.zeros(1)}
     message = pack({"prompt": "Lift the cup."} | {f"observation/{name}": value for name, value in sensors.items()})
-    inside, times = np.zeros(2), []
-    with serving(random_checkpoint("policy", THIN, Format.DENSE, THIN_VAE)) as (address, engine):
-        generator: Any = engine.model.generator
-        video: Any = engine.model.video
-        generator.evaluate, video.encode = counted(generator.evaluate, inside), counted(video.encode, inside)
-        with connect(f"ws://{address}", compression=None) as socket:  # As openpi's client connects.
-            socket.recv()
-            for _ in range(ROUNDS):
-                inside[:] = 0
-                began = clocks()
-                socket.send(message)
-                reply: Any = socket.recv()
-                times.append(clocks() - began - inside)
-                assert unpack(reply)["action"].shape == (32, 8)
-    wall, cpu = 1000 * np.array(times[1:]).T
-    print(f"DROID, outside the passes and the VAE: {wall.min():.1f} ms at best; median CPU time {np.median(cpu):.1f} ms")
+    in_model, in_solver, times = np.zeros(1), np.zeros(1), []
+    with ExitStack() as stack:
+        checkpoint = random_checkpoint("policy", THIN, Format.DENSE, THIN_VAE)
+        address, engine = stack.enter_context(serving(checkpoint, num_inference_steps=steps))
+        for owner, name, total in (
+            (engine.model.generator, "evaluate", in_model),
+            (engine.model.video, "encode", in_model),
+            (Guidance, "combine", in_solver),
+            (loop, "advance", in_solver),
+        ):
+            stack.enter_context(patch.object(owner, name, counted(getattr(owner, name), total)))
+        socket = stack.enter_context(connect(f"ws://{address}", compression=None))  # As openpi's client connects.
+        socket.recv()
+        for _ in range(ROUNDS):
+            time.sleep(0.1)  # The robot moves.
+            in_model[:] = in_solver[:] = 0
+            began = time.process_time()
+            socket.send(message)
+            reply: Any = socket.recv()
+            outside = time.process_time() - began - in_model[0]
+            times.append([outside, outside - in_solver[0]])
+            assert unpack(reply)["action"].shape == (32, 8)
+    outside, host = 1000 * np.median(times[1:], axis=0)
+    print(f"DROID in {steps} steps: {outside:.1f} ms outside the passes and the VAE, {host:.1f} without the solver")
 
 
 def batching() -> None:
@@ -99,17 +107,19 @@ def batching() -> None:
         items.append({"image": base64.b64encode(file.getvalue()).decode(), **fields})
     alone, together = [], []
     with serving(BUILT_IN) as (address, _), httpx.Client(base_url=f"http://{address}", timeout=120) as http:
-        for _ in range(ROUNDS // 2):
-            began = clocks()
+        for _ in range(ROUNDS // 3):
+            began = time.process_time()
             assert all(http.post("/predict", json=item).json()["action"] for item in items)
-            between = clocks()
+            between = time.process_time()
             assert http.post("/predict_batch", json={"items": items}).json()["actions"]
             alone.append(between - began)
-            together.append(clocks() - between)
-    calls, batch = (np.median(times[1:], axis=0)[1] for times in (alone, together))
-    print(f"tiny-world, median CPU time: {ENVIRONMENTS} calls {calls:.3f} s, one batch {batch:.3f} s: {batch / calls:.2f}")
+            together.append(time.process_time() - between)
+    calls, batch = (np.median(times[1:]) for times in (alone, together))
+    print(f"tiny-world: {ENVIRONMENTS} calls {calls:.3f} s, one batch {batch:.3f} s: {batch / calls:.2f}")
 
 
 if __name__ == "__main__":
-    overhead()
+    print("Medians of CPU time, the client's included.")
+    overhead(steps=4)
+    overhead(steps=2)
     batching()

@@ -97,10 +97,13 @@ def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
     state.error = GenerationError(f"{state.request.name}: step {state.index} was interrupted.")
     streams = []
     for stream, solver, velocity in zip(state.streams, state.solvers, guided, strict=True):
-        latents = solver.advance(stream.latents, velocity, state.chunk_step)
-        streams.append(replace(stream, latents=torch.where(stream.noisy_mask(), latents, stream.latents)))
+        latents = stream.latents
+        if not (stream.kind == "vision" and state.skips_video):
+            latents = torch.where(stream.noisy_mask(), solver.advance(latents, velocity, state.chunk_step), latents)
+        streams.append(replace(stream, latents=latents))
     state.error = None
-    is_finite = torch.stack([stream.latents.isfinite().all() for stream in streams]).tolist()  # The step's one wait.
+    extremes = torch.stack([torch.stack(stream.latents.aminmax()) for stream in streams])  # A NaN spreads to them.
+    is_finite = extremes.isfinite().all(1).tolist()  # The step's one wait.
     if not all(is_finite):
         state.error = GenerationError(
             f"{state.request.name}: the {streams[is_finite.index(False)].kind} latents are not finite after step "

@@ -21,11 +21,12 @@ from cosmos3.request.sources import ConfigSource, parse_source, stack
 
 SOURCE = "the observation"
 Observation = Mapping[str, Any]  # `prompt`, `seed`, and what the sensors read, each as `observation/NAME`.
+MAX_PIXELS = 4096 * 2304  # Of one camera.
 OVERSHOOT = 0.25  # How far resizing or sharpening may take a picture past its range.
 # How NVIDIA's post-training recipes are served.
 RECIPE = {"fps": 20, "num_inference_steps": 30, "flow_shift": 5, "view_point": "concat_view", "idle_frames": 0}
 DESCRIPTIONS: dict[str, dict[str, Any]] = {
-    "pusht": {"num_inference_steps": 8},
+    "pusht": {"num_inference_steps": 8, "guidance_scale": 1},
     "libero": {
         **RECIPE,
         "raw_action_dim": 10,
@@ -171,6 +172,8 @@ def as_bytes(observation: Observation, name: str) -> np.ndarray:
     image = _numbers(observation, name)
     if image.ndim != 3 or image.shape[2] != 3 or not image.size:
         raise InputError(f"{SOURCE}: observation/{name} has shape {list(image.shape)}. Give [height, width, 3] bytes.")
+    if image.size > 3 * MAX_PIXELS:
+        raise InputError(f"{SOURCE}: observation/{name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     if image.dtype == np.uint8:
         return image.copy()
     low, high = float(image.min()), float(image.max())

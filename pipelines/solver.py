@@ -1,6 +1,10 @@
 """The noise that a chunk starts from, and the solver that takes it away."""
 
+import copy
+import functools
 import inspect
+import math
+import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +19,7 @@ from cosmos3.model.streams import Stream, upload
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.request.schema import Request, SamplingPart
 
+MAX_KEPT_NOISE = 2**20
 MAX_TABLE = 100_000  # Schedulers build lists as long as their order and their count of timesteps.
 # diffusers checks few of a scheduler's settings, so a bad one fails wherever it is first used.
 UNSUITABLE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError, ImportError)
@@ -46,13 +51,27 @@ def add_noise(
             return own
         if sampling.noise_source == "numpy":
             seed = (seed_or_draw(sampling.seed, generator) + chunk) % 2**32
-            return torch.from_numpy(np.random.RandomState(seed).standard_normal(shape))
+            noise = _numpy_noise if math.prod(shape) <= MAX_KEPT_NOISE else _numpy_noise.__wrapped__
+            return noise(seed, math.prod(shape)).view(shape)
         return torch.randn(shape, generator=generator, device=generator.device)
 
     for kind in sorted(start.keys() - {stream.kind for stream in streams}):
         warn(f"{sampling.name}: {kind}_latents has no effect, as this request makes no {kind}.")
     # Noise is drawn in order and at full shape, and then what is given overwrites it.
     return [replace(s, latents=torch.where(s.noisy_mask(), draw(s).to(s.latents), s.latents)) for s in streams]
+
+
+def draw_ahead(checkpoint: Checkpoint, request: Request, seed: int) -> None:
+    """Keep the video's noise for `request` under another seed. Drawing it is most of the host's work for a policy."""
+    latent_pixels = math.prod(request.size) // checkpoint.profile.pixels_per_latent**2
+    count = checkpoint.model.latent_channel * request.latent_frames * latent_pixels
+    if request.noise_source == "numpy" and count <= MAX_KEPT_NOISE:
+        _numpy_noise(seed, count)
+
+
+@functools.lru_cache(8)
+def _numpy_noise(seed: int, count: int) -> Tensor:  # Not to be changed.
+    return torch.from_numpy(np.random.RandomState(seed).standard_normal(count)).float()
 
 
 class Solver:
@@ -88,9 +107,21 @@ def build_scheduler(config: dict[str, Any]) -> Any:
         if isinstance(value, int | float) and key.endswith(("order", "steps")) and value > MAX_TABLE:
             raise InputError(f"scheduler: {key} is {value!r:.80}, but must be at most {MAX_TABLE:,}.")
     try:
-        return getattr(diffusers, name).from_config(settings_of(config))
+        return _new_scheduler(cls, settings_of(config))
     except UNSUITABLE as error:
         raise InputError(f"scheduler: {name} does not take these settings ({error!s:.200}). Change them.") from None
+
+
+def _new_scheduler(kind: Any, settings: dict[str, Any]) -> Any:
+    """A copy of an unused one, as `from_config` takes longer than a policy's small steps. Their histories are lists."""
+    scheduler = copy.copy(_unused_scheduler(kind, pickle.dumps(settings)))
+    vars(scheduler).update({name: value.copy() for name, value in vars(scheduler).items() if type(value) is list})
+    return scheduler
+
+
+@functools.lru_cache(16)
+def _unused_scheduler(kind: Any, pickled_settings: bytes) -> Any:
+    return kind.from_config(pickle.loads(pickled_settings))
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -118,7 +149,7 @@ def _with_timesteps(template: Any, sampling: SamplingPart, fixed_sigmas: Sequenc
         settings[shift] = sampling.flow_shift
         if settings.get("use_karras_sigmas"):
             warn(f"{sampling.name}: flow_shift has no effect on Karras sigmas. Set sigma_grid to 'native'.")
-    scheduler = type(template).from_config(settings)
+    scheduler = _new_scheduler(type(template), settings)
     if fixed_sigmas:
         scheduler.set_timesteps(sigmas=list(fixed_sigmas))
     elif native_grid:

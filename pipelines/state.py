@@ -83,6 +83,12 @@ class State:
         return self.chunk_step == self.request.num_inference_steps or all(stream.is_given for stream in self.streams)
 
     @property
+    def skips_video(self) -> bool:
+        """Whether nothing will read the video that this step makes."""
+        is_last = self.index == self.total_steps - 1
+        return is_last and not (self.keeps_video or self.request.normalize_cfg or self.request.rollout)
+
+    @property
     def chunks(self) -> list[list[Stream]]:
         """The streams of each that has begun."""
         return [*self.earlier_chunks, self.streams] if self.streams else []
@@ -123,6 +129,8 @@ class State:
         streams = [*self.controls, *self.streams]
         seen = self.history and self.history.seen_from(self.streams[0].first_step)
         prompted = Branch(streams, self.prompts[0], self.timestep, self.request.control_weights, seen)
+        if self.skips_video:
+            prompted = replace(prompted, skips_video=True)
         paired = precision.native and self.memory.pairs_branches
         branches = [prompted]
         if self.guidance.without_controls:
@@ -134,7 +142,10 @@ class State:
 
     def guided(self, outputs: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """One velocity for each stream, from the generator's output for each branch, which begins with its controls."""
-        return self.guidance.combine([output[-len(self.streams) :] for output in outputs])
+        own = [output[-len(self.streams) :] for output in outputs]
+        if self.skips_video:
+            return [own[0][0], *self.guidance.combine([velocities[1:] for velocities in own])]
+        return self.guidance.combine(own)
 
     def trajectory(self) -> Trajectory | None:
         solver = self.solvers[0]

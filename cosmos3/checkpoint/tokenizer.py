@@ -1,5 +1,6 @@
 """Text to the token ids that the reasoner reads."""
 
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from cosmos3.checkpoint.source import TOKENIZER_FILES, Source
 from cosmos3.errors import InputError, warn
 
 START_OF_GENERATION = "<|vision_start|>"
+MAX_KEPT_CHARACTERS = 4096
 BREAK = "\ufdd0"  # Unicode keeps it for a program's own use.
 
 
@@ -27,6 +29,7 @@ class Tokenizer:
         if start is None or not self.inner.chat_template:
             raise InputError(f"{folder}: lacks a chat template or {START_OF_GENERATION}. Download it again.")
         self._ending = (self.inner.eos_token_id, start)
+        self._recently_encoded = functools.lru_cache(64)(self._encode)  # A robot repeats its prompt.
         self._lock = threading.Lock()  # A fast tokenizer changes its own settings during a call.
         # Control tokens are found before the text is normalized. So a `BREAK` hides one, and is then gone.
         backend, removal = self.inner.backend_tokenizer, normalizers.Replace(BREAK, "")
@@ -49,6 +52,14 @@ class Tokenizer:
         return value[:end] + BREAK + value[end:] if is_open else value
 
     def __call__(self, text: str, system_prompt: str | None) -> tuple[int, ...]:
+        encode = self._recently_encoded if len(text) <= MAX_KEPT_CHARACTERS else self._encode
+        whole = encode(text, system_prompt)
+        tokens = whole[: self.max_tokens]
+        if len(tokens) < (count := len(whole)):
+            warn(f"The prompt has {count:,} tokens, and is cut to the {len(tokens):,} that this model was trained on.")
+        return (*tokens, *self._ending)
+
+    def _encode(self, text: str, system_prompt: str | None) -> list[int]:
         turns = [{"role": "system", "content": system_prompt}] if system_prompt else []
         with self._lock:
             encoding = self.inner.apply_chat_template(
@@ -57,7 +68,4 @@ class Tokenizer:
                 add_vision_id=False,
                 return_dict=True,
             )
-        tokens = encoding["input_ids"][: self.max_tokens]
-        if len(tokens) < (count := len(encoding["input_ids"])):
-            warn(f"The prompt has {count:,} tokens, and is cut to the {len(tokens):,} that this model was trained on.")
-        return (*tokens, *self._ending)
+        return encoding["input_ids"]

@@ -150,7 +150,7 @@ class MediaTask(VideoTask):
             self.resources.evicted_cache.free()
         began = time.perf_counter()
         first = loop.prepare(self.model, self.request, self.job.inputs, self.resources.read_prompts)
-        first.keeps_video = self.job.output != "actions"
+        first.keeps_video = self.job.output != "actions" or self.request.mode not in ("policy", "inverse_dynamics")
         seed = self.request.seed or 0
         self.states = [first, *(loop.fork(self.model, first, seed + offset) for offset in range(1, self.n))]
         self.prepare_seconds = time.perf_counter() - began

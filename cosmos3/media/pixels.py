@@ -113,7 +113,7 @@ def stretch(frames: Sequence[Frame], height: int, width: int) -> Tensor:
     resized = [
         f.resize((width, height), Image.Resampling.BILINEAR) if isinstance(f, Image.Image) else f for f in frames
     ]
-    return _resized(resized, (height, width)) / 127.5 - 1
+    return _resized(resized, (height, width)).div_(127.5).sub_(1)
 
 
 def shrink(frame: Frame, first: tuple[int, int], size: tuple[int, int]) -> Tensor:
@@ -142,7 +142,7 @@ def lanczos(frame: Frame | FittedFrame, size: tuple[int, int]) -> Image.Image | 
 
 
 def repeat_last(pixels: Tensor, count: int) -> Tensor:
-    return pixels[torch.arange(count).clamp(max=len(pixels) - 1)]
+    return pixels if len(pixels) == count else pixels[torch.arange(count).clamp(max=len(pixels) - 1)]
 
 
 def to_bytes(frames: Tensor) -> np.ndarray:
@@ -182,6 +182,9 @@ def _resized(frames: Sequence[Frame], size: tuple[int, int], **options: Any) -> 
     height, width = frame_size(frames[0])
     resized = torch.empty(len(frames), 3, *size)
     for index, frame in enumerate(_in_unit_range(frames, "The conditioning input")):
+        if (height, width) == size:
+            resized[index] = _widened(frame)
+            continue
         narrow = torch.empty(1, 3, height, size[1])  # Across and then down is also the order within one call.
         for rows in bands(height, width):
             band = _widened(_part(frame, rows, slice(0, width)))
@@ -200,7 +203,7 @@ def _widened(frame: Frame) -> Tensor:  # [3, height, width] float32
     if not isinstance(frame, Tensor):
         frame = torch.from_numpy(np.array(frame.convert("RGB") if isinstance(frame, Image.Image) else frame))
         frame = frame.permute(2, 0, 1)
-    wide = frame.cpu().float().contiguous()
+    wide = frame.cpu().contiguous().float()
     if frame.is_floating_point() or frame.dtype == torch.bool:
         return wide * 255
     return wide / 257 if frame.dtype == torch.uint16 else wide

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -44,6 +44,7 @@ class Branch:
     history: History | None = None  # The earlier frames that it attends to, on a causal model.
     written: CachedFrame | None = None  # Where a clean pass stores its keys and values.
     paired: bool = False  # Whether native linears round it together with the branch before it, of the same request.
+    skips_video: bool = False  # Nothing will read the first stream's velocity, so the last block leaves its rows out.
 
     def positions(self, config: ModelConfig) -> list[Tensor]:
         start = self.prompt.length if self.history is None else self.history.prompt_length
@@ -58,7 +59,10 @@ class Branch:
     def velocities(self, heads: Heads, x: Tensor) -> list[Tensor]:
         """Of each stream, from the tower's output."""
         outputs = x.split(self.token_counts(heads.config))
-        return [heads.velocity(stream, output) for stream, output in zip(self.streams, outputs, strict=True)]
+        streams = list(self.streams)
+        if self.skips_video:  # A given stream's is zero.
+            streams[0] = streams[0].steps(0, streams[0].length)
+        return [heads.velocity(stream, output) for stream, output in zip(streams, outputs, strict=True)]
 
     def exact_tokens(self, config: ModelConfig) -> tuple[range, ...]:
         """Given frames, sound and actions: all but the video that is being denoised."""
@@ -114,6 +118,7 @@ class Packing:
     branch_rows: Sequence[Sequence[slice]]  # For each branch, in the order of its tokens.
     chunk_rows: int  # How many go through the linears at once, which is where activations are widest.
     held: range  # The rows that this rank takes through them.
+    skipped: Sequence[int] = ()  # For each branch, how many of its first tokens need only their keys and values.
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[int]], chunk_rows: int) -> Packing:
@@ -145,6 +150,17 @@ class Packing:
             size = max(self.chunk_rows // span.branches, 1) * span.branches
             chunks += [(slice(row, min(row + size, stop)), span.branches) for row in range(start, stop, size)]
         return chunks
+
+    def chunks_not_skipped(self) -> list[tuple[slice, int]]:
+        spans = self.spans
+        for (rows, *_), count in zip(self.branch_rows, self.skipped, strict=False):
+            if count:
+                start = self.token_start(rows.start)
+                stop = start + count * rows.step
+                before = [span._replace(stop=min(span.stop, start)) for span in spans if span.start < start]
+                after = [span._replace(start=max(span.start, stop)) for span in spans if span.stop > stop]
+                spans = (*before, *after)
+        return replace(self, spans=spans).chunks
 
     def token_start(self, row: int) -> int:
         """The first row of the token that `row` belongs to."""
@@ -201,6 +217,9 @@ class Generator:
         """The velocity of each stream of each branch. Branches share one pass over the weights."""
         heads = self.heads if lora is None or lora.heads is None else lora.heads
         packing = Packing.of([self._tokens(group) for group in paired_groups(branches, plan.precision)], chunk_rows)
+        if any(branch.skips_video for branch in branches):
+            skipped = [branch.skips_video * branch.token_counts(self.config)[0] for branch in branches]
+            packing = replace(packing, skipped=skipped)
         x = packing.pack([branch.embed(heads) for branch in branches])
         positions = packing.pack([torch.cat(branch.positions(self.config)) for branch in branches])
         contexts = [branch.contexts(self.config) for branch in branches]
@@ -218,13 +237,19 @@ class Generator:
     ) -> Tensor:
         heads = (self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads)
         q, k, v = (x.new_empty(len(x), count, self.config.head_dim) for count in heads)
+        whole = replace(packing, skipped=()) if packing.skipped else packing
         for index, block in enumerate(self.blocks, self.first_block):
             check_interrupt(x)
             adapters = lora.generator[index] if lora else None
             chunks = [(rows, plan.precision.of_block(index, branches)) for rows, branches in packing.chunks]
             for rows, mode in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
-            q = self.attend(q, k, v, [own[index] for own in contexts], plan.attention.of_block(index), packing)
+            skips = packing.skipped and index == len(contexts[0]) - 1
+            method = plan.attention.of_block(index)
+            q = self.attend(q, k, v, [own[index] for own in contexts], method, packing if skips else whole)
+            if skips:
+                kept = packing.chunks_not_skipped()
+                chunks = [(rows, plan.precision.of_block(index, branches)) for rows, branches in kept]
             for rows, mode in chunks:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x
@@ -242,7 +267,11 @@ class Generator:
         for index, context in enumerate(contexts):
             queries, keys, values = (packing.read(y, index) for y in (q, k, v))
             check_interrupt(queries)
-            packing.write(q, index, attend_branch(method, context, queries, keys, values))
+            if packing.skipped and packing.skipped[index]:  # The rest are actions, which always attend densely.
+                rest = queries[packing.skipped[index] :]
+                rest.copy_(attend_branch(method._replace(is_sparse=False), context, rest, keys, values))
+            else:
+                packing.write(q, index, attend_branch(method, context, queries, keys, values))
         return q
 
     def _tokens(self, branches: Sequence[Branch]) -> list[int]:

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -97,9 +97,10 @@ class GraphedGenerator(Generator):
         packing: Packing,
         lora: Lora | None,
     ) -> Tensor:
-        run = functools.partial(super().run_blocks, x, rope, contexts, plan, packing, lora)
         if not (self._is_on and x.is_cuda and len(x) <= min(MAX_TOKENS, packing.chunk_rows)) or torch.is_grad_enabled():
-            return run()
+            return super().run_blocks(x, rope, contexts, plan, packing, lora)
+        packing = replace(packing, skipped=())  # Replaying the graphs of the other steps saves more.
+        run = functools.partial(super().run_blocks, x, rope, contexts, plan, packing, lora)
         kind = packing.spans, plan.precision, lora and weakref.ref(lora)
         with self._lock, torch.cuda.device(x.device):
             self._clock += 1

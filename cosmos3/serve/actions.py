@@ -5,6 +5,7 @@ import itertools
 import time
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -94,7 +95,7 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
                 raise bad("image", "is a batch, but each image needs its own state. Use /predict_batch.")
             jobs = []
             for image, prompt in zip(images, itertools.cycle(tasks)):
-                cropped = ImageOps.fit(_as_picture(image, uploads), request.size[::-1], Image.Resampling.LANCZOS)
+                cropped = _cropped(image, uploads, *request.size)
                 jobs.append(policies.job(robot, {"prompt": prompt, "observation/image": np.asarray(cropped), **state}))
             return jobs
 
@@ -181,14 +182,15 @@ def _split(images: Any) -> list[Any]:
     return list(images) if is_batch else [images]
 
 
-def _as_picture(image: Any, uploads: Uploads) -> Image.Image:
+def _cropped(image: Any, uploads: Uploads, height: int, width: int) -> Image.Image:
+    crop = partial(ImageOps.fit, size=(width, height), method=Image.Resampling.LANCZOS)
     if isinstance(image, dict) and "values" in image:
         try:
             image = np.reshape(image["values"], image.get("shape", np.shape(image["values"])))
         except (TypeError, ValueError):
             raise bad("image", "has values that do not fill its shape.") from None
     if isinstance(image, list | np.ndarray):
-        return Image.fromarray(as_bytes({"observation/image": image}, "image"))
+        return crop(Image.fromarray(as_bytes({"observation/image": image}, "image")))
     if isinstance(image, dict) and isinstance(image.get("b64_json"), str):
         image = as_data_url(image["b64_json"])
-    return read_picture(image, uploads)
+    return read_picture(image, uploads, crop)

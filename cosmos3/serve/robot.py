@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -32,6 +33,7 @@ from cosmos3.pipelines.observations import (
     warn_if_never_native,
     without_clip_size,
 )
+from cosmos3.pipelines.solver import draw_ahead
 from cosmos3.request.sizes import tier_of
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.serve.errors import EXPECTED, SOURCE, ApiError, bad
@@ -41,6 +43,7 @@ from cosmos3.serve.parsing import unpack_map, validate
 from cosmos3.serve.rendering import check_limits
 from cosmos3.serve.service import Limits, Service, Submission, cancel_when
 
+REPLY_SECONDS = 0.005  # By then a reply has left.
 DESCRIBED = {"domain_name", "action_chunk_size", "raw_action_dim", "fps"}
 
 
@@ -109,7 +112,7 @@ class PolicyService:
             await socket.send_bytes(pack(greeting))
             while (message := await socket.receive())["type"] == "websocket.receive":
                 try:
-                    reply = await respond(message.get("bytes"))
+                    reply = await respond(message.pop("bytes", None))
                 except EXPECTED as error:
                     reply = complaint(self.service.public(error).message)
                 await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
@@ -129,7 +132,7 @@ DIALECTS = {
 def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     router = APIRouter(dependencies=[Depends(intake.admit_websocket)])
     settings = policies.settings
-    seeds = droid.seeds()
+    seeds = itertools.pairwise(droid.seeds())
 
     def metadata() -> dict[str, Any]:
         robot = robot_for(policies.checkpoint, policies.given({}), {})
@@ -140,15 +143,20 @@ def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
 
     async def respond(dialect: Dialect, message: bytes | None) -> Any:
         observation = await asyncio.to_thread(unpack, message, settings.limits.values)
-        endpoint = str(observation.get("endpoint", "infer"))
+        endpoint = observation.get("endpoint", "infer")
+        if not isinstance(endpoint, str) or endpoint not in ("infer", "reset"):
+            raise InputError("endpoint must be 'infer' or 'reset'.")
         if endpoint == "reset":  # No state is kept between calls.
             return {"status": "reset successful"}
-        if endpoint != "infer":
-            raise InputError(f"endpoint is {endpoint!r:.80}, but must be 'infer' or 'reset'.")
-        given = policies.given({"seed": settings.defaults.fields.get("seed", next(seeds))})
+        seed, next_seed = next(seeds)
+        given = policies.given({"seed": settings.defaults.fields.get("seed", seed)})
         robot = robot_for(policies.checkpoint, given, observation)
         [job], [output], notes = await policies.answer(lambda: [policies.job(robot, observation)])
         assert output.action is not None
+        if job.request.seed == seed:  # While the robot moves.
+            ahead = partial(draw_ahead, policies.checkpoint, job.request, next_seed)
+            loop = asyncio.get_running_loop()
+            loop.call_later(REPLY_SECONDS, loop.run_in_executor, None, ahead)
         return dialect.answer(robot.actions(job.request, output.action), notes)
 
     async def converse(socket: WebSocket) -> None:
@@ -251,7 +259,7 @@ def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     return router
 
 
-def read_picture(source: Any, uploads: Uploads, fit: Callable[[Any], Any] = lambda image: image) -> Image.Image:
+def read_picture(source: Any, uploads: Uploads, fit: Callable[[Image.Image], Image.Image]) -> Image.Image:
     with uploads.hidden("image"):
         return read_image(str(uploads.folder / uploads.take(source, "image", suffix=".png")), fit)
 

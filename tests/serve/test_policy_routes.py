@@ -3,19 +3,21 @@
 import base64
 import io
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from engine_rig import mp4, picture, png, serving
+from episodes import observe
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from sglang_oracle import definitions
 from websockets.sync.client import connect
 
 from cosmos3.errors import Cosmos3Warning
-from cosmos3.pipelines import loop
+from cosmos3.pipelines import loop, solver
 from cosmos3.request.sources import parse_source
 from cosmos3.serve.robot import pack, unpack
 from training.scenes import Scene, push, render
@@ -104,6 +106,7 @@ def test_bad_observations_name_their_cause(libero):
         "observation/wrist_image is missing": {"agentview_image": view},
         "32 and 16 pixels high": {"agentview_image": view, "wrist_image": view[:16]},
         "observation/state has 8 values. Give one row of 10": {"image": view, "state": np.zeros(8)},
+        "over the limit of 9,437,184 pixels": {"image": np.zeros((2305, 4096, 3), np.uint8)},
         "holds float64 from -1": {"image": view - 1.0},
     }
     messages = [{"prompt": "x"} | {f"observation/{k}": v for k, v in case.items()} for case in cases.values()]
@@ -171,6 +174,47 @@ def test_a_schedule_without_a_native_step_is_pointed_out_once(checkpoints, load,
     advised.act(picture())
     assert advised.record["precision_trace"].count("W8A8") == 2
     assert not [warning for warning in recwarn if "native step" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    ("weights", "fields", "skips"),
+    [
+        ("dense", {"guidance_scale": 1}, True),
+        ("fp8", {"cosmos3_mixed_precision": {"first_steps": 0, "last_steps": 0}}, True),  # Its branches are paired.
+        ("dense", {"normalize_cfg": True}, False),
+    ],
+)
+def test_the_last_block_skips_a_video_that_nothing_reads(checkpoints, load, monkeypatch, weights, fields, skips):
+    model = load(checkpoints() / weights).engine.model
+    given = parse_source(LIBERO | {"guidance_scale": 3, "action_canvas": "size"} | SMALL | fields, "test")
+    jobs = [observe({"prompt": "Go", "observation/image": picture(seed)}, model.checkpoint, given) for seed in range(3)]
+    rows, after_attention = [], model.generator.after_attention
+    monkeypatch.setattr(model.generator, "after_attention", lambda *a: rows.append(len(a[1])) or after_attention(*a))
+
+    def run(keeps):
+        rows.clear()
+        states = [replace(loop.prepare(model, *job), keeps_video=keep) for job, keep in zip(jobs, keeps, strict=True)]
+        while not states[0].done:
+            loop.step(model, states)
+        return [loop.finish(model, state) for state in states], sum(rows)
+
+    (whole, all_rows), (mixed, fewer_rows) = run([True] * 3), run([False, True, False])
+    assert all(torch.allclose(a.action, b.action, atol=1e-4) for a, b in zip(whole, mixed, strict=True))
+    assert torch.allclose(whole[1].latents, mixed[1].latents, atol=1e-4)
+    video_tokens = 2 * 1 * 2
+    assert all_rows - fewer_rows == skips * 2 * jobs[0][0].num_branches * video_tokens
+
+
+def test_noise_that_is_drawn_ahead_is_not_drawn_again(libero):
+    model = libero.engine.model
+    observation = {"prompt": "Go", "observation/image": picture(), "seed": 77}
+    request, inputs = observe(observation, model.checkpoint, parse_source(LIBERO, "test"))
+    solver.draw_ahead(model.checkpoint, request, 77)
+    misses = solver._numpy_noise.cache_info().misses
+    video, _ = loop.prepare(model, request, inputs).streams
+    assert solver._numpy_noise.cache_info().misses <= misses + 1  # The actions' is small.
+    expected = np.random.RandomState(77).standard_normal(video.latents.shape)
+    assert np.allclose(video.latents[:, :, 1:], expected[:, :, 1:])
 
 
 def generate(server, observation, **parameters):
