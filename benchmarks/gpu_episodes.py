@@ -1,7 +1,11 @@
-"""Causal checkpoints on a GPU: tiny-sim against the CPU, then frames a second and memory at NVIDIA's sizes."""
+"""Causal checkpoints on a GPU: tiny-sim against the CPU, then frames a second and memory at NVIDIA's sizes.
+
+One row times a robot's policy.
+"""
 
 import gc
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -18,11 +23,15 @@ from benchmarks.random_checkpoint import NANO, WAN_VAE, held_checkpoints
 from cosmos3 import Cosmos3Pipeline
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.weights import Weights
+from cosmos3.engine.cache import PromptMemo
+from cosmos3.engine.interface import MediaJob
+from cosmos3.engine.local import InlineEngine
 from cosmos3.model import graphs
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
-from cosmos3.pipelines import loop
+from cosmos3.pipelines import droid, loop
 from cosmos3.pipelines.inputs import Frame, Inputs
+from cosmos3.pipelines.observations import robot_for
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.formats import Format
 from cosmos3.request.profile import CausalEmbodiment, CausalProfile
@@ -38,12 +47,13 @@ ROW_WIDTH = 59
 BIMANUAL = CausalProfile(2, 64, 8, embodiments={"robot": CausalEmbodiment(15, ROW_WIDTH)}, default_embodiment="robot")
 TRANSFER = CausalProfile(1, 30, 3, hints=("depth",))
 ONE_AND_ONE = {"cosmos3_mixed_precision": {"first_steps": 1, "last_steps": 1}}
+TWO_NATIVE_STEPS = {"num_inference_steps": 2, "cosmos3_mixed_precision": {"first_steps": 0, "last_steps": 0}}
 NOTES = "Each is timed once its window is full, with the clean passes and decoding. Encoding a control is left out."
 
 
 class Row(NamedTuple):
     name: str
-    causal: CausalProfile
+    causal: CausalProfile | None  # None: a policy.
     size: tuple[int, int]
     format: Format = Format.DENSE
     fields: Mapping[str, Any] = {}
@@ -54,6 +64,7 @@ ROWS = (
     Row("Sim-Bimanual, BF16", BIMANUAL, (352, 640)),
     Row("Sim-Bimanual, FP8 1/1", BIMANUAL, (352, 640), Format.FP8, ONE_AND_ONE),
     Row("Sim-Transfer, BF16", TRANSFER, (480, 832)),
+    Row("Policy-DROID, FP8 0/0, 2 steps", None, droid.IMAGE_SIZE, Format.FP8, TWO_NATIVE_STEPS),
     Row("Sim-Bimanual, BF16, no CUDA graphs", BIMANUAL, (352, 640), has_graphs=False),
 )
 
@@ -87,7 +98,7 @@ def causal_model(row: Row, checkpoint: Checkpoint, weights: Weights, device: tor
 
 def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int, int]:
     """Frames a second, and the peak bytes as measured and as planned."""
-    assert row.causal.window_frames is not None
+    assert row.causal is not None and row.causal.window_frames is not None
     size, (height, width) = row.causal.chunk_size, row.size
     # Two chunks after the window fills, cuDNN has a plan for each kind of pass.
     count = FRAMES_PER_LATENT * size * (row.causal.window_frames // size + 2 + timed_chunks)
@@ -112,6 +123,27 @@ def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int,
     return rate, torch.cuda.max_memory_reserved(), state.memory.peak_bytes
 
 
+def time_policy(model: Model, fields: Mapping[str, Any], rounds: int) -> float:
+    """The median milliseconds from a DROID observation to its actions, with the job that the server would run."""
+    sensors = {"image": np.zeros((*droid.IMAGE_SIZE, 3), np.uint8), "joint_position": [0] * 7, "gripper_position": 0}
+    observation = {"prompt": "Lift the cup."} | {f"observation/{name}": value for name, value in sensors.items()}
+    robot = robot_for(model.checkpoint, parse_source(fields, "the benchmark"), observation)
+    engine, memo, times = InlineEngine(model), PromptMemo(), []
+    for _ in range(1 + rounds):  # The first loads the weights, and reads the prompt.
+        start = now()
+        engine.run([MediaJob(*robot.observe(observation), output="actions", prompt_memo=memo)])
+        times.append(now() - start)
+    return 1000 * statistics.median(times[1:])
+
+
+def figures_of(row: Row, job: Job, checkpoint: Checkpoint, weights: Weights, device: torch.device) -> str:
+    if row.causal is None:
+        model = Model(checkpoint, Placement(device, DTYPE), weights)
+        return f"{time_policy(model, row.fields, job.timed_chunks):>9.0f} ms a chunk"
+    rate, peak, plan = time_episode(causal_model(row, checkpoint, weights, device), row, job.timed_chunks)
+    return f"{rate:>9.1f}{peak / 1e9:>9.1f}{plan / 1e9:>12.1f}"
+
+
 def episode_table(job: Job, device: torch.device, deadline: float) -> Iterator[str]:
     """A line that fails says FAILED."""
     distance = distance_from_cpu(device, job.compared_rows)
@@ -124,13 +156,13 @@ def episode_table(job: Job, device: torch.device, deadline: float) -> Iterator[s
                 yield f"{row.name:<36}skipped: out of time"
                 continue
             try:
-                rate, peak, plan = time_episode(causal_model(row, *stored[row.format], device), row, job.timed_chunks)
+                figures = figures_of(row, job, *stored[row.format], device)
             except torch.OutOfMemoryError:
                 yield f"{row.name:<36}skipped: out of memory"
             except Exception as error:  # Whatever it is, the other rows are still worth having.
                 yield f"{row.name:<36}FAILED: {type(error).__name__}: {' '.join(str(error).split())[:500]}"
             else:
-                yield f"{row.name:<36}{rate:>9.1f}{peak / 1e9:>9.1f}{plan / 1e9:>12.1f}"
+                yield f"{row.name:<36}{figures}"
             gc.collect()  # One model at a time, so that the peak is its own.
             torch.cuda.empty_cache()
     yield NOTES

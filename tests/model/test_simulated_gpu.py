@@ -527,6 +527,8 @@ def run_episodes():
         row._replace(causal=replace(row.causal, chunk_size=1, window_frames=2, sink_frames=0), size=(32, 32))
         for row in (gpu_episodes.ROWS[1], gpu_episodes.ROWS[2]._replace(has_graphs=False))
     ]
+    policy = gpu_episodes.ROWS[3]
+    rows.append(policy._replace(fields=policy.fields | {"action_canvas": "size", "height": 32, "width": 32}))
     job = gpu_episodes.Job(config, THIN_VAE | {"dim_mult": [1] * 4}, rows, timed_chunks=1, compared_rows=4)
     with mock.patch.object(gpu_episodes, "Job", lambda: job), mock.patch.object(gpu_check, "EPISODE_SECONDS", 1e4):
         return [(line.strip(), seen.replays) for line in gpu_check.episodes(GPU, float("inf"))]
@@ -537,4 +539,5 @@ def test_gpu_check_compares_tiny_sim_and_times_each_causal_layout(on_gpu):
     assert float(re.fullmatch(r"ok +tiny-sim is (\S+) from .*", lines[0])[1]) < 1e-4
     for name, line in zip(("Sim-Bimanual, FP8 1/1", "Sim-Transfer, BF16"), lines[2:4], strict=True):
         assert re.fullmatch(rf"{name}( +[\d.]+){{3}}", line)
-    assert replays[1] < replays[2] == replays[3]
+    assert re.fullmatch(r"Policy-DROID, FP8 0/0, 2 steps +\d+ ms a chunk", lines[4])
+    assert replays[1] < replays[2] == replays[3] < replays[4]

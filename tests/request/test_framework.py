@@ -3,14 +3,17 @@
     COSMOS_FRAMEWORK=/path/to/cosmos-framework pytest tests/request/test_framework.py
 
 The framework needs CUDA to be imported, so its definitions are run one by one. It also needs torchvision.
+RoboCasa's files are in its commit 875e363, and the other tests were written against 5eee9ed.
 """
 
 import __future__
 
 import ast
+import base64
 import contextlib
 import enum
 import functools
+import io
 import json
 import os
 import sys
@@ -22,6 +25,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
+from engine_rig import serving
 from episodes import first_chunk, observe
 from oracle import frames
 from scipy.spatial.transform import Rotation
@@ -31,7 +35,7 @@ from cosmos3.model.attention.branch import attend_by_control
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines import droid, prompts
+from cosmos3.pipelines import droid, loop, prompts
 from cosmos3.pipelines.inputs import Inputs, mirrored
 from cosmos3.pipelines.modes import MODES
 from cosmos3.pipelines.modes.robot import read_scale
@@ -56,11 +60,13 @@ FILES = """
 
 
 @functools.cache
-def framework():
+def framework(*more):
     """One namespace with all that these files define without the rest of the framework."""
+    if missing := [name for name in more if not (ROOT / f"{name}.py").exists()]:
+        pytest.skip(f"this checkout lacks {missing[0]}")
     module = sys.modules["framework"] = types.ModuleType("framework")
     vars(module).update(log=MagicMock(), SequencePlan=SimpleNamespace, StrEnum=enum.StrEnum)
-    for name in FILES.split():
+    for name in [*FILES.split(), *more]:
         for node in ast.parse((ROOT / f"{name}.py").read_text()).body:
             is_own_import = isinstance(node, ast.ImportFrom) and "cosmos_framework" in (node.module or "")
             if not is_own_import and not isinstance(node, ast.Expr | ast.If):
@@ -175,6 +181,122 @@ def test_the_droid_server(model, encoded, as_json, space, width):
     assert torch.allclose(action.latents[:, :width], sample["action"][:, :width], atol=1e-5)
     assert np.allclose(droid.actions(request, predicted[1:].numpy()), reply["action"], atol=1e-3)
     assert server.model.generate_samples_from_batch.call_args.kwargs["seed"] == [next(droid.seeds())]
+
+
+LIBERO_STATISTICS = ROOT / "data/generator/action/normalizer_stats/libero_native_frame_wise_relative_rot6d.json"
+SERVED = {
+    "libero": {"action_stats_path": LIBERO_STATISTICS},
+    "robocasa": {"domain_id": 24},
+}
+
+
+@pytest.fixture
+def served(checkpoints, tmp_path):
+    """Our server for a domain, with all of its defaults but the count of steps."""
+    with contextlib.ExitStack() as stack:
+
+        def start(domain):
+            defaults = parse_source(SERVED[domain] | {"domain_name": domain, "num_steps": 2}, "test")
+            return stack.enter_context(serving(checkpoints() / "dense", tmp_path, defaults=defaults))
+
+        yield start
+
+
+class FakeKitchen:
+    """Enough of robosuite's environments for both clients. It succeeds after 40 steps."""
+
+    def __init__(self):
+        self.actions = []
+
+    def reset(self):
+        cameras = ("agentview", "robot0_eye_in_hand", "robot0_agentview_left", "robot0_agentview_right")
+        views = {f"{name}_image": np.asarray(view) for name, view in zip(cameras, frames(4, 256, 256), strict=True)}
+        hand = {"robot0_base_to_eef_pos": [0.1, 0.2, 0.3], "robot0_base_to_eef_quat": [0, 0, 0, 1]}
+        return views | hand | {"robot0_gripper_qpos": [0.04, -0.04]}
+
+    get_observation = reset
+
+    def step(self, action):
+        self.actions.append(action)
+        return self.reset(), 0, False, {"success": self._check_success()}
+
+    def _check_success(self):
+        return len(self.actions) == 40
+
+    def get_ep_meta(self):
+        return {"lang": "open the drawer"}
+
+
+def test_nvidias_libero_client_runs_an_episode(served):
+    theirs = framework("data/generator/action/libero_pose_utils", "simulation/libero/closed_loop_eval")
+    cameras, kitchen, server = ["agentview", "wrist"], FakeKitchen(), served("libero")
+    prompt = theirs._augment_task_prompt_with_viewpoint("open the drawer", cameras)
+    client = theirs.ActionEnvironmentClient(server.url, "libero", prompt, 256, 120)
+    assert client.check_health() and client.get_info()["action_chunk_size"] == 16
+    client.notify_next_episode()
+    result = theirs._run_episode(
+        kitchen, client, cameras=cameras, flip_images=False, rotate_180=True, action_horizon=16, action_dim=10,
+        action_space="frame_wise_relative", rotation_space="6d", gripper_mode="zero_one", max_steps=50, warmup_steps=2,
+        initial_state=None, gif_path=None, gif_fps=20,
+    )  # fmt: skip
+    assert (result.success, result.error, np.shape(kitchen.actions)) == (True, None, (40, 7))
+    assert server.engine.stats()["requests_finished_total"] == 3
+    views = [np.asarray(view) for view in frames(4, 256, 256)]
+    batch = client.predict_batch([views[:2], views[2:]])
+    assert np.allclose(batch[1], client.predict(views[2:])["action"], atol=1e-3)
+
+
+def test_nvidias_robocasa_client_runs_an_episode(served, monkeypatch):
+    theirs = framework("simulation/robocasa/eval_utils", "simulation/robocasa/closed_loop_eval")
+    robosuite = MagicMock()
+    robosuite.utils.transform_utils.quat2mat = lambda quaternion: Rotation.from_quat(quaternion).as_matrix()
+    for name in ("robosuite", "robosuite.utils", "robosuite.utils.transform_utils"):
+        monkeypatch.setitem(sys.modules, name, robosuite)
+    vars(theirs).update(CAMERA_SET="left_wrist", USE_BASE_ACTION=True, BASE_ENCODING="raw")  # As its flags set them.
+    kitchen, server = FakeKitchen(), served("robocasa")
+    assert server.http.get("/info").json()["raw_action_dim"] == 15
+    run = functools.partial(
+        theirs.run_policy, server_url=server.url, image_size=256, action_horizon=32, max_steps=50, latch=1, timeout=120
+    )
+    assert run(kitchen, use_state=True) == (True, 40, "open the drawer") and np.shape(kitchen.actions) == (40, 12)
+    with pytest.raises(RuntimeError, match="state is missing"):
+        run(FakeKitchen())
+
+
+@pytest.mark.parametrize(("size", "height"), [((256, 512), 256), ((200, 300), 256), ((480, 640), 300)])
+@pytest.mark.parametrize(("domain", "rows", "width"), [("libero", 16, 10), ("robocasa", 32, 15)])
+def test_nvidias_evaluation_servers(served, monkeypatch, domain, rows, width, size, height):
+    theirs = framework("utils/generator/image_resize", f"scripts/action_policy_server_{domain}")
+    service = object.__new__(theirs.ActionModelService)
+    statistics = SERVED[domain].get("action_stats_path")
+    service.cfg = SimpleNamespace(
+        action_chunk_size=rows, fps=20, max_action_dim=64, action_stats_path=statistics,
+        action_normalization="quantile_rot",
+    )  # fmt: skip
+    vars(service).update(action_normalization="minmax", action_min=None, action_range=None, raw_action_dim=width)
+    service.requires_state, service._prompt_json_formatter = True, theirs.ActionPromptJsonFormatter()
+    service._load_action_normalization_stats()
+    frames(1, *size)[0].save(file := io.BytesIO(), "PNG")
+    body = {"image": base64.b64encode(file.getvalue()).decode(), "prompt": "lift it", "image_size": height}
+    body |= {"domain_name": domain, "state": np.linspace(0, 1, width).tolist() if domain == "robocasa" else None}
+    expected = service._prep_policy_item(body)
+
+    server, seen = served(domain), {}
+    encode, finish = server.engine.model.video.encode, loop.finish
+    monkeypatch.setattr(server.engine.model.video, "encode", lambda x: encode(seen.setdefault("pixels", x)))
+    monkeypatch.setattr(loop, "finish", lambda model, state: finish(model, seen.setdefault("state", state)))
+    reply = server.http.post("/predict", json=body).json()
+    video, action = seen["state"].streams
+    assert seen["state"].texts.positive == expected["augmented_prompt"]
+    difference = ((seen["pixels"][0] + 1) * 127.5 - expected["video_padded"][:, 0]).abs()
+    assert difference.max() < 1.001 and difference.mean() < 1e-3  # A tie may round the other way.
+    assert video.latents.shape[-2:] == tuple(int(side) // 16 for side in expected["padded_image_size"][2:])
+    plan = expected["sequence_plan"]
+    assert list(action.clean) == plan.condition_frame_indexes_action
+    if body["state"]:
+        assert action.first_step == plan.action_start_frame_offset
+        assert torch.allclose(action.latents[0, :width], expected["state_token"])
+    assert np.allclose(reply["action"], service._denormalize_action(action.latents[-rows:, :width]), atol=1e-5)
 
 
 @pytest.mark.parametrize(
