@@ -62,8 +62,13 @@ class Robot:
         if named_domain(model.action_defaults.fields) in (None, name):
             layers.append(model.action_defaults)
         settings = stack([*layers, given], SOURCE)
-        if "action_stats_path" not in settings.fields and "action_normalization" not in given.fields:
-            settings.fields.pop("action_normalization", None)
+        unused = {
+            "action_normalization": "action_stats_path" not in settings.fields,
+            "image_size": settings.fields.get("action_canvas") == "size",
+        }
+        for field, is_unused in unused.items():
+            if is_unused and field not in given.fields:  # Or the user would be warned of a default.
+                settings.fields.pop(field, None)
         return cls(checkpoint, settings)
 
     def request(self, own: Mapping[str, Any]) -> Request:

@@ -70,7 +70,7 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
         sent = body.input.observation | (body.input.model_extra or {})
         parameters = without_nulls(body.parameters)
         mode = parameters.pop("action_mode", "policy")
-        if mode not in MODES:
+        if not isinstance(mode, str) or mode not in MODES:
             raise bad("action_mode", f"is {mode!r:.80}, but must be one of {MODES}. /v1/videos makes videos.")
         media = [sent[name] for name in MEDIA if sent.get(name) is not None]
         if len(media) != 1:

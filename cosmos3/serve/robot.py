@@ -71,7 +71,7 @@ class PolicyService:
     def check_domain(self, name: Any) -> None:
         """The server's width and statistics would silently be taken for another robot's."""
         served = self.settings.defaults.fields.get("domain_name")
-        if served is not None and name not in (None, served):
+        if served is not None and isinstance(name, str) and name != served:
             raise bad("domain_name", f"is {name!r:.80}, but this server is set to {served!r}.")
 
     def check_batch(self, name: str, items: Any) -> None:

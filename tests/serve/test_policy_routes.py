@@ -241,6 +241,8 @@ def test_sglangs_forms_of_an_image_are_one_image(libero):
     assert np.shape(chunks) == (8, 4, 10) and np.allclose(chunks, chunks[0], atol=1e-3)
     assert about == libero.http.get("/v1/actions/metadata").json() and about["output"]["action_horizon"] == 4
     assert "must hold one observation" in refusal["error"]
+    odd = [body | {"parameters": {name: array}} for name in ("action_mode", "domain_name", "seed")]
+    assert all("error" in reply for reply in ask(libero, *odd, path="/v1/actions/realtime")[1:])
 
 
 def test_the_reply_is_sglangs_envelope(libero):
