@@ -164,13 +164,14 @@ def _resolve_precision(pending: PendingRequest) -> None:
     source = ConfigSource(pending.config.sources.get("policy", pending.config.source))
     key = TUNED_KEY if isinstance(policy, TunedPolicy) else POLICY_KEY
     if model.policy is None:
-        fix = f"but {model.name} is dense. Add quantization, use `cosmos3 quantize`, or remove the setting."
+        kind = f"{model.name} is dense or weight-only"
+        fix = f"but {kind}. Quantize a dense checkpoint, at load or with `cosmos3 quantize`, or remove the setting."
         if policy not in (None, ALL_NATIVE):
             raise source.error(key, f"is enabled, {fix}")
         if fields.get("attention_8bit"):
             raise pending.error("attention_8bit", f"acts on native steps, {fix}")
         if fields.get("guidance_rounding") == "paired":
-            pending.warn("guidance_rounding", f"has no effect, as {model.name} is dense.")
+            pending.warn("guidance_rounding", f"has no effect, as {kind}.")
         fields["policy"] = None
     elif isinstance(policy, TunedPolicy):
         if unknown := sorted(set(policy.pinned_layers) - model.pinnable):

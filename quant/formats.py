@@ -23,6 +23,9 @@ class Format(enum.StrEnum):
     FP8_DYNAMIC = "fp8_dynamic", 8, (8, 9)
     INT8 = "int8", 8, (8, 0)
     NVFP4 = "nvfp4", 4, (10, 0)
+    NF4 = "nf4", 4
+    CONVROT_INT8 = "convrot_int8", 8
+    CONVROT_INT4 = "convrot_int4", 4
 
     def __new__(cls, name: str, bits: int = 16, capability: tuple[int, int] | None = None) -> Self:
         member = str.__new__(cls, name)

@@ -34,6 +34,7 @@ class Linear(nn.Module):
     declaration: ClassVar[dict[str, Any]] = {"quant_method": "cosmos3", "format_version": 1}
     is_calibrated: ClassVar[bool] = False  # Whether `pack` needs to know how large its inputs get.
     quantizing_copies: ClassVar[int] = 0  # Float32 temporaries per activation while torch, not a kernel, quantizes it.
+    column_group: ClassVar[int] = 1  # So many input columns share a scale.
     weight: Tensor
     weight_scale: Tensor  # Of a quantized format,
     input_scale: Tensor  # and of a calibrated one.

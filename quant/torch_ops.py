@@ -207,6 +207,12 @@ def _e2m1_on(device: torch.device) -> Tensor:
     )  # A CUDA graph cannot hold a host copy.
 
 
+def look_up(packed: Tensor, pairs: Tensor, group: int) -> Tensor:
+    """The float32 values `[rows, groups, group]` of 4-bit codes. `pairs` `[256, 2]` has those of each byte."""
+    values = pairs.view(torch.int64).flatten().index_select(0, packed.flatten().int()).view(torch.float32)
+    return values.view(len(packed), -1, group)
+
+
 def decode_nvfp4(
     packed: Tensor,  # [rows, n // 2] uint8
     block_scale: Tensor,  # [rows, n // 16] float8_e4m3fn
@@ -215,8 +221,7 @@ def decode_nvfp4(
 ) -> Tensor:  # [rows, n]
     values = _e2m1_on(packed.device)
     pairs = torch.stack((values.repeat(16), values.repeat_interleave(16)), -1)  # [256, 2]: what each byte holds
-    blocks = pairs.view(torch.int64).flatten().index_select(0, packed.flatten().int()).view(torch.float32)
-    blocks = blocks.view(len(packed), -1, NVFP4_BLOCK)
+    blocks = look_up(packed, pairs, NVFP4_BLOCK)
     return blocks.mul_((block_scale.float() * scale)[..., None]).flatten(-2).to(dtype)
 
 
@@ -230,6 +235,12 @@ def swizzle(block_scale: Tensor) -> Tensor:
     padded = F.pad(block_scale.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
     tiles = padded.view(len(padded) // 128, 4, 32, -1, 4)  # [tile row, row // 32, row % 32, tile column, column]
     return tiles.permute(0, 3, 2, 1, 4).flatten().view(torch.float8_e4m3fn)
+
+
+def unswizzle(block_scale: Tensor) -> Tensor:
+    """The inverse of `swizzle`, for scales that were saved in their padded shape."""
+    tiles = block_scale.view(torch.uint8).view(len(block_scale) // 128, -1, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(block_scale.shape).view(torch.float8_e4m3fn)
 
 
 def scale_sums(sums: Tensor, row_scale: Tensor, column_scale: Tensor, dtype: torch.dtype) -> Tensor:

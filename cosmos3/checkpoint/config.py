@@ -4,11 +4,12 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from cosmos3.checkpoint.causal import MANIFEST, MAX_PROMPT_TOKENS, read_manifest
+from cosmos3.checkpoint.community import marked_formats, refuse_cosmos_lite, refuse_other_layouts, tensor_names
 from cosmos3.checkpoint.export import scheduler_config, transformer_config
 from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
 from cosmos3.checkpoint.quantization import Quantization, read_quantization
@@ -136,7 +137,13 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:
     _check_supported(index, root / "model_index.json", is_causal)
     _check_supported(transformer, file, is_causal)
     model = _model_config(transformer, file)
+    names = tensor_names(source.root / "transformer")
+    refuse_other_layouts(file, transformer, names)
     quantization = read_quantization(transformer.get("quantization_config"), str(file))
+    if marked := marked_formats(names):
+        quantization = Quantization(by_layer=marked)
+    if quantization.default is Format.NF4 and names and not any(name.startswith("action_") for name in names):
+        model = replace(model, action_gen=False)  # The published NF4 Nano declares action heads, but has none.
     if at_load is not None:
         quantization = quantization.quantized_at_load(at_load, source.name)
     file = root / "vae" / "config.json"
@@ -177,6 +184,7 @@ def _check_layout(source: Source) -> None:
     root = source.root
     if (root / "model_index.json").exists() or (root / "transformer").is_dir():
         return
+    refuse_cosmos_lite(source)
     if any(any(root.glob(pattern)) for pattern in ("*.distcp", "model/*.distcp", "checkpoints/iter_*/model/*.distcp")):
         raise InputError(
             f"{source.name}: holds a DCP checkpoint, which is pickled and so is never read. Export it with NVIDIA's "

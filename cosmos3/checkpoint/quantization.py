@@ -18,7 +18,10 @@ from cosmos3.quant.registry import AT_LOAD, LINEARS, STORED
 
 _METHODS = {fmt.name: LINEARS[fmt].declaration["quant_method"] for fmt in STORED}
 MODELOPT, OWN = (tuple(name for name in _METHODS if _METHODS[name] == method) for method in ("modelopt", "cosmos3"))
-READABLE = f"This release reads ModelOpt {' and '.join(MODELOPT)} with a first_last_n policy, and its own {OWN[0]}."
+READABLE = (
+    f"This release reads ModelOpt {' and '.join(MODELOPT)} with a first_last_n policy, its own {OWN[0]}, "
+    "bitsandbytes' NF4, and ComfyUI's ConvRot with its comfy_quant tensors."
+)
 DENSE_MODULES = (
     *("proj_in", "proj_out", "time_embedder*", "audio_proj_in", "audio_proj_out", "action_proj_in"),
     *("action_proj_out", "lm_head", "model.visual*", "visual*"),
@@ -64,6 +67,8 @@ class _Declared(BaseModel):
     quantized_layers: dict[str, _Layer] = {}
     smoothing_version: Literal[1] | None = Field(None, validation_alias=AliasPath("producer", "smoothing_version"))
     runtime: _Runtime | None = None
+    checkpoint_weight_scale_layout: Literal["linear", "swizzled"] | None = None  # SGLang's two markers, for NVFP4.
+    swap_weight_nibbles: bool = False
 
 
 class _ModelOpt(_Declared):
@@ -78,6 +83,11 @@ class _Own(_Declared):
     format_version: Literal[1]
 
 
+class _BitsAndBytes(BaseModel):
+    load_in_8bit: Literal[False] = False
+    bnb_4bit_quant_type: Literal["nf4"]
+
+
 @dataclass(frozen=True)
 class Quantization:
     policy: Cosmos3MixedPrecisionConfig | None = None  # None: no step can be native.
@@ -85,6 +95,8 @@ class Quantization:
     ignore: tuple[str, ...] = ()
     by_layer: dict[str, Format] = field(default_factory=dict)
     is_smoothed: bool = False  # Whether `quantize` folded factors into its norms.
+    scale_layout: Literal["linear", "swizzled"] | None = None  # Of NVFP4's block scales, if the config says.
+    swaps_nibbles: bool = False  # Whether NVFP4's even columns are in the high nibbles.
     at_load: str | None = None  # The option `quantization`, if the files are dense.
 
     @property
@@ -111,7 +123,11 @@ class Quantization:
 def read_quantization(config: Any, file: str) -> Quantization:
     if config is None:
         return Quantization()
-    is_own = isinstance(config, dict) and config.get("quant_method") == "cosmos3"
+    method = config.get("quant_method") if isinstance(config, dict) else None
+    if method == "bitsandbytes":
+        validated(_BitsAndBytes, config, file, READABLE, "quantization_config")
+        return Quantization(default=Format.NF4)
+    is_own = method == "cosmos3"
     parsed: _Declared = validated(_Own if is_own else _ModelOpt, config, file, READABLE, "quantization_config")
     policy = ALL_NATIVE
     if stored := parsed.runtime and parsed.runtime.diffusion_step_policy:
@@ -120,7 +136,15 @@ def read_quantization(config: Any, file: str) -> Quantization:
         policy = Cosmos3MixedPrecisionConfig(stored.first_steps.a16_steps, stored.last_steps.a16_steps, stored.reasoner)
     default = Format.DENSE if parsed.quant_algo == "MIXED_PRECISION" else Format[parsed.quant_algo]
     layers = {name: Format[layer.quant_algo] for name, layer in parsed.quantized_layers.items()}
-    return Quantization(policy, default, tuple(parsed.ignore), layers, parsed.smoothing_version is not None)
+    return Quantization(
+        policy,
+        default,
+        tuple(parsed.ignore),
+        layers,
+        is_smoothed=parsed.smoothing_version is not None,
+        scale_layout=parsed.checkpoint_weight_scale_layout,
+        swaps_nibbles=parsed.swap_weight_nibbles,
+    )
 
 
 def quantized_tensors(

@@ -44,7 +44,7 @@ class Shards:
         if is_absent and (others := source.unused_weights(component)):
             raise InputError(
                 f"{self.folder}: holds {others[0]}, but only {single}, or the shards in its index, are read. "
-                "To use those weights, save them as safetensors with no variant."
+                f"To use those weights, save them as safetensors under the name {single}."
             )
         self.entries: dict[str, Entry] = {}
         for name in self.files:

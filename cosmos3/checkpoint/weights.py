@@ -9,30 +9,37 @@ from safetensors.torch import save
 from torch import Tensor
 
 from cosmos3.checkpoint.at_load import QuantizedAtLoad
+from cosmos3.checkpoint.community import CommunityShards
 from cosmos3.checkpoint.config import Checkpoint, formats_of
 from cosmos3.checkpoint.export import transformer_shards
 from cosmos3.checkpoint.names import EMBEDDING, REDUNDANT_SUFFIXES, TEXT_HEAD, TOWERS, linear_places, stored_name
 from cosmos3.checkpoint.quantization import READABLE
 from cosmos3.checkpoint.shards import AGAIN, FLOATS, Shards, write_json
 from cosmos3.checkpoint.source import WEIGHTS_FILE
+from cosmos3.checkpoint.swizzled import Nvfp4Shards
 from cosmos3.checkpoint.views import ShardsView
 from cosmos3.errors import InputError
 from cosmos3.model.block import Block, Tower
 from cosmos3.model.heads import Heads
 from cosmos3.quant.formats import Format
+from cosmos3.quant.registry import LINEARS, WEIGHT_ONLY
 
 SMOOTHING_FOLDER = "smoothing"  # Apart from the transformer's files, where other readers would take it for weights.
+CHECKED_ROWS = 64  # Of each INT8 weight.
 NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}  # The groups of linears that read a norm.
 
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, shards: Shards | None = None) -> None:
         self.config = checkpoint.model
-        self.shards = ShardsView(shards or transformer_shards(checkpoint.source))
-        if checkpoint.quantization.at_load:
+        declared, linears = checkpoint.quantization, linear_places(self.config)
+        community = CommunityShards(shards or transformer_shards(checkpoint.source), linears)
+        self.shards: ShardsView = Nvfp4Shards(community, linears, declared)
+        if declared.at_load:
             self._check(is_quantized=False)
-            self.shards = QuantizedAtLoad(self.shards, linear_places(self.config), checkpoint.quantization.default)
-        self._check(not checkpoint.quantization.is_dense)
+            self.shards = QuantizedAtLoad(self.shards, linears, declared.default)
+        self._check(is_quantized=not declared.is_dense or bool(community.formats))
+        self._check_int8([name for name in linears if self.shards.format_of(name) is Format.INT8])
 
     def _check(self, is_quantized: bool) -> None:
         """Find each linear's format, and see that the files hold all that it needs and nothing else."""
@@ -49,8 +56,20 @@ class Weights:
         self.shards.check(expected)
         self._refuse_unknown(expected)
         for key in expected:
-            if key.endswith(("_scale", "_scale_2")):
+            if key.endswith(("_scale", "_scale_2", "_zeros")):
                 self._check_scale(key)
+
+    def check_split(self, ranks: int) -> None:
+        """A tensor split may not cut through columns that share a scale or a rotation."""
+        for name, place in linear_places(self.config).items():
+            if place.tower == "generator" and place.group in ("out", "down"):
+                fmt, rotation = self.shards.format_of(name), self.shards.entries.get(f"{name}.weight_rotation")
+                group = rotation.shape[0] if rotation else LINEARS[fmt].column_group
+                if place.shape[0] % (ranks * group):
+                    raise InputError(
+                        f"parallel has tensor={ranks}, but {name} is {fmt} with {place.shape[0]} columns in groups of "
+                        f"{group}. Use fewer ranks for it, or split by sequence."
+                    )
 
     def heads(self) -> Heads:
         with torch.device("meta"):
@@ -84,11 +103,22 @@ class Weights:
                     "`cosmos3 quantize`; and check that config.json belongs to these weights."
                 )
 
+    def _check_int8(self, names: list[str]) -> None:
+        """ConvRot without its markers has our INT8's tensors, but does not keep our limit on pairs of columns."""
+        for key, codes in self.shards.read(f"{name}.weight" for name in names).items():
+            if codes[:CHECKED_ROWS].unflatten(1, (-1, 2)).sum(-1).abs().max() > 128:
+                raise InputError(
+                    f"{self.shards.entries[key].file}: {key} is INT8 that `cosmos3 quantize` did not write, and may "
+                    "be rotated. If it is ConvRot, use the original file, which has comfy_quant tensors."
+                )
+
     def _check_scale(self, key: str) -> None:
         scale = self.shards.read([key])[key]
         if scale.dtype == torch.float8_e4m3fn:
             # As bytes: 0x7F is NaN and all above it are negative. One block's scale may underflow to zero.
             usable = 0 < int(scale.view(torch.uint8).max()) < 0x7F
+        elif self.shards.format_of(key.rpartition(".")[0]) in WEIGHT_ONLY:
+            usable = bool(scale.isfinite().all())
         else:
             usable = bool((scale.isfinite() & (scale > 0)).all())
         if not usable:

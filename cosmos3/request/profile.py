@@ -54,7 +54,7 @@ class ModelProfile:
     encodes_sound: bool = False
     action_dim: int = 0
     action_domains: int = 0
-    policy: Policy | None = None  # None: the weights are dense.
+    policy: Policy | None = None  # None: no step can be native.
     pinnable: frozenset[str] = frozenset()
     causal: CausalProfile | None = None
 

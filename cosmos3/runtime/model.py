@@ -48,6 +48,7 @@ class Model:
         check_layout(placement.layout, self.config)
         self.weights = weights or Weights(checkpoint)
         self.digest = source.digest  # Taken now, so that a later change can be told from a new date.
+        self.weights.check_split(placement.layout.tensor)
         self.tokenizer = Tokenizer(source.parts, checkpoint.profile.max_prompt_tokens)
         vae = load_component(AutoencoderKLWan, Shards(source.parts, "vae"), placement.codec_dtype)
         self.video = VideoCodec(vae.to(device))

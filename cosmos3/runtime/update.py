@@ -13,7 +13,7 @@ from cosmos3.checkpoint.views import ShardsView
 from cosmos3.checkpoint.weights import Smoothing, Weights
 from cosmos3.errors import InputError
 from cosmos3.quant.formats import Format
-from cosmos3.quant.registry import LINEARS, format_of_weight
+from cosmos3.quant.registry import LINEARS, WEIGHT_ONLY, format_of_weight
 
 INPUT_SCALE = ".input_scale"
 DERIVED_SUFFIXES = (".weight_scale", ".weight_scale_2", *REDUNDANT_SUFFIXES)
@@ -44,6 +44,8 @@ class UpdatableWeights(Weights):
         self.smoothing = Smoothing(checkpoint)
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        if foreign := set(self.shards.formats.values()).intersection(WEIGHT_ONLY):
+            raise InputError(f"weights: cosmos3 cannot quantize to {min(foreign)}. Start from the dense checkpoint.")
         for name, shape in shapes.items():
             if name not in self.shapes:
                 nearest = get_close_matches(name, self.shapes, n=1, cutoff=0)[0]

@@ -145,14 +145,22 @@ class Dequantized(Mapping[str, Tensor]):
         self.shards = shards
 
     def __getitem__(self, key: str) -> Tensor:
-        stored = self.shards.read(name for name in (key, f"{key}_scale", f"{key}_scale_2") if name in self)
+        names = (key + ending for ending in ("", "_scale", "_scale_2", "_levels", "_zeros", "_rotation"))
+        stored = self.shards.read(name for name in names if name in self)
         if (scale := stored.get(f"{key}_scale")) is None:
             return stored[key]
-        if stored[key].dtype != torch.uint8:
-            return stored[key].float() * scale.float()
-        codes = torch.stack((stored[key] & 15, stored[key] >> 4), -1).view(*scale.shape, -1)
-        values = torch.tensor([*E2M1, *(-value for value in E2M1)])[codes.int()]
-        return (values * (scale.float() * stored[f"{key}_scale_2"])[..., None]).flatten(1)
+        if f"{key}_levels" in stored:
+            values = stored[f"{key}_levels"][stored[key].int()].view(*scale.shape, -1) * scale[..., None]
+            values += stored.get(f"{key}_zeros", torch.zeros(1))[..., None]
+        elif stored[key].dtype == torch.uint8:
+            codes = torch.stack((stored[key] & 15, stored[key] >> 4), -1).view(*scale.shape, -1)
+            values = torch.tensor([*E2M1, *(-value for value in E2M1)])[codes.int()]
+            values *= (scale.float() * stored[f"{key}_scale_2"])[..., None]
+        else:
+            values = stored[key].float() * scale.float()
+        if (rotation := stored.get(f"{key}_rotation")) is not None:
+            values = values.view(-1, len(rotation)) @ rotation
+        return values.view(len(stored[key]), -1)
 
     def __contains__(self, key: object) -> bool:
         return key in self.shards.entries
@@ -169,6 +177,7 @@ def diffusers_pipeline(model: Model, dtype: torch.dtype) -> Any:
     config = settings_of(transformer_config(model.checkpoint.source)[0])
     for ours in ("quantization_config", MANIFEST, *CAUSAL):  # diffusers runs a causal model's weights as Nano's.
         config.pop(ours, None)
+    config["action_gen"] = model.config.action_gen
     with init_empty_weights(include_buffers=False):
         transformer = Cosmos3OmniTransformer.from_config(config)
     for name, parameter in transformer.named_parameters():

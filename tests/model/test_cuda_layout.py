@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -17,13 +18,14 @@ from benchmarks.gpu_timing import Workload, random_block, random_branches
 from cosmos3.model.attention import dense
 from cosmos3.model.attention.branch import PassAttention
 from cosmos3.model.attention.dense import attention
+from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
 from cosmos3.model.streams import Rope
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
-from cosmos3.quant.registry import LINEARS
+from cosmos3.quant.registry import LINEARS, STORED
 
 META, BF16, NANO = torch.device("meta"), torch.bfloat16, ModelConfig()
 VIDEO = Workload("720p, 189 frames", (48, 45, 80))
@@ -72,23 +74,32 @@ def step(block, plan, layers, workload=VIDEO):
     return calls
 
 
+def empty_block(fmt):
+    with META:
+        block = Block(NANO, "generator", {name: fmt for group in NANO.linear_shapes.values() for name in group})
+    block.assign(block.state_dict())
+    return block
+
+
 def rows_and_rope(rows, device):
     angles = torch.empty(rows, NANO.head_dim // 2, device=device)
     return torch.empty(rows, NANO.hidden_size, dtype=BF16, device=device), Rope(angles, angles.clone())
 
 
-@pytest.mark.parametrize("fmt", list(Format))
-@pytest.mark.parametrize("precision", [NATIVE, A16], ids=["native", "a16"])
+@pytest.mark.parametrize(
+    ("fmt", "precision"), [*product((Format.DENSE, *NATIVE_MATMUL), [NATIVE]), *product(Format, [A16])]
+)
 def test_a_whole_step_of_nano_at_720p_passes_the_layout_checks(fmt, precision):
-    calls = step(random_block(NANO, fmt, META), PassPlan(precision), NANO.num_hidden_layers)
+    calls = step(empty_block(fmt), PassPlan(precision), NANO.num_hidden_layers)
     matmuls = Counter({name: calls.counts[name] for name in ("_scaled_mm_v2", "_int_mm", "mm")})
-    assert matmuls == Counter({NATIVE_MATMUL.get(fmt, "mm") if precision.native else "mm": 36 * 7})
+    per_linear = 2 if fmt.startswith("convrot") else 1  # One rotates its input.
+    assert matmuls == Counter({NATIVE_MATMUL.get(fmt, "mm") if precision.native else "mm": 36 * 7 * per_linear})
     assert calls.largest == 2 * TOKENS * NANO.intermediate_size  # So there is no mask and no matrix of scores.
 
 
 @pytest.mark.parametrize("fmt", [Format.FP8, Format.NVFP4])
 def test_the_layout_checks_can_fail(fmt):
-    block = random_block(NANO, fmt, META)
+    block = empty_block(fmt)
     block.down.down.weight = block.down.down.weight.T.contiguous().T
     with pytest.raises(RuntimeError, match=r"col_major|stride"):
         step(block, PassPlan(NATIVE), 1)
@@ -121,7 +132,7 @@ def test_the_blocks_never_touch_the_host(monkeypatch, fmt, plan):
     run_blocks, passes = Generator.run_blocks, []
     monkeypatch.setattr(Generator, "run_blocks", guarded)
     for workload in (Workload("few rows", (1, 4, 4)), VIDEO):
-        step(random_block(NANO, fmt, META), plan, 1, workload)
+        step(empty_block(fmt), plan, 1, workload)
     assert len(passes) == 2
 
 
@@ -130,11 +141,17 @@ def test_a_copy_from_the_host_is_noticed():
         torch.tensor([1.0], device=META)
 
 
-@pytest.mark.parametrize("fmt", list(Format))
-@pytest.mark.parametrize(("precision", "rows"), [(NATIVE, 500), (A16, 500), (A16, 8)], ids=["native", "a16", "few"])
+@pytest.mark.parametrize(
+    ("fmt", "precision", "rows"),
+    [
+        *product((Format.DENSE, *NATIVE_MATMUL), [NATIVE], [500]),
+        *product((Format.DENSE, *STORED), [A16], [500, 8]),
+        *product((Format.FP8_DYNAMIC, Format.NF4, Format.CONVROT_INT4), [A16], [8]),
+    ],
+)
 def test_both_halves_of_a_block_trace_as_one_graph(fmt, precision, rows):
     torch.compiler.reset()
-    block, (x, rope), precision = random_block(NANO, fmt, META), rows_and_rope(rows, META), precision.of_block(0)
+    block, (x, rope), precision = empty_block(fmt), rows_and_rope(rows, META), precision.of_block(0)
     backend = "aot_eager" if precision.qkv else "eager"
     before, after = (
         torch.compile(half, backend=backend, fullgraph=True) for half in (block.before_attention, block.after_attention)
