@@ -14,6 +14,7 @@ from cosmos3.errors import InputError, warn
 from cosmos3.media.pixels import Frame, blurred, cover, edges, frame_size, interpolate, stretch, to_bytes
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.pipelines.anchoring import Anchor
 from cosmos3.request.locations import media_kind
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import BlurHint, ClipPart, EdgeHint, Request
@@ -116,6 +117,8 @@ class Inputs:
     controls: Controls | None = None
     labelled: Footage | None = None  # The video of inverse dynamics. `frames` holds its first window.
     domains: tuple[int, ...] = ()  # Of each row of `actions`, in place of the request's.
+    anchored: Tensor | None = None  # `actions` as the model takes them, if they are motion.
+    anchor: Anchor | None = None  # Where they end.
     first_frame: int = 0  # The latent frame at which the request takes up a rollout.
     control_latents: Tensor | None = None  # The whole control video, where a mode encodes it at once.
 

@@ -1,10 +1,15 @@
 """Driving a causal checkpoint through the loop."""
 
+import json
+import shutil
 import weakref
 
+import numpy as np
 import torch
 from engine_rig import picture
+from helpers import edit_json
 
+from cosmos3.checkpoint.causal import MANIFEST
 from cosmos3.pipelines import loop, stepping
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes import mode_of
@@ -17,6 +22,24 @@ from cosmos3.request.sources import parse_source
 IMAGE = picture(size=(64, 32))
 OPENING = {"mode": "forward_dynamics", "num_frames": 1}
 _histories = weakref.WeakKeyDictionary()
+
+
+def with_conditioning(root, **fields):
+    edit_json(root / "transformer/config.json", lambda config: config[MANIFEST]["conditioning"].update(fields))
+    return root
+
+
+def with_statistics(bimanual, root):
+    """A copy of the unified checkpoint that has the released layout, and made-up statistics."""
+    shutil.copytree(bimanual, root)
+    sizes = {"wrist_pose": 9, "fingertips": 15, "gripper_width_m": 1}
+    sizes = {"ego_pose": 9} | {f"{side}_{part}": size for side in ("right", "left") for part, size in sizes.items()}
+    offsets = np.cumsum([0, *sizes.values()]).tolist()
+    fields = [{"name": name, "offset": at, "size": sizes[name]} for name, at in zip(sizes, offsets, strict=False)]
+    low, high = np.random.default_rng(0).uniform(0.1, 0.6, (2, 59))
+    (root / "stats.json").write_text(json.dumps({"global": {"q01": (-low).tolist(), "q99": high.tolist()}}))
+    layout = {"fields": fields, "pose_convention": "backward_chunk_anchored_16f"}
+    return with_conditioning(root, layout=layout, normalizer={"source": {"artifact_path": "stats.json"}})
 
 
 def rows(count, width=2, seed=0):

@@ -54,6 +54,7 @@ class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
         self._reward, self._terminated, self._success = reward, terminated, success
         self._observe = observe
         self._steps: int | None = None
+        fields = pipe.engine.checkpoint.profile.in_motion(pipe.defaults) | fields
         self.rollout = pipe.rollout(prompt, image=self._drawn(np.random.default_rng(0)), seed=0, **fields)
         chunk = self.rollout.chunk_shape
         self._start = self.rollout.fork()  # It has seen no episode's options.

@@ -1,10 +1,11 @@
 """The block of `transformer/config.json` that describes a causal checkpoint. Its hashes and provenance are not read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
 from pydantic import AliasPath, BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from cosmos3.checkpoint.source import RESTORE, Source, validated
@@ -20,6 +21,10 @@ MAX_CHUNK = 64
 NO_ROTATION = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)  # The first two columns of its matrix.
 SAME_POSE = (0.0, 0.0, 0.0, *NO_ROTATION)
 SMALLEST_RANGE = 1e-8  # Of a column that never changed in training.
+# Words in the names of a layout's fields. The manifest does not say which of them an embodiment has.
+PARTS = {"camera_pose": ("ego",), "hand_pose": ("ego", "wrist", "fingertips")}
+ROBOT_PARTS = ("ego", "wrist", "gripper")
+HELD_PARTS = ("gripper", "fingertips")
 
 
 class _Sampler(BaseModel):
@@ -165,10 +170,30 @@ def _fault(file: object, name: str, problem: str) -> InputError:
     return InputError(f"{file}: {MANIFEST}.{name} {problem}. {RESTORE}")
 
 
+class UnifiedRows(NamedTuple):
+    """What anchors and normalises an embodiment's rows of the layout that all share."""
+
+    pose_columns: np.ndarray  # [poses, 9]
+    is_present: np.ndarray  # [width]. The slots that it lacks are zero once normalised.
+    centre: np.ndarray
+    spread: np.ndarray
+
+
+class RowLayout(NamedTuple):
+    still: np.ndarray  # [width]: motion that moves nothing.
+    is_held: np.ndarray  # Grippers and fingertips are positions, so to keep still they repeat.
+    unified: UnifiedRows | None = None  # None if the checkpoint takes per-frame motion as it is.
+
+
 class _Field(BaseModel):
     name: str = ""
     offset: NonNegativeInt
+    size: PositiveInt
     representation: str | None = None
+
+    @property
+    def columns(self) -> range:
+        return range(self.offset, self.offset + self.size)
 
 
 class _RawLayout(BaseModel):
@@ -177,6 +202,7 @@ class _RawLayout(BaseModel):
 
 class _UnifiedLayout(BaseModel):
     fields: list[_Field] = Field(validation_alias=AliasPath("layout", "fields"))
+    convention: Literal["backward_chunk_anchored_16f"] = Field(validation_alias=AliasPath("layout", "pose_convention"))
     file: str = Field(pattern=r"^[\w./-]+\.json$", validation_alias=AliasPath("normalizer", "source", "artifact_path"))
 
 
@@ -185,35 +211,45 @@ class _Quantiles(BaseModel):
     q99: list[FiniteFloat]
 
 
-def idle_row(source: Source, profile: ModelProfile, embodiment: str) -> list[float]:
-    """The actions that mean "do not move": zeros, but for poses, in the units that the checkpoint takes."""
+def read_row_layout(source: Source, model: ModelProfile, embodiment: str) -> RowLayout:
+    profile = model.causal
+    assert profile is not None
     file = source.root / "transformer" / "config.json"
-    causal = profile.causal
-    assert causal is not None
     stored = read_mapping(file)[MANIFEST]["conditioning"]
-    row = [0.0] * causal.embodiments[embodiment].width
-
-    def put(start: int, values: tuple[float, ...]) -> range:
-        if start + len(values) > len(row):
-            raise InputError(f"{file}: {MANIFEST} has a layout that is wider than its rows of {len(row)}. {RESTORE}")
-        row[start : start + len(values)] = values
-        return range(start, start + len(values))
-
-    if not causal.is_unified:
+    width = profile.embodiments[embodiment].width
+    if not profile.is_unified:
         own = {name.lower(): entry for name, entry in stored["embodiments"].items()}[embodiment]
-        for field in validated(_RawLayout, own, file, RESTORE, MANIFEST, "conditioning", embodiment).fields:
-            if field.representation == "rot6d_columns":
-                put(field.offset, NO_ROTATION)
-        return row
-    unified = validated(_UnifiedLayout, stored, file, RESTORE, MANIFEST, "conditioning")
-    quantiles = _quantiles(source, unified.file, len(row))
-    poses = ["ego_pose"] if embodiment == "camera_pose" else ["ego_pose", "right_wrist_pose", "left_wrist_pose"]
-    for field in unified.fields:
-        for column in put(field.offset, SAME_POSE) if field.name in poses else ():
-            low, high = quantiles.q01[column], quantiles.q99[column]
-            scaled = (row[column] - (low + high) / 2) / max((high - low) / 2, SMALLEST_RANGE)
-            row[column] = math.asinh(scaled) / math.asinh(1)
-    return row
+        raw = validated(_RawLayout, own, file, RESTORE, MANIFEST, "conditioning", embodiment)
+        rotations = [field for field in raw.fields if field.representation == "rot6d_columns"]
+        still = np.zeros(width)
+        still[_columns(rotations, len(NO_ROTATION), width, file)] = NO_ROTATION
+        return RowLayout(still, _mask(raw.fields, HELD_PARTS, width))
+    layout = validated(_UnifiedLayout, stored, file, RESTORE, MANIFEST, "conditioning")
+    quantiles = _quantiles(source, layout.file, width)
+    low, high = np.array(quantiles.q01), np.array(quantiles.q99)
+    centre = (low + high) / 2
+    spread = np.maximum((high - low) / 2, SMALLEST_RANGE)
+    parts = PARTS.get(embodiment, ROBOT_PARTS)
+    fields = [field for field in layout.fields if any(part in field.name for part in parts)]
+    poses = _columns([field for field in fields if field.name.endswith("pose")], len(SAME_POSE), width, file)
+    is_held = _mask(fields, HELD_PARTS, width)
+    still = np.where(is_held, centre, 0)
+    still[poses] = SAME_POSE
+    return RowLayout(still, is_held, UnifiedRows(poses, _mask(fields, parts, width), centre, spread))
+
+
+def _columns(fields: Sequence[_Field], size: int, width: int, file: object) -> np.ndarray:  # [fields, size]
+    for field in fields:
+        if field.size != size or field.columns.stop > width:
+            raise _fault(
+                file, "conditioning", f"has a field {field.name!r} that is not {size} of a row's {width} values"
+            )
+    return np.array([field.columns for field in fields], int).reshape(-1, size)
+
+
+def _mask(fields: Sequence[_Field], parts: Sequence[str], width: int) -> np.ndarray:
+    named = [field for field in fields if any(part in field.name for part in parts)]
+    return np.array([any(column in field.columns for field in named) for column in range(width)])
 
 
 def _quantiles(source: Source, name: str, width: int) -> _Quantiles:

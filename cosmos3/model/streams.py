@@ -109,7 +109,7 @@ def _positions(
     time = time + first_step
     if is_null:  # The first frame's rows all take the time of that frame.
         time[:FRAMES_PER_LATENT] = first_step + FRAMES_PER_LATENT - 1
-    if config.enable_fps_modulation and (len(time) > 1 or config.video_temporal_causal):
+    if config.enable_fps_modulation and (len(time) > 1 or kind == "vision"):  # A chunk may be one frame of many.
         steps_per_second = rate / (FRAMES_PER_LATENT if kind == "vision" else 1)
         time = time / steps_per_second * (config.base_fps / (1 if kind == "sound" else FRAMES_PER_LATENT))
 

@@ -67,6 +67,11 @@ class ModelProfile:
     def window_frames(self) -> int | None:
         return self.causal.window_frames if self.causal else None
 
+    def in_motion(self, defaults: ConfigSource) -> dict[str, str]:
+        """The fields under which a repeated row of actions keeps moving, unless `defaults` choose otherwise."""
+        is_open = self.causal and self.causal.is_unified and "action_format" not in defaults.fields
+        return {"action_format": "motion"} if is_open else {}
+
     def lacks_control(self, *configs: ConfigSource) -> bool:
         has_hint = any(name in config.fields for config in configs for name in HINTS)
         return bool(self.required_hints) and not has_hint

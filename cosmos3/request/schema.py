@@ -329,7 +329,7 @@ class TransferPart(RequestPart):
 
 
 class CausalPart(RequestPart):
-    """The history of a causal checkpoint. These count latent frames, and default to the checkpoint's own."""
+    """These apply to a causal checkpoint. The first three count latent frames, and default to the checkpoint's own."""
 
     latent_chunk_size: Annotated[Integer, Field(gt=0)] | None = None
     """How many are denoised together. It is recorded, and cannot be changed."""
@@ -337,6 +337,10 @@ class CausalPart(RequestPart):
     """How many are attended to, counting the sinks and the frame being made. With none, all are."""
     sink_frames: Index | None = None
     """How many of the first frames never leave the window."""
+    action_format: Annotated[Literal["normalized", "motion"], spelled(normalised="normalized")] | None = None
+    """What Sim-Bimanual's rows of actions hold. `motion` is each frame's own step in metres, and `normalized` is what
+    the model takes: normalised poses, relative to every 16th frame. The default is `motion` in an environment and for
+    a live session's held rows, and `normalized` elsewhere."""
 
 
 class SpeedPart(RequestPart):

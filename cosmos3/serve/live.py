@@ -20,11 +20,12 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from cosmos3.api import call
 from cosmos3.api.rollout import Rollout
-from cosmos3.checkpoint.causal import idle_row
+from cosmos3.checkpoint.causal import read_row_layout
 from cosmos3.engine.interface import EngineStopped
 from cosmos3.errors import GenerationError, InputError, collect_warnings, warn
 from cosmos3.media.read import read_image
 from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.pipelines.anchoring import Anchor
 from cosmos3.pipelines.modes import simulator_for
 from cosmos3.request.locations import media_kind
 from cosmos3.request.sources import ConfigSource, stack
@@ -164,18 +165,22 @@ class LiveSession:
         with collect_warnings(self.warnings):
             self.rollout = _open_rollout(socket.service, init)
             size, _ = self.rollout.chunk_shape
-            self.actions = LockStep(size) if init.lock_step else FreeRunning(size, self._idle_row())
+            self.anchor = None if init.lock_step else self._first_anchor()
+            self.actions = FreeRunning(size, self.anchor.layout.still.tolist()) if self.anchor else LockStep(size)
             script = init.condition_inputs.action_rows
             if script is not None:
                 self.actions.add_script(self._checked(script, "condition_inputs.action_rows"), None)
         init.first_frame = None  # Or it would stay in memory for as long as the session.
 
-    def _idle_row(self) -> Row:
+    def _first_anchor(self) -> Anchor:
+        request = self.rollout.request
         checkpoint = self.socket.service.engine.checkpoint
         try:
-            return idle_row(checkpoint.source, checkpoint.profile, self.rollout.request.domain_name or "")
+            layout = read_row_layout(checkpoint.source, checkpoint.profile, request.domain_name or "")
         except InputError as error:
             raise InputError(f"{error} Or set lock_step, which needs no idle action.") from None
+        is_left_to_rollout = request.action_format == "motion"
+        return Anchor(layout._replace(unified=None) if is_left_to_rollout else layout)
 
     def _checked(self, rows: list[Any], name: str) -> list[Row]:
         """So that a bad row is refused when it comes, and never reaches a chunk."""
@@ -278,9 +283,18 @@ class LiveSession:
     def _step(self, chunk: ChunkActions) -> np.ndarray:
         warnings: list[str] = []
         with collect_warnings(warnings):
-            frames = self.rollout.step(chunk.rows, chunk.prompt)
+            rows, anchor = self._anchored(chunk)
+            frames = self.rollout.step(rows, chunk.prompt)
+        self.anchor = anchor
         self.warnings += warnings
         return frames
+
+    def _anchored(self, chunk: ChunkActions) -> tuple[Any, Anchor | None]:
+        """Held rows are motion by default. They are anchored here, as scripts of the other kind come between."""
+        if self.anchor is None or not isinstance(self.actions, FreeRunning):
+            return chunk.rows, None
+        rows = [None if row is self.actions.idle else row for row in chunk.rows]
+        return self.anchor.follow(rows, chunk.is_held and self.rollout.request.action_format != "normalized")
 
     async def _deliver(self, first: np.ndarray) -> None:
         """Chunk 0 begins with the first frame. In lock-step that goes ahead, as a policy must see it to act."""

@@ -73,6 +73,7 @@ class ChunkActions(NamedTuple):
     rows: list[Row]
     event_id: int | None  # Of the latest event that has rows in it.
     prompt: str | None  # If it changes here.
+    is_held: bool = False  # Else each row was sent to be played once.
 
 
 class FreeRunning:
@@ -113,7 +114,8 @@ class FreeRunning:
             rows = [self._script.popleft() if self._script else self.idle for _ in range(self.size)]
             chunk = ChunkActions(rows, self._script_id, self._prompt)
         else:
-            chunk = ChunkActions((self._tap + [self._held] * self.size)[: self.size], self._held_id, self._prompt)
+            rows = (self._tap + [self._held] * self.size)[: self.size]
+            chunk = ChunkActions(rows, self._held_id, self._prompt, is_held=True)
         self._tap = []
         self._prompt = None
         return chunk

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosmos3.checkpoint.causal import read_row_layout
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.pixels import Frame, compact, cover, fitted, frame_size, interpolate, to_bytes
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
+from cosmos3.pipelines.anchoring import Anchor
 from cosmos3.pipelines.inputs import ActionScale, Inputs, with_frames
 from cosmos3.pipelines.modes import causal, robot
 from cosmos3.pipelines.modes.mode import Chunk, Frames, Simulator, blank_stream, require_finite
@@ -65,6 +67,8 @@ class CausalActions(causal.CausalMode, Simulator):
             pending.drop(["view_point"], "unless action_caption is json")
         if fields.get("action_normalization", "none") != "none":
             pending.drop(["action_normalization"], f"{where}: its manifest says how actions are normalised")
+        if not profile.is_unified:
+            pending.drop(["action_format"], f"on {pending.model.name}, whose rows are always per-frame motion")
         if pending.given.fields.get(CLEAN_FRAMES) and not pending.has_input:
             raise pending.error(CLEAN_FRAMES, "needs an image. Set vision_path, or remove it.")
         pending.force(where, condition_frame_indexes_vision=(0,) if pending.has_input else ())
@@ -83,6 +87,9 @@ class CausalActions(causal.CausalMode, Simulator):
                 actions, domains = _read_actions(request, _profile(model), inputs.actions)
                 request = request.with_fields(num_frames=len(actions) + 1, max_frames=None)
                 inputs = replace(inputs, actions=actions, domains=domains)
+            if request.action_format == "motion":
+                layout = read_row_layout(checkpoint.source, model, request.domain_name or "")
+                inputs = _anchored(inputs, Anchor(layout))
         causal.check_causal(request, model, inputs)
         return request, inputs
 
@@ -104,7 +111,7 @@ class CausalActions(causal.CausalMode, Simulator):
         return super().rollout_fields(given) | {"num_frames": 1}
 
     def check_actions(self, request: Request, model: ModelProfile, rows: Any, source: str) -> Tensor:
-        return _checked_rows(rows, request.action, _profile(model), source)
+        return _checked_rows(rows, request, _profile(model), source)
 
     def continuation(self, start: RolloutState, model: ModelProfile, actions: Tensor) -> tuple[Request, Inputs]:
         if start.history is None:  # The step that makes frame 0.
@@ -113,7 +120,7 @@ class CausalActions(causal.CausalMode, Simulator):
         request = start.request.with_fields(num_frames=1 + len(actions), condition_frame_indexes_vision=(0,))
         inputs = replace(last.inputs, actions=actions, first_frame=causal.frames_made(last.request, last.inputs).stop)
         causal.check_causal(request, model, inputs)
-        return request, inputs
+        return request, inputs if inputs.anchor is None else _anchored(inputs, inputs.anchor)
 
     def decode_steps(
         self, model: Model, states: Sequence[State], starts: Sequence[RolloutState], only_last: bool
@@ -217,11 +224,18 @@ def _manifest_scale(action: ActionPart, profile: CausalProfile) -> ActionScale |
     return ActionScale(torch.tensor(embodiment.offset), torch.tensor(embodiment.scale))
 
 
+def _anchored(inputs: Inputs, start: Anchor) -> Inputs:
+    rows, end = start.follow([] if inputs.actions is None else inputs.actions.tolist())
+    return replace(inputs, anchored=torch.from_numpy(rows), anchor=end)
+
+
 def _read_actions(request: Request, profile: CausalProfile, in_memory: Tensor | None) -> tuple[Tensor, tuple[int, ...]]:
     """The rows that will be followed, and the domain of each if the file names any."""
     source, stored = robot.given_rows(request.action, in_memory)
+    if isinstance(stored, dict) and request.action_format == "motion":
+        raise InputError(f"{source}: holds normalised rows, but action_format is motion. Give a plain array of rows.")
     rows, names = _unwrapped(stored, profile, source) if isinstance(stored, dict) else (stored, [])
-    actions = _checked_rows(rows, request.action, profile, source, names)
+    actions = _checked_rows(rows, request, profile, source, names)
     count = request.num_frames - 1
     if request.max_frames is not None:
         count = max(min(len(actions), request.max_frames - 1) // FRAMES_PER_LATENT, 1) * FRAMES_PER_LATENT
@@ -252,21 +266,22 @@ def _unwrapped(stored: dict[str, Any], profile: CausalProfile, source: str) -> t
 
 
 def _checked_rows(
-    rows: Any, action: ActionPart, profile: CausalProfile, source: str, names: Sequence[str] = ()
+    rows: Any, request: Request, profile: CausalProfile, source: str, names: Sequence[str] = ()
 ) -> Tensor:
-    width = action.raw_action_dim or 0
-    units = "normalised " if profile.is_unified else ""
+    width = request.raw_action_dim or 0
+    is_normalised = profile.is_unified and request.action_format != "motion"
+    units = "normalised " if is_normalised else ""
     fix = f"Write rows of {width} {units}values, one for each frame after the first."
     actions = robot.as_rows(rows, width, width, source, fix)
     if not profile.is_unified or not len(actions):
         return actions
-    names = names or [action.domain_name or ""]
+    names = names or [request.domain_name or ""]
     for index, row in enumerate(rows):
         if names[index % len(names)] == CAMERA and any(row[CAMERA_COLUMNS:]):
             raise InputError(f"{source}: row {index} is a camera's, so all but its first 9 values must be 0.")
     largest = float(actions.abs().max())
-    if largest > robot.LARGEST_NORMALISED:
-        warn(f"{source}: the values look raw (one is {largest:g}), but this checkpoint takes normalised ones.")
+    if is_normalised and largest > robot.LARGEST_NORMALISED:
+        warn(f"{source}: the values look raw (one is {largest:g}). Normalise them, or set action_format to motion.")
     return actions
 
 
@@ -278,7 +293,7 @@ def _action_stream(model: Model, request: Request, inputs: Inputs, frames: range
     rows = torch.zeros(count, model.config.action_dim, device="cpu")
     is_null = inputs.actions is None or frames[0] == 0
     if inputs.actions is not None and not is_null:
-        given = inputs.actions[start : start + count]
+        given = (inputs.actions if inputs.anchored is None else inputs.anchored)[start : start + count]
         rows[:, : given.shape[1]] = given if inputs.action_scale is None else inputs.action_scale.normalise(given)
     domains = inputs.domains[start : start + (count if frames[0] else 1)] or (request.domain_id,)
     domain = domains if len(set(domains)) > 1 else domains[0]

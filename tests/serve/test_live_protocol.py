@@ -2,12 +2,8 @@
 
 import asyncio
 import dataclasses
-import hashlib
 import io
-import json
 import math
-import os
-import shutil
 from types import SimpleNamespace
 
 import msgspec
@@ -18,10 +14,6 @@ from hypothesis import strategies as st
 from PIL import Image
 from sglang_oracle import definitions
 
-from cosmos3 import InputError
-from cosmos3.checkpoint.causal import MANIFEST, idle_row
-from cosmos3.checkpoint.config import open_checkpoint
-from cosmos3.checkpoint.source import locate
 from cosmos3.serve.live_protocol import FrameFormat, FreeRunning
 
 REALTIME = "runtime/entrypoints/openai/realtime"
@@ -52,7 +44,7 @@ def test_events_come_to_the_rows_that_sglang_plays(controls, events):
             theirs.receive_event_payload({"mode": "state", "transitions": transitions}, event_id=id)
             ours.add_states(rows[1:], id)
         else:
-            assert ours.take() == (theirs.sample_rows(4), theirs.latest_sampled_event_id, None)
+            assert ours.take()[:3] == (theirs.sample_rows(4), theirs.latest_sampled_event_id, None)
 
 
 @pytest.mark.parametrize(
@@ -97,49 +89,3 @@ def test_frames_make_the_messages_that_sglang_sends(name, count, quality, max_wi
 
     ours = FrameFormat(name, quality, max_width).pack(frames, {"request_id": "r", "chunk_index": 2, "event_id": 3})
     assert decoded(ours) == decoded(sent)
-
-
-def with_conditioning(root, **fields):
-    config = json.loads((file := root / "transformer" / "config.json").read_text())
-    config[MANIFEST]["conditioning"] |= fields
-    file.write_text(json.dumps(config))
-    checkpoint = open_checkpoint(locate(root))
-    return checkpoint.source, checkpoint.profile
-
-
-def test_idle_rows_are_sglangs(tmp_path):
-    root = shutil.copytree(locate("tiny-sim").root, tmp_path / "model")
-    layout = {"fields": [{"name": "move", "offset": 0}, {"offset": 3, "representation": "rot6d_columns"}]}
-    transform = {"type": "affine", "forward_clamp": False, "offset": [0] * 10, "scale": [1] * 10}
-    raw = {"domain_id": 4, "raw_action_dim": 10, "layout": layout, "normalizer": {"transform": transform}}
-    theirs = definitions(ADAPTER, "ROT6D_COLUMNS", "idle_action_row").idle_action_row(SimpleNamespace(**raw))
-    assert idle_row(*with_conditioning(root, embodiments={"pusht": raw}), "pusht") == theirs != [0] * 10
-
-    quantiles = np.sort(np.random.default_rng(0).normal(size=(2, 16)), 0).tolist()
-    (root / "stats.json").write_text(json.dumps({"global": dict(zip(("q01", "q99"), quantiles, strict=True))}))
-    names = (
-        "ROT6D_IDENTITY",
-        "CAMERA_EMBODIMENT",
-        "UnifiedNormalizer",
-        "resolve_export_file",
-        "load_unified_normalizer",
-    )
-    scope = {"msgspec": msgspec, "math": math, "os": os, "json": json, "hashlib": hashlib}
-    dreams = definitions("configs/models/dits/cosmos_dreams.py", *names, UNIFIED_ACTION_DIM=16, **scope)
-    source, embodiments = {"artifact_path": "stats.json"}, ("pusht", "camera_pose")
-    normalizer = dreams.load_unified_normalizer(root, SimpleNamespace(normalizer=SimpleNamespace(source=source)))
-    fields = [{"name": "gripper", "offset": 0, "size": 1}, {"name": "ego_pose", "offset": 1, "size": 9}]
-    unified = {
-        "schema_version": 5,
-        "embodiments": {name: {"domain_id": 2, "input_action_dim": 16} for name in embodiments},
-    }
-    for pose in ("ego_pose", "left_wrist_pose"):
-        fields[1]["name"] = pose
-        checkpoint = with_conditioning(root, layout={"fields": fields}, normalizer={"source": source}, **unified)
-        layout = SimpleNamespace(fields=[SimpleNamespace(**field) for field in fields])
-        for name in embodiments:
-            assert idle_row(*checkpoint, name) == pytest.approx(normalizer.identity_row(layout, embodiment=name))
-
-    for path, message in (("../stats.json", "outside the checkpoint"), ("gone.json", "gone.json")):
-        with pytest.raises(InputError, match=message):
-            idle_row(*with_conditioning(root, normalizer={"source": {"artifact_path": path}}), "pusht")
