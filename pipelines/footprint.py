@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.model.attention.kv_cache import GROWTH
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.graphs import Buffers
@@ -15,6 +16,7 @@ from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 from cosmos3.request.schema import Request
+from cosmos3.request.types import MAX_REMEMBERED_FRAMES
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import STREAMED_BLOCKS
 
@@ -72,14 +74,30 @@ class Footprint:
         return self._token_history * self.tokens // self.latent_grid[0]
 
     @property
+    def remembered_frames(self) -> int:
+        """The most latent frames whose keys and values are held at once: the window's, and two chunks more."""
+        request = self.request
+        if request.latent_chunk_size is None:
+            return 0
+        most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT
+        if request.window_frames is not None:
+            most = request.window_frames - 1 + 2 * request.latent_chunk_size
+        return most if request.num_frames == 1 else min(most, request.latent_frames)  # One frame opens a rollout.
+
+    @property
+    def buffer_margins(self) -> int:
+        """What the buffers of a history hold beside its frames: the prompt, the chunk, and room to grow."""
+        return self._token_history * (self.prompt_tokens + self.tokens) + GROWTH * self.frame_history
+
+    @property
     def history_tokens(self) -> int:
-        return self.request.remembered_frames * self.frame_history // self._token_history
+        return self.remembered_frames * self.frame_history // self._token_history
 
     @property
     def history(self) -> int:
         """All that a run holds between chunks, once its window is full."""
-        frames = self.request.remembered_frames
-        return frames * self.frame_history + self.decoder_history if frames else 0
+        frames = self.remembered_frames
+        return frames * self.frame_history + self.buffer_margins + self.decoder_history if frames else 0
 
     def added_history(self, chunks: int, with_decoder: bool) -> int:
         """What a rollout holds after these chunks, beyond the history that it continues."""
@@ -138,7 +156,8 @@ class Footprint:
         if not self.is_paired:
             branches = 1 if layout.pipeline > 1 else math.ceil(branches / layout.guidance)
             branches = max(min(branches, chunk_rows // self.tokens), 1)
-        gathered = self.history_tokens * self._token_history // self.checkpoint.model.num_hidden_layers  # One block's.
+        # One block's history is copied when its buffer grows, or if another fork has the buffer.
+        gathered = self.history_tokens * self._token_history // self.checkpoint.model.num_hidden_layers
         return self._tower_activations("generator", branches * self.tokens, chunk_rows) + gathered
 
     def decoding(self, tile: int | None) -> int:
@@ -187,7 +206,7 @@ class Footprint:
         vae = self.checkpoint.vae
         stages = list(pairwise(self._vae_widths(decoder)))
         convolutions = 2 * (vae.num_res_blocks + decoder)
-        moving = self.request.num_frames > 1 or self.request.remembered_frames > 0
+        moving = self.request.num_frames > 1 or self.remembered_frames > 0
         doubles_time = (False, *vae.temperal_downsample[::-1])
         each, besides = VAE_WORKING_COPIES["cpu" if self.on_cpu else "decoder" if decoder else "encoder"]
         frames, history, working = 1, 0, 0

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from cosmos3.model.attention.branch import BlockAttention, BranchContext, PassAttention, attend_branch
-from cosmos3.model.attention.kv_cache import BlockHistory
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
@@ -83,9 +82,9 @@ class Branch:
         contexts = [BranchContext(keys, values, *own) for keys, values in prompts]
         if self.history is None:
             return contexts
-        first, is_full = self.streams[0], self.history.is_full_at(self.streams[-1].first_step)
-        past = len(contexts), self.history.frames, is_full, first.is_null * first.length, self.written
-        return [context._replace(history=BlockHistory(block, *past)) for block, context in enumerate(contexts)]
+        null_tokens = self.streams[0].is_null * self.streams[0].length
+        past = self.history.by_block(len(contexts), self.streams[-1].first_step, null_tokens, self.written)
+        return [context._replace(history=own) for context, own in zip(contexts, past, strict=True)]
 
 
 def paired_groups(branches: Sequence[Branch], precision: Precision) -> list[list[Branch]]:

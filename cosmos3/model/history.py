@@ -1,10 +1,11 @@
 """What a causal model remembers: the keys and values of its finished frames."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cosmos3.model.attention.kv_cache import FrameKV
+from cosmos3.model.attention.kv_cache import GROWTH, BlockBuffer, BlockHistory, FrameKV
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
 
@@ -23,6 +24,10 @@ class CachedFrame(FrameKV):
     pending: CleanPass | None  # None once it has run.
 
 
+class Buffers(dict[int, BlockBuffer]):
+    """By block. Unlike a plain dict it can be weakly referenced, which is how an engine counts its memory."""
+
+
 @dataclass(frozen=True)
 class History:
     """The first `sinks` frames stay for good, and the others slide through the window."""
@@ -31,14 +36,27 @@ class History:
     sinks: int
     prompt_length: int  # Of the first prompt. The clock starts after it, whichever prompts follow.
     frames: tuple[CachedFrame, ...] = ()
+    buffers: Buffers = field(default_factory=Buffers, compare=False)  # Shared with its forks.
 
     def seen_from(self, index: int) -> "History":
         """Without the frames that have left the window by frame `index`."""
         oldest = 0 if self.window is None else index - (self.window - self.sinks - 1)
         return replace(self, frames=tuple(f for f in self.frames if f.index < self.sinks or f.index >= oldest))
 
-    def is_full_at(self, index: int) -> bool:
-        return self.window is not None and index >= self.window - 1
+    def by_block(self, blocks: int, index: int, null_tokens: int, written: FrameKV | None) -> list[BlockHistory]:
+        """For a branch that begins at frame `index`."""
+        frames = sorted(self.frames, key=lambda frame: self._place(frame.index, index))
+        room = GROWTH if self.window is None else max(self.window - 1 - index, 0)
+        buffers = [self.buffers.setdefault(block, BlockBuffer()) for block in range(blocks)]
+        return [BlockHistory(block, own, frames, room, null_tokens, written) for block, own in enumerate(buffers)]
+
+    def _place(self, frame: int, index: int) -> float:
+        """Keys carry their positions, so attention takes them in any order. In this one a frame keeps its place."""
+        if self.window is None or frame < self.sinks:
+            return frame
+        if frame == index:  # Its control.
+            return math.inf
+        return self.sinks + (frame - self.sinks) % (self.window - self.sinks - 1)
 
     def pending(self) -> dict[CachedFrame, CleanPass]:
         """The clean passes that have yet to run, in order."""

@@ -16,7 +16,6 @@ from cosmos3.request.types import (
     FRAME_STRIDE,
     MAX_CHUNKS,
     MAX_FRAMES,
-    MAX_REMEMBERED_FRAMES,
     MAX_STEPS,
     DurationTemplate,
     FrameCount,
@@ -468,16 +467,6 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
     def chunk_action_rows(self) -> int:
         """How many rows of actions a chunk follows or predicts."""
         return 0 if self.domain_name is None else self.action_chunk_size or self.chunk_frames
-
-    @property
-    def remembered_frames(self) -> int:
-        """The most latent frames whose keys and values are held at once: the window's, and two chunks more."""
-        if self.latent_chunk_size is None:
-            return 0
-        most = 1 + MAX_REMEMBERED_FRAMES // FRAME_STRIDE
-        if self.window_frames is not None:
-            most = self.window_frames - 1 + 2 * self.latent_chunk_size
-        return most if self.num_frames == 1 else min(most, self.latent_frames)  # One frame opens a rollout.
 
     @property
     def total_steps(self) -> int:

@@ -16,7 +16,7 @@ from torch import Tensor
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
 from cosmos3.model.generator import Branch, PassPlan
-from cosmos3.model.history import CachedFrame, CleanPass, History
+from cosmos3.model.history import Buffers, CachedFrame, CleanPass, History
 from cosmos3.model.lora import Lora
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.footprint import Footprint
@@ -97,10 +97,11 @@ class Histories:
         """What takes device memory, with its bytes. Forks share the parts that they have in common."""
         state = self.state
         assert state.history is not None
-        frame_bytes = Footprint(model.checkpoint, model.placement, state.request, 0).frame_history
+        footprint = Footprint(model.checkpoint, model.placement, state.request, state.prompts[0].length)
         yield self, sum(frame.nbytes for window in self.decoder.values() for frame in window)
         yield from ((prompt, 2 * sum(keys.nbytes for keys in prompt.keys)) for prompt in state.prompts)
-        yield from ((frame, frame_bytes) for frame in state.history.frames)
+        yield state.history.buffers, footprint.buffer_margins
+        yield from ((frame, footprint.frame_history) for frame in state.history.frames)
 
 
 class CausalMode(Mode):
@@ -128,6 +129,8 @@ class CausalMode(Mode):
         seed = seed_or_draw(state.request.seed, state.generator)
         vision, solver = begin_fixed_steps(state.streams[0], model.checkpoint.profile.fixed_sigmas, seed)
         state.streams, state.solvers = [vision], [solver]
+        if state.history and vision.first_step == 0:  # Another seed of one request. They will share no frame.
+            state.history = replace(state.history, buffers=Buffers())
 
     @torch.no_grad()
     def before_pass(self, model: Model, states: Sequence[State]) -> None:

@@ -14,7 +14,7 @@ from cosmos3.model.attention import sparse
 from cosmos3.model.attention.backends import _with_exact_prompt, dense_attention
 from cosmos3.model.attention.branch import BlockAttention, BranchContext, attend_branch
 from cosmos3.model.attention.dense import attention, attention_with_lse
-from cosmos3.model.attention.kv_cache import BlockHistory, FrameKV
+from cosmos3.model.attention.kv_cache import KV, BlockBuffer, BlockHistory, FrameKV
 from cosmos3.model.attention.sparse import sparse_attention_
 
 DENSE, SPARSE = (BlockAttention("sdpa", False, is_sparse) for is_sparse in (False, True))
@@ -129,8 +129,9 @@ def test_offset_keys_do_not_change_the_error_of_8_bits(deviations):
 
 def test_8_bits_round_a_history_but_not_the_prompt():
     def error_under(prompt):
-        frame = FrameKV(keys=[k[prompt:200]], values=[v[prompt:200]])
-        context = BranchContext(k[:prompt], v[:prompt], len(q), (), (), BlockHistory(0, 1, [frame], True, 0, None))
+        frame = FrameKV(blocks=[KV(k[prompt:200], v[prompt:200])])
+        history = BlockHistory(0, BlockBuffer(), [frame], 0, 0, None)
+        context = BranchContext(k[:prompt], v[:prompt], len(q), (), (), history)
         result = attend_branch(DENSE._replace(in_8_bits=True), context, q, k[200:], v[200:])
         return error(result, attention(q, k, v))
 

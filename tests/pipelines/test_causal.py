@@ -3,6 +3,7 @@
 import functools
 import gc
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -10,11 +11,14 @@ import torch
 from engine_rig import load_model, picture
 from episodes import IMAGE, OPENING, extend, prepare, rollout_after, rows, run
 from helpers import policy
+from hypothesis import given
+from hypothesis import strategies as st
 from masked_pass import MaskedPass, Part
 from oracle import relative_l2
 
 from cosmos3.errors import InputError
-from cosmos3.model.history import CachedFrame
+from cosmos3.model.attention.kv_cache import KV, BlockBuffer
+from cosmos3.model.history import CachedFrame, History
 from cosmos3.pipelines import loop
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.modes import CAUSAL_ACTIONS
@@ -172,9 +176,50 @@ def test_a_long_episode_holds_what_was_planned_and_no_more(model):
             CAUSAL_ACTIONS.before_pass(own, [rollout_after(state).history.state])
             frames = set(held()) - before
             counts.append(len(frames))
-            assert {sum(x.nbytes for x in (*f.keys, *f.values)) for f in frames} == {need.frame_history}
+            assert {sum(kv.keys.nbytes + kv.values.nbytes for kv in f.blocks) for f in frames} == {need.frame_history}
             del frames
     assert counts[0] == counts[1] <= need.history // need.frame_history and len(state.trace) == 4
+
+
+@pytest.mark.parametrize("variant", ["bimanual-raw", "sim-transfer"])
+def test_with_a_full_window_no_pass_copies_the_history(model, monkeypatch, variant):
+    def watch(buffer, prompt, frames, *rest):
+        before = [frame.keys.data_ptr() for frame in frames]
+        seen = joined(buffer, prompt, frames, *rest)
+        if not rest[-1] and buffer is state.history.buffers[0]:
+            assert seen.keys.untyped_storage().data_ptr() == buffer.storage.keys.data_ptr()
+            moved.append(sum(frame.keys.data_ptr() != at for frame, at in zip(frames, before, strict=True)))
+        return seen
+
+    own, moved, joined, window = model(variant), [], BlockBuffer.joined, {"window_frames": 9, "sink_frames": 1}
+    controls = {"depth": [picture(0, (64, 32))] * 73}
+    state = prepare(own, None, controls, depth={}, **window) if "transfer" in variant else None
+    state = state or prepare(own, actions=rows(72), **window)
+    monkeypatch.setattr(BlockBuffer, "joined", watch)
+    run(own, state)
+    passes, new_frames = (6, 3) if "transfer" in variant else (6, 2)  # Of a chunk. A control moves twice.
+    assert len(moved) > 4 * passes and sum(moved[-4 * passes :]) == 4 * new_frames
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 4), st.booleans()), min_size=8, max_size=30))
+def test_any_tree_of_forks_reads_its_own_frames_and_holds_each_once(moves):
+    def numbered(number, count=2):
+        return KV(torch.full((count, 1, 1), float(number)), torch.full((count, 1, 1), -float(number)))
+
+    forks, numbers = [(History(8, 1, 0), 0)], weakref.WeakKeyDictionary()
+    for turn, (which, prompt, is_kept) in enumerate(moves, 1):
+        history, index = forks[which % len(forks)] if is_kept else forks.pop(which % len(forks))
+        history = history.seen_from(index)
+        [past] = history.by_block(1, index, 0, frame := CachedFrame(index, None))
+        with past.between(numbered(-1, prompt), numbered(turn)) as seen:
+            expected = [-1] * prompt + [numbers[each] for each in past.frames for _ in range(2)] + [turn] * 2
+            assert seen.keys.flatten().tolist() == (-seen.values).flatten().tolist() == expected
+        numbers[frame] = turn
+        forks.append((replace(history, frames=(*history.frames, frame)), index + 1))
+    alive = [frame.blocks[0].keys for history, _ in forks for frame in history.frames]
+    assert all(
+        keys.untyped_storage().nbytes() == keys.nbytes or keys._base is past.buffer.storage.keys for keys in alive
+    )
 
 
 def test_each_chunk_follows_the_policy_and_a_clean_pass_its_last_step(model, monkeypatch):

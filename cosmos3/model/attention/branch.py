@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cosmos3.model.attention.backends import dense_attention
 from cosmos3.model.attention.dense import Attend
-from cosmos3.model.attention.kv_cache import BlockHistory
+from cosmos3.model.attention.kv_cache import KV, BlockHistory
 from cosmos3.model.attention.sparse import sparse_attention_
 
 
@@ -43,16 +43,19 @@ class BranchContext(NamedTuple):
 
 def attend_branch(method: BlockAttention, context: BranchContext, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """It may overwrite `q`."""
-    later_keys, later_values = ([k], [v]) if context.history is None else context.history.with_own(k, v)
-    keys = torch.cat((context.keys, *later_keys))
-    values = torch.cat((context.values, *later_values))
+    history = context.history
     backend = method.backend
-    if backend in ("cudnn", "sdpa") and context.history is not None and not context.history.is_full:
+    if backend in ("cudnn", "sdpa") and history is not None and history.room:
         backend = "flash"  # cuDNN would build a plan for each length.
     attend = dense_attention("8bit" if method.in_8_bits else backend, len(context.keys))
     if method.is_sparse:
         exact = spans_of_pair(context.exact, len(q), len(context.control_weights))
         attend = partial(sparse_attention_, exact=exact, dense=attend)
+    if history is not None:
+        with history.between(KV(context.keys, context.values), KV(k, v)) as seen:
+            return attend(q, seen.keys, seen.values)
+    keys = torch.cat((context.keys, k))
+    values = torch.cat((context.values, v))
     return attend_by_control(attend, q, keys, values, context.control_weights)
 
 

@@ -1,47 +1,112 @@
-"""The keys and values of a causal model's finished frames, as attention reads and writes them."""
+"""The keys and values of a causal model's finished frames, as attention reads and writes them.
 
-from collections.abc import Sequence
+Attention kernels take one run of keys. So frames live in a buffer between the prompt's keys and the chunk's own, and
+a new frame takes the place of one that has left the window. Forks share the buffer, and no frame exists twice: one
+that gives up its place while a fork still needs it moves to memory of its own.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+GROWTH = 4  # In frames. Until the window is full, a buffer grows by so many at a time.
+FEW_FRAMES = 3  # As many as a rollout's own progress can move out at once.
+
+
+@dataclass(eq=False)
+class KV:
+    keys: Tensor  # [tokens, kv_heads, head_dim]
+    values: Tensor
+
+    def rows(self, start: int, count: int) -> "KV":
+        return KV(self.keys[start : start + count], self.values[start : start + count])
+
+    def put(self, start: int, other: "KV") -> "KV":
+        """Returns the copy."""
+        place = self.rows(start, len(other.keys))
+        place.keys.copy_(other.keys)
+        place.values.copy_(other.values)
+        return place
 
 
 @dataclass(eq=False, kw_only=True)
 class FrameKV:
-    """A buffer of fixed size. It is written once, so any number of forks can share it."""
+    """It is written once, so any number of forks can share it."""
 
-    keys: list[Tensor] = field(default_factory=list)  # For each block, [tokens, kv_heads, head_dim].
-    values: list[Tensor] = field(default_factory=list)
-    _buffer: Tensor = field(init=False, repr=False)
+    blocks: list[KV] = field(default_factory=list)
 
     def clear(self) -> None:
         """Forget what an interrupted pass wrote."""
-        self.keys, self.values = [], []
+        self.blocks = []
 
-    def write(self, block: int, blocks: int, k: Tensor, v: Tensor) -> None:
-        if block < len(self.keys):  # New graphs are checked by running their pass again.
-            return
-        if block == 0:
-            self._buffer = k.new_empty(blocks, 2, *k.shape)
-        self.keys.append(self._buffer[block, 0].copy_(k))
-        self.values.append(self._buffer[block, 1].copy_(v))
+
+class BlockBuffer:
+    """One block's keys and values: a prompt that ends at `first_row`, the frames, and a branch's own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # Forks may run on different threads.
+        self.storage: KV | None = None
+        self.first_row = 0
+        self.slots: list[weakref.ref[KV]] = []
+
+    def joined(self, prompt: KV, frames: Sequence[KV], own: KV, room: int) -> KV:
+        """All as one run, which holds while the lock does. The window has `room` for so many more frames."""
+        held = [slot() for slot in self.slots]
+        leaving = [old for old, new in zip_longest(held, frames) if old is not new and old is not None]
+        if not frames or len(leaving) > max(FEW_FRAMES, len(frames) // 8):
+            # Another fork has gone its own way in this buffer. To change places would take two copies.
+            parts = prompt, *frames, own
+            return KV(torch.cat([part.keys for part in parts]), torch.cat([part.values for part in parts]))
+        for frame in leaving:
+            frame.keys, frame.values = frame.keys.clone(), frame.values.clone()
+        # If this is interrupted, the frames keep the old buffer, and the next call makes a new one.
+        storage, self.storage, self.slots = self.storage, None, []
+        size = len(frames[0].keys)
+        needed = len(frames) * size + len(own.keys)
+        if storage is None or len(prompt.keys) > self.first_row or self.first_row + needed > len(storage.keys):
+            storage = self._allocate(prompt, needed + min(room, GROWTH) * size)
+            held = []
+        for index, frame in enumerate(frames):
+            if index >= len(held) or held[index] is not frame:
+                place = storage.put(self.first_row + index * size, frame)
+                frame.keys, frame.values = place.keys, place.values
+        self.storage, self.slots = storage, [weakref.ref(frame) for frame in frames]
+        start = self.first_row - len(prompt.keys)
+        storage.put(start, prompt)
+        storage.put(self.first_row + len(frames) * size, own)
+        return storage.rows(start, len(prompt.keys) + needed)
+
+    @torch.inference_mode(False)  # Or only inference mode could write to it.
+    def _allocate(self, prompt: KV, rows: int) -> KV:
+        self.first_row = max(self.first_row, len(prompt.keys))
+        shape = self.first_row + rows, *prompt.keys.shape[1:]
+        return KV(prompt.keys.new_empty(shape), prompt.values.new_empty(shape))
 
 
 class BlockHistory(NamedTuple):
     """A branch's history, as one block's attention needs it."""
 
     block: int
-    blocks: int
-    frames: Sequence[FrameKV]
-    is_full: bool  # Until then, no two chunks attend to the same number of keys.
+    buffer: BlockBuffer
+    frames: Sequence[FrameKV]  # In the order of their places.
+    room: int  # Frames to come before the window is full. Until then, no two chunks attend to as many keys.
     null_tokens: int  # The branch's first ones, if they stand for no action.
     written: FrameKV | None  # What a clean pass writes to.
 
-    def with_own(self, k: Tensor, v: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The keys and the values of the past frames, and then the branch's own. It may overwrite `v`."""
+    @contextmanager
+    def between(self, prompt: KV, own: KV) -> Iterator[KV]:
+        """The prompt's, the past frames' and the branch's own, while this is open. It may overwrite `own`."""
         if self.null_tokens:
-            v[: self.null_tokens] = 0
-        if self.written is not None:
-            self.written.write(self.block, self.blocks, k, v)
-        return [*(f.keys[self.block] for f in self.frames), k], [*(f.values[self.block] for f in self.frames), v]
+            own.values[: self.null_tokens] = 0
+        # New graphs are checked by running their pass again, which must not write twice.
+        if self.written is not None and len(self.written.blocks) == self.block:
+            self.written.blocks.append(KV(own.keys.clone(), own.values.clone()))
+        with self.buffer.lock:
+            yield self.buffer.joined(prompt, [frame.blocks[self.block] for frame in self.frames], own, self.room)
