@@ -5,14 +5,18 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import psutil
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cosmos3 import Cosmos3Pipeline
 from cosmos3.api.rollout import Rollout
+from cosmos3.model.attention.kv_cache import KV
+from cosmos3.model.history import CachedFrame, History
 from training.scenes import Scene, render
 
 
@@ -39,6 +43,40 @@ def on_forks(rollout: Rollout, plans: np.ndarray) -> None:
         rollout.fork().step(plan)
 
 
+class CopyCounter(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket in (torch.ops.aten.copy_, torch.ops.aten.clone, torch.ops.aten.cat):
+            self.nbytes += result.nbytes
+        return result
+
+
+def history_copies() -> str:
+    """In a chunk of Sim-Bimanual at 640x352 with a full window, counted on one of its blocks."""
+    blocks, frame_tokens, prompt_tokens = 36, 224, 32
+
+    def keys(tokens: int) -> KV:
+        return KV(*torch.empty(2, tokens, 8, 128, dtype=torch.bfloat16, device="meta"))
+
+    def attend(index: int, frames: int, written: CachedFrame | None = None) -> int:
+        [past] = history.seen_from(index).by_block(1, index, 0, written)
+        with past.between(keys(prompt_tokens), keys(frames * frame_tokens)) as seen:
+            return seen.keys.nbytes + seen.values.nbytes
+
+    history = History(64, 8, prompt_tokens)
+    for first in range(0, 80, 2):
+        with CopyCounter() as copied:
+            attended = 0
+            for index in (first, first + 1):  # The clean passes.
+                attended += attend(index, 1, frame := CachedFrame(index, None))
+                history = replace(history, frames=(*history.frames, frame))
+            attended += sum(attend(first + 2, 2) for _ in range(4))
+    scale = blocks / 1e9
+    return f"attends to {scale * attended:.2f} GB of keys and values, and copies {scale * copied.nbytes:.2f} GB"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="tiny-sim", help="one that takes pusht's actions")
@@ -46,6 +84,7 @@ def main() -> None:
     parser.add_argument("--plans", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
+    print(f"A chunk of Sim-Bimanual {history_copies()}")
     pipe = Cosmos3Pipeline.from_pretrained(args.model, enable_safety_checker=False)
     image = render(Scene("red", "ball", torch.tensor([[32.0, 30.0]])))[0]
     start = partial(pipe.rollout, "Push the red ball.", image=image, domain_name="pusht", image_size=256, seed=0)

@@ -17,6 +17,7 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 from cosmos3.request.schema import Request
 from cosmos3.request.types import MAX_REMEMBERED_FRAMES
+from cosmos3.runtime import tiny_decoder
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import STREAMED_BLOCKS
 
@@ -106,6 +107,8 @@ class Footprint:
 
     @property
     def decoder_history(self) -> int:
+        if self.request.tiny_decoder_path:
+            return self._tiny_bytes(tiny_decoder.HISTORY_ELEMENTS)
         return self._vae_elements(True, *self.latent_grid[1:])[0] * self.placement.codec_dtype.itemsize
 
     @property
@@ -137,6 +140,7 @@ class Footprint:
         encoder = self._vae_parameters(False) if self.encoding() or not self.on_cpu else 0
         codecs = 2 * (encoder + self._vae_parameters(True))
         codecs += self.request.enable_sound * SOUND_PARAMETERS * self.placement.codec_dtype.itemsize
+        codecs += bool(self.request.tiny_decoder_path) * tiny_decoder.PARAMETERS * self.placement.codec_dtype.itemsize
         finished = 2 * max(self.request.num_chunks - 1, 0) if self.on_cpu else 0  # On the host, and again when joined.
         latents = (SOLVER_COPIES + finished) * 4 * config.latent_channel * math.prod(self.latent_grid)
         prompts = self._token_history * self.prompt_tokens
@@ -162,6 +166,9 @@ class Footprint:
 
     def decoding(self, tile: int | None) -> int:
         _, height, width = self.latent_grid
+        is_chained = self.request.num_chunks > 1 and not self.remembered_frames  # Then the VAE decodes too.
+        if self.request.tiny_decoder_path and not is_chained:
+            return self._tiny_bytes(tiny_decoder.HISTORY_ELEMENTS + tiny_decoder.WORKING_ELEMENTS)
         if tile is None:
             return self._vae_activations(True, height, width)
         blended = 2 * 3 * self.request.chunk_frames * math.prod(self.request.size) if self.on_cpu else 0
@@ -185,6 +192,9 @@ class Footprint:
         mlp = wide * max(4 * size, 3 * size + quantizing) + config.hidden_size * size
         decoded_weight = 0 if self.on_cpu or formats == {Format.DENSE} else config.hidden_size * wide
         return held + max(min(rows, chunk_rows) * mlp + decoded_weight * (size + 4), attending)
+
+    def _tiny_bytes(self, elements_per_latent: int) -> int:
+        return elements_per_latent * math.prod(self.latent_grid[1:]) * self.placement.codec_dtype.itemsize
 
     def _vae_widths(self, decoder: bool) -> list[int]:
         vae = self.checkpoint.vae

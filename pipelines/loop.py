@@ -76,7 +76,7 @@ def step(model: Model, states: Sequence[State]) -> None:
         for state, guided in zip(group, velocities(model, group, plan), strict=True):
             state.skipping.remember(state.step, guided)
             state.passes += state.guidance.passes
-            advance(state, guided, state.precision.label(state.index))
+            advance(state, guided, state.precision.label(state.chunk_step))
 
 
 @torch.no_grad()

@@ -24,6 +24,7 @@ from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import ACTION_MODES, HINTS, NO_SPEEDUPS, SKIP_FIELDS, CausalPart, Request, Shorthand
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.text import refuse_reasoning
+from cosmos3.runtime.tiny_decoder import check_tiny_decoder
 
 # The framework's shift by tier, for a `defaults_file` that names none. Its largest model always takes 5.
 SHIFT_BY_TIER = {"256": 3.0, "480": 5.0, "704": 10.0, "720": 10.0, "768": 10.0}
@@ -49,6 +50,7 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     _resolve_distilled(pending)
     _resolve_precision(pending)
     _resolve_speedups(pending)
+    _resolve_decoder(pending)
     resolve_stochastic(pending, returns_trajectory=entry_point == "python")
     if config.fields["noise_source"] == "numpy" and config.fields.get("seed", 0) >= 2**32:
         raise config.error("seed", "must be below 2**32 with noise_source numpy. Choose a smaller one.")
@@ -67,6 +69,8 @@ def read_inputs(request: Request, checkpoint: Checkpoint, inputs: Inputs | None 
     inputs = inputs or Inputs()
     if request.lora_path is not None:
         read_adapters(request.lora_path, checkpoint.model)
+    if request.tiny_decoder_path is not None:
+        check_tiny_decoder(request.tiny_decoder_path, checkpoint)
     if request.scheduler is not None and inputs.scheduler is None:
         build_scheduler(request.scheduler)
     if request.pass_budget < 1:
@@ -138,7 +142,8 @@ def _resolve_distilled(pending: PendingRequest) -> None:
     model = pending.model
     if not model.fixed_sigmas:
         return
-    fixed = {"num_inference_steps": len(model.fixed_sigmas), "guidance_scale": 1.0}
+    sigmas = pending.fields.get("frame_sigma_schedules", [model.fixed_sigmas])[-1]
+    fixed = {"num_inference_steps": len(sigmas), "guidance_scale": 1.0}
     changed = [name for name, value in fixed.items() if pending.given.fields.get(name, value) != value]
     if changed and pending.fields["preset"] != "framework":  # The framework runs such a file, so that only warns.
         raise pending.error(changed[0], f"must be {fixed[changed[0]]}, as {model.name} is distilled. Remove it.")
@@ -154,6 +159,14 @@ def _resolve_speedups(pending: PendingRequest) -> None:
         raise pending.error(second, f"cannot go with {first}, as each chooses the steps to skip. {fix}")
     if not pending.fields.get("sparse_attention"):
         pending.drop(["dense_attention_layers"], "without sparse_attention")
+
+
+def _resolve_decoder(pending: PendingRequest) -> None:
+    is_wanted = pending.fields.get("tiny_decoder")
+    if is_wanted and "tiny_decoder_path" not in pending.fields:
+        raise pending.error("tiny_decoder", "needs its weights. Set tiny_decoder_path; on a server, its operator must.")
+    if is_wanted is False:
+        pending.fields.pop("tiny_decoder_path", None)
 
 
 def _resolve_precision(pending: PendingRequest) -> None:

@@ -80,7 +80,7 @@ class State:
 
     @property
     def is_chunk_done(self) -> bool:
-        return self.chunk_step == self.request.num_inference_steps or all(stream.is_given for stream in self.streams)
+        return self.chunk_step == self.precision.num_steps or all(stream.is_given for stream in self.streams)
 
     @property
     def skips_video(self) -> bool:

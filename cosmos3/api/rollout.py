@@ -29,6 +29,7 @@ from cosmos3.media.write import check_format, clip_of, encode
 from cosmos3.pipelines import stepping
 from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes import simulator_for
+from cosmos3.pipelines.modes.mode import without_tiny_decoder
 from cosmos3.pipelines.observations import robot_for, warn_if_never_native
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.pipelines.state import RolloutState
@@ -308,11 +309,12 @@ class Rollout:
         """Each chunk is a request that starts from the last frames of the one before."""
         if isinstance(image, FittedFrame):
             image = (image.pixels[0].clamp(-1, 1) + 1) / 2
-        request, inputs = self._next_request({}, image, None, without=CLEAN_FRAMES)
+        exact = without_tiny_decoder(self._config)
+        request, inputs = self._next_request(dict(exact), image, None, without=CLEAN_FRAMES)
         tail: deque[np.ndarray] = deque(maxlen=self._overlap())
         for _ in range(chunks):
             if tail:
-                request, inputs = self._next_request({"fps": self.record["fps"]}, None, list(tail))
+                request, inputs = self._next_request(exact | {"fps": self.record["fps"]}, None, list(tail))
             new = self._generate(request, inputs, "frames").content[len(tail) :]
             tail.extend(new)
             yield from new

@@ -43,12 +43,13 @@ ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"
 Normalization = Literal["quantile", "quantile_rot", "meanstd", "minmax", "none"]
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
 StepIndices = Annotated[tuple[Index, ...], Field(max_length=MAX_STEPS + 1)]
+Sigmas = Annotated[tuple[Number, ...], Field(min_length=1, max_length=MAX_STEPS)]
 Part = TypeVar("Part", bound="RequestPart")
 
 ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "policy")
 HINTS = ("edge", "blur", "depth", "seg", "wsm")  # In the order in which the model reads them.
 SKIP_FIELDS = ("pass_budget", "sea_cache")
-MEDIA_FIELDS = ("vision_path", "sound_path", "action_path", "action_stats_path", "lora_path")
+MEDIA_FIELDS = ("vision_path", "sound_path", "action_path", "action_stats_path", "lora_path", "tiny_decoder_path")
 
 
 class Hint(BaseModel):
@@ -336,6 +337,9 @@ class CausalPart(RequestPart):
     """How many are attended to, counting the sinks and the frame being made. With none, all are."""
     sink_frames: Index | None = None
     """How many of the first frames never leave the window."""
+    frame_sigma_schedules: Annotated[tuple[Sigmas, ...], Field(min_length=1, max_length=2)] | None = None
+    """Fewer steps than the checkpoint's: the sigmas of every chunk, or those of frame 0 and those of later chunks.
+    Each list starts at 1 and falls through some of the checkpoint's own."""
     action_format: Annotated[Literal["normalized", "motion"], spelled(normalised="normalized")] | None = None
     """What Sim-Bimanual's rows of actions hold. `motion` is each frame's own step in metres, and `normalized` is what
     the model takes: normalised poses, relative to every 16th frame. The default is `motion` in an environment and for
@@ -390,6 +394,9 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
     """A LoRA adapter: a `.safetensors` file, or the folder that a trainer saved."""
     lora_scale: Number = 1.0
     """The adapter's strength."""
+    tiny_decoder_path: Text | None = None
+    """Decode with the tiny decoder in this file, `taew2_2.safetensors`. It is much faster than the VAE, and invents
+    fine texture. Over HTTP only the server's own settings can name it."""
     video_save_quality: Annotated[Integer, Field(ge=0, le=10)] = 10
     """Of a saved MP4."""
     image_save_quality: Annotated[Integer, Field(ge=0, le=100)] = 95
@@ -470,7 +477,10 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
 
     @property
     def total_steps(self) -> int:
-        return self.num_chunks * self.num_inference_steps
+        steps = self.num_chunks * self.num_inference_steps
+        if self.frame_sigma_schedules and not self.condition_frame_indexes_vision:  # Frame 0 takes its own number.
+            steps += len(self.frame_sigma_schedules[0]) - self.num_inference_steps
+        return steps
 
     @property
     def num_controls(self) -> int:
@@ -507,3 +517,6 @@ class Shorthand(BaseModel):
     """Make a long clip of this many chunks, each `num_frames` long."""
     num_outputs: Annotated[Integer, Field(gt=0, le=1000)] | None = None
     """In files, make this many samples, with seeds that count up."""
+    tiny_decoder: bool | None = None
+    """Whether to use `tiny_decoder_path`, as is the default once that is set. A server whose settings name the file
+    and turn this off leaves the choice to each request."""

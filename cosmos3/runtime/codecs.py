@@ -15,8 +15,10 @@ from torch.nn.utils.parametrize import register_parametrization
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
 from cosmos3.errors import InputError
+from cosmos3.media.fetch import version_of
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
+from cosmos3.runtime.tiny_decoder import TinyPass, read_tiny_decoder
 from cosmos3.runtime.vae import CausalPass, VaeHistory, joined, parted
 
 TILE_OVERLAP = 4  # In latents.
@@ -77,6 +79,7 @@ class VideoCodec:
             torch.tensor(values, device=self.device).view(-1, 1, 1, 1)
             for values in (vae.config.latents_mean, vae.config.latents_std)
         )
+        self._tiny_weights = functools.lru_cache(1)(lambda path, _: read_tiny_decoder(path, vae.device, vae.dtype))
 
     def encode(self, pixels: Tensor) -> Tensor:
         """`[4k + 1, 3, height, width]` in [-1, 1] to normalised float32 latents `[1, channels, k + 1, h, w]`."""
@@ -90,12 +93,12 @@ class VideoCodec:
             posterior_mean = encoder(x).chunk(2, 1)[0].contiguous()
             yield (posterior_mean.float() - self.mean) / self.std
 
-    def decode(self, latents: Tensor, tile: int | None = None) -> Iterator[Tensor]:
+    def decode(self, latents: Tensor, tile: int | None = None, tiny_path: str | None = None) -> Iterator[Tensor]:
         """Yield float32 `[frames, 3, height, width]` in [0, 1]. `tile` bounds the latents' side decoded at once."""
-        if tile is not None and max(latents.shape[-2:]) > tile:
+        if tile is not None and tiny_path is None and max(latents.shape[-2:]) > tile:
             yield from (chunk.float() for chunk in self._decode_tiles(latents, tile).split(FRAMES_PER_LATENT))
             return
-        decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder)
+        decoder = self._decoder(tiny_path, {})
         yield from (self._decoded(decoder, latent)[0] for latent in latents.split(1, 2))
 
     @staticmethod
@@ -104,7 +107,7 @@ class VideoCodec:
         return max(BATCH_AREA // math.prod(latents.shape[-2:]), 1)
 
     def decode_on(
-        self, latents: Sequence[Tensor], histories: Sequence[VaeHistory | None]
+        self, latents: Sequence[Tensor], histories: Sequence[VaeHistory | None], tiny_path: str | None = None
     ) -> list[tuple[Tensor, VaeHistory]]:
         """The next frames of several clips, and the history after them. Small ones that are alike run as a batch."""
         alike: dict[Hashable, list[int]] = {}
@@ -115,13 +118,20 @@ class VideoCodec:
             size = self.batch_size(latents[group[0]])
             for batch in (group[start : start + size] for start in range(0, len(group), size)):
                 history = joined([histories[index] or {} for index in batch])
-                decoder = CausalPass(self.vae.post_quant_conv, self.vae.decoder, history=history)
+                decoder = self._decoder(tiny_path, history)
                 together = torch.cat([latents[index].to(self.device) for index in batch])
                 frames = torch.cat([self._decoded(decoder, latent) for latent in together.split(1, 2)], 1)
                 results |= {index: (frames[clip], parted(decoder.history, clip)) for clip, index in enumerate(batch)}
         return [results[index] for index in range(len(latents))]
 
-    def _decoded(self, decoder: CausalPass, latent: Tensor) -> Tensor:  # [clips, frames, 3, height, width]
+    def _decoder(self, tiny_path: str | None, history: VaeHistory) -> CausalPass | TinyPass:
+        if tiny_path is None:
+            return CausalPass(self.vae.post_quant_conv, self.vae.decoder, history=history)
+        return TinyPass(self._tiny_weights(tiny_path, str(version_of(Path(tiny_path)))), history)
+
+    def _decoded(self, decoder: CausalPass | TinyPass, latent: Tensor) -> Tensor:  # [clips, frames, 3, height, width]
+        if isinstance(decoder, TinyPass):
+            return decoder(latent.to(self.dtype))
         x = decoder((latent * self.std + self.mean).to(self.dtype))
         return unpatchify(x, self.patch).transpose(1, 2).float().clamp(-1, 1) / 2 + 0.5
 

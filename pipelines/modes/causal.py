@@ -52,6 +52,7 @@ SGLANG_DEFAULTS = {  # Under every preset.
 CAUSAL_DEFAULTS: Defaults = tuple(("any", name, value, value, value) for name, value in SGLANG_DEFAULTS.items())
 FRAME_SEEDS, STEP_SEEDS = 1_000_003, 9_176  # NVIDIA's strides.
 TIMESTEPS = 1000
+SIGMA_TOLERANCE = 0.01  # So that 5/6 can be written as 0.83.
 MAX_DISTORTION = 0.03  # Of a control's shape, when Sim-Transfer was trained.
 # How training resized each kind of control: labels and lines must not be blended.
 RESIZING = {"edge": "nearest", "seg": "nearest", "depth": "bilinear", "blur": "bicubic"}
@@ -112,6 +113,7 @@ class CausalMode(Mode):
         where = on_causal(pending)
         pending.refuse_long_clip(f"{pending.model.name} is causal, and makes any num_frames in one go")
         _resolve_window(pending)
+        _resolve_schedules(pending)
         lossy = (*SKIP_FIELDS, "sparse_attention")
         for name in pending.speedups_on(name for name in lossy if name in pending.given.fields):
             raise pending.error(name, f"cannot be used {where}: its chunks are short and take few steps. Remove it.")
@@ -127,7 +129,11 @@ class CausalMode(Mode):
 
     def begin_sampling(self, model: Model, state: State) -> None:
         seed = seed_or_draw(state.request.seed, state.generator)
-        vision, solver = begin_fixed_steps(state.streams[0], model.checkpoint.profile.fixed_sigmas, seed)
+        schedules = state.request.frame_sigma_schedules or (model.checkpoint.profile.fixed_sigmas,)
+        sigmas = schedules[-1] if state.streams[0].first_step else schedules[0]
+        state.precision = replace(state.precision, num_steps=len(sigmas))
+        state.guidance_by_step = [state.guidance_by_step[0]] * len(sigmas)
+        vision, solver = begin_fixed_steps(state.streams[0], sigmas, seed)
         state.streams, state.solvers = [vision], [solver]
         if state.history and vision.first_step == 0:  # Another seed of one request. They will share no frame.
             state.history = replace(state.history, buffers=Buffers())
@@ -140,7 +146,7 @@ class CausalMode(Mode):
         with _filling:
             groups: dict[tuple[PassPlan, Lora | None, int], dict[CachedFrame, CleanPass]] = {}
             for state in states:
-                plan = state.pass_plan(state.request.num_inference_steps - 1)
+                plan = state.pass_plan(state.precision.num_steps - 1)
                 group = groups.setdefault((plan, state.lora, state.memory.chunk_rows), {})
                 group.update(state.history.pending() if state.history else {})
             for (plan, lora, chunk_rows), group in groups.items():
@@ -282,6 +288,20 @@ def _resolve_window(pending: PendingRequest) -> None:
         name = "sink_frames" if "sink_frames" in pending.given.fields else "window_frames"
         problem = f"leaves no recent frame: the window of {window} holds {sinks} sinks and the frame being made"
         raise pending.error(name, f"{problem}. Make window_frames at least sink_frames + 2.")
+
+
+def _resolve_schedules(pending: PendingRequest) -> None:
+    name = "frame_sigma_schedules"
+    trained = pending.model.fixed_sigmas
+    schedules = []
+    for asked in pending.fields.get(name, ()):
+        sigmas = tuple(sigma for sigma in trained if any(abs(sigma - each) < SIGMA_TOLERANCE for each in asked))
+        if len(sigmas) != len(asked) or sigmas[0] != trained[0] or list(asked) != sorted(asked, reverse=True):
+            choices = ", ".join(f"{sigma:.4g}" for sigma in trained)
+            raise pending.error(name, f"has {list(asked)!r:.80}. Take the first and any others of {choices}, in order.")
+        schedules.append(sigmas)
+    if schedules:
+        pending.fields[name] = tuple(schedules)
 
 
 def _encode_control(model: Model, request: Request, inputs: Inputs) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -127,8 +128,11 @@ class CausalActions(causal.CausalMode, Simulator):
     ) -> Iterator[tuple[np.ndarray, RolloutState]]:
         """A few clips at a time, so that the decoder's histories of those that are dropped never add up."""
         size = model.video.batch_size(states[0].streams[0].latents)
-        for first in range(0, len(states), size):
-            yield from _decode_together(model, states[first : first + size], starts[first : first + size], only_last)
+        for _, alike in groupby(range(len(states)), lambda index: states[index].request.tiny_decoder_path):
+            indexes = list(alike)
+            for first in indexes[::size]:
+                batch = slice(first, min(first + size, indexes[-1] + 1))
+                yield from _decode_together(model, states[batch], starts[batch], only_last)
 
 
 @torch.no_grad()
@@ -139,7 +143,7 @@ def _decode_together(
     decoders = [start.history and start.history.decoder for start in starts]
     clips: list[list[np.ndarray]] = [[] for _ in states]
     for latents in zip(*(state.latents.split(DECODED_AT_ONCE, 2) for state in states), strict=True):
-        decoded = model.video.decode_on(latents, decoders)
+        decoded = model.video.decode_on(latents, decoders, states[0].request.tiny_decoder_path)
         decoders = [decoder for _, decoder in decoded]
         for clip, (frames, _) in zip(clips, decoded, strict=True):
             clip.append(to_bytes(require_finite(frames)[-1 if only_last else 0 :]))

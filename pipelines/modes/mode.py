@@ -105,7 +105,7 @@ class Mode(ABC):
         done = 0
         for index, latents in enumerate(chunks):
             position = self.chunk_offset(request, index)
-            for run in decode(model, latents, memory):
+            for run in decode(model, latents, memory, request.tiny_decoder_path):
                 new = run[done - position : request.num_frames - position]
                 if len(new):
                     yield new
@@ -130,7 +130,7 @@ class Simulator(Mode):
 
     def rollout_fields(self, given: ConfigSource) -> dict[str, Any]:
         """What the request that opens a rollout sets."""
-        return {"mode": "forward_dynamics"}
+        return {"mode": "forward_dynamics"} | ({} if self.keeps_history else without_tiny_decoder(given))
 
     def opening_actions(self, request: Request) -> Tensor | None:
         """Stand-ins, if that request cannot be read without any."""
@@ -153,6 +153,13 @@ class Simulator(Mode):
         self, model: Model, states: Sequence[State], starts: Sequence[RolloutState], only_last: bool
     ) -> Iterator[tuple[np.ndarray, RolloutState]]:
         """For each finished continuation, its new frames as uint8 `[frames, height, width, 3]`, and where it ends."""
+
+
+def without_tiny_decoder(given: ConfigSource) -> dict[str, Any]:
+    """The field for a rollout whose chunks start from the frames that it returns."""
+    if given.fields.get("tiny_decoder", "tiny_decoder_path" in given.fields):
+        warn("The tiny decoder is not used, as each chunk of this rollout starts from the frames of the one before.")
+    return {"tiny_decoder": False}
 
 
 def blank_stream(model: Model, request: Request, latent_frames: range) -> Stream:
@@ -181,11 +188,12 @@ def last_frames(previous: Frames, count: int) -> Tensor:  # [count, 3, height, w
 
 
 @torch.no_grad()
-def decode(model: Model, latents: Tensor, memory: MemoryPlan) -> Frames:
+def decode(model: Model, latents: Tensor, memory: MemoryPlan, tiny_path: str | None = None) -> Frames:
+    """Frames that a later chunk starts from are always the VAE's."""
     model.residency.for_decoding(memory)
-    if memory.vae_tile is not None:
+    if memory.vae_tile is not None and tiny_path is None:
         warn("To fit the memory, the video is decoded in blended tiles, which changes its pixels slightly.")
-    yield from map(require_finite, model.video.decode(latents.to(model.device), memory.vae_tile))
+    yield from map(require_finite, model.video.decode(latents.to(model.device), memory.vae_tile, tiny_path))
 
 
 def require_finite(frames: Tensor) -> Tensor:

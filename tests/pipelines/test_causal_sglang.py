@@ -12,19 +12,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers import FlowMatchEulerDiscreteScheduler
-from engine_rig import picture
-from episodes import first_chunk
-from helpers import edit_json
+from engine_rig import load_model, picture
+from episodes import first_chunk, prepare, run
+from helpers import edit_json, policy
 from hypothesis import given
 from hypothesis import strategies as st
 from sglang_oracle import SIMULATION, definitions
 
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
+from cosmos3.errors import InputError
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.history import History
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines import prompts
+from cosmos3.pipelines import loop, prompts
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.modes.causal import begin_fixed_steps, chunk_range
 from cosmos3.pipelines.resolve import read_inputs, resolve
@@ -169,6 +170,37 @@ def test_noise_and_steps(checkpoint, first):
             scheduler.step(velocity, timestep, theirs, generator=noise)[0],
         )
         torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("image", [None, picture(size=(64, 32))])
+def test_the_two_step_schedule(checkpoints, monkeypatch, image):
+    model, steps, advance = load_model(checkpoints() / "bimanual-fp8"), [], loop.advance
+    schedules = sglang().default_frame_sigma_schedules(model.checkpoint.profile.fixed_sigmas)
+    written = [[round(sigma, 2) for sigma in schedule] for schedule in schedules]
+    state = prepare(model, image, num_frames=17, frame_sigma_schedules=written, additional_config=policy(1, 0))
+    assert state.request.frame_sigma_schedules == schedules
+    assert request_for(model.checkpoint, image and "image", **state.request.to_fields()).num_inference_steps == 2
+
+    def watch(state, guided, label):
+        steps.append((state.streams[0].first_step, state.sigma, label))
+        advance(state, guided, label)
+
+    monkeypatch.setattr(loop, "advance", watch)
+    run(model, state)
+    theirs = SimpleNamespace(frame_sigma_schedules=schedules)
+    assert steps == [
+        (frame, sigma, "W8A16" if sigma == 1 else "W8A8")
+        for frame in ((1, 3) if image else (0, 1, 3))
+        for sigma in sglang().CosmosDreamsInferenceProfile.sigmas_for_frame(theirs, frame)
+    ]
+
+
+@pytest.mark.parametrize("schedule", [[1, 0.7], [0.9375, 0.625], [1, 0.625, 0.9375], [1, 1], [0.1], []])
+def test_schedules_that_sglang_refuses(checkpoint, schedule):
+    with pytest.raises(ValueError, match="frame_sigma_schedules"):
+        sglang()._validate_sigma_schedule(schedule, 0, checkpoint().profile.fixed_sigmas)
+    with pytest.raises(InputError, match="frame_sigma_schedules"):
+        request_for(checkpoint(), frame_sigma_schedules=[schedule])
 
 
 PROMPTS = ["", " Go left ", "Stop!", "Wait...", '{"scene": "café", "aspect_ratio": "2,1"}']
