@@ -276,7 +276,7 @@ def test_doctor_and_quantize_need_a_control_only_to_plan_or_calibrate(checkpoint
     assert open_checkpoint(locate(tmp_path / "int8")).profile.causal == open_checkpoint(locate(path)).profile.causal
 
 
-def test_a_clip_that_the_first_release_made_as_an_ordinary_one_is_not_finished(checkpoints, cli, tmp_path):
+def test_a_clip_that_the_first_release_made_as_an_ordinary_one_stays_finished(checkpoints, cli, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"prompt": "A cube.", "num_frames": 5, "height": 32, "width": 32}))
     generate = functools.partial(cli, "generate", "--model", checkpoints() / "bimanual", "-i", "a.json", "-o", "b.mp4")
     assert generate().code == 0
@@ -285,4 +285,4 @@ def test_a_clip_that_the_first_release_made_as_an_ordinary_one_is_not_finished(c
         del record["pass_budget"], record["latent_chunk_size"]
 
     edit_json(tmp_path / "b.json", as_first_made)
-    assert "another latent_chunk_size. Choose another output, or pass --overwrite" in generate().err
+    assert "made 0, skipped 1" in generate().err
