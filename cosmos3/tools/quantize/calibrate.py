@@ -84,8 +84,9 @@ class GeneratorPass(Pass):
         """The bytes that it keeps alive, by the identity of their owner: passes share prompts and past frames."""
         first, blocks = self.contexts[0], len(self.contexts)
         frames = first.history.frames if first.history else ()
-        shared = [first.keys, *(keys for frame in frames for keys in frame.keys[:1])]
-        return {id(self): self.x.nbytes + 2 * self.rope.cos.nbytes} | {id(k): 2 * blocks * k.nbytes for k in shared}
+        shared = {id(own): own.keys for frame in frames for own in frame.blocks[:1]} | {id(first.keys): first.keys}
+        sizes = {owner: 2 * blocks * keys.nbytes for owner, keys in shared.items()}
+        return sizes | {id(self): self.x.nbytes + 2 * self.rope.cos.nbytes}
 
 
 @dataclass
