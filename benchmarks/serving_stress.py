@@ -79,6 +79,9 @@ class Server:
     def dial(self, path: str = "/v1/realtime_video/generate", **options: Any) -> ClientConnection:
         return connect(f"ws://127.0.0.1:{self.port}{path}", max_size=None, close_timeout=1, proxy=None, **options)
 
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
     def reset_peak(self) -> int:
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
         return self.peak()
@@ -381,13 +384,13 @@ def slow_reader(server: Server) -> tuple[bool, object]:
 
 
 def oversized_messages(server: Server) -> tuple[bool, object]:
-    """Each of about 120 MiB, to be refused within 5 s and 1 GB."""
+    """Each of about 120 MiB, to be refused within 5 s of the server's CPU time, and 1 GB."""
     size, refusals = 120 * 2**20, dict[str, tuple[float, int]]()
 
     def refuse(name: str, ask: Callable[[Any], bool], message: bytes) -> None:
-        before, started = server.reset_peak(), time.monotonic()
+        before, started = server.reset_peak(), server.cpu_seconds()
         assert ask(message), name
-        refusals[name] = time.monotonic() - started, server.peak() - before
+        refusals[name] = server.cpu_seconds() - started, server.peak() - before
 
     def over_http(body: bytes) -> bool:
         return server.post("videos/sync", content=body, headers={"Content-Type": "application/json"}).is_client_error

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from cosmos3.errors import InputError, warn
 from cosmos3.serve.errors import ApiError, bad
 
+MAX_KEY = 2**16  # Errors quote unknown keys whole.
 MAX_DEPTH = 128  # Much that reads nested values is recursive.
 # These tell who asked, not what for.
 LABELS = ("user", "safety_identifier", "metadata", "request_id", "session_id", "prompt_cache_key")
@@ -55,6 +56,9 @@ def parse_object(text: str, param: str) -> dict[str, Any]:
 def check_nested(value: Any, param: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
+        keys = (key for item in level if isinstance(item, dict) for key in item)
+        if any(len(key) > MAX_KEY for key in keys):
+            raise bad(param, f"has a key of more than {MAX_KEY:,} characters.")
         children = [child for item in level for child in ((*item, *item.values()) if isinstance(item, dict) else item)]
         try:
             for child in children:

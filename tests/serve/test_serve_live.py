@@ -167,6 +167,7 @@ def test_a_bad_init_is_named_and_another_may_follow(server, dial, tmp_path):
         ({"realtime_output_format": "png"}, "realtime_output_format is 'png'"),
         ({"sead": 1}, "unknown field 'sead'. Did you mean 'seed'?"),
         ({"seed": b"x"}, "seed"),
+        ({"a" * 2**17: 1}, "The message has a key of more than 65,536"),
         ({"seed": bytes(2**23)}, "The message is over the limit"),
         ({"size": "4096x4096"}, "size asks for 16,777,216 pixels"),
         ({"window_frames": 1000}, "window_frames is 1000"),
