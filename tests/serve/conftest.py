@@ -10,6 +10,8 @@ SCREENS = {
     "desktop": {"viewport": {"width": 1366, "height": 650}},
     "phone": {"viewport": {"width": 390, "height": 664}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"},
 }
+# Clips that loop take much of a CPU, so each is paused once it has shown that it plays.
+PAUSE_CLIPS = "addEventListener('timeupdate', ({ target }) => target.currentTime > 0 && target.pause(), true)"
 PATIENCE_MS = 60_000  # The bound only keeps a failure from hanging.
 
 
@@ -28,4 +30,5 @@ def browser():
 def tab(request, browser):
     with browser.new_context(**SCREENS[request.param]) as context:
         context.set_default_timeout(PATIENCE_MS)
+        context.add_init_script(PAUSE_CLIPS)
         yield context.new_page()

@@ -32,6 +32,7 @@ from training.prompts import LABELS, NOUNS, VERBS
 from training.scenes import COLOURS, Scene, render
 
 KEY = "sesame"
+on_one_screen = pytest.mark.parametrize("tab", ["desktop"], indirect=True)  # Where the layout plays no part.
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +117,7 @@ def test_another_request_erases_no_clip_and_text_stays_text(page, server):
     assert [job["prompt"] for job in jobs(server)] == [prompt]
 
 
+@on_one_screen
 def test_a_failed_poll_or_download_abandons_no_job(page):
     def fail_once(pattern, fail):
         page.route(re.compile(pattern), fail, times=1)
@@ -127,6 +129,7 @@ def test_a_failed_poll_or_download_abandons_no_job(page):
     expect(page.get_by_text("Trying again").filter(visible=True)).to_have_count(0)
 
 
+@on_one_screen
 def test_a_half_filled_schedule_is_kept_and_the_result_says_what_ran(page, server):
     seed = 2**64 - 59
     generate(page, steps=6, first_steps=1, last_steps="", reasoner="native", seed=seed)
@@ -206,6 +209,7 @@ def test_a_new_user_is_told_the_words_sees_the_result_and_can_save_it(page, serv
     assert download.value.path().read_bytes() == server.http.get(f"/v1/videos/{jobs(server)[0]['id']}/content").content
 
 
+@on_one_screen
 def test_the_bar_has_a_legend_that_counts_skipped_steps(page, server):
     generate(page, steps=8, first_steps=1, last_steps=1, pass_budget=0.5)
     wait_for_clips(page, 1)
@@ -219,6 +223,7 @@ def test_the_bar_has_a_legend_that_counts_skipped_steps(page, server):
     ]
 
 
+@on_one_screen
 def test_older_jobs_can_be_reached_and_a_tuned_schedule_is_not_half_replaced(page, server):
     def listing(route):  # Jobs as release 1 stored them, without their settings.
         query = httpx.URL(route.request.url).params
@@ -465,6 +470,7 @@ def test_sample_pictures_are_of_the_room_that_tiny_world_knows(page, server):
     assert [Image.open(path).size for path in server.folder.glob("*/input_reference.png")] == [(64, 64)]
 
 
+@on_one_screen
 def test_a_blank_prompt_is_refused(page, server):
     generate(page, prompt=" \n ")
     expect(alert(page)).to_have_text("The prompt is blank. Describe a scene.")
