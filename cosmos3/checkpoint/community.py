@@ -23,7 +23,7 @@ from cosmos3.request.documents import read_mapping
 
 NF4_MARKER, COMFY_MARKER = ".weight.quant_state.bitsandbytes__nf4", ".comfy_quant"
 INSTEAD = "Give the dense checkpoint that it was made from, with --quantization fp8 or int8, or to `cosmos3 quantize`."
-COMFY_FORMATS = "Of ComfyUI's formats only ConvRot INT8 and INT4 are read: not plain INT8, FP8, or swizzled NVFP4."
+COMFY_FORMATS = f"Of ComfyUI's formats only ConvRot is read: not plain INT8, FP8, or swizzled NVFP4. {INSTEAD}"
 BLOCKWISE = "the Blockwise FP8 or NVFP4 layout of wfen's checkpoints"
 OTHER_LAYOUTS = {  # By the ending of a tensor's name.
     ".weight_block_scale": BLOCKWISE,
@@ -102,7 +102,10 @@ class _ConvRotInt4(BaseModel):
 
 
 Marker = _Nf4 | _ConvRotInt8 | _ConvRotInt4
-_ConvRot = Annotated[_ConvRotInt8 | _ConvRotInt4, Field(discriminator="format")]
+SCHEMAS: dict[str, tuple[Any, str]] = {  # Of each kind of marker, and the advice if one does not fit.
+    NF4_MARKER: (Annotated[_Nf4, Json()], INSTEAD),
+    COMFY_MARKER: (Annotated[_ConvRotInt8 | _ConvRotInt4, Field(discriminator="format"), Json()], COMFY_FORMATS),
+}
 
 
 @functools.cache
@@ -125,7 +128,7 @@ class CommunityShards(ShardsView):
         self._marked: dict[str, tuple[Marker, int, int]] = {}
         for key, text in stored.read(key for key in self.entries if key.endswith((NF4_MARKER, COMFY_MARKER))).items():
             name, file = key.removesuffix(NF4_MARKER).removesuffix(COMFY_MARKER), self.entries.pop(key).file
-            schema, fix = (Json[_Nf4], INSTEAD) if key.endswith(NF4_MARKER) else (Json[_ConvRot], COMFY_FORMATS)
+            schema, fix = SCHEMAS[key.removeprefix(name)]
             marker: Marker = validated(schema, bytes(text.flatten().view(torch.uint8).tolist()), file, fix, key)
             self._add(name, marker, file, name in block_linears)
 

@@ -518,7 +518,7 @@ def test_gpu_check_times_every_lever_and_goes_on_after_a_failure(on_gpu):
     assert list(passes) == [row.name for row in gpu_clips.ROWS]
     assert passes["diffusers, BF16"] == passes["BF16"] == passes["FP8 3/3"] == "14"
     assert int(passes["FP8 + pass_budget=0.4"]) <= 0.4 * 14
-    assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 9  # An H100 has no W4A4.
+    assert len(re.findall(r"^\w+ W\dA\d.*x$", output, re.MULTILINE)) == 13  # An H100 has no W4A4.
 
 
 def run_episodes():

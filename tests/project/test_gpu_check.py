@@ -51,10 +51,10 @@ def test_it_checks_every_kernel_and_times_every_precision():
         status, output = interpret(run_toy, 600)
     assert status == 0, output
     assert set(re.findall(r"^ok +(\w+) \(", output, re.MULTILINE)) == set(HOMES)
-    assert len(re.findall(r"^ok .* linear ", output, re.MULTILINE)) == 3 * 2 * 4  # formats, paths, shapes
+    assert len(re.findall(r"^ok .* linear ", output, re.MULTILINE)) == 4 * 2 * 4  # formats, paths, shapes
     timed = re.findall(r"^(.+?) +[\d.]+ +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
-    assert timed[:4] == ["BF16", "fp8 W8A16", "fp8 W8A8", "fp8 W8A8, 8-bit attention"]
-    assert len(timed) == 10
+    assert timed[:4] == ["BF16", "fp8 W8A16", "fp8 W8A8, separate", "fp8 W8A8, paired"]
+    assert len(timed) == 1 + 4 * 4
 
 
 def test_a_wrong_kernel_fails_the_run(monkeypatch):
@@ -81,7 +81,7 @@ def test_a_format_that_the_gpu_lacks_is_skipped_by_name(monkeypatch, without_ker
         "skipped  nvfp4 W4A4: this GPU has no nvfp4 matmul"
     ]
     assert "ok       nvfp4 W4A16" in output
-    assert output.count("skipped: out of time") == 8
+    assert output.count("skipped: out of time") == 14
 
 
 def test_a_step_that_would_overrun_is_projected(monkeypatch):
