@@ -80,15 +80,16 @@ class Footprint:
         request = self.request
         if request.latent_chunk_size is None:
             return 0
-        most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT
+        most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT + GROWTH
         if request.window_frames is not None:
             most = request.window_frames - 1 + 2 * request.latent_chunk_size
-        return most if request.num_frames == 1 else min(most, request.latent_frames)  # One frame opens a rollout.
+        is_rollout = request.num_frames == 1  # One frame opens it.
+        return most if is_rollout else min(most, request.latent_frames + GROWTH)
 
     @property
     def buffer_margins(self) -> int:
-        """What the buffers of a history hold beside its frames: the prompt, the chunk, and room to grow."""
-        return self._token_history * (self.prompt_tokens + self.tokens) + GROWTH * self.frame_history
+        """What the buffers of a history hold beside its frames: the prompt and the chunk."""
+        return self._token_history * (self.prompt_tokens + self.tokens)
 
     @property
     def history_tokens(self) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
+from cosmos3.model.attention.kv_cache import GROWTH
 from cosmos3.model.generator import Branch, PassPlan
 from cosmos3.model.history import Buffers, CachedFrame, CleanPass, History
 from cosmos3.model.lora import Lora
@@ -101,7 +102,7 @@ class Histories:
         footprint = Footprint(model.checkpoint, model.placement, state.request, state.prompts[0].length)
         yield self, sum(frame.nbytes for window in self.decoder.values() for frame in window)
         yield from ((prompt, 2 * sum(keys.nbytes for keys in prompt.keys)) for prompt in state.prompts)
-        yield state.history.buffers, footprint.buffer_margins
+        yield state.history.buffers, footprint.buffer_margins + GROWTH * footprint.frame_history
         yield from ((frame, footprint.frame_history) for frame in state.history.frames)
 
 

@@ -29,6 +29,14 @@ def model(checkpoints):
     return functools.cache(lambda variant="bimanual-raw", shape="a": load_model(checkpoints(shape) / variant))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def in_place():
+    """Histories as small as these would be copied."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cosmos3.model.attention.kv_cache.SMALL_BYTES", 0)
+        yield
+
+
 def error_from_a_masked_pass(model, state, monkeypatch, **reference):
     """The largest of any step. The reference is given each step's latents, so errors do not cancel or compound."""
     parts, ours, advance = [], [], loop.advance

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 GROWTH = 4  # In frames. Until the window is full, a buffer grows by so many at a time.
+SMALL_BYTES = 2**18  # Of one block's keys. Fewer are copied sooner than their places are found.
 FEW_FRAMES = 3  # As many as a rollout's own progress can move out at once.
 
 
@@ -34,6 +35,10 @@ class KV:
         place.keys.copy_(other.keys)
         place.values.copy_(other.values)
         return place
+
+
+def _copied(*parts: KV) -> KV:
+    return KV(torch.cat([part.keys for part in parts]), torch.cat([part.values for part in parts]))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -58,12 +63,13 @@ class BlockBuffer:
 
     def joined(self, prompt: KV, frames: Sequence[KV], own: KV, room: int) -> KV:
         """All as one run, which holds while the lock does. The window has `room` for so many more frames."""
+        if not frames or len(frames) * frames[0].keys.nbytes < SMALL_BYTES:
+            return _copied(prompt, *frames, own)
         held = [slot() for slot in self.slots]
         leaving = [old for old, new in zip_longest(held, frames) if old is not new and old is not None]
-        if not frames or len(leaving) > max(FEW_FRAMES, len(frames) // 8):
+        if len(leaving) > max(FEW_FRAMES, len(frames) // 8):
             # Another fork has gone its own way in this buffer. To change places would take two copies.
-            parts = prompt, *frames, own
-            return KV(torch.cat([part.keys for part in parts]), torch.cat([part.values for part in parts]))
+            return _copied(prompt, *frames, own)
         for frame in leaving:
             frame.keys, frame.values = frame.keys.clone(), frame.values.clone()
         # If this is interrupted, the frames keep the old buffer, and the next call makes a new one.
