@@ -8,7 +8,7 @@ TORCH ?= torch==2.13.0
 # A machine that already has torch for its GPU needs no venv for `gpu-check`.
 GPU_PYTHON ?= $(shell for p in $(BIN)/python $(PYTHON); do $$p -c 'import torch' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install install-dev demo test test-quick lint gpu-check test-vllm-omni test-triton test-lerobot
+.PHONY: install install-dev demo test test-quick lint reference docs gpu-check test-vllm-omni test-triton test-lerobot
 
 install: $(VENV)/.installed
 
@@ -48,6 +48,16 @@ lint: $(VENV)/.installed-dev
 	@# import-linter misses a cycle through a package's own __init__.py.
 	$(BIN)/python -c 'import graphlib, grimp; g = grimp.build_graph("cosmos3", cache_dir=None); \
 	graphlib.TopologicalSorter({m: g.find_modules_directly_imported_by(m) for m in g.modules}).prepare()'
+
+reference: install-dev
+	$(BIN)/python -m docs.build_reference
+
+# The site is build/site/index.html.
+docs: install-dev
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -r *.md LICENSE docs samples build/manual
+	$(BIN)/mkdocs build --quiet
 
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.installed)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check
