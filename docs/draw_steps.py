@@ -18,7 +18,7 @@ FIELDS = {"prompt": "A red ball bounces.", "seed": 0, "guidance_scale": 6.0, "fl
 BUDGET = 0.6
 # Each label of a trace, with its colour and what it means.
 KINDS = {
-    "W8A16": ("#2f6fd0", "16-bit activations: exact"),
+    "W8A16": ("#2f6fd0", "16-bit activations: closer"),
     "W8A8": ("#e8801a", "8-bit activations: fast"),
     SKIPPED: ("#c4c9d1", "skipped, and predicted from earlier steps"),
 }
