@@ -124,7 +124,9 @@ def fields_of(kind: type) -> str:
         return ""
     if issubclass(kind, BaseModel):
         return model_fields(kind)
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
+    defaults = (
+        {field.name: field.default for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
+    )
     shown = {name: literal(value) for name, value in defaults.items() if value not in (dataclasses.MISSING, None)}
     if shown:
         return table(("Name", "Default", "Meaning"), ((f"`{n}`", shown.get(n, ""), text) for n, text in docs.items()))

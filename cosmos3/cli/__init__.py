@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        summary = str(command.__doc__).splitlines()[0]  # The rest is for the reference.
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
