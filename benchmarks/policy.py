@@ -35,8 +35,8 @@ from cosmos3.serve.server import Server
 from cosmos3.serve.service import Settings
 
 ROUNDS, ENVIRONMENTS = 20, 8
-# The passes are left out of the figure, so they may be small. The picture and the latents have their real sizes.
-THIN = replace(NANO, hidden_size=128, intermediate_size=128, num_hidden_layers=1, vocab_size=1024)
+# The passes are left out of the figure, so their blocks are not run. The depth, picture and latents are Nano's.
+THIN = replace(NANO, hidden_size=128, intermediate_size=128, vocab_size=1024)
 THIN = replace(THIN, num_attention_heads=1, num_key_value_heads=1)
 
 
@@ -73,8 +73,9 @@ def overhead(steps: int) -> None:
     message = pack({"prompt": "Lift the cup."} | {f"observation/{name}": value for name, value in sensors.items()})
     in_model, in_solver, times = np.zeros(1), np.zeros(1), []
     with ExitStack() as stack:
-        checkpoint = random_checkpoint("policy", THIN, Format.DENSE, THIN_VAE)
+        checkpoint = random_checkpoint("thin", THIN, Format.DENSE, THIN_VAE)
         address, engine = stack.enter_context(serving(checkpoint, num_inference_steps=steps))
+        stack.enter_context(patch.object(engine.model.generator, "run_blocks", lambda x, *_: x))
         for owner, name, total in (
             (engine.model.generator, "evaluate", in_model),
             (engine.model.video, "encode", in_model),
@@ -97,7 +98,7 @@ def overhead(steps: int) -> None:
     print(f"DROID in {steps} steps: {outside:.1f} ms outside the passes and the VAE, {host:.1f} without the solver")
 
 
-def batching() -> None:
+def batching(steps: int) -> None:
     items = []
     for index in range(ENVIRONMENTS):
         image, file = Image.new("RGB", (64, 64), "navy"), io.BytesIO()
@@ -106,8 +107,11 @@ def batching() -> None:
         fields = {"prompt": "A red square moves right.", "domain_name": "pusht", "image_size": 64}
         items.append({"image": base64.b64encode(file.getvalue()).decode(), **fields})
     alone, together = [], []
-    with serving(BUILT_IN) as (address, _), httpx.Client(base_url=f"http://{address}", timeout=120) as http:
-        for _ in range(ROUNDS // 3):
+    with (
+        serving(BUILT_IN, num_inference_steps=steps) as (address, _),
+        httpx.Client(base_url=f"http://{address}", timeout=120) as http,
+    ):
+        for _ in range(ROUNDS // 4):
             began = time.process_time()
             assert all(http.post("/predict", json=item).json()["action"] for item in items)
             between = time.process_time()
@@ -115,11 +119,14 @@ def batching() -> None:
             alone.append(between - began)
             together.append(time.process_time() - between)
     calls, batch = (np.median(times[1:]) for times in (alone, together))
-    print(f"tiny-world: {ENVIRONMENTS} calls {calls:.3f} s, one batch {batch:.3f} s: {batch / calls:.2f}")
+    print(
+        f"tiny-world in {steps} steps: {ENVIRONMENTS} calls {calls:.2f} s, a batch {batch:.2f} s: {batch / calls:.2f}"
+    )
 
 
 if __name__ == "__main__":
     print("Medians of CPU time, the client's included.")
     overhead(steps=4)
     overhead(steps=2)
-    batching()
+    batching(steps=30)
+    batching(steps=8)

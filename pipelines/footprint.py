@@ -38,8 +38,13 @@ def estimated_tokens(characters: int) -> int:
 
 
 def block_bytes(config: ModelConfig, formats: Mapping[str, Format]) -> int:
+    return _block_bytes(config, tuple(formats.items()))
+
+
+@functools.lru_cache(64)  # Every request's plan asks for each block several times.
+def _block_bytes(config: ModelConfig, formats: tuple[tuple[str, Format], ...]) -> int:
     shapes = (item for group in config.linear_shapes.values() for item in group.items())
-    return sum(LINEARS[formats[name]].nbytes(*shape) for name, shape in shapes)
+    return sum(LINEARS[dict(formats)[name]].nbytes(*shape) for name, shape in shapes)
 
 
 @dataclass(frozen=True)
