@@ -94,7 +94,7 @@ def overhead(steps: int) -> None:
             outside = time.process_time() - began - in_model[0]
             times.append([outside, outside - in_solver[0]])
             assert unpack(reply)["action"].shape == (32, 8)
-    outside, host = 1000 * np.median(times[1:], axis=0)
+    outside, host = 1000 * np.min(times[1:], axis=0)
     print(f"DROID in {steps} steps: {outside:.1f} ms outside the passes and the VAE, {host:.1f} without the solver")
 
 
@@ -111,21 +111,21 @@ def batching(steps: int) -> None:
         serving(BUILT_IN, num_inference_steps=steps) as (address, _),
         httpx.Client(base_url=f"http://{address}", timeout=120) as http,
     ):
-        for _ in range(ROUNDS // 4):
+        for _ in range(ROUNDS // 5):
             began = time.process_time()
             assert all(http.post("/predict", json=item).json()["action"] for item in items)
             between = time.process_time()
             assert http.post("/predict_batch", json={"items": items}).json()["actions"]
             alone.append(between - began)
             together.append(time.process_time() - between)
-    calls, batch = (np.median(times[1:]) for times in (alone, together))
+    calls, batch = (min(times[1:]) for times in (alone, together))
     print(
         f"tiny-world in {steps} steps: {ENVIRONMENTS} calls {calls:.2f} s, a batch {batch:.2f} s: {batch / calls:.2f}"
     )
 
 
 if __name__ == "__main__":
-    print("Medians of CPU time, the client's included.")
+    print("The least CPU time of any round, the client's included.")
     overhead(steps=4)
     overhead(steps=2)
     batching(steps=30)
