@@ -128,5 +128,4 @@ if __name__ == "__main__":
     print("The least CPU time of any round, the client's included.")
     overhead(steps=4)
     overhead(steps=2)
-    batching(steps=30)
     batching(steps=8)
