@@ -17,7 +17,7 @@ from accelerate import init_empty_weights
 from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer
 from torch import Tensor
 
-from benchmarks.random_checkpoint import NANO, WAN_VAE, held_checkpoints
+from benchmarks.random_checkpoint import held_checkpoints
 from cosmos3.api.pipeline import Cosmos3Pipeline
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.tokenizer import Tokenizer
@@ -30,6 +30,7 @@ from cosmos3.request.documents import read_mapping
 from cosmos3.request.sizes import SIZES
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.doctor.published import NANO, WAN_VAE
 
 DTYPE = torch.bfloat16
 ROW_SECONDS = 30  # No row starts with less time left.

@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 from benchmarks.gpu_clips import DTYPE, ROW_SECONDS, now
-from benchmarks.random_checkpoint import NANO, WAN_VAE, held_checkpoints
+from benchmarks.random_checkpoint import held_checkpoints
 from cosmos3 import Cosmos3Pipeline
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.weights import Weights
@@ -38,6 +38,7 @@ from cosmos3.request.profile import CausalEmbodiment, CausalProfile
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.doctor.published import NANO, WAN_VAE
 from cosmos3.tools.metrics import relative_l2
 
 PROMPT = "A red ball moves right."

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.meta_trace import GPUS, plan_and_trace
-from benchmarks.random_checkpoint import NANO, THIN_VAE, WAN_VAE, random_checkpoint
+from benchmarks.random_checkpoint import THIN_VAE, random_checkpoint
 from cosmos3.checkpoint.at_load import QuantizedAtLoad
 from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import Shards
@@ -23,6 +23,7 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.quant.formats import Format
 from cosmos3.tools.bench import peak_bytes
+from cosmos3.tools.doctor.published import NANO, WAN_VAE
 
 TWO_LAYERS = replace(NANO, num_hidden_layers=2, vocab_size=1024)
 

@@ -10,7 +10,6 @@ from diffusers import AutoencoderKLWan
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.random_checkpoint import NANO, SUPER, WAN_VAE, write_configs
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.model.block import Block, Tower
@@ -28,6 +27,7 @@ from cosmos3.request.sources import parse_source
 from cosmos3.runtime.codecs import VideoCodec
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import STREAMED_BLOCKS, MemoryPlan
+from cosmos3.tools.doctor.published import NANO, SUPER, WAN_VAE, write_configs
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
 PROMPT_TOKENS = 1500

@@ -4,7 +4,6 @@ import functools
 import math
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +12,19 @@ from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint, open_checkpoint
 from cosmos3.checkpoint.names import EMBEDDING, TOWERS, stored_name
-from cosmos3.checkpoint.quantization import quantization_config, quantized_tensors
-from cosmos3.checkpoint.shards import Entry, Shards, write_json, write_transformer
-from cosmos3.checkpoint.source import BUILT_IN_FOLDER, locate
+from cosmos3.checkpoint.quantization import quantized_tensors
+from cosmos3.checkpoint.shards import Entry, Shards, write_transformer
+from cosmos3.checkpoint.source import locate
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.quant.formats import Format
-from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
+from cosmos3.tools.doctor.published import WAN_VAE, write_configs
 
 BUILD = Path(__file__).parents[1] / "build"
-NANO = ModelConfig(action_gen=True, action_dim=64)
-# Width and depth are published; the rest is Qwen3-VL-32B's, which gives Super's published 128 GB of shards.
-SUPER = ModelConfig(5120, 25600, 64, 64, action_gen=True, action_dim=64)
-WAN_VAE: dict[str, Any] = {
-    **{"base_dim": 160, "decoder_base_dim": 256, "num_res_blocks": 2, "z_dim": 48, "is_residual": True},
-    **{"in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16},
-    **{"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48},
-}
 THIN_VAE = WAN_VAE | {"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1}
 INPUT_AMAX = 16.0
-
-
-def write_configs(root: Path, config: ModelConfig, fmt: Format, vae: dict[str, Any]) -> dict[str, Any]:
-    """All but the weights, which is enough to plan a run. Returns the transformer's config."""
-    for part in ("scheduler", "text_tokenizer"):
-        shutil.copytree(BUILT_IN_FOLDER / "dense" / part, root / part)
-    stored = asdict(config) | {"_class_name": "Cosmos3OmniTransformer", "patch_latent_dim": config.patch_dim}
-    if fmt is not Format.DENSE:
-        stored["quantization_config"] = quantization_config(fmt, Cosmos3MixedPrecisionConfig())
-    for part, values in (("vae", vae), ("transformer", stored)):
-        (root / part).mkdir()
-        write_json(root / part / "config.json", values)
-    shutil.copy(BUILT_IN_FOLDER / "dense" / "model_index.json", root)
-    return stored
 
 
 def random_checkpoint(name: str, config: ModelConfig, fmt: Format, vae: dict[str, Any]) -> Path:

@@ -18,7 +18,6 @@ from torch import Tensor
 from benchmarks import transplant
 from benchmarks.gpu_timing import Workload, random_block, random_branches
 from benchmarks.quality import HELD_OUT, cosmos3, load, quantized, sampler_fields
-from benchmarks.random_checkpoint import NANO
 from cosmos3.batch.samples import Overrides, load_samples, resolve_samples
 from cosmos3.model.generator import Generator, PassPlan
 from cosmos3.model.heads import Heads
@@ -28,6 +27,7 @@ from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import A16, NATIVE
 from cosmos3.request.sources import ConfigSource, parse_source
 from cosmos3.runtime.model import Model
+from cosmos3.tools.doctor.published import NANO
 from cosmos3.tools.metrics import Estimate
 
 FORMATS = ("fp8", "nvfp4", "int8")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
+from benchmarks.random_checkpoint import THIN_VAE, random_checkpoint
 from cosmos3 import Cosmos3Engine
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import BUILT_IN, locate
@@ -23,6 +23,7 @@ from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.formats import Format
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.doctor.published import NANO
 
 REQUESTS = 8
 # Random weights. At real widths a small request spends its time reading them, which is what sharing a pass saves.

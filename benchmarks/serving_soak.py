@@ -22,8 +22,9 @@ import httpx
 import psutil
 from PIL import Image
 
-from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
+from benchmarks.random_checkpoint import THIN_VAE, random_checkpoint
 from cosmos3.quant.formats import Format
+from cosmos3.tools.doctor.published import NANO
 
 SMALL_MODEL = replace(
     NANO, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1,

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
+from benchmarks.random_checkpoint import THIN_VAE, random_checkpoint
 from cosmos3 import Cosmos3MixedPrecisionConfig, Cosmos3Pipeline
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
@@ -30,6 +30,7 @@ from cosmos3.request.sources import parse_source
 from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 from cosmos3.tools.bench import time_engine
+from cosmos3.tools.doctor.published import NANO
 
 PROMPT_TOKENS = 1500  # About what these prompts take under Cosmos3's own tokenizer.
 IMAGE = {"file": "t2i.json", "num_frames": 1, "height": 256, "width": 256}

@@ -12,12 +12,13 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from benchmarks.random_checkpoint import NANO, WAN_VAE, random_checkpoint
+from benchmarks.random_checkpoint import random_checkpoint
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import locate
 from cosmos3.quant.formats import Format
 from cosmos3.runtime.codecs import VideoCodec, load_component
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.doctor.published import NANO, WAN_VAE
 
 THIN_MODEL = replace(NANO, num_hidden_layers=2, vocab_size=1024, hidden_size=64, intermediate_size=64)
 

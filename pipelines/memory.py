@@ -37,7 +37,7 @@ def _fit_paired(checkpoint: Checkpoint, placement: Placement, request: Request) 
     if placement.layout.guidance > 1:
         problem = "the guidance split puts each branch on its own device"
         raise InputError(f"{request.name}: guidance_rounding is 'paired', but {problem}. Split by sequence or tensor.")
-    plan = _fit(checkpoint, placement, request, has_native_steps(request, checkpoint, placement.device))
+    plan = _fit(checkpoint, placement, request, has_native_steps(request, checkpoint, placement.hardware))
     return replace(plan, pairs_branches=True)
 
 
@@ -82,7 +82,7 @@ def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_pair
         least = (need.always + max(stages)) / HEADROOM[kind]
         raise InputError(
             f"{request.name}: {request.width}x{request.height} with {request.num_frames} frames does not fit the "
-            f"{budget / 1e9:.1f} GB that {placement.device} may use. It would fit max_memory "
+            f"{budget / 1e9:.1f} GB that {placement.hardware} may use. It would fit max_memory "
             f"{least / 1e9 + 0.05:.1f}GB; or make it smaller or shorter."
         )
     preparing, denoising, decoding = (

@@ -9,6 +9,7 @@ from cosmos3.checkpoint.config import Checkpoint, Formats
 from cosmos3.errors import warn
 from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines.skipping import SKIPPED
+from cosmos3.quant.cards import Card
 from cosmos3.quant.formats import Format, runs_natively
 from cosmos3.quant.precision import A16, NATIVE, Precision
 from cosmos3.quant.tuned import Policy, TunedPolicy
@@ -23,7 +24,7 @@ class PrecisionSchedule:
     runs_natively: bool
 
     @classmethod
-    def of(cls, request: Request, formats: Formats, device: torch.device) -> "PrecisionSchedule":
+    def of(cls, request: Request, formats: Formats, device: torch.device | Card) -> "PrecisionSchedule":
         stored = _generator_formats(formats)
         narrowest = min(stored, key=lambda fmt: fmt.bits)
         if _asks_for_native_steps(request):
@@ -56,7 +57,7 @@ class PrecisionSchedule:
         return [self.label(step) if count else SKIPPED for step, count in enumerate(passes)]
 
 
-def has_native_steps(request: Request, checkpoint: Checkpoint, device: torch.device) -> bool:
+def has_native_steps(request: Request, checkpoint: Checkpoint, device: torch.device | Card) -> bool:
     """Whether any step really quantizes its activations on this device."""
     stored = _generator_formats(checkpoint.declared_formats)
     return _asks_for_native_steps(request) and any(runs_natively(fmt, device) for fmt in stored)

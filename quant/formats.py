@@ -6,6 +6,8 @@ from typing import Self
 
 import torch
 
+from cosmos3.quant.cards import Card
+
 FP8_MAX = 448.0
 FP4_MAX = 6.0
 INT8_MAX = 127.0
@@ -36,10 +38,12 @@ class Format(enum.StrEnum):
         return f"W{self.bits}A{self.bits if native else 16}"
 
 
-def runs_natively(fmt: Format, device: torch.device) -> bool:
+def runs_natively(fmt: Format, device: torch.device | Card) -> bool:
     """A CPU rounds like any format; a GPU needs the instruction."""
     if fmt.capability is None:
         return False
+    if isinstance(device, Card):
+        return device.capability >= fmt.capability
     if device.type != "cuda" or not torch.cuda.is_available():
         return True
     gpu = torch.cuda.get_device_properties(device)  # The query that `torch.compile` folds into a constant.

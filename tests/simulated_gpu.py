@@ -378,7 +378,7 @@ def _patch_torch():
     def nothing(*args, **kwargs):
         pass
 
-    h100 = SimpleNamespace(name="simulated H100", major=9, minor=0, total_memory=MEMORY)
+    h100 = SimpleNamespace(is_integrated=False, name="simulated H100", major=9, minor=0, total_memory=MEMORY)
     for name in ("_lazy_init", "set_device", "graph_pool_handle"):
         setattr(torch.cuda, name, nothing)
     vars(torch.cuda).update(

@@ -101,7 +101,7 @@ class Planner:
         from_media, passes = self._media_and_passes(request, reads_media=not absent)
         filled = request.with_fields(**from_media)
         memory = None if filled.height is None else plan_memory(self.checkpoint, self.placement, filled)
-        precision = PrecisionSchedule.of(filled, self.checkpoint.declared_formats, self.placement.device)
+        precision = PrecisionSchedule.of(filled, self.checkpoint.declared_formats, self.placement.hardware)
         digests = None if absent else input_digests(request, self._digest)
         _check_guidance_ranks(self.placement.layout.guidance, passes)
         facts = {"passes": None if filled.sea_cache else sum(passes), "input_sha256": digests}

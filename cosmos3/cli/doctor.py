@@ -1,4 +1,4 @@
-"""Show what will run on this machine: its kernels, a checkpoint's memory plan, and checks on its weights."""
+"""Show what a GPU can run and what to choose, and check a checkpoint's weights."""
 
 import argparse
 
@@ -7,6 +7,7 @@ from cosmos3.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="stop after the plan; needs no weights")
+    parser.add_argument("--gpu", metavar="NAME", help="answer for a card such as rtx4090, which need not be here")
     options.add_shared(parser, "--model", "--prompt", "--input")
 
 
@@ -15,22 +16,32 @@ def run(args: argparse.Namespace) -> int:
     from cosmos3.batch.samples import Faults, Resolver, load_samples
     from cosmos3.pipelines.modes import mode_of
     from cosmos3.pipelines.resolve import resolve_defaults
+    from cosmos3.quant.cards import card_named
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import ConfigSource
     from cosmos3.tools.doctor import describe_machine, describe_run
+    from cosmos3.tools.doctor.advice import advise
+    from cosmos3.tools.doctor.published import published
 
+    if args.gpu is not None:
+        card_named(args.gpu, "--gpu")
+        args.device = args.gpu
     placement = options.placement(args)
     overrides = options.overrides(args, prompt=args.prompt)
     _print("Machine", describe_machine(placement))
     with Faults() as faults:
         samples = load_samples(args.input, faults) if args.input else [Sample(ConfigSource("the defaults"), "default")]
-        checkpoint = options.checkpoint(args)
+        checkpoint = published(args.model, args.revision, args.quantization) if placement.card and args.model else None
+        checkpoint = checkpoint or options.checkpoint(args)
         resolver, name = Resolver(overrides, checkpoint.profile), checkpoint.source.name
         if not args.input and checkpoint.profile.lacks_control(overrides.config, overrides.flags):
             _print(name, {"request": "none, as it only follows a control video; give a sample with -i for a plan"})
             samples = []
         runs = faults.flat(samples, lambda sample: [(sample, request) for request in resolver(sample)])
         faults.each(runs, lambda run: _print(f"{name}, {run[1].name}", describe_run(checkpoint, placement, run[1])))
+        if runs and not faults.messages:
+            for line in advise(checkpoint, placement, runs[0][0], overrides, options.request_flags(args)):
+                print(line, flush=True)
         if args.dry_run or not placement.is_present or (args.model is None and not args.input):
             return 0
 

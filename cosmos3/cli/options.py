@@ -137,6 +137,19 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
     return Overrides(config, stack([named, assigned], "the flags"), args.config)
 
 
+def request_flags(args: argparse.Namespace) -> list[str]:
+    """The request as it was given, for a command that the user can paste."""
+    words = [] if args.input or args.prompt else ["--prompt", "YOUR PROMPT"]
+    words += ["-i", *args.input] if args.input else []
+    for name in ("prompt", "config", "additional_config", "dtype", "max_memory", *FIELD_FLAGS):
+        if getattr(args, name) is not None:
+            words += [f"--{name.replace('_', '-')}", str(getattr(args, name))]
+    for assignment in args.set:
+        words += ["--set", assignment]
+    words += ["--chunk-prompts", *args.chunk_prompts] if args.chunk_prompts else []
+    return words + (["--sparse-attention"] if args.sparse_attention else [])
+
+
 def experiment(args: argparse.Namespace) -> Experiment:
     from cosmos3.tools.experiment import Experiment
 

@@ -26,7 +26,7 @@ def make_record(
     """It holds no times or dates, so that the same run gives the same file."""
     source, fields = checkpoint.source, request.to_fields()
     if memory is not None:
-        was_paired = memory.pairs_branches and has_native_steps(request, checkpoint, placement.device)
+        was_paired = memory.pairs_branches and has_native_steps(request, checkpoint, placement.hardware)
         fields["guidance_rounding"] = "paired" if was_paired else "separate"
     return {
         "format_version": FORMAT_VERSION,

@@ -14,6 +14,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from cosmos3.errors import InputError, suggest
 from cosmos3.parallel.layout import Layout
+from cosmos3.quant.cards import Card, card_named
 from cosmos3.quant.formats import cpu_has_fast_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -27,6 +28,7 @@ class Placement:
     max_memory: int | None = None
     compile: bool = False
     layout: Layout = field(default_factory=Layout)  # With several ranks, `device` and `max_memory` are each one's.
+    card: Card | None = None  # A GPU that is only planned for.
 
     @classmethod
     def choose(
@@ -41,15 +43,21 @@ class Placement:
         if device in (None, "auto"):
             device = "cuda" if torch.cuda.is_available() else "cpu"
         spelled = f"cuda:{device}" if isinstance(device, int) else str(device)
-        if not re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", spelled):  # torch's index is one byte, and wraps around.
-            raise InputError(f"device is {str(device)!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
-        chosen = torch.device(spelled)
+        is_device = re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", spelled)  # torch's index is one byte, and wraps around.
+        card = None if is_device else card_named(str(device), "device", "'cpu', 'cuda' or 'cuda:N'. To plan, name ")
+        chosen = torch.device("cuda" if card else spelled)
         name = str(dtype or ("float32" if chosen.type == "cpu" else "bfloat16")).removeprefix("torch.").lower()
         if name not in DTYPES:
             raise InputError(f"dtype is {name!r}. {suggest(name, DTYPES)}")
         if (layout := Layout.parse(parallel)).ranks > 1 and compile:
             raise InputError("compile and parallel do not work together. Keep one.")
-        return cls(chosen, DTYPES[name], None if max_memory is None else parse_bytes(max_memory), compile, layout)
+        most = None if max_memory is None else parse_bytes(max_memory)
+        return cls(chosen, DTYPES[name], most, compile, layout, card)
+
+    @property
+    def hardware(self) -> torch.device | Card:
+        """What decides which formats multiply natively."""
+        return self.card or self.device
 
     @property
     def dtype_name(self) -> str:
@@ -63,18 +71,25 @@ class Placement:
 
     @property
     def is_present(self) -> bool:
+        if self.card is not None:
+            return False
         return self.device.type == "cpu" or (self.device.index or 0) < torch.cuda.device_count()
 
     def require_present(self) -> None:
+        if self.card is not None:
+            raise InputError(f"device names the {self.card}, which only a dry run plans for. To run, use 'cuda'.")
         if not self.is_present:
             raise InputError(f"device is '{self.device}', but torch sees no such GPU. Use device 'cpu'.")
 
     def budget(self) -> int | None:
         """The bytes that a run may use; None for a GPU that is not here and whose size was not given."""
         if not self.is_present:
-            return self.max_memory
+            return self.max_memory or (self.card.usable_bytes if self.card else None)
         if self.device.type == "cuda":
-            capacity = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+            # In memory that the CPU shares, CUDA counts cached files as taken, so it would count the weights twice.
+            is_shared = torch.cuda.get_device_properties(self.device).is_integrated
+            free = psutil.virtual_memory().available if is_shared else torch.cuda.mem_get_info(self.device)[0]
+            capacity = free + torch.cuda.memory_reserved(self.device)
         else:
             capacity = psutil.virtual_memory().total
             with suppress(OSError, ValueError):  # A container's limit, where there is one.

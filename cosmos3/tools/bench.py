@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import re
-import resource
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from cosmos3.batch.samples import Overrides, load_samples, resolve_samples
@@ -181,6 +181,10 @@ def peak_bytes(device: torch.device) -> int:
     # Linux's `ru_maxrss` starts from the parent's size, so it is only the fallback.
     if sys.platform == "linux" and (match := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
         return int(match[1]) * 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

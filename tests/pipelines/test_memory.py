@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.meta_trace import GPUS, META, LiveBytes, empty_vae, plan_and_trace
-from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
 from cosmos3 import Cosmos3Pipeline, Cosmos3Warning, InputError
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
@@ -24,6 +23,7 @@ from cosmos3.request.sources import parse_source
 from cosmos3.runtime import codecs
 from cosmos3.runtime.placement import Placement, parse_bytes
 from cosmos3.runtime.residency import Blocks
+from cosmos3.tools.doctor.published import NANO, WAN_VAE, write_configs
 
 
 @pytest.fixture(scope="module")

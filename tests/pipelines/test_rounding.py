@@ -5,7 +5,6 @@ import json
 import pytest
 from helpers import ALL_A16, SMALL, SMALL_FLAGS, policy
 
-from benchmarks.random_checkpoint import NANO, WAN_VAE, write_configs
 from cosmos3 import Cosmos3Engine, Cosmos3MixedPrecisionConfig, Cosmos3Pipeline, Cosmos3Warning, InputError
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
@@ -15,6 +14,7 @@ from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.formats import Format
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
+from cosmos3.tools.doctor.published import NANO, WAN_VAE, write_configs
 
 KEY = "cosmos3_mixed_precision"
 FOUR_STEPS = SMALL | {"num_inference_steps": 4, "seed": 0, "output_type": "latent"}

@@ -7,10 +7,10 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.random_checkpoint import WAN_VAE
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import locate
 from cosmos3.runtime.codecs import TILE_OVERLAP, VideoCodec, load_component
+from cosmos3.tools.doctor.published import WAN_VAE
 
 RANDOM = {
     "wan-2.2": WAN_VAE | {"base_dim": 4, "decoder_base_dim": 8},

@@ -1,4 +1,4 @@
-"""Count the operations of real code on the `meta` device, as a GPU would launch them, and price them for an H100."""
+"""Count the operations of real code on the `meta` device, as a GPU would launch them, and price them for a card."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,24 +14,49 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from cosmos3.quant import ops
+from cosmos3.quant.cards import CARDS, Card
 from cosmos3.quant.kernels.variants import HOMES
 
 WITHOUT_KERNEL = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh"}
+MATMULS = {
+    torch.float8_e4m3fn: ("fp8_matmul", 1),
+    torch.int8: ("int8_matmul", 1),
+    torch.float4_e2m1fn_x2: ("fp4_matmul", 2),
+}
 
 
 @dataclass(frozen=True)
 class Rates:
-    """All that is assumed, for an H100 SXM. Its peaks are 989 TFLOP/s in BF16, twice that in FP8, and 3.35 TB/s."""
+    """All that is assumed. The defaults are an H100's, and are fitted to the times that NVIDIA publishes for it."""
 
     matmul: float = 720e12  # In FLOP/s.
     fp8_matmul: float = 1250e12
+    int8_matmul: float = 1250e12
+    fp4_matmul: float = 0.0
     attention: float = 650e12
     convolution: float = 500e12
     memory: float = 2.7e12  # In bytes/s.
+    link: float = 16e9  # From the host's memory, through pinned buffers.
     launch: float = 2e-6  # The seconds of the shortest kernel.
     kept_blocks: float = 1 / 6  # The share of the video's key blocks that Sol-Attn attends to exactly.
     sparse_efficiency: float = 0.6  # The FLOP/s of its kernel, over those of dense attention.
     speedup_8bit: float = 1.0  # Of 8-bit attention over dense. Its values keep 16 bits, so 1.33 is the most possible.
+
+    @classmethod
+    def of(cls, card: Card) -> "Rates":
+        """Any card is taken to reach the same shares of its peaks as an H100 does."""
+        h100, fitted = CARDS["h100"], cls()
+        speed = card.bfloat16 / h100.bfloat16
+        per_quantized_peak = fitted.fp8_matmul / h100.fp8
+        return cls(
+            matmul=fitted.matmul * speed,
+            fp8_matmul=per_quantized_peak * card.fp8,
+            int8_matmul=per_quantized_peak * card.int8,
+            fp4_matmul=per_quantized_peak * card.fp4,
+            attention=fitted.attention * speed,
+            convolution=fitted.convolution * speed,
+            memory=fitted.memory * card.bandwidth / h100.bandwidth,
+        )
 
 
 @dataclass(frozen=True)
@@ -101,9 +126,10 @@ class _Recorder(TorchDispatchMode):
     def _record(self, name: str, args: Any, out: Any) -> None:
         if not _bytes(out):  # It ran on the host.
             return
-        if name in ("mm", "addmm") or "scaled_mm" in name:
-            kind = "fp8_matmul" if "scaled" in name else "matmul"
-            operation = Operation(kind, 2 * out.numel() * args[name == "addmm"].shape[1], _bytes(args, out))
+        if name in ("mm", "addmm", "_int_mm") or "scaled_mm" in name:
+            left = args[name == "addmm"]
+            kind, values_per_element = MATMULS.get(left.dtype, ("matmul", 1))
+            operation = Operation(kind, 2 * out.numel() * left.shape[1] * values_per_element, _bytes(args, out))
         elif "attention" in name:  # A causal one is counted in full; only the prompt's is.
             operation = Operation("attention", 4 * args[0].numel() * args[1].shape[2], _bytes(args[0], args[:3]))
         elif name == "convolution":

@@ -24,6 +24,9 @@ def describe_machine(placement: Placement) -> dict[str, str]:
     device, budget = placement.device, placement.budget()
     facts = {package: _version(package) for package in PACKAGES}
     facts["memory to use"] = "unknown; give --max-memory" if budget is None else f"{budget / 1e9:.1f} GB"
+    if placement.card is not None:
+        major, minor = placement.card.capability
+        return {"device": f"{placement.card}, sm_{major}{minor}, by name", "memory to use": facts["memory to use"]}
     if not placement.is_present:
         return facts | {"device": f"{device}, which is not in this machine, so its kernels are unknown"}
     if device.type == "cpu":
@@ -47,7 +50,7 @@ def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request)
     plan = plan_memory(checkpoint, placement, request)
     blocks = checkpoint.model.num_hidden_layers
     passes = planned_passes(checkpoint, request) * request.num_chunks
-    trace = PrecisionSchedule.of(request, checkpoint.declared_formats, placement.device).trace(passes)
+    trace = PrecisionSchedule.of(request, checkpoint.declared_formats, placement.hardware).trace(passes)
     is_untimed = not placement.is_present and request.attention_backend == "auto"
     backend = AttentionSchedule.of(checkpoint, placement, request).backend  # What the run will choose, by timing.
     return {
