@@ -123,8 +123,8 @@ class Ours:
         def run_each_kind_once(x: Tensor, rope: Any, contexts: Any, plan: Any, packing: Any, lora: Any) -> Tensor:
             return shortcuts.run((packing.spans, plan), lambda: run_blocks(x, rope, contexts, plan, packing, lora), x)
 
-        def decode_the_start(latents: Tensor, tile: int | None) -> Iterator[Tensor]:
-            chunks, frames, decoding = decode(latents, tile), None, object()
+        def decode_the_start(latents: Tensor, tile: int | None, tiny_path: str | None = None) -> Iterator[Tensor]:
+            chunks, frames, decoding = decode(latents, tile, tiny_path), None, object()
             for _ in range(latents.shape[2]):  # Tiles are all decoded for the first chunk.
                 if (frames := shortcuts.run(decoding, lambda: next(chunks, None), frames, TIMED_CHUNKS)) is not None:
                     yield frames

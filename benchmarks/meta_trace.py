@@ -2,6 +2,7 @@
 
 import tempfile
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,8 +95,9 @@ def _run(checkpoint: Checkpoint, plan: MemoryPlan) -> None:
         "generator", plan.blocks_denoising - len(resident) + STREAMED_BLOCKS * (plan.blocks_denoising < count)
     )
     branch = Branch([Stream("vision", latents[0], 24.0)], prompts[0], 500)
-    for precision in (A16, NATIVE):
-        Generator(config, heads, resident[:1])([branch], PassPlan(precision), plan.chunk_rows)
+    together = [branch, replace(branch, paired=True)] if plan.pairs_branches else [branch]
+    for precision, branches in ((A16, [branch]), (NATIVE, together)):
+        Generator(config, heads, resident[:1])(branches, PassPlan(precision), plan.chunk_rows)
     del resident[plan.blocks_decoding :]
     # The decoder's history is full after three latents, and tiles are blended on the host.
     for _ in codec.decode(latents[0][:, :, :3, : plan.vae_tile, : plan.vae_tile]):
