@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 from websockets.sync.client import connect
 
-from benchmarks.random_checkpoint import NANO, THIN_VAE, random_checkpoint
+from benchmarks.random_checkpoint import THIN_VAE, random_checkpoint
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.cli.serve import listen
@@ -33,6 +33,7 @@ from cosmos3.serve.jobs import JobStore
 from cosmos3.serve.robot import pack, unpack
 from cosmos3.serve.server import Server
 from cosmos3.serve.service import Settings
+from cosmos3.tools.doctor.published import NANO
 
 ROUNDS, ENVIRONMENTS = 20, 8
 # The passes are left out of the figure, so their blocks are not run. The depth, picture and latents are Nano's.

@@ -1,11 +1,13 @@
 """The calls that a pipeline, an engine and replicas share, and what they return."""
 
+import base64
+import io
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
 import torch
@@ -90,12 +92,27 @@ class Cosmos3Output:
             for actions_path in beside:
                 check_writable(actions_path, overwrite, "overwrite=True")
                 scratch[actions_path].write_text(json.dumps(predicted["action"], indent=2) + "\n")
-            if self.suffix is None:
-                sound = self.sound.float().cpu().numpy() if isinstance(self.sound, Tensor) else self.sound
-                encode(clip_of(self._chunks(), sound, self.record), file, path.suffix)
-            else:
-                file.write(self.video)
+            self._write(file, path.suffix)
         return path
+
+    def _repr_html_(self) -> str | None:
+        """How a notebook shows it."""
+        if getattr(self.video, "ndim", 0) == 5:
+            return None
+        suffix = self.suffix or (".png" if len(self.video) == 1 else ".mp4")
+        file = io.BytesIO()
+        self._write(file, suffix)
+        data = base64.b64encode(file.getvalue()).decode()
+        if suffix == ".mp4":
+            return f'<video src="data:video/mp4;base64,{data}" controls autoplay loop muted height="256"></video>'
+        return f'<img src="data:image/{suffix[1:]};base64,{data}" alt="The generated picture">'
+
+    def _write(self, file: BinaryIO, suffix: str) -> None:
+        if self.suffix is None:
+            sound = self.sound.float().cpu().numpy() if isinstance(self.sound, Tensor) else self.sound
+            encode(clip_of(self._chunks(), sound, self.record), file, suffix)
+        else:
+            file.write(self.video)
 
     def _chunks(self) -> Iterator[np.ndarray]:
         for frame in self.video:
