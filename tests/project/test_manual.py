@@ -1,11 +1,14 @@
 """The manual's examples run, its reference is current, and its site builds."""
 
+import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import nbformat
 import pytest
+from engine_rig import serving
 from helpers import ROOT
 from nbclient import NotebookClient
 
@@ -13,6 +16,22 @@ from docs import build_reference
 
 GUIDES = ("first-clip", "faster", "datasets", "robots", "serving", "many-gpus", "checkpoints")
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in GUIDES)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.filterwarnings("ignore")
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "samples").symlink_to(ROOT / "samples")
+    with ExitStack() as stack:
+        if any("8000" in block for block in blocks):
+            server = stack.enter_context(serving(None, tmp_path / "jobs"))
+            blocks = [block.replace("8000", server.url.rpartition(":")[2]) for block in blocks]
+        names = {}
+        for block in blocks:
+            exec(compile(block, os.fspath(page), "exec"), names)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +53,7 @@ def test_every_field_flag_and_route_is_described(reference):
 
 
 def words(page):
-    return sum(any(letter.isalnum() for letter in word) for word in page.read_text().split())
+    return len(page.read_text().split())
 
 
 def test_the_manual_stays_short():
