@@ -79,6 +79,8 @@ def _fields(
                     target[parent] = {}
                 target = as_mapping(target[parent], f"{row.source}: {parent}")
             target[leaf] = value
+    if not fields:
+        warn(f"{row.source}: sets no field, so it is a sample with only the defaults. If it is none, delete it.")
     if isinstance(numbered := fields.get("chunk_prompts"), dict):
         if not all(key.isdecimal() and 0 < int(key[:9]) <= MAX_CHUNKS for key in numbered):
             raise InputError(f"{table.source}: name the columns chunk_prompts.1, chunk_prompts.2 and so on.")

@@ -204,6 +204,11 @@ def test_other_values_of_python_draw_a_warning(tmp_path, row):
         fields(tmp_path / "t.csv")
 
 
+def test_a_row_of_placeholders_is_warned_of(read):
+    with pytest.warns(Cosmos3Warning, match="line 2: sets no field"):
+        read("prompt,seed,fps\n,-,-\nA ball.,1,2\n")
+
+
 def test_a_prompt_that_may_have_lost_its_quotes_is_warned_of(read):
     with pytest.warns(Cosmos3Warning, match="line 2: prompt ends at a comma, and 'moving left' is read as negative"):
         read("prompt,negative_prompt\nA ball, moving left\n")
