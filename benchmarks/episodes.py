@@ -37,7 +37,9 @@ def write_dataset(root: Path, count: int) -> None:
     """The hardest layout: one MP4 and one Parquet file for all, with a row group for each episode as in LeRobot."""
     (root / "meta/episodes/chunk").mkdir(parents=True)
     with av.open(root / "video.mp4", "w") as container:
-        stream = container.add_stream("libx264", FPS, {"g": "2", "preset": "ultrafast", "threads": "1"}, width=64, height=64)
+        stream = container.add_stream(
+            "libx264", FPS, {"g": "2", "preset": "ultrafast", "threads": "1"}, width=64, height=64
+        )
         frame = av.VideoFrame.from_ndarray(np.zeros((96, 64), np.uint8), "yuv420p")
         for frame.pts in range(count * FRAMES):
             container.mux(stream.encode(frame))

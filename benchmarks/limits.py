@@ -1,6 +1,6 @@
 """What it costs to refuse a file that is past a limit: the whole command's seconds and its peak of memory.
 
-python -m benchmarks.limits
+python -m benchmarks.limits [NAME...]
 """
 
 import json
@@ -73,7 +73,7 @@ def write(name: str, path: Path) -> None:
 
 def main() -> None:
     print(f"{'':42}{'CPU s':>6}{'MB':>6}")
-    for name in FILES:
+    for name in sys.argv[1:] or FILES:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / name
             # In another process, as a child's peak starts at its parent's.

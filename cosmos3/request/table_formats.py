@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -203,11 +203,13 @@ def read_parquet(path: Path) -> Table:
         too_large = InputError(f"{path}: expands past {MAX_VALUES:,} rows or {MAX_BYTES // 2**20} MiB. Split it.")
         if file.metadata.num_rows > MAX_VALUES or max(size, 8 * sum(chunk.num_values for chunk in chunks)) > MAX_BYTES:
             raise too_large
+        # Every row may repeat one long text, so all are measured, a few at a time, before any is kept.
+        batches = partial(file.iter_batches, min(MAX_BYTES // 8 // max(size, 1) + 1, 4096))
+        if any(read > MAX_BYTES for read in accumulate(batch.nbytes for batch in batches())):
+            raise too_large
         records: list[tuple[Any, ...]] = []
-        header, read = file.schema_arrow.names, 0
-        for batch in file.iter_batches(min(MAX_BYTES // max(size, 1), 4096)):  # Every row may repeat one long text.
-            if (read := read + batch.nbytes) > MAX_BYTES:
-                raise too_large
+        header = file.schema_arrow.names
+        for batch in batches():
             table = pa.Table.from_batches([batch]).flatten()  # A struct's members become `extra.weather`.
             # Through text, so that a float32 0.4 is not 0.4000000059604645.
             columns = [c.cast("string").cast("float64") if c.type == pa.float32() else c for c in table.columns]
