@@ -76,12 +76,12 @@ class Shards:
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Map the tensors without copying them. Their pages leave the process when the last of them is dropped."""
-        self.source.require_unchanged()
         by_file: dict[Path, list[str]] = {}
         for key in keys:
             by_file.setdefault(self.entries[key].file, []).append(key)
         tensors: dict[str, Tensor] = {}
         for path, names in by_file.items():
+            self.source.require_unchanged()
             with open_safetensors(path) as file:
                 tensors |= {name: file.get_tensor(name) for name in names}
         return tensors
