@@ -1,4 +1,15 @@
-"""Inference for NVIDIA's Cosmos3 world models. The names in `__all__` are public; the rest is internal."""
+"""Inference for NVIDIA's Cosmos3 world models. The names in `cosmos3.__all__` are public, and the rest is internal.
+
+Three classes run a model:
+
+| Class | Runs requests | Suits |
+|---|---|---|
+| `Cosmos3Pipeline` | at once, on the thread that calls it | scripts, and code written for diffusers |
+| `Cosmos3Engine` | side by side, on one device | many small requests, or many threads |
+| `Cosmos3Replicas` | on several devices, over Ray | large jobs, and trainers |
+
+All three have the methods of `Frontend`. Only the pipeline can also be called, as in diffusers.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec

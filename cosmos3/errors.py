@@ -43,4 +43,8 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(str(word)[:200].lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices)}." if len(choices) <= 30 else "Remove it, or see docs/requests.md."
+    return (
+        f"Choose from: {', '.join(choices)}."
+        if len(choices) <= 30
+        else "Remove it, or see docs/reference/request-fields.md."
+    )

@@ -3,12 +3,19 @@
 TOPICS: dict[str, list[tuple[str, ...]]] = {
     "Request fields": [
         ("", "cosmos3.request.sources"),
+        ("Which setting wins", "cosmos3.request.sources:stack", "cosmos3.request.presets"),
     ],
     "Modes": [
-        ("Images and videos", "cosmos3.pipelines.modes.scene"),
+        ("", "cosmos3.pipelines.modes", "cosmos3.pipelines.resolve:warn_if_untrained"),
+        ("Editing an image", "cosmos3.pipelines.modes.scene:EditMode"),
+        ("Long clips", "cosmos3.pipelines.modes.scene:_resolve_chunks"),
+        ("Transfer", "cosmos3.pipelines.modes.transfer"),
+        ("Distilled checkpoints", "cosmos3.pipelines.resolve:_resolve_distilled"),
+        ("Text from the reasoner", "cosmos3.request.text", "cosmos3.engine.text.upsample"),
     ],
     "Commands": [
         ("", "cosmos3.cli"),
+        ("Guardrails", "cosmos3.engine.guardrail"),
     ],
     "Python": [
         ("", "cosmos3"),
@@ -17,7 +24,16 @@ TOPICS: dict[str, list[tuple[str, ...]]] = {
         ("Limits", "cosmos3.serve.service:Limits"),
     ],
     "Files": [
-        ("Tables", "cosmos3.request.tables"),
+        ("Sample and config files", "cosmos3.request.files", "cosmos3.request.documents", "cosmos3.request.deploy"),
+        ("Tables", "cosmos3.request.table_formats", "cosmos3.request.tables"),
+        ("Media", "cosmos3.media.read", "cosmos3.media.fetch", "cosmos3.media.pixels:as_frames"),
+        ("Run records", "cosmos3.engine.record"),
+        ("Outputs", "cosmos3.batch.destinations"),
+        ("Resuming and replacing", "cosmos3.batch.resume"),
+        ("The index", "cosmos3.batch.index"),
+        ("Decisions", "cosmos3.batch.decisions:Decision"),
+        ("Reading a LeRobot dataset", "cosmos3.media.lerobot"),
+        ("Writing a LeRobot dataset", "cosmos3.batch.lerobot"),
     ],
     "Checkpoint formats": [
         ("Adapters", "cosmos3.checkpoint.lora"),
@@ -30,8 +46,16 @@ TOPICS: dict[str, list[tuple[str, ...]]] = {
     ],
 }
 
-# What users handle without importing it. The names in `cosmos3.__all__` follow these.
+# The Python page, in order. Any other names in `cosmos3.__all__` follow these.
 PYTHON_CLASSES = [
     "cosmos3.api.engine:Frontend",
+    "cosmos3.api.pipeline:Cosmos3Pipeline",
+    "cosmos3.api.engine:Cosmos3Engine",
+    "cosmos3.api.engine:Cosmos3Output",
+    "cosmos3.batch.api:generate_batch",
+    "cosmos3.batch.report:BatchReport",
+    "cosmos3.batch.report:SampleOutcome",
+    "cosmos3.tools.review:Cosmos3Review",
+    "cosmos3.tools.review:ReviewedClip",
     "cosmos3.api.rollout:Rollout",
 ]

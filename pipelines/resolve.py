@@ -138,7 +138,12 @@ def _resolve_sound(pending: PendingRequest) -> None:
 
 
 def _resolve_distilled(pending: PendingRequest) -> None:
-    """Its schedule is fixed, and guidance is in its weights."""
+    """A distilled checkpoint runs its own fixed schedule, without guidance.
+
+    These are the `-4Step` checkpoints, and any whose scheduler has a `fixed_step_sampler_config`. Another step count or
+    guidance scale is an error, or a warning under the `framework` preset. A shift or a guidance interval gets a
+    warning.
+    """
     model = pending.model
     if not model.fixed_sigmas:
         return
@@ -196,7 +201,12 @@ def _resolve_precision(pending: PendingRequest) -> None:
 
 
 def warn_if_untrained(request: Request, model: ModelProfile) -> None:
-    """No sample is named, so that a batch says each thing once."""
+    """A clip or a chunk gets a warning if its side or length is over 1.5 times off those that its model was trained on.
+
+    NVIDIA's models go by the tiers of `resolution`, with 24 to 400 frames at 256, up to 300 at 480, and up to 200 above
+    that. A built-in model goes by its defaults.
+    """
+    # No sample is named, so that a batch says each thing once.
     if not model.trained_sizes:
         return
     scales = {size: math.sqrt(math.prod(request.size) / (size.height * size.width)) for size in model.trained_sizes}

@@ -41,14 +41,20 @@ OUTPUTS = ("frames", "latents", *SUFFIXES)
 
 @dataclass
 class Cosmos3Output:
-    """One result. Calling a pipeline gives `video`, `sound` and `action` as diffusers does; `generate` gives arrays."""
+    """One result. A call of a pipeline shapes its parts as diffusers does, and `generate` gives NumPy arrays."""
 
     video: Any
+    """The frames, the latents, or the bytes of a file, as the call asked."""
     sound: Any
+    """The sound, if any was made."""
     action: Any
+    """The predicted actions, if the mode makes any."""
     record: dict[str, Any] = field(repr=False)
-    trajectory: "Trajectory | None" = field(default=None, repr=False)  # With `rollout=True`.
-    suffix: str | None = None  # If `video` is a file's bytes.
+    """The [run record](files.md#run-records), which holds all that is needed to repeat the run."""
+    trajectory: "Trajectory | None" = field(default=None, repr=False)
+    """With `rollout=True`, the latents and the log-probabilities of the steps."""
+    suffix: str | None = None
+    """The file's ending, if `video` is a file's bytes."""
 
     @classmethod
     def of(cls, output: Output, suffix: str | None = None) -> Self:
@@ -56,10 +62,12 @@ class Cosmos3Output:
 
     @property
     def content(self) -> Any:
+        """Another name for `video`."""
         return self.video
 
     @property
     def precision_trace(self) -> list[str]:
+        """The precision that each step ran at."""
         return self.record["precision_trace"]
 
     def __getitem__(self, key: str | int) -> Any:
@@ -69,9 +77,9 @@ class Cosmos3Output:
         return present[key] if isinstance(key, str) else tuple(present.values())[key]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write an MP4, GIF, PNG or JPEG, by the name's ending; `.json` writes the run record.
+        """Write an MP4, GIF, PNG or JPEG, by the name's ending. A name that ends in `.json` gets the run record.
 
-        Predicted actions go where the command line puts them: into the record, and beside a clip as `.action.json`.
+        Predicted actions go beside a clip as `.action.json`, and into the record as `run.action`.
         """
         path = Path(path)
         check_writable(path, overwrite, "overwrite=True")
@@ -125,7 +133,13 @@ class Cosmos3Output:
 
 
 class Frontend:
-    """Python's side of an engine: it turns keywords into jobs. `defaults` apply to every call."""
+    """What a pipeline, an engine and replicas have in common. Make one with `from_pretrained`, and end it with `close`
+    or a `with` block.
+
+    `generate` and `chat` return a `concurrent.futures.Future`. Its `cancel()` also stops a request that is running, and
+    its `progress` has the `step` and `total` of a clip that has begun. Its callbacks run on the engine's thread, so
+    keep them short. A pipeline's futures are already done when they are returned.
+    """
 
     def __init__(self, engine: Engine, loader: Loader | None = None, defaults: ConfigSource | None = None) -> None:
         self.engine, self.loader = engine, loader
@@ -157,9 +171,21 @@ class Frontend:
     ) -> Self:
         """Load a folder, a Hub repository, "tiny-world" or "tiny-sim". With no name, load tiny-world in FP8.
 
-        `quantization` is "fp8" or "int8", and quantizes a dense checkpoint as it loads, with no calibration.
-        With `parallel`, under `torchrun`, this returns only on rank 0. The others work for it, and exit when it does.
-        `hosting` is for replicas: see docs/cluster.md.
+        - `revision`, `token`, `local_files_only` and `cache_dir` mean what they do on the Hugging Face Hub.
+        - `device` and `dtype` default to bfloat16 on the GPU if there is one, and else to float32 on the CPU.
+          diffusers' `device_map` and `torch_dtype` are other names for them.
+        - `quantization` is "fp8" or "int8". It quantizes a dense checkpoint as it loads, with no calibration.
+        - `additional_config` is the precision policy of every call: a `Cosmos3MixedPrecisionConfig`, or a mapping such
+          as `{"cosmos3_mixed_precision": {"first_steps": 5}}`.
+        - `enable_safety_checker` turns the guardrail on or off, and by default it is on if it is installed.
+          `safety_checker` is your own checker, to use in place of NVIDIA's.
+        - `max_memory`, such as "16GB", is the memory that runs must fit. `compile` uses `torch.compile`.
+        - `parallel`, such as "guidance=2,sequence=4", shares each clip among GPUs. Under `torchrun`, this method then
+          returns only on rank 0. The other ranks work for it, and exit when it does.
+        - `max_queue` is how many requests an engine holds. A full queue refuses `generate` and `chat`, while the steps
+          of a rollout wait.
+        - `cache_tokens` is the size of the cache of prompts, which a pipeline has only during a `chat`.
+        - `hosting` stands for the further arguments of `Cosmos3Replicas`.
         """
         if device_map not in (None, "auto", "cpu") and not str(device_map).startswith("cuda"):
             raise InputError(f"device_map is {device_map!r}. Name one device, and pass max_memory= to fit it.")
@@ -186,7 +212,12 @@ class Frontend:
         timeout: float | None = None,
         **fields: Any,
     ) -> JobFuture:
-        """A future of `n` of `Cosmos3Output`. It takes any request field; `output` may be a file's suffix."""
+        """Return a future of a list of `n` results, each a `Cosmos3Output`.
+
+        It takes any [request field](request-fields.md), with the same defaults as a call of the pipeline. `image` and
+        `video` are frames or a path. `output` is "frames", "latents", or a suffix such as ".mp4" to get that file's
+        bytes. `timeout` is in seconds.
+        """
         if output not in OUTPUTS:
             raise InputError(f"output is {output!r}. {suggest(output, OUTPUTS)}")
         kind, frames = call.take_media(fields, image, video)
@@ -202,7 +233,12 @@ class Frontend:
     def chat(
         self, messages: str | Sequence[Mapping[str, Any]], *, n: int = 1, timeout: float | None = None, **sampling: Any
     ) -> JobFuture:
-        """A future of `n` completions. A message's `content` is a text, or a list of texts and PIL images."""
+        """Ask the reasoner, and return a future of a list of `n` answers, each with its `text`.
+
+        `messages` is one text, or a list of mappings with a `role` and a `content`. A `content` is a text, or a list of
+        texts and PIL images. `sampling` takes the fields that say how text is drawn, such as `max_tokens`,
+        `temperature` and `json_schema`.
+        """
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         turns: list[dict[str, Any]] = [dict(turn) for turn in given]
         for turn in turns:
@@ -223,12 +259,17 @@ class Frontend:
         keep_episodes: bool = False,
         **fields: Any,
     ) -> Rollout:
-        """Run one prompt chunk after chunk. It takes any field; `timeout` bounds each step, waiting included."""
+        """Return a `Rollout`, which keeps a world between calls and makes it a chunk at a time.
+
+        It takes any request field. `timeout` bounds the seconds of each step, waiting included. With `keep_episodes`,
+        the rollout keeps what it has stepped through, for `save_episodes`.
+        """
         seed = call.random_seed() if seed is None else seed
         given = call.parse_call({**fields, "prompt": prompt, "seed": seed})
         return Rollout(self.engine, self.over_defaults(given), image, timeout, keep_episodes=keep_episodes)
 
     def stats(self) -> dict[str, int]:
+        """Return counts of the requests so far and of the memory that is held, by name."""
         return self.engine.stats()
 
     def close(self) -> None:
@@ -264,4 +305,11 @@ class Frontend:
 
 
 class Cosmos3Engine(Frontend):
-    """Runs many requests at once on one model. Calls return futures at once; cancelling one stops its work."""
+    """Runs many requests side by side on one model, with the server's scheduler. Its calls return at once.
+
+    ```python
+    with Cosmos3Engine.from_pretrained() as engine:
+        futures = [engine.generate(f"A {colour} ball falls.", output=".mp4") for colour in ("red", "blue")]
+        clips = [future.result()[0] for future in futures]
+    ```
+    """

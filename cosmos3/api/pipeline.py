@@ -54,7 +54,13 @@ class _Callback(threading.local):
 
 
 class Cosmos3Pipeline(Frontend):
-    """Generates video, images, sound and actions. Make one with `from_pretrained`; threads may share it."""
+    """Generates video, images, sound and actions, on the thread that calls it. Threads may share one.
+
+    A script for diffusers' `Cosmos3OmniPipeline` runs once you change the class name, and the same `generator` gives
+    the same result. A scheduler that you assign to `pipe.scheduler` takes effect and is recorded. In place of
+    diffusers' methods for offloading, tiling and caching, pass `max_memory` to `from_pretrained` and `sea_cache` to the
+    call.
+    """
 
     engine: InlineEngine
 
@@ -101,10 +107,18 @@ class Cosmos3Pipeline(Frontend):
         mixed_precision_reasoner_policy: str | None = None,
         **fields: Any,
     ) -> Any:
-        """Generate, with the keywords of diffusers' `Cosmos3OmniPipeline` and any field of docs/requests.md.
+        """Generate a `Cosmos3Output`, from diffusers' keywords and any [request field](request-fields.md).
 
-        Returns a `Cosmos3Output`, or a list of them for a list of prompts, whose seeds count up from `seed`.
-        With such a list, `image` or `video` may hold one for each prompt.
+        `image` and `video` may also be paths, `seed` may take the place of `generator`, and `additional_config` holds a
+        precision policy. The call differs from that of diffusers in these ways:
+
+        - A list of prompts gives a list of outputs, whose seeds count up, where diffusers uses only the first. `image`
+          or `video` may then hold one for each prompt. A single one serves them all, and a flat list of frames is one
+          video.
+        - A `num_frames` that is not 4k + 1 is rounded up with a warning, where diffusers shortens the clip.
+        - An image or a video still conditions the clip when `latents` are given.
+        - Actions of another length than the chunk are refused, where diffusers pads or cuts them.
+        - A control token in a prompt, such as `<|im_end|>`, stays text.
         """
         if output_type not in OUTPUT_TYPES:
             raise InputError(f"{call.SOURCE}: output_type is {output_type!r}. {suggest(output_type, OUTPUT_TYPES)}")

@@ -39,11 +39,25 @@ def generate_batch(
     on_sample: Callable[[SampleOutcome], object] = lambda outcome: None,
     **fields: Any,
 ) -> BatchReport:
-    """Make the samples that `output` lacks, as `cosmos3 generate -i` does. See docs/datasets.md.
+    """Make the samples that `output` lacks, as `cosmos3 generate -i` does, and return a `BatchReport`.
 
-    A sample is a dict of request fields, a sample file, a table, a glob, a LeRobot dataset or an output folder.
-    `fields` beat the samples, which beat the file `config`. `model` is a loaded pipeline, engine or replicas, or a
-    checkpoint's name, with which `fields` may also hold the `LOAD_OPTIONS`.
+    - `samples` is one or a list of these: a dict of request fields, a run record, a sample file, a table, a glob, a
+      LeRobot dataset or an output folder. Dicts come after files, give media as paths, and are named
+      `sample_<position>` unless they have a `name`.
+    - `output` is a folder, or one file.
+    - `model` is a checkpoint's name, which is loaded only if something is left to make. It may also be a loaded
+      pipeline, engine or replicas, which stays open, and whose own settings count as defaults.
+    - `fields` are request fields. They beat the samples, which beat the config file `config`.
+    - With a checkpoint's name, `fields` may also say how to load it: `revision`, `quantization`, `device`, `dtype`,
+      `max_memory`, `compile`, `parallel`, `replicas`, `ray_address` and `enable_safety_checker`.
+    - `overwrite`, `keep_going`, `dry_run`, `episodes` and `camera` are the command's flags, by which error messages
+      name them. `episodes` takes numbers, such as `range(10)`.
+    - `on_sample` is called with each `SampleOutcome` as its sample ends, possibly on another thread.
+
+    Samples have the command's defaults on any model, so the command can resume a folder that Python began. Bad input
+    raises one `InputError` that lists every fault. A sample that fails while it runs raises nothing, so check the
+    report's `failed`. Records name the checkpoint, and not the weights that a trainer has sent since, so use a new
+    folder after each update.
     """
     report = BatchReport(dry_run, on_sample)
     options = {name: fields.pop(name) for name in LOAD_OPTIONS if name in fields}

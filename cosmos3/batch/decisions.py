@@ -21,18 +21,29 @@ Status = Literal["accepted", "rejected", "undecided"]
 
 
 class Decision(BaseModel):
-    """A line of the log. It concerns one file, so a clip that is made again starts undecided."""
+    """`cosmos3_review.jsonl` holds the decisions about a folder's clips, one on each line, up to 256 MiB.
+
+    Later lines win. A decision concerns one file, so a replacement starts undecided and unscored.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     format_version: Literal[1] = 1
+    """The version of this format."""
     name: str
+    """The sample's name."""
     seed: int
+    """The clip's seed."""
     sha256: str
-    verdict: Verdict | None  # None takes a person's decision back.
-    scorer: str | None = None  # The judge's question, or a function's name. None: a person.
+    """The digest of the clip's file."""
+    verdict: Verdict | None
+    """`null` takes a person's decision back."""
+    scorer: str | None = None
+    """The judge's question or the function's name, or `null` for a person."""
     score: float | None = None
-    commit: str | None = None  # Of the judge's checkpoint.
+    """What that scorer gave the clip."""
+    commit: str | None = None
+    """The digest of the judge's checkpoint."""
 
 
 @dataclass

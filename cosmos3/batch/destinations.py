@@ -1,4 +1,14 @@
-"""Where a sample's files go, writing them, and reading its actions back."""
+"""A sample's files go where `-o` says, and each appears whole or not at all.
+
+- With a file such as `clip.mp4`, the run record is `clip.json`. Predicted actions are in `clip.action.json`, which can
+  serve as an `action_path`.
+- With a folder, the result is `<name>/vision.mp4`, or `vision.jpg` for one frame. With `num_outputs`, it is under
+  `<name>/0/`, `<name>/1/` and so on. The run record beside it is `sample_args.json`.
+- A folder also gets the framework's `sample_outputs.json`, with predicted actions in `outputs[0].content.action`. If
+  the sample fails, this file holds the error, unless an earlier result is there.
+
+An MP4 holds H.264 in yuv420p and BT.709, with AAC sound and its index at the front.
+"""
 
 import json
 import os

@@ -1,4 +1,22 @@
-"""The finished samples in an output folder, and their index, which makes the folder a Hugging Face dataset."""
+"""The index of an output folder, `metadata.jsonl`, has a row for each finished sample that is not rejected.
+
+`generate` and `review` rebuild it from the records as they run, so edit labels in your table and not here. An index
+that another program wrote is left alone, with a warning.
+
+| Column | Meaning |
+|---|---|
+| `index_version` | It is 1. |
+| `file_name` | The path within the folder. `datasets` turns it into the column `video`, or `image`. |
+| `name`, `prompt`, `seed` | They are as in the record. |
+| `kind` | It is `video`, `image` or `text`. |
+| `sha256` | The file's digest. |
+| the labels | They lose `extra.`, unless the name is taken. Mixed types, lists and objects become JSON text. |
+
+`.huggingface.yaml` tells Hugging Face's `datasets` to read the index, and gives each column's type, so copy it with the
+folder. `load_dataset("videofolder", data_dir=...)` ignores that file, and takes a sample named `test_1` for a split.
+From a mixed folder, `datasets` loads the videos, or else the images. Its cache holds absolute paths, so if you move a
+folder that you have loaded, load it once with `download_mode="force_redownload"`.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,23 @@
-"""Finished samples as the episodes of a new LeRobot dataset."""
+"""`cosmos3 lerobot` writes finished samples as the episodes of a new dataset. What an episode holds depends on its
+mode.
+
+| Sample | Frames | `action` | Kept from a source episode |
+|---|---|---|---|
+| Inverse dynamics | the input's, at full size | model-labelled | the task, numeric features and other colour cameras |
+| Forward dynamics | generated | as given | the task and numeric features |
+| Transfer by the episode's edges or blur | generated | the source's | the task and numeric features |
+| Policy | generated | predicted | nothing, as the motion is new |
+| Any other | generated | none | nothing |
+
+- Row i holds frame i and the action that leads from it to the next. No action is known for a clip's last frame, so the
+  three action modes leave that frame out, and with it a source's last `next.done` or `next.reward`.
+- The episodes must agree in size, rate and the width of their actions. A feature that cannot be carried over, such as
+  depth, is named in a warning. Sound is left out.
+- The clips keep their source's camera key, or get `observation.images.main`, unless `--camera` gives another.
+- Frames are encoded again, as AV1 with a keyframe at every other frame, and `meta/stats.json` is computed anew.
+- `meta/cosmos3.json`, at version 1, gives each episode's sample, mode, seed, checkpoint and labels. Each label is also
+  a column of `meta/episodes`, such as `extra.weather`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -14,16 +14,29 @@ DRY_RUN_STATUSES = ("done", "to make", "to relabel", "to replace", "not compared
 
 @dataclass(frozen=True)
 class SampleOutcome:
-    name: str | None  # None if the sample is invalid.
-    status: str  # made, replaced, relabelled, skipped, failed or invalid; in a dry run, see DRY_RUN_STATUSES.
-    path: Path | None = None  # Of the clip, the image or the text.
-    record: dict[str, Any] | None = field(default=None, repr=False)  # In a dry run, the planned one.
+    """What became of one sample of a batch."""
+
+    name: str | None
+    """The sample's name, or None if it is invalid."""
+    status: str
+    """`made`, `replaced`, `relabelled`, `skipped` or `failed`. With `keep_going`, bad samples come last as `invalid`.
+    A dry run gives `done`, `to make`, `to replace`, `to relabel`, `not compared` or `would fail`."""
+    path: Path | None = None
+    """The file of the clip, the image or the text."""
+    record: dict[str, Any] | None = field(default=None, repr=False)
+    """The run record, or in a dry run the planned one."""
     error: str | None = None
-    actions_path: Path | None = field(default=None, repr=False)  # Beside an output that is one file.
+    """Why the sample failed."""
+    actions_path: Path | None = field(default=None, repr=False)
+    """The file of predicted actions, beside an output that is one file."""
 
 
 class BatchReport:
-    """Iterating gives the outcomes, in the order of the samples. `str` gives the line with which the command ends."""
+    """What `generate_batch` returns.
+
+    Its `outcomes` hold a `SampleOutcome` for each sample, in order, and iterating gives them too. Printing it gives the
+    line with which the command ends.
+    """
 
     def __init__(self, is_dry_run: bool, on_sample: Callable[[SampleOutcome], object]) -> None:
         self.is_dry_run = is_dry_run
@@ -36,11 +49,12 @@ class BatchReport:
 
     @property
     def paths(self) -> list[Path]:
-        """Of the finished samples, whether this run made them or an earlier one."""
+        """The files of the finished samples, whether this run made them or an earlier one."""
         return [outcome.path for outcome in self if outcome.path is not None]
 
     @property
     def failed(self) -> list[SampleOutcome]:
+        """The outcomes of the samples that failed or were invalid."""
         return [outcome for outcome in self if outcome.status in ("failed", "invalid")]
 
     def add(self, outcome: SampleOutcome) -> None:

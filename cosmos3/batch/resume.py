@@ -1,4 +1,25 @@
-"""A batch against what is at its output: which samples are done, and which seeds replace the rejected ones."""
+"""What `generate` does with a sample depends on what is already at its output.
+
+- Nothing, a part of its result, or a failure: the sample is made.
+- The result of the same request, checkpoint and dtype: it is skipped, even with `--overwrite`, and even if its media
+  have moved. That includes a result of an earlier release, so delete it to have it made by this one.
+- That result with other labels: its record is updated, and no weights are loaded.
+- That result, but an image, video, action or adapter file has changed: it is made again. The old files are kept as
+  `*.old-<digest>.*`, unless you pass `--overwrite`.
+- A rejected clip: it is made again with a new seed, even if you have edited its row. The old files stay until the new
+  ones are made, and are then kept in the same way. A rejected clip of `inverse_dynamics` stays rejected, since any seed
+  shows the same input.
+- The result of another request, or a file that was edited or has no record: this is an error, unless you pass
+  `--overwrite`. One of the run's own inputs is never overwritten.
+
+A replacement's seed follows from the sample's name and last seed. It is at least 2**31, and no other sample of the
+batch or the folder has it. The record holds it as `seed`, and the sample's own as `run.original_seed`.
+`run.rejections_before` counts the rejections until then, which tells the rounds of a review apart.
+
+Several commands may write to one folder. Each locks a sample while making it, so the same command run twice shares the
+work. A sample that another request made meanwhile fails, unless you pass `--overwrite`. On a file system without
+`flock`, you get a warning to run one command at a time.
+"""
 
 import hashlib
 import itertools

@@ -1,4 +1,8 @@
-"""The command line. A command imports torch only when it runs, so `--help` is instant."""
+"""Every command runs as `cosmos3 COMMAND`, or as `python -m cosmos3 COMMAND`.
+
+Results go to standard output, and warnings and errors to standard error. The exit code is 0 on success, 1 if something
+failed while running, 2 for bad input, and 130 after an interruption.
+"""
 
 import argparse
 import os
@@ -11,11 +15,11 @@ from typing import Any
 from cosmos3.cli import bench, compare, doctor, evaluate, generate, lerobot, quantize, review, serve, triton, tune
 from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
 
+# A command imports torch only when it runs, so that `--help` is instant.
 COMMANDS = (generate, review, lerobot, evaluate, quantize, compare, tune, bench, doctor, serve, triton)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 2 on bad input, and 1 if something failed while running."""
     parser = argparse.ArgumentParser(prog="cosmos3", description="Run NVIDIA's Cosmos3 world models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:

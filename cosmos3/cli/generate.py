@@ -1,4 +1,20 @@
-"""Generate videos, images, sound and actions."""
+"""Generate videos, images, sound and actions.
+
+Give one sample with `--prompt`, or many with `-i`, which takes [sample files and tables](files.md), LeRobot datasets
+and earlier output folders. The command prints the path of each file that it makes, and ends with a line such as
+`made 3, skipped 86, failed 1 in 9.2 s`. Run it again to make whatever is missing.
+
+Everything is checked before the weights load, and each fault is listed with its file and line. Any fault stops the
+batch, unless you pass `--keep-going`. A sample that fails while it runs does not stop the others, though a full disk
+does.
+
+A dry run downloads no media, so a field that depends on an absent file is `null`. It ends with a line such as
+`dry run: 86 done, 3 to make, 1 would fail`. A finished sample counts as `not compared` if only a download or an
+upsampled prompt could tell whether it has changed.
+
+A clip is encoded while the next is denoised, with up to 256 MiB of frames waiting in between. `TMPDIR` needs room for
+one MP4.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Write generated or labelled clips as a new LeRobot dataset."""
+"""Write generated or labelled clips as a new LeRobot dataset.
+
+Each finished clip that is not rejected becomes an episode. The dataset appears whole or not at all.
+[Files](files.md#writing-a-lerobot-dataset) says what it holds.
+"""
 
 import argparse
 import re
@@ -10,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="FOLDER", help="output folders of `cosmos3 generate`")
     add("-o", "--output", type=Path, required=True, metavar="DATASET", help="a folder that does not exist yet")
-    add("--camera", type=_camera_key, metavar="KEY", help="the clips' feature (default: the source's camera)")
+    add("--camera", type=_camera_key, metavar="KEY", help="the clips' camera key (default: the source's camera)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -52,9 +52,9 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "sample files: JSON, JSON Lines, YAML, TOML, CSV, TSV or Parquet; globs expand",
     },
-    "--episodes": {"type": episode_numbers, "metavar": "LIST", "help": "of a dataset, such as 0-9,12 (default: all)"},
-    "--camera": {"metavar": "KEY", "help": "which one, if the dataset has several"},
-    "--guardrails": {"action": argparse.BooleanOptionalAction, "help": "default: on if installed"},
+    "--episodes": {"type": episode_numbers, "metavar": "LIST", "help": "only these episodes, such as 0-9,12"},
+    "--camera": {"metavar": "KEY", "help": "the camera to read, if the dataset has several"},
+    "--guardrails": {"action": argparse.BooleanOptionalAction, "help": "check safety (default: on if installed)"},
     "--parallel": {
         "metavar": "WAY=N,...",
         "help": "share each clip among ranks, by guidance, sequence, tensor or pipeline: guidance=2,sequence=4",
@@ -68,15 +68,15 @@ FIELD_FLAGS = {
     "preset": "whose defaults apply: diffusers, framework or vllm-omni (default: framework; vllm-omni in a server)",
     "negative_prompt": "what to steer away from",
     "seed": "the noise's seed (default: derived from the sample's name and prompt)",
-    "num_frames": "rounded up to 4k+1; 1 makes an image",
+    "num_frames": "the clip's length, rounded up to 4k+1; 1 makes an image",
     "num_chunks": "make a long clip from this many chunks, each of --num-frames",
-    "height": "in pixels",
-    "width": "in pixels",
+    "height": "the height in pixels",
+    "width": "the width in pixels",
     "resolution": "a size tier: 256, 480, 704, 720 or 768",
     "aspect_ratio": "16:9, 9:16, 4:3, 3:4 or 1:1",
     "fps": "frames per second",
     "num_inference_steps": "denoising steps",
-    "guidance_scale": "1 turns guidance off",
+    "guidance_scale": "how hard to steer towards the prompt; 1 turns guidance off",
     "guidance_rounding": "paired, separate or auto (the default): how native steps quantize the guidance branches",
     "pass_budget": "run at most this share of the generator's passes; lossy, try 0.4",
     "sea_cache": "skip steps as diffusers' SeaCache does at this threshold; lossy, try 0.25",
@@ -97,13 +97,13 @@ def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
         add(parser, "--quantization")
     group = parser.add_argument_group("request fields", "Flags beat sample files, which beat the config file.")
     group.add_argument("--config", type=Path, metavar="FILE", help="defaults and a policy, in YAML, JSON or TOML")
-    group.add_argument("--additional-config", metavar="JSON", help='such as {"cosmos3_mixed_precision": {...}}')
+    group.add_argument("--additional-config", metavar="JSON", help='a policy: {"cosmos3_mixed_precision": {...}}')
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any field; keys may be dotted")
     for name, text in FIELD_FLAGS.items():
         flag = "--" + name.replace("_", "-")
         group.add_argument(flag, *SHORT_FLAGS.get(flag, ()), metavar="X", help=text)
     group.add_argument("--chunk-prompts", nargs="+", metavar="TEXT", help="a prompt for each chunk of a long clip")
-    group.add_argument("--sparse-attention", action="store_const", const=True, help="for long clips; lossy")
+    group.add_argument("--sparse-attention", action="store_const", const=True, help="speed up long clips; lossy")
 
 
 def checkpoint(args: argparse.Namespace) -> Checkpoint:

@@ -1,4 +1,25 @@
-"""Look through a folder of clips and reject the bad ones, which the next generate makes again."""
+"""Look through a folder of clips and reject the bad ones, which the next generate makes again.
+
+It serves a page, which needs the extra `serve`. The page listens only on loopback, so reach another machine's through
+an SSH tunnel to `--port`.
+
+| Key | What it does |
+|---|---|
+| Arrows | Move between clips. |
+| `X`, `A` | Reject or accept a clip. Press again to undo. |
+| `F` | Show the clip on the full screen. |
+| `N`, `P` | Go to the next or the previous page of 24. |
+| `/` | Search names, prompts and labels. A label, such as `split: valid`, must match whole. |
+
+**Accept the rest** accepts the page's undecided clips, so it never overrules another tab or a scorer. **Replacements**
+shows the clips that replace your latest rejections. A tile changes once its decision is on the disk. The command may
+run beside `generate`, and **Refresh** then lists the clips made meanwhile.
+
+With `--judge` there is no page, and the command prints each clip's score and path. The reasoner sees about two frames a
+second, the question, and "Answer yes or no." The score is P(yes) / (P(yes) + P(no)) for the first token of its answer.
+Scores are stored, so trying another threshold loads no weights, and a threshold of 0 withdraws the question's
+rejections. They agree with transformers' on a random checkpoint, but how well NVIDIA's reasoners judge is unmeasured.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +42,10 @@ JUDGE_FLAGS = ("threshold", "model", "revision", "device", "dtype", "max_memory"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="an output folder of generate")
-    add("--port", type=int, default=0, help="of the page, on loopback (default: a free one)")
-    add("--judge", metavar="QUESTION", help="no page: the reasoner answers for each clip; {prompt} is the clip's own")
+    add("--port", type=int, default=0, help="the page's port (default: a free one)")
+    add("--judge", metavar="QUESTION", help="have the reasoner answer this for each clip; {prompt} is the clip's own")
     add("--threshold", type=float, metavar="P", help=f'reject below this probability of "yes" (default: {THRESHOLD})')
-    add("--model", help="the judge (default: the checkpoint that made the clips)")
+    add("--model", help="the judge, which needs a vision encoder (default: the checkpoint that made the first clip)")
     options.add(parser, "--revision", *options.PLACEMENT)
 
 

@@ -1,4 +1,16 @@
-"""Safety checks on prompts and frames, by NVIDIA's `cosmos-guardrail` or any object with its two methods."""
+"""Prompts and frames are checked for safety by NVIDIA's `cosmos-guardrail`, which also blurs faces.
+
+Install the extra `guardrail`, accept the licence of `nvidia/Cosmos-1.0-Guardrail` on the Hub, and log in. Our tests use
+a stand-in written from version 0.3.2, and **the real checker has not been run**. In Python, any object with its methods
+`check_text_safety` and `check_video_safety` can take its place.
+
+The checks are on whenever the package is installed, and `--no-guardrails` turns them off. With `--guardrails`, a
+missing package is an error, and an output that was made without the checks is not skipped as finished.
+
+A batch names all its blocked prompts before it generates anything. Of a `reasoner` sample, only the prompt is checked.
+A clip stays in memory until all of it has passed, and if a check itself fails, so does the request. The checker waits
+in the host's memory, and moves to the GPU for a check if it fits there.
+"""
 
 import functools
 import logging

@@ -1,4 +1,15 @@
-"""The run record: a request in full, and what ran it. It is itself a sample file."""
+"""A run record is a JSON file that holds a request in full, and what ran it. It is itself a sample file.
+
+Running it gives the same bytes on the same machine and versions, and warns if the weights or the input files have
+changed. Beside every request field, it holds these keys:
+
+- `format_version` is 1. It is also 1 when absent, as in sample and config files, and a newer one is refused.
+- `precision_trace` lists what each step ran at, and `peak_bytes` is the peak of the memory plan.
+- `run.model`, `run.revision` and `run.commit` name the checkpoint, which a repeat uses unless you name another.
+  `run.checkpoint_digest` identifies its contents.
+- `run.input_sha256` and `run.output_sha256` hold the digests of the input files and of the output.
+- The rest of `run` gives the device, dtype, memory plan, passes, attention backend, guardrails and versions.
+"""
 
 import functools
 from importlib.metadata import PackageNotFoundError, version

@@ -1,4 +1,4 @@
-"""Media named by a path or an http(s) URL."""
+"""A download may have 512 MiB, and may take 120 seconds in all and 20 seconds without data."""
 
 import functools
 import hashlib

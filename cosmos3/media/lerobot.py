@@ -1,4 +1,36 @@
-"""Reading a LeRobot dataset in format v3.0, where many episodes share a Parquet file of rows and an MP4 per camera."""
+"""A LeRobot dataset is read from a local folder in format v3.0, and is never changed. This needs the extra `lerobot`.
+
+Convert a copy of a v2.1 dataset with lerobot's `convert_dataset_v21_to_v30` script. The shorter layout of NVIDIA's
+cookbook is read too. We checked against lerobot 0.4.4, and only the built-in models have labelled or generated
+episodes, never NVIDIA's weights.
+
+After `-i`, each episode is a sample with a name such as `pushes_000002`, and its task is the prompt. Of several
+wordings, as in `Lift the cup | Pick the mug up`, the first is taken. The mode says what else is read:
+
+| Flags | What is read | Purpose |
+|---|---|---|
+| `--set mode=inverse_dynamics` | the video | label it with actions |
+| `--set mode=forward_dynamics` | the first frame and all the actions | see what they would do |
+| `--set mode=policy` | the first frame | make up actions, and their video |
+| `--set mode=image2video`, or `video2video` | the first frame, or the first five | continue it |
+| `--set edge=true --prompt TEXT` | the video's edges | give the same motion a new look |
+
+`FOLDER#episode=2`, or `FOLDER#episode=2&camera=top`, stands wherever the path of a video, a first frame or actions
+does, except over HTTP. A camera is named by its key or by the key's last part. It may be stored as video or as images,
+but depth maps are not read.
+
+Actions are not converted between layouts, so the dataset's rows must be what the model was trained on. Setting
+`action_normalization` to `quantile`, `minmax` or `meanstd` scales them both ways with the dataset's `meta/stats.json`,
+and `quantile` is the default for the embodiments that NVIDIA trained normalised. If the model was trained with other
+statistics, name them with `action_stats_path`.
+
+As in LeRobot, a row shows the frame at its `timestamp`. An episode is refused if its rows run past its `to_timestamp`,
+or if another episode claims the same frames. `data_path` and `video_path` must stay inside the dataset, but links in it
+are followed, because the Hub's cache is made of them.
+
+A dataset may have 1,000,000 episodes and tasks, and 100,000,000 values in the columns that are read from one Parquet
+file. Only the first 5,001 frames of an episode are used, with a warning if it has more.
+"""
 
 from __future__ import annotations
 

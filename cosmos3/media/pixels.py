@@ -64,8 +64,13 @@ def compact(fit: Fit, frame: Frame | FittedFrame) -> Frame | FittedFrame:
 
 
 def as_frames(media: Frame | Sequence[Frame], name: str) -> list[Frame]:
-    """Split an image or a clip, in any form that diffusers takes, into frames. Floats come back in [0, 1]."""
-    return _in_unit_range(_split(media, name), name)
+    """In Python, frames may also be PIL images, arrays or tensors. They have no rate, so set `fps`.
+
+    An animation that Pillow has opened is a whole video, or its current frame when it is given as `image`. Floats may
+    lie in [0, 1], [-1, 1] or [0, 255], and the whole clip decides which: [0, 255] if a value is above 8, and else [-1,
+    1] if one is below -0.25. Values outside the range are clipped, with a warning.
+    """
+    return _in_unit_range(_split(media, name), name)  # Floats come back in [0, 1].
 
 
 def _split(media: Frame | Sequence[Frame], name: str) -> list[Frame]:

@@ -1,4 +1,17 @@
-"""Images, videos and sounds from files. Frames come upright, in 8-bit sRGB, and evenly spaced in time."""
+"""Images, videos and sounds may be local files or http(s) URLs. They are read as a viewer would show them.
+
+A local picture is a still or a video by its content, and a URL by its name.
+
+- A photo is PNG, JPEG, WebP, AVIF, GIF, BMP or TIFF, or HEIC with the extra `heic`. It is turned as its EXIF says,
+  converted to sRGB, and laid over white where it is transparent.
+- A video is MP4, MOV, MKV, WebM or AVI, or an animated GIF, WebP, PNG or AVIF. It is turned and mirrored as in a
+  player, converted from P3 or BT.2020, and laid over white. A variable rate is evened out, a video that is too short
+  repeats its last frame, and HDR is not tone-mapped. Each of these three gets a warning.
+- A sound is resampled, mixed down within full scale, and cut or padded to the clip.
+
+An image or a frame may have 64,000,000 pixels, and 65,535 on a side. A video may have 100,000 frames, and 2,000,000,000
+pixels in those that are held at once. An animated WebP, PNG or AVIF may have that many pixels in all.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,9 @@
-"""vLLM-Omni's names for our fields, and its deploy files read as config files."""
+"""`--config` also takes a deploy file of vLLM-Omni with one entry in `stages`, and follows its `base_config`.
+
+The precision policy is the stage's `additional_config`, merged from `engine_extras`, the stage itself and
+`engine_args`, where the later wins. `default_sampling_params` and its `extra_args` become request fields. Any other
+setting, such as `devices` or `guardrails`, has no effect and is named in a warning.
+"""
 
 from functools import reduce
 from pathlib import Path

@@ -1,4 +1,11 @@
-"""Reading JSON, JSON Lines, YAML and TOML as people really save them, within stated limits."""
+"""JSON, JSON Lines, YAML and TOML files may be in UTF-8, UTF-16 or UTF-32.
+
+Numbers may be quoted, except in a policy. In YAML, `16:9` and `no` are text, and so is any name or prompt. Duplicate
+keys and duplicate names of samples are refused.
+
+A JSON, JSON Lines or prompt file may have 256 MiB and 1,000,000 lines of samples, and a YAML or TOML file 1 MiB. With
+its aliases expanded, one document may have 32 levels, 1,000,000 values and 256 MiB of text.
+"""
 
 import json
 import re

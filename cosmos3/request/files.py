@@ -1,4 +1,9 @@
-"""Sample files, config files and `--set`, each read into layers."""
+"""A sample file holds the [fields](request-fields.md) of samples, and a config file holds fields for all of them.
+
+Both are in the format of NVIDIA's cosmos-framework, whose own files work unchanged. A `.json`, `.yaml` or `.toml` file
+holds one sample or one config, and a `.jsonl` file holds a sample on each line. `--set` gives one field, with a dotted
+key and a YAML value, but takes prompts, names and paths as they are written.
+"""
 
 import glob
 import json

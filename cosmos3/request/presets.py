@@ -1,4 +1,8 @@
-"""Peers disagree on defaults. A preset names whose apply, and each entry point starts with that of its users' peer."""
+"""diffusers, NVIDIA's framework and vLLM-Omni have different defaults, and `preset` names whose apply.
+
+Python starts with `diffusers`, files and flags with `framework`, and HTTP with `vllm-omni`. Set the same preset in any
+two of them, and they make the same frames.
+"""
 
 from collections.abc import Collection
 from typing import Any, Literal, get_args

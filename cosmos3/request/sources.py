@@ -1,4 +1,9 @@
-"""Layers of configuration: each is checked alone, so that an error names its source, and then they are stacked."""
+"""Python's keywords, sample files, flags and HTTP all take the fields on this page.
+
+An unknown field is an error, and one that does not apply gets a warning. `null` leaves a field unset, and choices take
+any letter case. Relative paths start at the folder of the file that names them. A clip has at most 5,001 frames or rows
+of actions, and a text at most 200,000 characters. A `scheduler`'s order and counts of timesteps are at most 100,000.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +56,7 @@ SUPERSEDES = {
 
 @dataclass(frozen=True)
 class ConfigSource:
-    """Checked fields under their own names, and the source that gave each."""
+    """One layer of settings. Each is checked alone, so that an error names its source, and then they are stacked."""
 
     source: str
     fields: dict[str, Any] = field(default_factory=dict)
@@ -94,7 +99,19 @@ def parse_source(given: Mapping[str, Any], source: str, folder: Path = Path()) -
 
 
 def stack(configs: Iterable[ConfigSource], source: str) -> ConfigSource:
-    """Merge layers, weakest first. A field is replaced whole, but a hint or a `PolicyChange` amends key by key."""
+    """Settings come in layers. From the weakest to the strongest, they are:
+
+    1. The preset's defaults.
+    2. The checkpoint's defaults, from its `cosmos3_defaults.json` or, for the embodiment that it names, its
+       `checkpoint.json`.
+    3. `defaults_file`.
+    4. The config file, or the arguments of `from_pretrained`.
+    5. The sample file.
+    6. The flags, or the keywords of one call.
+
+    A stronger value replaces a weaker one whole, with two exceptions. A transfer's hint is amended key by key, and a
+    dotted `--set cosmos3_mixed_precision.first_steps=5` changes only that field of the policy.
+    """
     fields: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for config in configs:

@@ -1,4 +1,13 @@
-"""How text is drawn from the reasoner. No `Request` holds these fields, so a sample file's are set aside."""
+"""The reasoner, which is the half of the model that reads prompts, can also answer questions.
+
+```sh
+cosmos3 generate --prompt "What moves?" --set model_mode=reasoner --set max_new_tokens=8 -o answer.txt
+```
+
+Such a sample takes `vision_path`, `video_fps`, `max_new_tokens`, `do_sample`, `temperature`, `top_k`, `top_p`,
+`repetition_penalty` and `presence_penalty`. In a folder its answer is `reasoner_text.txt`. A batch runs these samples
+before its clips, on the same copy of the weights.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +28,7 @@ Stops = Annotated[
 ]
 UPSAMPLING, UPSAMPLER_PREFIX = "prompt_upsampling", "prompt_upsampler_"
 REASONER = "reasoner"  # In a layer, it stands for the mode of that name.
+# No `Request` holds these, so a sample file's are set aside.
 TEXT_FIELDS = (
     *("max_new_tokens", "do_sample", "temperature", "top_k", "top_p"),
     *("repetition_penalty", "presence_penalty", "video_fps"),

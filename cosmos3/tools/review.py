@@ -21,20 +21,26 @@ class Replaced(InputError):
 
 @dataclass(frozen=True)
 class ReviewedClip(FinishedSample):
-    """A finished video or image, and what has been decided about it."""
+    """A finished video or image, and what has been decided about it.
 
-    decision: Verdict | None  # A person's, which beats every score.
+    It has its sample's `name`, `prompt`, `seed` and `labels`, and the `path` of its file.
+    """
+
+    decision: Verdict | None
+    """A person's decision, which beats every score: `accepted`, `rejected` or None."""
     scores: dict[str, float]
+    """Its scores, by the question or the name of the function."""
     is_rejected: bool
+    """Whether a person rejected it or, if no person has decided, any scorer did."""
 
     @property
     def frames(self) -> np.ndarray:
-        """uint8 `[frames, height, width, 3]`. They are decoded on each use, so that a list of clips holds none."""
+        """The frames, as uint8 `[frames, height, width, 3]`. They are decoded on each use."""
         return np.stack([np.asarray(frame) for frame in video_frames(self.checked_path())])
 
     @property
     def actions(self) -> np.ndarray | None:
-        """Row i leads from frame i to the next. None in a mode without actions."""
+        """The rows that were given or predicted, or None without actions. Row i leads from frame i to the next."""
         from cosmos3.batch.destinations import actions_of  # It imports torch, which the page does without.
 
         return actions_of(self)
@@ -108,18 +114,22 @@ class Cosmos3Review:
         self._folder = ReviewFolder(Path(folder))
 
     def clips(self) -> list[ReviewedClip]:
-        """The finished videos and images, by name."""
+        """Return a `ReviewedClip` for each finished video and image, in the order of their names."""
         return self._folder.clips()
 
     def decide(self, clips: Iterable[ReviewedClip], verdict: Verdict | None) -> None:
-        """As a person does on the page. None takes the decision back."""
+        """Mark clips as "accepted" or "rejected", as a person does on the page. None takes the decision back."""
         with self._folder.index.updated_after():
             self._folder.decide(((clip.name, clip.sha256) for clip in clips), verdict)
 
     def score(
         self, function: Callable[[ReviewedClip], SupportsFloat], threshold: float = 0.5, name: str | None = None
     ) -> dict[str, float]:
-        """Reject each clip that `function` scores below `threshold`. Scores replace earlier ones of the same `name`."""
+        """Call `function` on each clip, reject those below `threshold`, and return the scores by clip name.
+
+        The scores replace earlier ones of the same `name`, which defaults to the function's. A person's decision beats
+        every score. Without one, any function or question can reject a clip.
+        """
         scored = ((clip, function(clip)) for clip in self.clips())
         scorer = name or str(getattr(function, "__name__", type(function).__name__))
         with self._folder.index.updated_after():

@@ -1,4 +1,19 @@
-"""The modes, and which of them a request takes. The loop names none."""
+"""A request's `mode` says what it takes and makes. It usually follows from the inputs.
+
+| `mode` | Takes | Makes |
+|---|---|---|
+| `text2image`, `text2video` | a prompt | an image, or a video |
+| `image2image` | an image | an edited image |
+| `image2video` | an image | the video that follows it |
+| `video2video` | a video's first or last frames | the video that follows them |
+| `audio_image2video` | an image and `sound_path` | a video that suits the sound |
+| `forward_dynamics` | a frame and actions | the video of what they do |
+| `inverse_dynamics` | a video | the actions that led to it |
+| `policy` | a frame | actions, and their video |
+
+`enable_sound` adds sound to a video that starts from text, an image or a video. Every mode works with every precision
+policy, with `pass_budget` and with LoRA.
+"""
 
 from cosmos3.errors import InputError
 from cosmos3.pipelines.modes.action import ActionMode, ForwardDynamics, InverseDynamics

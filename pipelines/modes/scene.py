@@ -110,7 +110,12 @@ class SceneMode(Mode):
 
 
 class EditMode(SceneMode):
-    """The model reads the whole image, then makes another after it on the clock."""
+    """In `image2image` the model reads a whole image, and then makes another after it.
+
+    Name this mode in Python, because the call follows diffusers in ignoring an image when it makes one frame. The image
+    keeps its shape, at 512 pixels on the long side and in multiples of 32, unless you set `height` and `width`, or both
+    `resolution` and `aspect_ratio`.
+    """
 
     def read_inputs(self, request: Request, checkpoint: Checkpoint, inputs: Inputs) -> tuple[Request, Inputs]:
         inputs = with_frames(request, inputs, partial(compact, partial(_to_edit, request)))
@@ -151,6 +156,19 @@ def _resolve_clean_frames(pending: PendingRequest) -> None:
 
 
 def _resolve_chunks(pending: PendingRequest) -> None:
+    """`num_chunks` or `chunk_prompts` makes a long clip: a chain of chunks, starting from text, an image or a video.
+
+    The first chunk has `num_frames` frames. Each later one starts from the last 5 frames of the one before, and so adds
+    5 fewer. It sees nothing older, so errors add up. A long clip has at most 5,001 frames and no sound, and its record
+    holds the whole length. The precision policy applies to each chunk.
+
+    `forward_dynamics` takes `action_chunk_size` rows a chunk, and sees one frame of the chunk before. Set `max_frames`
+    in place of `num_chunks` to follow any number of rows. A causal checkpoint needs neither, as it takes any
+    `num_frames`.
+
+    In Python, a rollout has no limit on its length: `pipe.rollout(prompt).save("long.mp4", chunks=3)` writes the frames
+    as they are made, in constant memory.
+    """
     fields = pending.fields
     has_length = CHUNK in fields and "num_frames" in pending.given.fields
     fields.setdefault(CHUNK, fields["num_frames"])

@@ -1,4 +1,21 @@
-"""Transfer: a clip that follows control videos. A long one is made in chunks, each starting from the last one's end."""
+"""A transfer is a clip that follows one or more control videos.
+
+Each control is given as a **hint**: one of the fields `edge`, `blur`, `depth`, `seg` and `wsm`. With the extra
+`transfer`, the first two can be computed from an input video. Python also takes diffusers' `control_videos`.
+
+```python
+pipe("A blue ball.", control_videos={"seg": video}, control_guidance=2.0)
+pipe("A blue ball.", video=video, edge={"preset_edge_threshold": "low"}, blur={"weight": 0.5})
+```
+
+- The clip is as long as its first control, in the order above, up to `max_frames`. `num_frames` also cuts it, except
+  under the `framework` preset. A shorter control runs back and forth.
+- Without an input video, the first control gives the aspect ratio, except under the `diffusers` preset.
+- A long transfer is made in chunks, each starting from the end of the one before. The precision policy applies to each
+  chunk, and the trace covers them all. A dry run that lacks the control shows one chunk.
+- Controls are read a chunk at a time. Finished chunks are kept as latents to save memory, so each is decoded twice.
+- An output folder also gets each control as the model saw it, in `control_<hint>.mp4`.
+"""
 
 from __future__ import annotations
 

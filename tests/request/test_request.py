@@ -236,8 +236,6 @@ def test_frames_round_up_to_whole_latents(count):
 
 
 def test_the_docs_name_every_field_and_embodiment():
-    def named(page):
-        return set(re.findall(r"`([\w-]+)`", (ROOT / "docs" / page).read_text()))
-
-    assert {*FIELDS, *FRAMEWORK_NAMES, *REFUSED, *WITHOUT_EFFECT} <= named("requests.md")
-    assert set(EMBODIMENTS) <= named("actions.md")
+    named = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/reference/request-fields.md").read_text()))
+    assert {*FIELDS, *FRAMEWORK_NAMES, *REFUSED, *WITHOUT_EFFECT} <= named
+    assert set(EMBODIMENTS) <= named

@@ -1,4 +1,10 @@
-"""Prompt upsampling: the reasoner rewrites a short prompt as a JSON caption like those of training."""
+"""With `prompt_upsampling: true`, the reasoner first rewrites a short prompt as a JSON caption like those of training.
+
+This applies to `text2image`, `text2video` and `image2video`. The framework's `prompt_upsampler_*` fields, such as
+`prompt_upsampler_temperature`, say how the caption is drawn. One that `prompt_upsampler_max_tokens` cuts off is an
+error. The record keeps the original as `extra.prompt_before_upsampling`. Our captions have only the main keys of
+NVIDIA's, and their effect on quality is unmeasured.
+"""
 
 import json
 from collections.abc import Mapping
