@@ -43,8 +43,6 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(str(word)[:200].lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return (
-        f"Choose from: {', '.join(choices)}."
-        if len(choices) <= 30
-        else "Remove it, or see docs/reference/request-fields.md."
-    )
+    if len(choices) > 30:
+        return "Remove it, or see docs/reference/request-fields.md."
+    return f"Choose from: {', '.join(choices)}."

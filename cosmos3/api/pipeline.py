@@ -195,7 +195,7 @@ class Cosmos3Pipeline(Frontend):
         return start_inline
 
     def over_defaults(self, given: ConfigSource) -> ConfigSource:
-        """A scheduler that was assigned to the pipeline is a default too."""
+        # A scheduler that was assigned to the pipeline is a default too.
         assigned = {}
         config = call.scheduler_config(self.scheduler)
         if config != self._own_scheduler:
@@ -242,7 +242,7 @@ class Cosmos3Pipeline(Frontend):
         raise AttributeError(f"Cosmos3Pipeline has no {name}.{instead}")
 
     def set_progress_bar_config(self, **options: Any) -> None:
-        """Options for tqdm, such as `disable=True`."""
+        """Set the progress bar's options for tqdm, such as `disable=True`."""
         self._progress = options
 
     @property
@@ -255,7 +255,7 @@ class Cosmos3Pipeline(Frontend):
 
     @property
     def sound_tokenizer(self) -> SoundCodec | None:
-        """Its `config` holds the `sampling_rate`."""
+        """The codec for sound, if the checkpoint has one. Its `config` holds the `sampling_rate`."""
         return self.engine.model.sound
 
     @property

@@ -1,5 +1,4 @@
-"""`cosmos3 lerobot` writes finished samples as the episodes of a new dataset. What an episode holds depends on its
-mode.
+"""`cosmos3 lerobot` writes finished samples as the episodes of a new dataset. Their mode decides what each holds.
 
 | Sample | Frames | `action` | Kept from a source episode |
 |---|---|---|---|

@@ -1,4 +1,13 @@
-"""A table's headings and cells, from CSV and TSV as spreadsheets save them and people type them, or from Parquet."""
+"""A table is a `.csv` or `.tsv` file or, with the extra `parquet`, a `.parquet` file.
+
+The separator is the comma, semicolon, tab or `|` that yields the most known headings. Under a single heading there is
+none. The header lies in the first 30 lines, in any letter case, and may have spaces for underscores. A dot names a part
+of a field, as in `edge.weight`. A title above the header and comments that start with `# ` are skipped with a warning.
+Empty rows, repeated headers and pandas' row numbers are skipped too.
+
+A table may have 256 MiB, also once unpacked, with 1,000,000 lines and 1,000 columns. A CSV may have 20,000,000 cells,
+each of 131,072 characters.
+"""
 
 import csv
 import io

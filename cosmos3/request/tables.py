@@ -1,6 +1,18 @@
-"""Tables as sample files: a row is a sample, and a column is a field or a label.
+"""In a table, a row is a sample and a column is a field. Columns under `extra.` are labels.
 
-A field's own type says how to read its cell, so a prompt such as `1,5` stays text.
+An empty cell leaves its field unset. A field's own type says how to read its cell, so a prompt such as `1,5` stays
+text.
+
+- Text is trimmed. `NA`, `n/a`, `null`, `None` and `-` count as empty, except as a name or a text label.
+- Numbers may be written as `6.5`, `6,5`, `1 234` or `40%`. `1,234` is read by its field's type, and then by the table's
+  other numbers. If neither tells, it is an error.
+- Lists and mappings are written as in JSON or YAML, such as `[400, 1000]`, or as pandas writes them, such as
+  `(400, 1000)`.
+- A column of labels holds numbers, or true and false, if every cell does. Otherwise it is text, as are codes such as
+  `007`. Parquet keeps its own types.
+
+A formula's error such as `#REF!`, a row of totals, and a seed that a spreadsheet rounded to `1.23E+11` are errors that
+name their line.
 """
 
 import ast
