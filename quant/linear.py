@@ -140,10 +140,10 @@ class LinearGroup(nn.Module):
 
     def shared_format(self, native: bool, branches: int) -> InputFormat | None:
         """The format in which every member takes its input, if there is one: the producer can then quantize."""
+        if not (native and self.shares_input):
+            return None
         first = next(iter(self))
-        if native and self.shares_input and runs_natively(first.format, first.weight.device):
-            return first.input_format(branches)
-        return None
+        return first.input_format(branches) if runs_natively(first.format, first.weight.device) else None
 
     def forward(self, x: Tensor | Quantized, native: bool, branches: int = 1) -> list[Rows]:
         """Either all outputs are `Paired`, or none is."""

@@ -47,7 +47,7 @@ class History:
         """For a branch that begins at frame `index`."""
         frames = sorted(self.frames, key=lambda frame: self._place(frame.index, index))
         room = GROWTH if self.window is None else max(self.window - 1 - index, 0)
-        buffers = [self.buffers.setdefault(block, BlockBuffer()) for block in range(blocks)]
+        buffers = [self.buffers.get(block) or self.buffers.setdefault(block, BlockBuffer()) for block in range(blocks)]
         return [BlockHistory(block, own, frames, room, null_tokens, written) for block, own in enumerate(buffers)]
 
     def _place(self, frame: int, index: int) -> float:
