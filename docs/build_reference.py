@@ -239,7 +239,7 @@ def routes_page() -> Iterator[str]:
 def signature(function: Any) -> str:
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
     bare = inspect.Signature([each.replace(annotation=inspect.Parameter.empty) for each in parameters])
-    return re.sub(r"<[^>]*>+", "...", str(bare))
+    return re.sub(r"<function .*? at 0x\w+>", "...", str(bare))
 
 
 def members(kind: type) -> Iterator[str]:
