@@ -123,7 +123,7 @@ def _findings(results: Results) -> list[str]:
     lines = []
     for name, row in results["policies"].items():
         if row["clearly_beats"]:
-            lines.append(f"{name} is clearly better than {' and '.join(row['clearly_beats'])}.")
+            lines.append(f"{name} is clearly better than {', '.join(row['clearly_beats'])}.")
     for pair in results["pairs"]:
         if pair["p"] >= CHANCE:
             lines.append(f"{pair['winner']} and {pair['loser']} do not differ clearly in these scenes.")
