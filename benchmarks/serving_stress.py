@@ -371,9 +371,9 @@ def clip_beside_sessions(server: Server) -> tuple[bool, object]:
 
 
 def slow_reader(server: Server) -> tuple[bool, object]:
-    """With its library's defaults, it reads at a third of the model's 12 frames a second, for three minutes."""
+    """It reads at a third of the model's 12 frames a second, for three minutes. Like a browser, it sends no pings."""
     frames, started = 0, time.monotonic()
-    with server.dial() as socket, suppress(ConnectionClosed):
+    with server.dial(ping_interval=None) as socket, suppress(ConnectionClosed):
         send_init(socket)
         while (seconds := time.monotonic() - started) < 180:
             time.sleep(max(frames / 4 - seconds, 0))
