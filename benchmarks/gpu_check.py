@@ -1,6 +1,18 @@
-"""Check the kernels on a GPU, then time episodes, clips and each format. Run as `python -m benchmarks.gpu_check`.
+"""**None of the GPU code has run on a GPU**, and its tile sizes are untuned. Run `make gpu-check` first on yours.
 
-Only episodes and clips need more than torch and triton. It exits with 1 on a mismatch or a failed row, 2 without a GPU.
+It needs no network or weights, writes 1.4 GB to a temporary folder, and prints each row as it ends. It exits with 1 on
+a mismatch or a failed row, and with 2 without a GPU. It has four parts, of which the first and the last need only torch
+and triton:
+
+1. It checks every kernel, both paths of every linear layer, and attention, and names what the GPU lacks.
+2. It checks `tiny-sim` against the CPU. Then it times a full-size Nano with random weights as each causal checkpoint,
+   with its peak memory beside the plan, and as a robot policy.
+3. It times clips of 189 frames from that Nano at 1280x720, 832x480 and 320x192: in diffusers, in BF16, and in FP8 with
+   each rounding and each speed-up. Real weights will give `sea_cache` another count of passes.
+4. It times a layer and a step in every format.
+
+No clip starts after seven minutes. One that would overrun its share of the time is extrapolated from one pass of each
+kind and three decoded latent frames, and is marked `*`.
 """
 
 import sys

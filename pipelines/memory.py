@@ -1,4 +1,21 @@
-"""The memory plan: the fastest arrangement of a run that fits the device."""
+"""Each run gets the fastest arrangement that fits the device, or `max_memory`. A dry run shows it and its `peak_bytes`.
+
+As a GPU's memory shrinks, the plan gives way in this order:
+
+1. The reasoner, the half of the model that reads the prompt, leaves once it has read it.
+2. Blocks of the generator, the half that denoises, leave while the VAE decodes the frames.
+3. Fewer tokens go through the linear layers at once.
+4. The generator's blocks stream from the host, each loaded while the one before it runs.
+5. The VAE decodes in blended tiles. This visibly changes the pixels, so it warns.
+6. The guidance branches run one after the other, without paired rounding. This changes native steps, and the record
+   says so. With `guidance_rounding=paired`, the request is refused instead.
+
+What still cannot fit is refused before weights load. `max_memory` sizes the plan, and does not cap the process. The
+plan does not count adapters, the guardrail's models, or the frames that a Python call returns.
+
+Blocks are copied through pinned memory, and torch's cache is emptied whenever they come or go. Both are checked only on
+a simulated GPU.
+"""
 
 from dataclasses import replace
 from itertools import accumulate

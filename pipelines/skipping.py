@@ -1,4 +1,9 @@
-"""Rules for predicting a step in place of computing it. They are lossy, and so opt-in."""
+"""`pass_budget` and `sea_cache` predict some steps in place of computing them. They are lossy, and so opt-in.
+
+A skipped step shows as `cached` in the `precision_trace`. A budget works in every mode, and its schedule is fixed
+beforehand, so a dry run shows it and counts `run.passes`. For `sea_cache` that count is `null` until it has run. Only
+`sea_cache` has published results on NVIDIA's weights.
+"""
 
 import math
 from bisect import bisect_right

@@ -1,4 +1,19 @@
-"""GPUs by name, so that a run can be planned and priced for one that is not in this machine."""
+"""A run can be planned and priced for a GPU that is not in this machine, by naming its card.
+
+Give the name to `cosmos3 doctor --gpu`, or as `--device` in a dry run. The plan then uses that card's memory and
+formats, and `--max-memory` sets another size. Case, spaces and hyphens in a name are ignored.
+
+| Kind | Names |
+|---|---|
+| RTX 30 and 40 | `rtx3060`, `rtx3090`, `rtx4060ti`, `rtx4070`, `rtx4080`, `rtx4090` |
+| RTX 50 and PRO | `rtx5070`, `rtx5080`, `rtx5090`, `rtxpro6000` |
+| Data centre | `l4`, `l40s`, `a100`, `h20`, `h100`, `h100nvl`, `h200`, `h200nvl`, `b200`, `b300` |
+| Memory shared with the CPU | `jetsonorin`, `jetsonthor`, `dgxspark` |
+
+The plan leaves 4% of a card's memory to its driver, or 8 GB of shared memory to the system. **The cards' rates are
+nominal peaks, which we have not checked on any card.** A GPU that is present is priced by the name that torch reports.
+A Ti, a Super or a laptop's GPU that is not listed counts as the plain card of its number.
+"""
 
 import re
 from typing import NamedTuple

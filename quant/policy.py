@@ -14,11 +14,22 @@ Reasoner = Literal["a16", "native"]
 
 @dataclass(frozen=True)
 class Cosmos3MixedPrecisionConfig:
-    """Run the first and last steps with 16-bit activations, and those between with quantized ones."""
+    """Run the first and last steps with 16-bit activations (A16), and those between with quantized ones (native).
+
+    The class and its key mean what they do in vLLM-Omni. Pass it as `cosmos3_mixed_precision`, or under that key of
+    `additional_config`: in a call, to `from_pretrained`, on an engine or in a rollout. Files and HTTP requests hold its
+    fields as a mapping, in which `{enabled: false}` runs everything natively.
+
+    A policy from a stronger source replaces a weaker one whole. A dotted `--set` changes just one field, unless it sets
+    `enabled=false` or stands over a tuned policy. Enabling a policy on dense weights is an error.
+    """
 
     first_steps: int = 3
+    """The number of A16 steps at the start."""
     last_steps: int = 3
+    """The number of A16 steps at the end. The two ranges may overlap."""
     reasoner: Reasoner = "a16"
+    """How the prompt is read: `a16` or `native`."""
 
     def __post_init__(self) -> None:
         check_count(self.first_steps, f"{POLICY_KEY}.first_steps")

@@ -1,8 +1,11 @@
-"""The operations around the matmuls, in plain torch. They define the rounding of every format.
+"""The operations around the matmuls define the rounding of every format, and how guidance branches are paired.
 
 Guidance amplifies whatever differs between its branches, rounding errors included. **Paired rounding** therefore
 quantizes the branches' mean, whose error they all share, and their differences from it, which are small. A linear
 maps these to the mean and the differences of its outputs, so the matmul has as many rows as before.
+
+It works in FP8, NVFP4 and INT8, with adapters, and never mixes requests. Transfer's three branches use their mean and
+two differences from it. All the branches' activations are in memory at once, which the memory plan counts.
 """
 
 from collections.abc import Callable

@@ -26,7 +26,21 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class TunedPolicy:
-    """Any set of A16 steps, and generator layers that stay at A16 in the other steps."""
+    """`cosmos3 tune` writes a policy that can keep any steps at A16, and some layers at A16 in the other steps too.
+
+    ```yaml
+    cosmos3_tuned_precision:
+      format_version: 1
+      num_steps: 35
+      a16_steps: [0, 1, 2, 3, 4, 5]
+      pinned_layers: [layers.0.qkv]
+      reasoner: a16
+    ```
+
+    At another step count, steps are mapped by their position, with a warning. A pinned layer is a block's `qkv`, `out`,
+    `up` (with the gate) or `down`. `tune` pins at most 10% of the generator's linear FLOPs, which the record shows as
+    `pinned_share`. One file or call may not hold both this and `cosmos3_mixed_precision`.
+    """
 
     num_steps: int
     a16_steps: tuple[int, ...] = ()

@@ -1,4 +1,17 @@
-"""Quantizing a dense checkpoint as it loads, so that all else can treat it as one that was stored so."""
+"""`quantization` turns a dense checkpoint into `fp8` or `int8` as it loads. All else then treats it as one stored so.
+
+Both give each output channel and each token a scale of its own, so nothing is calibrated. INT8 gives the same result as
+`cosmos3 quantize`. The policy is 3/3 unless you give another.
+
+- The CPU quantizes one linear layer at a time, so the dense model never has to fit in memory.
+- The codes go to a temporary file, which goes when the process ends. It takes half the transformer's size in `TMPDIR`,
+  for each rank and each replica. Where `/tmp` is in memory, set `TMPDIR` to a folder on disk.
+- The record holds the choice as `run.quantization`. A batch does not count clips made with another as finished, and
+  replaying a record without `--model` applies it again.
+- `compare` and `tune` take the dense weights as their reference.
+- FP8's matmul applies the scales itself in bfloat16. In other dtypes, and on Windows, they take a further pass. Neither
+  has run on a GPU.
+"""
 
 import shutil
 import tempfile

@@ -1,4 +1,21 @@
-"""Checkpoints that other tools quantized. bitsandbytes' NF4 and ComfyUI's ConvRot are read; the others are named."""
+"""Two formats from other tools load as they are. They keep 16-bit activations, so they save memory and not time.
+
+- **bitsandbytes' NF4** loads with or without double quantization. It is published as `SanDiegoDude/Cosmos3-Nano-nf4`
+  and its Super versions. Nano's copy has no action weights, so it makes no actions.
+- **ComfyUI's ConvRot**, in INT8 or INT4, is published as single files in `AkaneTendo25/Cosmos3-ConvRot`. Copy the dense
+  checkpoint without the transformer's shards and their index, and save the file there as
+  `transformer/diffusion_pytorch_model.safetensors`. It is known by its `comfy_quant` tensors, so keep them.
+
+Both take adapters, but neither a precision policy nor a trainer's updates. A tensor split is refused if it would cut
+through columns that share a scale or a rotation.
+
+Our tests make small checkpoints with bitsandbytes and comfy-kitchen, and compare with the weights that those libraries
+decode. INT4's rotation, which comfy-kitchen leaves out, follows the ComfyUI nodes' source. **None of the published
+files has been loaded, and neither format has run on a GPU.**
+
+ComfyUI's other formats, bitsandbytes' FP4 and 8-bit ones, wfen's Blockwise FP8 and NVFP4, and cosmos-lite's pickled
+bundles are refused by name.
+"""
 
 import functools
 import math

@@ -124,8 +124,32 @@ def find_checkpoint(model: Any, revision: str | None, quantization: str | None, 
     return open_checkpoint(locate(model, revision, **hub_options), quantization)
 
 
-def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:
-    """`at_load` is the option `quantization`."""
+def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:  # `at_load` is `quantization`.
+    """What cosmos3 cannot run exactly is refused before any denoising, with an error that names the file and the field.
+
+    - A shard may not be missing or truncated, or hold a tensor that the config does not call for, such as SmoothQuant's
+      `pre_quant_scale`.
+    - A component may not have only a variant, such as `.ema`, or only a pickle, as a DCP checkpoint (`.distcp`) does.
+      Nor may it hold LoRA layers that were saved in place.
+    - Quantized weights need a `quantization_config` of a known schema, and scales that are finite and not zero.
+    - A causal manifest (`cosmos3_nano_sim_bimanual`) needs a known schema, and must agree with the other configs.
+
+    Old class names and unused config keys are ignored, and weights files that are not read get a warning. These
+    settings of `transformer/config.json` are refused with any other value, in a dry run too:
+
+    | Setting | Implemented |
+    |---|---|
+    | `use_sliding_window`, `attention_bias` | false |
+    | `video_temporal_causal` | false, or true with a causal manifest |
+    | `joint_attn_implementation` | `two_way`, or `three_way` with a causal manifest |
+    | `backbone_type` | `cosmos3_edge_nemotron_dense` |
+    | `qk_norm_for_diffusion`, `rope_scaling.mrope_interleaved` | true |
+    | `position_embedding_type` | `unified_3d_mrope` |
+    | `rope_scaling.rope_type`, `rope_scaling.type` | `default` or `mrope` |
+    | `temporal_compression_factor` | 4 |
+    | `temporal_compression_factor_sound` | 1 |
+    | `natten_parameter_list`, any other `cosmos3_nano_sim_*`, `cosmos_dreams`, `multiview` | empty |
+    """
     root = source.parts.root
     source.require_unchanged()
     _check_layout(source.parts)

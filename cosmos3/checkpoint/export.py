@@ -1,4 +1,16 @@
-"""What NVIDIA's framework exports after training, presented as its converter would write it."""
+"""The folder that NVIDIA's `cosmos_framework.scripts.export_model` writes after training loads without conversion.
+
+This follows the framework's source, and has run only on small exports that our tests write.
+
+An export holds the transformer and its training settings. The VAE, the tokenizers, the scheduler and the model's sizes
+come from its base model, whose own transformer is not downloaded. The record names it as `run.base_model` and
+`run.base_commit`. To choose it yourself, set `base_model` in the export's `cosmos3_defaults.json`. A relative path
+starts at the export, and `base_revision` pins a Hub name.
+
+- LoRA factors beside a weight are merged at load, with the run's `lora_alpha`. The merged weights stay in host memory.
+- A distilled export brings its own schedule, and an Edge policy its own defaults.
+- Causal exports, LiDAR and modality embeddings for vision are refused. So is `cosmos3 quantize` on an export.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path

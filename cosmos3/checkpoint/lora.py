@@ -1,4 +1,21 @@
-"""Reading LoRA adapters as the usual trainers save them: their tensors, names and strength."""
+"""LoRA adapters are read as the usual trainers save them.
+
+`lora_path` is a `.safetensors` file, or a folder with `adapter_model.safetensors` or
+`pytorch_lora_weights.safetensors`. Its tensors may be named as in PEFT, diffusers, ComfyUI (`diffusion_model.…`), kohya
+and musubi (`lora_unet_…`), vLLM-Omni, or NVIDIA's framework (`q_proj_moe_gen`).
+
+An adapter's effect is scaled by its alpha, which is the first of these that exists:
+
+1. A layer's `.alpha` tensor.
+2. The header's `lora_adapter_metadata`, `lora_alpha`, `network_alpha` or `alpha`. A prefix such as `transformer.` may
+   come before each name. `ss_network_alpha` is not applied, because converters fold it into the factors.
+3. `lora_alpha` in an `adapter_config.json` beside the file. NVIDIA's framework stores no alpha, so write yours there.
+4. The rank.
+
+An adapter and its config count as inputs. If either changes, the next request sees it, and a batch makes the sample
+again. DoRA, trained biases and embeddings, and PEFT's variants such as aLoRA are refused. So are PiSSA, OLoRA and the
+like, unless they were saved as plain LoRA.
+"""
 
 import ast
 import json

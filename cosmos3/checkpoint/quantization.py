@@ -1,4 +1,22 @@
-"""The `quantization_config` of a checkpoint, read and written: its formats and its step policy."""
+"""A checkpoint's `quantization_config` declares its formats and its precision policy.
+
+Only the linear layers of the blocks run quantized. Each one's stored dtype tells its format, so a checkpoint may mix
+them.
+
+| Format | Weights | Activations in a native step | Fast on |
+|---|---|---|---|
+| FP8 | E4M3, with one scale | E4M3, with one calibrated scale | sm_89 and later |
+| NVFP4 | E2M1, with an E4M3 scale per 16 and one overall | the same; the overall one is calibrated | sm_100 and later |
+| INT8 | a scale per output channel | a scale per token | sm_80 and later, and CPUs |
+
+A GPU that lacks a format's instruction runs it with 16-bit activations, and warns. A CPU rounds FP8 and NVFP4 as a GPU
+would, but gains no speed. A checkpoint that stores no policy runs every step natively.
+
+FP8 and NVFP4 have ModelOpt's layout, in which NVFP4's block scales are row-major `[out, in / 16]`. INT8's layout is our
+own. Its config has `quant_method: "cosmos3"`, `quant_algo: "INT8"` and `format_version: 1`. Each `weight` is int8
+`[out, in]`, and each `weight_scale` is float32 `[out, 1]`. The codes in columns 2i and 2i + 1 sum to at most 128 in
+size, which costs half a bit and keeps AVX2's matmul from saturating.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

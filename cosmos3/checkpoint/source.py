@@ -61,6 +61,20 @@ RESTORE = "Restore the file from the published checkpoint."
 
 @dataclass(frozen=True)
 class Source:
+    """A record's `run.checkpoint_digest` identifies its checkpoint, and a batch skips only results that have today's.
+
+    For the Hub it is the commit, so copy a checkpoint out of the Hub's cache before you edit it. For a folder it is a
+    SHA-256 over every file that a result can depend on: weights, configs, the tokenizer and its chat template, the
+    defaults, and a causal model's statistics. Notes, outputs and stray weights do not count.
+
+    - The first run on a folder reads all of its weights. Their digests are kept in `$XDG_CACHE_HOME/cosmos3/digests`,
+      by default under `~/.cache`, and a file is read again only after something has touched it.
+    - If a file's content changes while the model is loaded, that run and all later ones fail. Load it again.
+    - Results of `tiny-world` and `tiny-sim` stay finished when a release retrains them.
+    - Older records have only `run.commit`, and are matched by it. For a folder it covers the configs and 16 MiB of each
+      weights file.
+    """
+
     name: str  # As it would be given again: a Hub name, a built-in model's, or an absolute path.
     revision: str | None
     root: Path

@@ -1,4 +1,14 @@
-"""NVFP4 block scales that were saved in cuBLAS's tiled order. Read as flat ones, they would give wrong clips."""
+"""Some exporters save NVFP4's block scales in cuBLAS's tiled order, which is called swizzled.
+
+Read as flat ones, they would give wrong clips. They load if `quantization_config` has
+`"checkpoint_weight_scale_layout": "swizzled"`, and `"swap_weight_nibbles": true` says that even columns are in the high
+nibbles.
+
+ModelOpt's `enable_swizzle_layout` writes no marker. Without one, cosmos3 tests which order better fits the large rows
+and columns that trained weights have. If it is clearly the swizzled one, the checkpoint is refused, and the error gives
+the line to add. Scales that show neither order, as random ones do, are read as flat. The value `"linear"` skips the
+test.
+"""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +29,7 @@ CONCLUSIVE = 6  # Standard deviations.
 
 
 class Nvfp4Shards(ShardsView):
-    """It follows the config's markers. ModelOpt writes none, so without one it refuses scales that look swizzled."""
+    """Presents the scales as flat ones, and even columns in the low nibbles."""
 
     def __init__(self, stored: Shards, linears: Iterable[str], declared: Quantization) -> None:
         super().__init__(stored)

@@ -134,7 +134,13 @@ def write_smoothing(root: Path, factors: dict[str, Tensor], config: dict[str, An
 
 
 class Smoothing:
-    """What `quantize` folded into norms and weights. Only tensors that were made for the dense model need it."""
+    """`quantize --smoothing` shrinks a norm's large channels, and grows the weights that read them.
+
+    The checkpoint then has a `smoothing/` folder, with a float32 vector of factors for each changed norm, and
+    `quantization_config.producer.smoothing_version: 1`. Generating does not read it. Adapters and a trainer's weights
+    are made for the dense norms, so cosmos3 rescales them by it. **Other engines do not, and apply an adapter wrongly
+    with no warning.** So smooth only what cosmos3 will run.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -1,4 +1,16 @@
-"""Time one request on cosmos3 and on diffusers, stage by stage, with the peak memory of each."""
+"""Time one request on cosmos3 and on diffusers, stage by stage, with the peak memory of each.
+
+The request is text-to-image or text-to-video, and each engine runs in a fresh process. Of the lossy settings, diffusers
+gets only `--sea-cache`. It needs dense weights, so give `--reference` with a quantized model.
+
+| In `--json` | Meaning |
+|---|---|
+| `seconds`, `repeat_seconds` | The median call, from prompt to frames, and each timed call. |
+| `warm_up_seconds` | The first call, which also compiles, picks kernels and, in cosmos3, reads the weights. |
+| `clips_per_hour` | The rate at the mean time, one clip after another, without saving them. |
+| `stages` | The seconds of `load`, `prepare`, `step` and `decode`. `step` is the median computed step. |
+| `peak_bytes` | The peak memory, up to the end of the first call. |
+"""
 
 import argparse
 import json

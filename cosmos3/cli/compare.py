@@ -1,4 +1,27 @@
-"""Run policies, step counts and checkpoints on the same seeds, and write a page that says which to pick."""
+"""Run policies, step counts and checkpoints on the same seeds, and write a page that says which to pick.
+
+Each word after `--policy` is a row, and `+` joins its parts:
+
+| Part | Meaning |
+|---|---|
+| `native`, `a16`, `FIRST/LAST` | A precision policy. `checkpoint` changes nothing. |
+| `paired`, `separate` | A `guidance_rounding`. |
+| `steps=14`, `budget=0.4`, `sea=0.25` | A `num_inference_steps`, a `pass_budget` or a `sea_cache`. |
+| `sparse`, `attention8` | Sparse or 8-bit attention. |
+| `model=CHECKPOINT[@REVISION]` | Another checkpoint of the same architecture. They take turns on the device. |
+| A config file | Its policy, step count and speed-ups. |
+
+The reference computes every step, on the dense checkpoint in `--reference`, or else on `--model` at A16. Each row has
+the time of a whole clip after a warm-up, and its mean and worst PSNR. The page adds SSIM, flicker, action error and the
+error by step. A quantized model also gets [`doctor`](#cosmos3-doctor)'s verdict on skipping beside native steps.
+
+The pick is the fastest row whose mean PSNR lies two standard errors above `--min-psnr`. Among rows whose times cannot
+be told apart, the higher PSNR wins, so it may be the reference. A pick takes five samples, and comes with the flags
+that make `generate` run it. PSNR does not judge sound or actions.
+
+In `--json`, `seconds` is the denoising alone, `clip_seconds` the whole clip, `verdict` the pick, and `native_steps`
+each native step's error.
+"""
 
 import argparse
 import json
@@ -16,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: native, 3/3 and, with --reference, a16; for a dense model, two budgets and as few steps)",
     )  # fmt: skip
     parser.add_argument("--min-psnr", type=float, default=30.0, metavar="DB", help="the pick's floor (default: 30)")
-    parser.add_argument("-o", "--output", type=Path, default=Path("compare.html"), help="default: compare.html")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("compare.html"), help="the page to write (default: compare.html)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--json", action="store_true", help="print every figure as JSON, in place of the table")
     options.add_shared(parser, "--model", "--reference", "--prompt", "--input")

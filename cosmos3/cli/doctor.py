@@ -1,4 +1,34 @@
-"""Show what a GPU can run and what to choose, and check a checkpoint's weights."""
+"""Show what a GPU can run and what to choose, and check a checkpoint's weights.
+
+It prints the versions, the kernels, the attention backend and the memory plan. For this machine's GPU, or
+[a card that you name](gpus.md#planning-for-a-card), it then lists each format and speed-up that fits. It recommends the
+fastest row that adds at most one lossy setting, because how they combine on NVIDIA's weights is unmeasured.
+
+The times are projections: the request's real code runs without data, and each operation is priced for the card. They
+leave out Python's time, the solver, sound and action tokens, encoding the input, guardrails and writing the video.
+Causal models get none. With `--gpu`, NVIDIA's other models need no download.
+
+With `--model` or `-i`, and without `--dry-run` or `--gpu`, it also runs these checks, and exits with 1 if one fails:
+
+- One small A16 step must lie within a relative L2 distance of 0.001 of diffusers' in float32, on the dequantized
+  weights. In 16 bits, twice the distance of diffusers' own 16-bit step is allowed on top. diffusers holds one tensor at
+  a time, up to 2.5 GB for Nano.
+- For a repository or folder named `Cosmos3-Nano` or `Cosmos3-Nano-FP8`, the reasoner answers a question from NVIDIA's
+  tests. NVIDIA's first token must lead by 2.4 in logits, half of its lead there. This has not run on real weights.
+- A forward-dynamics or policy sample with `extra.golden_psnr_min` must reach that PSNR against its own `vision_path`
+  video. The frames are scored before encoding, where NVIDIA's tests scored the saved MP4.
+- An inverse-dynamics or policy sample with `extra.golden_mse_max` must stay within that mean squared error of
+  `extra.golden_action_path`.
+
+**On a quantized model**, it also says whether native steps and skipping are safe together. It makes a clip at A16, and
+repeats each step natively with each rounding. It divides the error of the guided velocity by that velocity's true
+change since the step before, and takes the median over the steps that your policy runs natively.
+
+Up to 0.25 is safe, since predicting two steps ahead multiplies the error by 3.6. From 0.5 is not, since NVIDIA reports
+flicker at an error of 1.2% and a change of 2%. **These limits have not been checked on NVIDIA's weights**, and NVIDIA
+measured single passes. The verdict does not change the exit code. It costs three clips, which are at most 17 frames of
+320x192 unless you give `-i`.
+"""
 
 import argparse
 

@@ -1,4 +1,23 @@
-"""Make an FP8, NVFP4 or INT8 checkpoint from a dense one."""
+"""Make an FP8, NVFP4 or INT8 checkpoint from a dense one.
+
+FP8 and NVFP4 calibrate on the samples, or on four built-in prompts: each linear layer's input scale comes from the
+largest value that it sees. The model need not fit in memory. The destination appears only once it is whole. It keeps
+the source's defaults, and gets the 3/3 policy unless `--set` or `--config` gives another.
+
+- Without `--gptq`, each weight takes its nearest code. With it, codes are chosen so that their errors cancel on the
+  calibration inputs, and NVFP4 tries 12 scales for each block of 16. The size, layout and run time stay the same.
+- The reasoner is fitted only once it has read half as many tokens as it is wide, which is 2,048 for Nano. With fewer it
+  might read other text worse than before, so it is rounded plainly. More is better, and `--text` takes up to 1,048,576
+  characters in all.
+- `--smoothing` applies wherever it cuts a native matmul's squared error by 2%. Read
+  [what it changes](checkpoint-formats.md#smoothed-checkpoints) first.
+- `--max-size` ranks layers by how far they move their block's output, per byte. The reasoner and the generator each get
+  half of the room. It works without `--gptq` too.
+
+By Nano's shapes, `--gptq` holds 0.8 GB of statistics on the device, and more while it factors them. On the host it
+holds up to 4 GiB of the generator's passes, and a hidden state for each token of text. This is beside the memory plan,
+and has never run on a GPU.
+"""
 
 import argparse
 import sys

@@ -1,4 +1,32 @@
-"""Find the fastest settings that keep a quality, and write them as a config file."""
+"""Find the fastest settings that keep a quality, and write them as a config file.
+
+The file is called a plan. It holds the step count, the speed-ups, a
+[tuned policy](checkpoint-formats.md#tuned-policies) for a quantized model, and any sampler settings that you gave.
+Sample files beat config files, so a sample's own `num_steps` undoes a plan's.
+
+**With `--min-psnr`**, it searches the steps to compute (`pass_budget`, fewer steps, `sea_cache`), then precision, and
+then attention (`sparse_attention`, `sage`, `attention_8bit`). Quality is measured as in `compare`.
+
+- A setting gets in only by making the plan faster on this device. Speed-ups that you set yourself stay.
+- Half of the prompts are kept from the search, or with one prompt, half of the seeds. The search keeps a margin of two
+  standard errors. Its three best candidates are timed, and the fastest that holds on the other half wins.
+- If nothing faster holds the floor, the plan computes every step. If even that misses it, `tune` writes no plan and
+  exits with 2.
+- With `--reference`, it also says if the dense model is both faster and closer on the plan's steps.
+- PSNR sees only frames, so check actions with `compare`. For inverse dynamics, only precision is searched.
+- `--max-generations N` is at least 80. A candidate runs on at most N/16 clips, so a lower limit means a wider margin
+  and a slower plan.
+
+The search has run only on a CPU, where `sage` and `attention_8bit` are never candidates.
+
+**With `--a16-steps`**, nothing is timed, so a CPU can tune for a GPU. It costs about 10 generations a sample, and needs
+a CPU or a GPU that has the format's matmul. It makes a clip at A16, and repeats each step natively to see how much
+error that step adds. Early errors grow more than late ones, so it also measures that growth at five points. The steps
+that would do the most harm stay at A16. It also prints the best first/last policy, for other engines.
+
+The same command resumes an interrupted search from `PLAN.yaml.progress/`, which is removed at the end. It holds up to
+N/8 uncompressed references, of 520 MB each for 189 frames at 720p.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     goal = parser.add_mutually_exclusive_group(required=True)
     goal.add_argument("--min-psnr", type=float, metavar="DB", help="the fastest plan with this mean PSNR; try 30")
     goal.add_argument("--a16-steps", type=int, metavar="N", help="the best policy with this many A16 steps")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="PLAN.yaml")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="PLAN.yaml", help="the file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--precision-only", action="store_true", help="choose only the A16 steps and pinned layers")
     parser.add_argument(

@@ -1,7 +1,13 @@
-"""The generator with less of Python's time: short passes as CUDA graphs, and blocks under `torch.compile`.
+"""Python takes longer to launch a short pass's kernels than the GPU takes to run them, as with images and actions.
 
-Python takes longer to launch a short pass's kernels than the GPU takes to run them. Both kinds of graph span from one
-attention to the next. Attention stays outside, so no graph depends on a prompt.
+So passes of up to 2,048 tokens are replayed from CUDA graphs, when the whole generator stays on one GPU.
+`COSMOS3_CUDA_GRAPHS=0` turns this off. If a capture fails, or its replay differs from an ordinary pass, graphs turn off
+with a warning.
+
+A CUDA graph spans from one attention to the next, as a graph of `torch.compile` does. Attention stays outside, so no
+graph depends on a prompt. Up to 16 kinds of pass are kept, which differ in size, precision, pairing or adapter. When a
+seventeenth arrives and one has long been idle, all are captured anew: dropping a single graph would free a cuBLAS
+workspace that the others use.
 """
 
 import functools

@@ -1,4 +1,11 @@
-"""Where a model runs, in which dtype, and within how much memory."""
+"""A model runs in bfloat16 on the GPU if there is one, and otherwise in float32 on the CPU.
+
+**Jetson and DGX Spark** have one memory for the CPU and the GPU, and the plan budgets it once. Neither has run cosmos3.
+JetPack 6 stops at torch 2.10, while cosmos3 needs 2.11.
+
+**Windows** has not run it either. Importing and generating need no module that only Unix has, but the server and costly
+JSON schemas do. The package holds symbolic links, so make a checkout there with `git clone -c core.symlinks=true`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Choose between an operation's torch version and its kernels, which are checked and timed on the GPU at hand."""
+"""Each operation has a torch version and kernels, which are checked and timed on the GPU at hand.
+
+At first use, each kernel is compared with torch on the CPU. If it differs or does not compile, torch takes over with a
+warning, and `cosmos3 doctor` shows it. No check runs during a CUDA graph's capture, so run a step before capturing it.
+Torch also runs without triton, under `torch.compile`, for gradients, and for `decode_matmul` and `attention_8bit` in
+float32.
+
+Attention backends and `decode_matmul` are timed once per process, GPU and size. A kernel must win by 5%, so that noise
+seldom changes a run's last bits.
+"""
 
 import functools
 import inspect

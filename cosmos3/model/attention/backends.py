@@ -1,4 +1,14 @@
-"""The kernels that attend to every key, exactly or in 8 bits, and the choice among them by timing."""
+"""Dense attention attends to every key. By default it runs on the exact backend that is fastest for the request.
+
+Backends are timed on as many queries as the request has, up to 16,384. The time that cuDNN takes to plan for a new
+prompt length counts too, so short requests may get another backend than long ones. Chat never uses cuDNN, which would
+plan for every token. The record names the choice as `run.attention_backend`, which is `sdpa` on a CPU and in float32.
+
+`fa3` also accepts a build that is imported as `flash_attn_3_nv` or `fa3_fwd_interface`. `sage` comes from
+thu-ml/SageAttention, and does not run on sm_100 or beside `attention_8bit`. Those two lossy kernels attend to the
+prompt exactly, because its keys and values come from other weights than the video's and have other ranges. They round
+everything else, including a causal model's history.
+"""
 
 import functools
 import math

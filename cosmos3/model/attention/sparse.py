@@ -1,7 +1,12 @@
-"""Sol-Attn (arXiv 2607.24027): each block of queries attends exactly to the blocks of keys that matter most to it.
+"""Sparse attention is Sol-Attn (arXiv 2607.24027), and works with every precision and split.
 
-Every other block of keys enters the same softmax as one term, made of its mean key and its mean value.
-The kept blocks are gathered on a CPU, and go through FlexAttention on a GPU.
+Each block of 64 queries attends exactly to its neighbours, and to the blocks of keys that score a standard deviation
+above the mean. That mean is over the blocks that may be approximated, so the prompt cannot skew it. Every other block
+enters the same softmax as one term, made of its mean key and its mean value.
+
+The kept blocks are gathered on a CPU, and go through FlexAttention on a GPU. If that kernel does not compile or differs
+from the CPU's result, attention stays dense, with a warning. The record's `run.sparse_attention_from_step` is the first
+sparse step.
 """
 
 import functools
