@@ -1,7 +1,14 @@
-"""Per-frame motion in metres, as the rows that Sim-Bimanual takes: poses relative to an anchor, then normalised.
+"""Sim-Bimanual takes normalised poses relative to an anchor, but `action_format="motion"` lets you write in metres.
 
-A pose is a translation and the first two columns of a rotation. Row i holds that of frame i + 1 as seen from the
-anchor, which is frame 16 * (i // 16).
+A pose is a translation in OpenCV's axes, and then the first two columns of a rotation matrix. In a `normalized` row i,
+it is the pose of frame i + 1 as seen from the anchor, which is frame `16 * (i // 16)`.
+
+In `motion`, each pose is the step from the frame before, in its own axes, and six zeros mean no rotation. Grippers are
+widths in metres, and fingertips are positions in the wrist's frame. So 32 rows with 0.01 in column 9 and 0.05 in column
+33 move the right wrist by 32 cm, with its gripper 5 cm open. A fork carries its anchor along.
+
+Columns that an embodiment lacks must be 0 in a normalised row, and are ignored in motion. The checkpoint does not list
+them, so we take `hand_pose` to lack grippers, and every robot to lack fingertips.
 """
 
 import math

@@ -1,4 +1,12 @@
-"""The Policy-DROID checkpoints, fed and read as NVIDIA's RoboLab policy server does it."""
+"""Policy-DROID takes the observations of NVIDIA's RoboLab server, and returns seven joint positions and the gripper.
+
+- `observation/image` is resized to 640x540. In its place you may give `observation/wrist_image_left`,
+  `observation/exterior_image_1_left` and `observation/exterior_image_2_left`, which are joined with the wrist on top.
+- `observation/joint_position` has 7 values, or rows of them with the newest last.
+- `observation/gripper_position` runs from 0 to 1. It is flipped for the model, and flipped back in the result.
+- With `raw_action_dim` 10, which is NVIDIA's `midtrain` space, `observation/eef_pos` and `observation/eef_quat` replace
+  the joints. A row of the result is then a position, a quaternion (x, y, z, w) and the gripper.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate

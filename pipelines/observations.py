@@ -1,4 +1,29 @@
-"""A robot's observation in, a chunk of its actions out. Request fields describe the robot, and some have defaults."""
+"""An observation is what a robot sends to a policy. `Rollout.act` and the server take it as a mapping, as in openpi.
+
+| Key | Value |
+|---|---|
+| `prompt` | The task, unless the rollout or the server has one. |
+| `observation/image` | `[height, width, 3]` bytes, or floats that run to 1 or to 255. The limit is 4096x2304. |
+| `observation/CAMERA` | Or one picture for each name in `observation_cameras`. They are joined from left to right. |
+| `observation/state` | A row as wide as the actions, for a policy that was trained with the robot's state. |
+| `seed` | Optional. |
+
+`observation_state` names other keys to join into the state, and makes them required.
+
+Request fields describe the robot: `domain_name`, `raw_action_dim`, `observation_cameras`, `observation_state`,
+`action_stats_path` and the sampler's. Those that you give beat the `policy` block of `checkpoint.json`, which beats the
+checkpoint's `cosmos3_defaults.json`, which beats the defaults below. Where no robot is named, it is DROID, or `pusht`
+on tiny-world. Only `pusht` has run on trained weights.
+
+- `pusht` gets 16 rows of 2, in 8 steps without guidance.
+- `libero` gets 16 rows of 10, from the cameras `agentview_image` and `wrist_image`. It follows NVIDIA's recipe: 30
+  steps, shift 5, 20 fps, `concat_view` and `idle_frames` 0. Set `action_stats_path`, which is read as `quantile_rot`,
+  or its actions stay normalised.
+- `robocasa` gets 32 rows of 15, from `agentview_left_image`, `wrist_image` and `state`, by the same recipe. Set
+  `domain_id` to the one that you trained under, as NVIDIA's framework has used both 24 and 30.
+- `droid_lerobot` gets 32 rows of 8, with 4 steps, guidance 3, shift 5, 15 fps and a text caption. Cosmos3-Edge takes a
+  JSON caption, and uses guidance only above timestep 960.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -23,7 +23,12 @@ IGNORED_OPTIONS = ("lerobot_new_rollout",)  # LeRobot's evaluator sends it to ev
 
 
 class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
-    """One step is one chunk, and its observation the chunk's last frame. See docs/simulation.md."""
+    """A world model as a Gymnasium environment. It needs the extra `gym`.
+
+    One step is one chunk. The observation is the chunk's last frame, and `info["frames"]` holds them all.
+    `copy.deepcopy` forks the world and never copies the model, so the `kwargs` of `gymnasium.register` may hold a
+    pipeline. Register it with `entry_point="cosmos3:Cosmos3Env"` and `vector_entry_point="cosmos3:Cosmos3VectorEnv"`.
+    """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
@@ -42,7 +47,18 @@ class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
         render_mode: str | None = None,
         **fields: Any,
     ) -> None:
-        """`image` may be a function that draws one from a NumPy generator. `fields` go to `pipe.rollout`."""
+        """`pipe` is a pipeline, an engine or replicas. `fields` are request fields, and `keep_episodes`.
+
+        - `image` is the first frame, or a function that draws one from a NumPy generator at each reset. A causal
+          checkpoint needs none.
+        - `reward` is a function of the last frame and the action. `terminated` and `success` are functions of the last
+          frame. Success also terminates the episode, and sets `info["is_success"]`.
+        - `observe` turns the last frame into the observation, which is an array or a dict of arrays.
+        - `max_episode_steps` truncates the episode, and a further `step` raises `ResetNeeded`.
+        - `action_space` is a `Box` in the shape of a whole chunk, or of one row, which is then repeated. The default is
+          one row from -1 to 1.
+        - `render_mode` may be `"rgb_array"`.
+        """
         if "seed" in fields:
             raise InputError(f"{SOURCE}: seed belongs to an episode. Give it to reset.")
         if render_mode not in (None, "rgb_array"):
@@ -76,10 +92,11 @@ class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
 
     @property
     def episodes(self) -> list[RecordedEpisode]:
+        """The episodes that `keep_episodes` has kept, for `save_episodes`. Each has `is_success`."""
         return self.rollout.episodes
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        """`options` may hold this episode's `image` and `prompt`."""
+        """Begin an episode, with the frames of a rollout of that seed. `options` may hold its `image` and `prompt`."""
         options = options or {}
         _check_options(options)
         seed = None if seed is None else _whole_number("seed", seed, 0)
@@ -148,7 +165,14 @@ class _Member(Cosmos3Env):
 
 
 class Cosmos3VectorEnv(SyncVectorEnv):
-    """`num_envs` of `Cosmos3Env`, whose steps share passes. A prompt or an image may be a list of one for each."""
+    """`num_envs` of `Cosmos3Env`, whose steps share passes. It takes the same arguments.
+
+    A prompt or an image may be a list with one for each environment, both here and in the `options` of `reset`. It is
+    Gymnasium's `SyncVectorEnv`, so it has `autoreset_mode`, `call`, `get_attr` and `set_attr`.
+
+    LeRobot's `eval_policy` takes it with `observe=lambda frame: {"pixels": frame}` and `autoreset_mode="SameStep"`. A
+    world model reports no robot state, so if your policy needs `agent_pos`, have `observe` estimate it.
+    """
 
     envs: list[_Member]  # type: ignore[assignment]
 
@@ -169,6 +193,7 @@ class Cosmos3VectorEnv(SyncVectorEnv):
 
     @property
     def episodes(self) -> list[RecordedEpisode]:
+        """The kept episodes of all the environments. To free them, call `episodes.clear()` on each of `envs`."""
         return [episode for env in self.envs for episode in env.episodes]
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:

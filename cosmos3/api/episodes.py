@@ -60,7 +60,12 @@ def check_dataset_folder(folder: Path) -> None:
 
 
 def save_episodes(episodes: Iterable[RecordedEpisode], folder: str | os.PathLike[str]) -> Path:
-    """Write the `episodes` of a rollout or an environment as a new LeRobot dataset."""
+    """Write the `episodes` of a rollout or an environment as a new LeRobot dataset. It needs the extra `lerobot`.
+
+    Each frame has a row, with `observation.images.main`, `action`, `next.reward`, `next.success` and `next.done`. A
+    step's reward stands in the last row of its chunk, and a plain rollout has no rewards or success. The final frame's
+    row repeats the last action, with a reward of 0.
+    """
     folder = Path(folder)
     check_dataset_folder(folder)
     from cosmos3.media.lerobot_writer import DEFAULT_CAMERA, NewEpisode, write_episodes

@@ -48,7 +48,28 @@ MAX_PLANNED_ROWS = 2**17  # Of all the plans of one call.
 
 
 class Rollout:
-    """What `rollout` returns. It begins on first use, so one that only acts needs no image. See docs/simulation.md."""
+    """A world that is kept between calls and made a chunk at a time. Get one from the `rollout` method of a model.
+
+    | | Causal checkpoint | Ordinary checkpoint |
+    |---|---|---|
+    | Rows in a chunk | the checkpoint's: 4 in tiny-sim, 8 in Sim-Bimanual | `action_chunk_size`, by default 16 |
+    | A chunk sees | the history | only the last frame |
+    | The first frame | the image after the VAE, or else made from the prompt | the image, which is required |
+    | The same frames as | one call with all the actions | a `forward_dynamics` call for chunk i, with `seed` + i |
+
+    The same seed and actions give the same frames, however the rows are split between calls. Rollouts that share a pass
+    add their sums in another order, so their last bits may differ, and native steps on a quantized checkpoint can
+    spread that difference.
+
+    It reads its image when it is first stepped or looked at, so errors about the image come then. `act`, `frames` and
+    `save` are separate from `step`: they do not start from its latest frame, and do not change it. `record` holds the
+    settings and precision of the latest chunk, and `episodes` holds what `keep_episodes` has kept.
+
+    On an engine or replicas, calls block, and those of different threads share passes. A full queue makes a step wait
+    for up to `timeout` seconds. Histories count in the engine's memory, as `memory_rollouts_bytes` in `stats()`. A
+    history stays on one replica, and is lost if that replica dies, sleeps or takes new weights. The next step then
+    fails, and `reset` starts again.
+    """
 
     def __init__(
         self,
@@ -59,7 +80,7 @@ class Rollout:
         check: Callable[[Request], object] = lambda request: None,
         keep_episodes: bool = False,
     ) -> None:
-        """`config` holds a seed. `check` may refuse a request before it runs."""
+        # `config` holds a seed. `check` may refuse a request before it runs.
         check_rollout_fields(config)
         self.record: dict[str, Any] = {}  # Of the latest chunk.
         self.episodes: list[RecordedEpisode] = []
@@ -80,7 +101,7 @@ class Rollout:
 
     @property
     def frame(self) -> np.ndarray:
-        """The latest frame, uint8 `[height, width, 3]`. Before any step, the first."""
+        """The latest frame, as uint8 `[height, width, 3]`. Before any step, it is the first frame."""
         frame = self._current().frame
         assert frame is not None
         return frame.copy()
@@ -93,19 +114,25 @@ class Rollout:
 
     @property
     def fps(self) -> float:
+        """The frame rate, which is also the number of rows in a second."""
         return self.request.fps
 
     def step(self, actions: Any, prompt: str | None = None) -> np.ndarray:
-        """Take any number of rows, and return the frames now finished, uint8 `[frames, height, width, 3]`.
+        """Take one row or up to 5,000, and return the frames now finished, as uint8 `[frames, height, width, 3]`.
 
-        Each row leads to one frame. Rows that do not fill a chunk wait. `prompt` holds from the next chunk on.
+        Each row leads to one frame. Rows that do not fill a chunk wait for more. `prompt` holds from the next chunk on.
+
+        Bad rows or a blocked prompt raise `InputError`. Blocked frames, a timeout, or a history that is gone or has no
+        room raise `GenerationError`. After any error, the rollout is as it was before the call.
         """
         return step_together([self], [actions], prompt)[0]
 
     def predict(self, plans: Any, only_last: bool = False) -> np.ndarray:
-        """What each of `[plans, rows, width]` would lead to from here, as one batch. The rollout stays where it is.
+        """Return what each of `[plans, rows, width]` would lead to from here. The rollout stays where it is.
 
-        Returns `[plans, frames, height, width, 3]`, or with `only_last`, `[plans, height, width, 3]`.
+        The plans run as one batch. There may be 1,024 of one length, with 131,072 rows in all, and they must end where
+        a chunk ends. The result is `[plans, frames, height, width, 3]`, or with `only_last`, `[plans, height, width,
+        3]`. That saves memory and the guardrail's check of the other frames, though the VAE still decodes them.
         """
         state = self._current()
         plans = plans if isinstance(plans, list | tuple) or getattr(plans, "ndim", 0) > 0 else []
@@ -130,7 +157,11 @@ class Rollout:
         return np.stack([output.content[0] if only_last else output.content for output in outputs])
 
     def act(self, observation: Any, state: Any = None) -> np.ndarray:
-        """The next `[chunk, width]` actions, for an image and perhaps the robot's state, or for a whole observation."""
+        """Use the model as a policy, and return the next chunk of actions, as `[rows, width]`.
+
+        Give an image, with `state` if the policy was trained with the robot's state, or give a whole
+        [observation](modes.md#observations).
+        """
         checkpoint, robot = self._engine.checkpoint, None
         if not isinstance(observation, Mapping):
             fields = {"mode": "policy", "action_state": None if state is None else np.atleast_2d(state)}
@@ -148,14 +179,17 @@ class Rollout:
         return robot.actions(request, output.action) if robot else output.action
 
     def predicted_video(self) -> list[Image.Image]:
-        """What the model expects its latest actions to bring about. Nothing is decoded until this is called."""
+        """Decode and return the frames that the latest `act` expects its actions to bring about."""
         if isinstance(self._prediction, DecodeJob):
             [output] = self._run(self._prediction)
             self._prediction = [Image.fromarray(frame) for frame in output.content]
         return list(self._prediction)
 
     def frames(self, chunks: int | Iterable[Any], image: Any = None) -> Iterator[Image.Image]:
-        """A long clip, made as it is read. `chunks` is their number, or the actions of each, for forward dynamics."""
+        """Yield a long clip, which is made as you read it.
+
+        `chunks` is the number of chunks, or for forward dynamics, the actions of each.
+        """
         image = self._image if image is None else image
         made = self._continued(chunks, image) if isinstance(chunks, int) else self._stepped(chunks, image)
         return map(Image.fromarray, made)
@@ -188,7 +222,10 @@ class Rollout:
             return self.frame
 
     def fork(self) -> Self:
-        """A rollout that goes on from here by itself. It copies nothing, and draws the same noise as this one."""
+        """Return a rollout that goes on from here by itself, as `copy.deepcopy` does.
+
+        It shares the history without copying it, and draws the same noise as this one.
+        """
         self._require_open()
         forked = copy.copy(self)
         forked._lock = threading.RLock()
@@ -198,7 +235,10 @@ class Rollout:
         return forked
 
     def close(self) -> None:
-        """Free what it holds, as dropping it does. A step that runs on another thread stops. Forks stay open."""
+        """Free the history, as dropping the rollout or leaving a `with` block does.
+
+        A step that runs on another thread stops. Forks stay open.
+        """
         self._is_closed = True
         self._state, self._image = None, None
         self._prompt_memo, self._prediction = PromptMemo(), []
@@ -213,7 +253,7 @@ class Rollout:
         self.close()
 
     def check_actions(self, actions: Any, name: str = "actions") -> Tensor:  # [rows, width]
-        """One row or several, as lists, arrays or tensors."""
+        """Check one row or several, given as lists, arrays or tensors, and return them as `[rows, width]`."""
         source = f"{SOURCE}: {name}"
         if hasattr(actions, "__len__") and getattr(actions, "ndim", 1) > 0 and len(actions) > MAX_ROWS:
             raise InputError(f"{source}: has {len(actions)} rows, but the limit is {MAX_ROWS}. Give them in parts.")

@@ -1,4 +1,16 @@
-"""What a causal model remembers: the keys and values of its finished frames."""
+"""A causal model remembers its finished frames as their keys and values, which are called the history.
+
+Each finished frame takes one more pass to compute them. This clean pass has no noise, and runs at the precision of the
+chunk's last step. The first `sink_frames` stay for good, and the others slide through a window of `window_frames`, so a
+chunk costs the same however long the clip is. A checkpoint has a window only if its top `config.json` says that it was
+trained with one. Otherwise it keeps every frame, and makes 901 at most.
+
+The memory plan counts a full window. From Nano's shapes in bfloat16, that works out at 2.3 GB for Sim-Bimanual at
+640x352, and 3.7 GB for Sim-Transfer at 832x480.
+
+Attention reads the history in place, and forks share their common frames. While forks that differ in many frames are
+open, only one reads in place, and the others copy the history in each pass.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,6 +1,12 @@
-"""`taew2_2`, a small and lossy stand-in for the decoder of Wan 2.2's VAE. Its weights come from madebyollin/taehv.
+"""`taew2_2` decodes the same latents as the VAE with about a 130th of its arithmetic, and invents fine texture.
 
-It takes latents as the transformer makes them, and is made of 2D convolutions that see one frame and the one before.
+It suits live play, planning and previews. Download `safetensors/taew2_2.safetensors` from
+[madebyollin/taehv](https://github.com/madebyollin/taehv), and name it in `tiny_decoder_path`. It is made of 2D
+convolutions that see one frame and the one before.
+
+On an ordinary checkpoint its frames never start a later chunk, so a rollout's `step` and `frames` keep the VAE there,
+with a warning. It needs latents of 48 channels, which the built-in models lack. We have tested it against SGLang's on
+random weights, and never with the real ones.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,13 @@
-"""Robot actions: policy (one frame in), forward dynamics (actions in) and inverse dynamics (video in)."""
+"""The action modes relate a video to rows of actions, in which row i leads from frame i to frame i + 1.
+
+`policy`, also called `wam`, predicts a chunk of rows from one frame. `forward_dynamics` follows the rows that you give,
+and `inverse_dynamics` recovers them from a video. The picture is shrunk to fit `image_size` and never enlarged, and the
+output has that size, cut to multiples of 16. diffusers' `action=CosmosActionCondition(...)` works too.
+
+`domain_name` names the [embodiment](request-fields.md#embodiments). A checkpoint keeps separate action heads for each,
+by number. If you post-trained it on a robot that is not listed, set `domain_id` to the number that you trained under,
+and `raw_action_dim` to the width of a row. The name is then only a label. A domain that was never trained gives noise.
+"""
 
 from __future__ import annotations
 
@@ -219,7 +228,16 @@ class ForwardDynamics(ActionMode, Simulator):
 
 
 class InverseDynamics(ActionMode):
-    """It labels each window of a long video on its own."""
+    """Inverse dynamics labels a video of up to 5,001 frames, with one row for each pair of neighbouring frames.
+
+    It works through windows of `action_chunk_size` + 1 frames, each of which shares its last frame with the next and
+    takes all the denoising steps. `max_frames` stops it sooner. `action_state`, `cosmos3 tune` and `cosmos3 doctor` use
+    only the first window.
+
+    A video with three times the frame rate of the training data gives rows a third of the usual size. To avoid that,
+    set `resample_video`, and set `fps` to the trained rate. That is the checkpoint's default `fps`, or else the rate of
+    the embodiment's data set in NVIDIA's framework.
+    """
 
     def chunk(self, model: Model, request: Request, inputs: Inputs, index: int, previous: Frames) -> Chunk:
         if index:

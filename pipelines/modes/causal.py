@@ -1,6 +1,25 @@
-"""Causal checkpoints: frame 0, and then a few latent frames at a time, each attending to a history of those before.
+"""A causal checkpoint makes the first frame, and then a chunk of frames at a time, each attending to those before.
 
-Each checkpoint follows either one control video, as here, or actions, as in causal_actions.py.
+**NVIDIA's real weights have not run, and none of this has run on a GPU.** The tests compare small random checkpoints
+with SGLang's functions. Exports differ, so the sizes below are read from the checkpoint.
+
+| `nvidia/Cosmos3-Nano-…` | Follows | Frames in a chunk | Window and sinks, in latent frames |
+|---|---|---|---|
+| `Sim-Bimanual` | a first image, and robot or camera actions | 8 | 64 and 8 |
+| `Sim-Transfer` | one `edge`, `blur`, `depth` or `seg` video | 4 | 30 and 3 |
+
+Every preset takes SGLang's defaults, except that each chunk has all four steps, as in NVIDIA's code. SGLang gives later
+chunks two, which is `frame_sigma_schedules=[[1, 0.9375, 0.8333, 0.625], [1, 0.8333]]`. NVIDIA says that the release
+needs four, so compare before you rely on two. Noise is drawn on the CPU, so a seed gives another clip than it does in
+SGLang.
+
+The precision policy starts anew in each chunk. **The default of three A16 steps at each end therefore leaves no native
+step.** Set `first_steps` and `last_steps` to 1 to get two.
+
+Guidance, the shift and the scheduler are fixed. Skipping steps, `sparse_attention`, `--parallel`, sound, given
+`latents`, stochastic steps, `tune --a16-steps`, continuing a video, and the modes `policy`, `inverse_dynamics` and
+`image2image` are refused. Frames are never decoded in tiles. diffusers has no history, so `doctor` compares the weights
+in one pass without it, and `bench` leaves diffusers out.
 """
 
 from __future__ import annotations
@@ -168,6 +187,12 @@ class CausalMode(Mode):
 
 
 class CausalTransfer(CausalMode):
+    """Sim-Transfer takes exactly one hint, as `depth="depth.mp4"` or `control_videos={"depth": frames}` in Python.
+
+    Over HTTP, send `control_reference` and `control_type`. The clip has the control's length and rate, and the nearest
+    shape of the 480 tier, to which the control is stretched.
+    """
+
     defaults = transfer.TRANSFER_DEFAULTS + CAUSAL_DEFAULTS
 
     def choose_name(self, said: ConfigSource, model: ModelProfile, kind: str | None, hints: list[str]) -> str:

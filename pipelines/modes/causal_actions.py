@@ -1,4 +1,20 @@
-"""A causal checkpoint under actions: raw rows that its manifest normalises, or NVIDIA's unified rows."""
+"""Under actions, a causal checkpoint makes 4k + 1 frames from 4k rows.
+
+Without an image, the first frame comes from the prompt, and without actions, `num_frames` sets the length. An image is
+shrunk to fit the 480 tier and cut to multiples of 16, so 640x360 gives 640x352. `domain_name` picks one of the
+checkpoint's embodiments.
+
+A row of the released Sim-Bimanual has 59 values. The ego pose (9) comes first, and a camera uses only that. Then come
+the wrist's pose (9), the fingertips (15) and the gripper (1), for the right hand and then the left. Older exports and
+tiny-sim take the embodiment's raw values, and normalise them unless `action_normalization` is `none`.
+
+For rows of 59, `action_path`, or `action` over HTTP, may also hold NVIDIA's action file. Its `domain_names` lists one
+embodiment, or one for each row:
+
+```text
+{"action_space": "normalized_unified_v1", "action": [[...], ...], "domain_names": ["agibotworld"]}
+```
+"""
 
 from __future__ import annotations
 

@@ -90,7 +90,21 @@ def warn_if_raw(actions: Tensor, action: ActionPart, source: str) -> None:
 
 
 def read_scale(action: ActionPart, width: int | None = None) -> ActionScale:
-    """A list per statistic: at the top, in a block of NVIDIA's framework, or under `action` as in LeRobot."""
+    """Many embodiments were trained on normalised actions, with each column's 1st to 99th percentile mapped to -1 to 1.
+
+    To give and get raw values, set `action_stats_path` to a `normalizer_stats` file of NVIDIA's framework, a LeRobot
+    dataset's `meta/stats.json`, or your own file, such as `{"q01": [-2, -2], "q99": [2, 2]}`.
+
+    | `action_normalization` | Keys, which may lie in a `global` or `action` block |
+    |---|---|
+    | `quantile` | `q01` and `q99` |
+    | `quantile_rot` | `q01` and `q99`, from the `global_raw` block if there is one |
+    | `minmax` | `min` and `max` |
+    | `meanstd` | `mean` and `std` |
+
+    A column without spread reaches the model as 0, and is predicted as its constant. Without statistics, rows get a
+    warning if they look raw, because a value passes 10 or they hold exact rotations. Other raw rows go unnoticed.
+    """
     path, method = action.action_stats_path, action.action_normalization
     width = width or action.raw_action_dim
     assert path and method and width

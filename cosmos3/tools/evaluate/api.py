@@ -51,10 +51,15 @@ def evaluate(
     config: str | os.PathLike[str] | Overrides | None = None,
     **fields: Any,
 ) -> dict[str, Any]:
-    """Run each policy in each scene of a world model, as `cosmos3 evaluate` does, and return the results.
+    """Run each policy in each scene of a world model, and return what `evaluation.json` holds.
 
-    `policies` maps names to functions or servers' addresses, and `scenes` are samples, as for `generate_batch`.
-    `model` is a checkpoint's name, or a loaded pipeline, engine or replicas. See docs/robots.md.
+    The keywords are the flags of [`cosmos3 evaluate`](commands.md#cosmos3-evaluate), and request fields. `policies`
+    maps names to functions or servers' addresses, and `scenes` are samples, as for `generate_batch`. `model` is a
+    checkpoint's name, or a loaded pipeline, engine or replicas.
+
+    In the result, `policies` maps each name, best first, to its `successes`, `episodes`, `rate`, `interval`, `real` and
+    `clearly_beats`. `pairs` has the test of each two policies, `agreement` has `pearson` and `mmrv`, `problems`
+    describes the errors, and `episodes` lists every episode with its `clip`.
     """
     output, real = Path(output), real or {}
     _check_policies(policies, real)
