@@ -51,19 +51,37 @@ class Transition:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """The path that a sample took. Its tensors are float32, on the host."""
+    """The random steps of one sample, which is an output's `trajectory` under `rollout=True`.
 
-    log_probs: Tensor  # [steps]
-    latents: dict[int, Tensor]  # What each step began from, then the result; each [1, channels, time, height, width]
-    timesteps: Tensor  # [steps], as the transformer was given them
-    sigmas: Tensor  # [steps + 1]
-    token_ids: list[tuple[int, ...]]  # The prompt's, then the negative prompt's if any step is guided
+    Policy-gradient methods such as Flow-GRPO train on it. The tensors are float32, in host memory that the memory plan
+    does not count; `rollout_return_step_indices` keeps fewer. It covers images and silent videos. Skipped steps,
+    callbacks, actions, sound, transfer, and distilled or causal checkpoints are refused.
+
+    The steps are SGLang's. They replace the scheduler's solver and keep its sigmas, except that the first is raised to
+    1. The log-probabilities are those of the model that sampled. If that is quantized or uses lossy attention, a dense
+    trainer's ratio starts near 1 but not at it.
+    """
+
+    log_probs: Tensor
+    """For each step, the mean over the denoised elements. It is 0 for a step that draws no noise."""
+    latents: dict[int, Tensor]
+    """By number, what each step began from, and then the result. Each is `[1, channels, time, height, width]`."""
+    timesteps: Tensor
+    """Each step's timestep, as the transformer was given it."""
+    sigmas: Tensor
+    """Each step's noise level, and then the final one."""
+    token_ids: list[tuple[int, ...]]
+    """The prompt's tokens, and then the negative prompt's if any step is guided."""
     _transitions: list[Transition]
     _noisy_frames: Tensor
     _no_const: bool
 
     def log_prob(self, step: int, velocity: Tensor) -> Tensor:
-        """The step's log-probability under a model whose guided velocity at `latents[step]` this is. Differentiable."""
+        """Give the step's log-probability, with its gradient, under the model that predicted this `velocity`.
+
+        Compute the velocity from `latents[step]`, `timesteps[step]` and `token_ids`, with the same guidance. The policy
+        ratio is then `(path.log_prob(step, velocity) - path.log_probs[step]).exp()`.
+        """
         if not {step, step + 1} <= self.latents.keys():
             raise InputError(
                 f"Step {step} needs latents {step} and {step + 1}, but those kept are {list(self.latents)!s:.200}. "

@@ -1,4 +1,4 @@
-"""Several engines on Ray behind the calls of one, and what a trainer does to them. See docs/cluster.md."""
+"""Several engines on Ray behind the calls of one, and what a trainer does to them."""
 
 import functools
 import threading
@@ -24,7 +24,13 @@ from cosmos3.runtime.update import INPUT_SCALE
 
 
 class Cosmos3Replicas(Cosmos3Engine):
-    """Calls that steer the replicas block, and take turns. Each lets running requests finish first."""
+    """Several engines on Ray, with the calls of `Cosmos3Engine` and those that a trainer needs.
+
+    `from_pretrained` also takes [the arguments that place replicas](gpus.md#replicas), and a `seed`, from which each
+    replica derives the seeds of requests that give none. The calls that steer the replicas block, take turns, and let
+    running requests finish first. `teardown()`, like `close()`, cancels all requests and ends the replicas. This has
+    not run on a GPU or across nodes.
+    """
 
     engine: Router
 
@@ -37,61 +43,73 @@ class Cosmos3Replicas(Cosmos3Engine):
         self._turn = threading.Lock()
 
     def tp_size(self) -> int:
+        """The size of each replica's `tensor` split."""
         return self._layout.tensor
 
     def pp_size(self) -> int:
+        """The size of each replica's `pipeline` split."""
         return self._layout.pipeline
 
     def dp_size(self) -> int:
-        """The replicas that are alive."""
+        """How many replicas are alive."""
         return len(self.engine.alive)
 
     def sample(
         self, token_ids: Sequence[int], n: int = 1, *, timeout: float | None = None, **sampling: Any
     ) -> JobFuture:
-        """`n` continuations, which share the prompt's keys and values. Tokens have their log-probabilities."""
+        """Return a future of `n` completions of one prompt. Each has `tokens`, with their `id` and `logprob`."""
         if not isinstance(token_ids, list | tuple) or not all(type(token) is int for token in token_ids):
             raise InputError(f"{SOURCE}: token_ids is {token_ids!r:.80}. Give one prompt, as a list of ints.")
         return self._write(token_ids, {"logprobs": 0} | sampling, n, timeout)
 
     def chat_completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
-        """The request and the reply of `POST /v1/chat/completions`."""
+        """Take a body of `POST /v1/chat/completions`, without `stream`, and return a future of its reply."""
         return self._openai(body, is_chat=True)
 
     def completion(self, body: Mapping[str, Any]) -> Future[dict[str, Any]]:
-        """The request and the reply of `POST /v1/completions`."""
+        """Take a body of `POST /v1/completions`, without `stream`, and return a future of its reply."""
         return self._openai(body, is_chat=False)
 
     def pause_generation(self) -> None:
-        """New requests wait until `resume_generation`."""
+        """Let running requests finish, and make new ones wait until `resume_generation`."""
         with self._turn:
             if not self._is_paused:
                 self.engine.hold()
                 self._is_paused = True
 
     def resume_generation(self) -> None:
+        """Start the requests that have waited since `pause_generation`."""
         with self._turn:
             if self._is_paused:
                 self.engine.release()
                 self._is_paused = False
 
     def sleep(self, level: int = 1) -> None:
-        """Free the devices. Level 1 keeps the weights in host memory; after level 2, all must be sent again."""
+        """Free the devices. Until `wake_up`, a request is an error.
+
+        Level 1 keeps the weights in host memory. Level 2 drops them, so every parameter must then be sent again, frozen
+        ones included.
+        """
         if level not in (1, 2):
             raise InputError(f"level is {level!r}. Use 1 to keep the weights in host memory, or 2 to drop them.")
         with self._turn, self._quiet():
             self._on_all(lambda member: member.replica.sleep(level))
 
     def wake_up(self) -> None:
+        """Take requests again after `sleep`."""
         with self._turn:
             self._on_all(lambda member: member.replica.wake_up())
 
     def reset_prefix_cache(self) -> None:
+        """Forget all cached prompts."""
         with self._turn, self._quiet():
             self._on_all(lambda member: member.replica.reset_prefix_cache())
 
     def init_weight_update_communicator(self, timeout: float = 300) -> None:
-        """Make a process group of this process and the replicas. A transfer fails after `timeout` seconds."""
+        """Join this process and the replicas in a gloo group, which is apart from torch's default one.
+
+        A transfer fails after `timeout` seconds. Call this again if a transfer fails or a replica dies.
+        """
         if not timeout > 0:
             raise InputError(f"timeout is {timeout}. Give a positive number of seconds.")
         with self._turn:
@@ -104,7 +122,16 @@ class Cosmos3Replicas(Cosmos3Engine):
             self._channel, self._receivers = channel, members
 
     def update_named_weights(self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
-        """Replace these parameters on every replica, or else none on any. Names are the dense checkpoint's."""
+        """Replace some or all parameters, on every replica or on none. It clears the prompt cache.
+
+        Give a mapping or pairs, with the names and shapes of diffusers' `state_dict()` for the dense transformer, and
+        gather sharded tensors first. They travel in bfloat16, unless they are float16. Each replica quantizes them into
+        its checkpoint's formats. Input scales stay, unless you send `<linear>.input_scale` as a scalar. To send one
+        version in several calls, pause or sleep around them.
+
+        Each rank needs host memory for the old and the new weights at once. The files never change, so run records no
+        longer reproduce from the checkpoint. They count the updates in `run.weight_version`.
+        """
         tensors = _checked(weights)
         specs: TensorSpecs = {name: (tuple(x.shape), _sent_as(name, x)) for name, x in tensors.items()}
         with self._turn:

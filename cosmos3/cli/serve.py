@@ -1,4 +1,9 @@
-"""Serve videos, images, actions and text over HTTP."""
+"""Serve videos, images, actions and text over HTTP.
+
+It needs the extra `serve`. `--config`, `--set` and the flags for request fields give defaults for every request. With
+`--parallel`, it starts its ranks on Ray, so it needs no `torchrun`. [Routes](routes.md) describes what it answers. The
+server has not run on a GPU or with NVIDIA's weights.
+"""
 
 from __future__ import annotations
 
@@ -26,22 +31,51 @@ PACKAGES = ("fastapi", "llguidance", "msgpack", "prometheus_client", "python_mul
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
-    add("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
+    add("--port", type=int, default=8000, help="the port, or 0 for any free one (default: 8000)")
     add("--served-model-name", metavar="NAME", help="the model's name in requests (default: as --model gives it)")
     add("--api-key", metavar="KEY", help="require it on every route but /health (default: $COSMOS3_API_KEY)")
     add("--lora-dir", type=Path, metavar="DIR", help="serve each adapter in it under its name")
     add(
-        "--allowed-local-media-path", type=Path, action="append", default=[], metavar="DIR", help="requests may read it"
+        "--allowed-local-media-path",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="requests may name files in this folder",
     )
-    add("--allowed-media-domains", nargs="+", action="extend", default=[], metavar="HOST", help="and fetch from these")
-    add("--jobs-dir", type=Path, metavar="DIR", help="default: ~/.local/state/cosmos3/jobs-PORT")
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="HOST",
+        help="requests may name URLs on these hosts",
+    )
+    add("--jobs-dir", type=Path, metavar="DIR", help="where jobs are kept (default: ~/.local/state/cosmos3/jobs-PORT)")
     add("--keep-hours", type=_positive, default=24.0, metavar="H", help="how long an ended job stays (default: 24)")
-    add("--timeout", type=_positive, default=600.0, metavar="S", help="of all requests but jobs (default: 600)")
-    add("--max-tokens", type=count, default=1024, metavar="N", help="for text requests that set none (default: 1024)")
-    add("--max-queue", type=count, default=64, metavar="N", help="requests held at once; more get 429 (default: 64)")
-    add("--cache-tokens", type=count, metavar="N", help="the K/V cache (default: 32768, or a tenth of the memory)")
+    add(
+        "--timeout",
+        type=_positive,
+        default=600.0,
+        metavar="S",
+        help="time limit, except for jobs (default: 600)",
+    )
+    add(
+        "--max-tokens",
+        type=count,
+        default=1024,
+        metavar="N",
+        help="max_tokens if none is sent (default: 1024)",
+    )
+    add("--max-queue", type=count, default=64, metavar="N", help="requests per replica; more get 429 (default: 64)")
+    add(
+        "--cache-tokens",
+        type=count,
+        metavar="N",
+        help="prompt cache size (default: 32768, or a tenth of the memory)",
+    )
     add("--policy-video", action="store_true", help="have /predict return the video that a policy expects")
-    add("--limit", action="append", default=[], metavar="NAME=N", help="body_bytes, pixels, frames, sessions, ...")
+    add("--limit", action="append", default=[], metavar="NAME=N", help="change a limit, such as frames or pixels")
     options.add_shared(parser, "--model", "--guardrails", *options.SCALING)
 
 

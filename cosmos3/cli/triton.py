@@ -1,4 +1,8 @@
-"""Write a model repository for Triton Inference Server."""
+"""Write a model repository for Triton Inference Server.
+
+It stores its flags in the model's `model.json` and `multi_lora.json`, with absolute paths, and copies no weights.
+[Hosts](hosts.md#triton-inference-server) shows how to call the model.
+"""
 
 import argparse
 from pathlib import Path

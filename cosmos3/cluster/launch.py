@@ -1,4 +1,13 @@
-"""Starting replicas as one engine, on a Ray that we join, or on our own, which talks to nothing beyond this machine."""
+"""Without an address, cosmos3 starts its own Ray on loopback, with no dashboard or usage statistics.
+
+That Ray stops with the command, and may leave a token in `~/.ray`. It must be version 2.61.0, which the extra installs,
+because we patch it: no setting keeps it on loopback, or stops it from asking cloud metadata services.
+
+A Ray that you join is not patched, so use your cluster's version, though only 2.61.0 has been tested. From a node
+without a GPU, add `--device cuda`. Every node needs Ray, cosmos3, and the checkpoint under the same name. Adapters,
+transfer controls and long inverse-dynamics videos must be at the same path on every node. Other media are read, and
+results are written, where the command runs.
+"""
 
 import logging
 import os
@@ -33,14 +42,20 @@ LOCAL_ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Hosting:
-    """How many replicas there are, and where. A replica has a process for each rank of its parallel layout."""
+    """In Python, `Cosmos3Replicas.from_pretrained` places the replicas with these arguments."""
 
     replicas: int = 1
+    """How many replicas to start. They go into a `PACK` placement group, ordered by node and GPU."""
     ray_address: str | None = None
+    """The Ray to join, as `HOST:PORT`, or `auto` for this node's. Unset, it is any that this process has joined."""
     placement_group: Any = None
-    num_gpus: float | None = None  # Of each process. None: 1 on a GPU, else 0.
-    num_cpus: float | None = None  # None: 1, but see `launch`.
+    """A trainer's own group, with a bundle for each rank of each replica. It is never removed."""
+    num_gpus: float | None = None
+    """The share of a GPU that each rank reserves, such as 0.4 beside a trainer. Set `max_memory` to match."""
+    num_cpus: float | None = None
+    """The cores that each rank reserves. Unset, it is 1, or an equal share of the machine on our own Ray."""
     placement_timeout: float = 120
+    """How many seconds to wait for a place before failing."""
     replaces_dead: bool = False  # Not for a trainer: a new replica would lack the weights that it has sent.
 
     def __post_init__(self) -> None:

@@ -1,4 +1,12 @@
-"""Replicas as one engine: it deals out jobs, holds them back when asked, and moves those of a replica that dies."""
+"""A request goes to the least busy replica and, among equals, to the one that has seen most of its prompt.
+
+`generate` writes the same bytes as one process with as many threads, except for `run.replica` in the records.
+
+If a replica dies, its requests start again on the others, except that one which has begun to write text fails. After
+two such deaths a request gets a replica to itself, and a third fails it. `serve` replaces a dead replica, while
+requests wait and `/health` stays at 200. `generate` and `Cosmos3Replicas` do not, as a new replica would lack a
+trainer's weights. `/metrics` adds up all replicas, and has `cosmos3_replicas` and `cosmos3_replicas_alive`.
+"""
 
 import functools
 import itertools

@@ -1,6 +1,9 @@
-"""The paged K/V cache (Kwon et al., 2023): which blocks belong to whom, and the reasoner that runs over them.
+"""The prompt cache holds the reasoner's keys and values in blocks of 16 tokens (Kwon et al., 2023).
 
-Chats and the denoising loop's prompts both go through it.
+A block is reused only for the same tokens, pictures, adapter, precision and weights, and the least recently used ones
+go first. Text reuses any cached prefix. A clip's prompts are cached whole, and a negative prompt of 256 tokens or more
+has its own entry. A text request is refused if its prompt and the `max_tokens` of all its choices exceed
+`--cache-tokens`.
 """
 
 import hashlib

@@ -1,8 +1,17 @@
-"""Who runs next, and in which memory.
+"""A request starts once the most memory and cache that it could need are free. One that could never fit is refused.
 
-Three lanes share the time equally: text, control loops, and clips. Within each, half of the time is the oldest task's,
-and in the rest the one with the least work left leads. Those that can share the leader's pass ride along. A step cannot
-be paused. So a long one is paid for in advance: it waits until the others have run for as long.
+Three lanes share the time equally: text, control loops (live sessions, rollouts and policies), and clips. Within a
+lane, the oldest request has half of the time, and in the rest the one with the least work left leads. Others of its
+kind join the leader, up to 4,096 tokens, and share its pass if they have the same precision and adapter. If a shared
+pass fails, each of them tries alone.
+
+A step cannot be paused, so a long one first waits until the others have run for as long. Beside a clip, a chat
+therefore takes about twice as long, and a live session pauses for each of the clip's steps. A cancelled or timed-out
+request stops at the next block or VAE layer. A shared pass, or a step under `--parallel`, runs to its end.
+
+A request that runs alone gives the same clip every time. It is also the pipeline's clip for the same `preset` and
+fields, unless its negative prompt has 256 tokens or more. Sharing a pass, `n` above 1, or a cached prefix of a text can
+change the last bits, which quantized steps or sampling can spread into a different result. This was checked on a CPU.
 """
 
 import logging

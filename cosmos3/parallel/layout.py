@@ -10,18 +10,33 @@ from typing import Any
 from cosmos3.errors import InputError, suggest
 from cosmos3.model.config import ModelConfig
 
-# Ranks are numbered with the last changing fastest, so those that talk most are neighbours and share a host.
+# Ranks are numbered with the last changing fastest.
 AXES = ("guidance", "pipeline", "sequence", "tensor")
 ALIGNMENT = 32  # Of a linear's sizes: the strictest that a format's matmul asks for.
 
 
 @dataclass(frozen=True)
 class Layout:
+    """`parallel` is text such as `guidance=2,sequence=4`, or a mapping, with the keys below.
+
+    The product of the four splits is the number of ranks. Ranks count through `tensor` first, and then `sequence`,
+    `pipeline` and `guidance`, so those that talk most share a host. If a rank dies, the others fail at their next
+    exchange with it. Every call then raises `GenerationError`, or inside an NCCL exchange torch ends the process.
+    """
+
     guidance: int = 1
+    """Each rank takes the prompt's pass or the negative prompt's, and only their results travel, once a step. At
+    most 2 ranks have work, or 3 in transfer."""
     pipeline: int = 1
+    """Each rank takes consecutive blocks, and hands the hidden states on. It is at most the blocks (36 in Nano)."""
     sequence: int = 1
+    """Each rank takes some tokens, and in attention some heads (Ulysses). Queries, keys, values and results travel
+    in every block. `tensor` times `sequence` must divide the heads (32 in Nano)."""
     tensor: int = 1
-    timeout: int = 600  # Seconds that a rank waits for another before it takes it for dead.
+    """Each rank takes a slice of every linear layer, and the hidden states are summed twice in every block. It must
+    divide the key/value heads (8 in Nano)."""
+    timeout: int = 600
+    """Seconds that a rank waits for a frozen one. Keep it above the slowest step; the first also loads the weights."""
 
     @classmethod
     def parse(cls, given: str | Mapping[str, int] | Layout | None) -> Layout:

@@ -1,4 +1,15 @@
-"""Who may use a server: the key, the host and the origin. Also its pages, as they are what asks for the key."""
+"""With `--api-key` or `COSMOS3_API_KEY`, every route but `/health` needs the key.
+
+Send it in the `Authorization` header as `Bearer KEY`, as `Api-Key KEY`, or as a Basic password. Spaces around a key are
+ignored. A browser's WebSocket can send no header, so it offers two subprotocols instead: `cosmos3`, and `key.` followed
+by the key in lower-case hex. The page asks for the key, and keeps it until its tab closes.
+
+Requests from another origin's pages are always refused. A server on loopback that has no key also refuses a `Host`
+other than `localhost` or an address, so set a key behind a proxy that passes its own name.
+
+A request may name a local file only under `--allowed-local-media-path`, after links are resolved. It may name a URL
+only on a host in `--allowed-media-domains`, and redirects are checked too.
+"""
 
 import base64
 import hashlib
@@ -15,7 +26,6 @@ from cosmos3.serve.errors import ApiError
 
 # Names that no other site can point at this machine: localhost, and addresses.
 LOCAL_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
-# A browser's WebSocket can send no header. It offers this subprotocol, and the key in hex as a second one.
 SUBPROTOCOL = "cosmos3"
 OFFERED_KEY = re.compile(r"\bkey\.((?:[0-9a-f]{2})+)")
 CONTENT_POLICY = "default-src 'none'; connect-src 'self'; img-src blob: data:; media-src blob:; frame-ancestors 'none'"

@@ -1,4 +1,11 @@
-"""SGLang's action routes, translated for the policy service."""
+"""**SGLang's clients** post to `/v1/actions/generations`.
+
+`input` holds the `task`, and an image, a list of images or, for `inverse_dynamics`, a video. `parameters` holds
+`action_mode`, `domain_name`, `action_horizon` and the sampler's fields. The fallbacks are SGLang's: 832x480, 5 fps,
+35 steps and seed 42. An image is cropped to that size, but a video is stretched. With `action_caption=text`, the
+caption is the one of NVIDIA's training, not of its LIBERO server. The WebSocket `/v1/actions/realtime` first sends the
+metadata, and then answers the same bodies in msgpack.
+"""
 
 import asyncio
 import itertools

@@ -86,15 +86,18 @@ def _status_routes(service: Service, registry: CollectorRegistry) -> APIRouter:
 
     @router.get("/")
     async def page() -> Response:
+        """Show the web page, which makes clips and lists every client's jobs. It fetches nothing from other sites."""
         return page_response("page")
 
     @router.get("/health")
     async def health() -> Response:
+        """Answer 200 while the engine works, and 503 once it has failed. It needs no API key."""
         is_well = service.engine.failure is None
         return JSONResponse({"status": "healthy" if is_well else "unhealthy"}, 200 if is_well else 503)
 
     @router.get("/metrics")
     def metrics() -> Response:
+        """Give the engine's counters and each route's times, for Prometheus."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     def offered() -> dict[str, dict[str, Any]]:
@@ -104,10 +107,13 @@ def _status_routes(service: Service, registry: CollectorRegistry) -> APIRouter:
 
     @router.get("/v1/models")
     def models() -> Response:
+        """List the model, and each adapter in `--lora-dir`. An entry has `built_in`, `playable`, `keep_seconds`, and
+        the default `size`, `num_inference_steps`, `pass_budget` and `cosmos3_mixed_precision`."""
         return JSONResponse({"object": "list", "data": list(offered().values())})
 
     @router.get("/v1/models/{id:path}")  # A Hub name holds a slash.
     def model(id: str) -> Response:
+        """Give one entry of that list."""
         if not id:
             return models()
         known = offered()

@@ -1,4 +1,9 @@
-"""Errors in OpenAI's shape, which name the field at fault, and warnings as a header."""
+"""Errors have OpenAI's shape, `{"error": {"message", "type", "param", "code"}}`, where `param` names the bad field.
+
+Warnings come in a reply's `warnings`, or as JSON in its `X-Warnings` header. A field of OpenAI, vLLM or vLLM-Omni that
+cosmos3 lacks is accepted at its neutral value, such as `min_p=0`. Any other value is refused if it would change the
+reply, and otherwise gets a warning.
+"""
 
 import errno
 import json

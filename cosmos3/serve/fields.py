@@ -1,4 +1,24 @@
-"""From what an OpenAI or vLLM-Omni client sends to our fields and a folder of files, from which a job can run again."""
+"""The video and image routes take [request fields](request-fields.md), and the names of OpenAI and vLLM-Omni.
+
+Send them at the top level, or in `extra_params` or `extra_args`. The exceptions are `scheduler`, `name`, `num_outputs`,
+and any path that is not listed below. A field that you leave out takes the server's default, and then that of the
+`vllm-omni` preset. HTTP adds these fields:
+
+- `size` is `WIDTHxHEIGHT`. The default preset stretches an input image to it, which `image_fit` changes.
+- `seconds` sets the length, if `num_frames` is absent.
+- `input_reference`, `image_reference` or `video_reference` is the input image or video. It is an upload, or
+  `{"image_url": ...}` or `{"video_url": ...}`.
+- `control_reference` is a transfer's control video, and `control_type` names its hint.
+- `action_path`, `action_stats_path`, `sound_path` and a hint's `control_path` take a data URL, or a path or URL that
+  the server [allows](#access).
+- `generate_sound`, `action_mode`, `action`, `action_fps`, `use_duration_template` and `use_resolution_template` are
+  vLLM-Omni's names for our fields. Unlike in vLLM-Omni, a plain action prompt is put into the JSON caption that the
+  model was trained on.
+- For a causal checkpoint, `action` may hold the object of an action file, or the rows with `domain_names` beside it.
+- `model` may name an adapter, and so may `lora`, as `{"name": ..., "scale": ...}`. Neither takes a path.
+- `guardrails: false` skips the safety checks for this request. `true` cannot turn them on if the server has none.
+- `prompt_upsampling` has the model rewrite the prompt first. The reply then has the `revised_prompt`.
+"""
 
 import binascii
 import io

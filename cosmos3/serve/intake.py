@@ -1,4 +1,15 @@
-"""Taking in a body. Its request gets a place in the queue, it arrives on the disk, and it is parsed in its turn."""
+"""A request takes a place in the queue before its body is read, and keeps it until its reply has ended.
+
+Each replica has `--max-queue` places for open requests and unfinished jobs. When none is free, a request gets 429 with
+`Retry-After`. Slow uploads can keep at most half of the places from small requests. A client that disconnects cancels
+its request, unless that made a job.
+
+Bodies over 64 KiB wait in `TMPDIR`, and take turns in memory, up to `body_bytes` in all. Reading one takes about four
+times its size, which `--max-memory` does not count. WebSocket messages have no limit on their total.
+
+Some limits are fixed. A form has at most 1,000 fields and 8 files. JSON nests at most 128 deep, and a key has at most
+65,536 characters. A JSON schema has at most 1,000,000 characters, and must compile in a second of CPU time.
+"""
 
 import asyncio
 import json

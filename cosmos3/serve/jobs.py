@@ -1,7 +1,20 @@
-"""Video jobs: a row in SQLite and a folder each. One that a restart interrupted runs again, from its stored seed.
+"""A job is a video request that the client polls for. It is on the disk before the server acknowledges it.
 
-A job may itself be what kills the server. So a crash is counted before anything touches the job, and taken back at
-an orderly stop. Jobs that a crash met are suspects, which run one at a time; on its last attempt one runs alone.
+Each job is a row in `jobs.sqlite3` and a folder beside it, under `--jobs-dir`. Its `status` is `queued`, `in_progress`,
+`completed` or `failed`. Beside OpenAI's fields, it has its `seed`, `warnings` and `precision_trace`, any predicted
+`action`, and the names of its request's fields as `sent_fields`. It also has the `size`, `num_inference_steps`,
+`pass_budget` and `cosmos3_mixed_precision` that it runs with. Under a tuned policy, the two step counts in the last are
+null. Jobs from earlier releases have only `size` of these four.
+
+After a restart, an unfinished job runs again from its first step, with the same seed and defaults. If the engine stops,
+or the last replica cannot be replaced, the server exits with code 1 and leaves its jobs to the next one.
+
+A job may itself be what kills the server. So a crash counts against every job that had been taken up, while an orderly
+stop does not. After a crash those jobs run one at a time, smallest first. A job with two crashes runs alone, and new
+jobs get 429 meanwhile. A third crash fails it, even if a chat or an image was the cause.
+
+While the disk is full, new jobs get 507, and deleting jobs still frees space. A finished clip waits 10 minutes for room
+before its job fails. MP4s are encoded in `TMPDIR`. If that is full, a job waits as long and then runs once more.
 """
 
 import asyncio
@@ -170,6 +183,8 @@ class JobStore:
 
 
 class JobRunner:
+    """A crash is counted before anything touches a job, and taken back if it stops in order."""
+
     def __init__(self, service: Service, store: JobStore) -> None:
         self.service = service
         self.store = store

@@ -1,6 +1,32 @@
-"""A `Rollout` behind a WebSocket: events come in while chunks are made and sent. See docs/live.md.
+"""The WebSocket `/v1/realtime_video/generate` steps a world: actions go in, and frames come back as they are made.
 
-A session holds the chunk that is being sent and the next, and no more. So a client that reads slowly only slows itself.
+It speaks SGLang's protocol, in binary msgpack. A **free-running** session makes one chunk of frames after another,
+whether or not actions come. We add a **lock-step** mode, which waits for them. Its frames are those of `pipe.rollout`
+with the same seed and actions, though sessions that share a pass can differ in the last bits. The socket has not run on
+a GPU or with NVIDIA's weights. This client works with `cosmos3 serve --model tiny-sim`:
+
+```python
+import msgpack
+import numpy as np
+from websockets.sync.client import connect
+
+
+def frames(socket):
+    header = msgpack.unpackb(socket.recv())
+    if header["type"] == "error":
+        raise RuntimeError(header["content"])
+    pixels = header.get("payload") or socket.recv()
+    return np.frombuffer(pixels, np.uint8).reshape(-1, header["height"], header["width"], 3)
+
+
+with connect("ws://127.0.0.1:8000/v1/realtime_video/generate", max_size=None) as socket:
+    socket.send(msgpack.packb({"type": "init", "prompt": "A red ball.", "seed": 0, "lock_step": True}))
+    seen = frames(socket)  # The first frame.
+    for _ in range(3):
+        socket.send(msgpack.packb({"type": "event", "kind": "action", "payload": [[1, 0]] * 4}))
+        seen, stats = frames(socket), msgpack.unpackb(socket.recv())
+        print(seen.shape, stats["chunk_total_ms"])
+```
 """
 
 import asyncio
@@ -152,6 +178,23 @@ class MadeChunk(NamedTuple):
 
 
 class LiveSession:
+    """After a bad `init`, send another. A bad event leaves the session as it was.
+
+    Up to 4,096 rows and 64 prompts may wait. A prompt may have 65,536 characters, and a message 8 MiB besides its
+    `first_frame`. The server's guardrail checks every prompt and every generated frame, and a session cannot turn it
+    off. If it blocks a new prompt, the session goes on with the old one.
+
+    A chunk fails if its frames are blocked, if it passes `--timeout`, or at the end of a history that has no window. In
+    lock-step, the world then stays at its last frame and all waiting rows are dropped, so you can try other actions. A
+    free-running session closes, with code 1008 at the end of the history and otherwise with 1011. The socket closes
+    with 1000 after `max_chunks`. It closes with 1008 past the [limit](#limits) on `sessions`, or after `idle_seconds`
+    without an `init` or, in lock-step, without an event.
+
+    A session holds only the chunk that is being sent and the next, so a client that reads slowly slows only itself. The
+    answers to its pings wait behind its unread frames, so such a client must not time them out. With Python's
+    `websockets`, which would close after 20 s, pass `ping_interval=None`.
+    """
+
     def __init__(self, socket: LiveSocket, threads: Executor, init: Init) -> None:
         """It reads the image and makes the first frame, so it blocks."""
         self.socket = socket

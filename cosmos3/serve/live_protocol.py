@@ -36,20 +36,52 @@ class ConditionInputs(BaseModel, strict=True, extra="forbid"):
     action_rows: list[Any] | None = None
 
 
-class Init(BaseModel, strict=True, extra="allow"):  # The others are request fields.
+class Init(BaseModel, strict=True, extra="allow"):
+    """The client's first message has the `type` `init`, a `prompt`, and any of the fields below.
+
+    `first_frame` is an image file's bytes, a data URL, or an [allowed](#access) path or URL. Without it, a causal
+    checkpoint makes one from the prompt. `condition_inputs` holds `domain_name` or `domain_id`, and `action_rows`, a
+    list of rows to begin with.
+
+    It also takes `size`, `model`, `lora`, and [request fields](request-fields.md) other than files. Here the default
+    preset is `diffusers`, the default `seed` is 42, and a smaller `first_frame` is not enlarged to `size`.
+    """
+
     type: Literal["init"]
     prompt: PromptText
     first_frame: Any = None
     condition_inputs: ConditionInputs = ConditionInputs()
     max_chunks: PositiveInt | None = None
+    """The session ends after this many chunks. `num_frames` and `seconds` have no effect."""
     lock_step: bool = False
+    """Wait for each chunk's actions. A checkpoint that is not causal, such as tiny-world, needs it."""
     realtime_output_format: Literal["raw", "webp", "jpeg"] = "raw"
+    """How frames are sent. `raw` is RGB bytes."""
     realtime_output_pacing: bool = False
+    """Make at most `fps` frames a second. Unlike in SGLang, an event does not cut the wait short."""
     realtime_preview_max_width: PositiveInt | None = None
+    """Scale WebP and JPEG frames down to this width."""
     output_compression: Annotated[int, Field(ge=0, le=100)] | None = None
+    """The quality of WebP and JPEG frames."""
 
 
 class ClientEvent(BaseModel, strict=True):  # SGLang's clients add keys of their own.
+    """Each later message has the `type` `event`, a `kind`, a `payload`, and an `event_id` if you wish.
+
+    The kind `prompt` carries a new prompt, which holds from the next chunk. In lock-step, that is the chunk of the next
+    row that you send. The kind `action` carries one of these:
+
+    - One row. A free-running session holds it until the next event. In lock-step it leads to one frame.
+    - A list of rows, each played once. In a free-running session they replace whatever was held or waiting. In
+      lock-step they follow the rows that wait.
+    - `{"mode": "state", "transitions": [{"actions": row}, ...]}`, for a free-running session only. The last row is
+      held, and one that was let go between two chunks still counts for a frame.
+
+    A free-running session that has no action plays the idle row, which keeps the poses and grippers as they are and is
+    otherwise zero. On Sim-Bimanual, a held row is motion in metres and other rows are normalised, unless
+    `action_format` chooses one kind for all.
+    """
+
     type: Literal["event"]
     kind: Literal["action", "prompt"]
     payload: Any
@@ -163,6 +195,20 @@ class LockStep:
 
 @dataclass(frozen=True)
 class FrameFormat:
+    """The server sends four types of message.
+
+    - `frame_batch` has up to 16 raw frames, or 6 encoded ones, in `payload`. It describes them with `width`, `height`,
+      `num_frames`, `content_type` and, if they are encoded, `payload_lengths`. `chunk_index`, `frame_batch_index` and
+      `is_final_frame_batch` give its place, and `event_id` names the latest action in it.
+    - `frame_batch_header` replaces it from 64 KiB up. It has no `payload`, and the next message is the bare bytes.
+    - `chunk_stats` follows each chunk, with its sizes, any `warnings`, and times such as `scheduler_forward_ms` and
+      `chunk_total_ms`. They show whether the device keeps up with real time.
+    - `error` has the cause in `content`, and any `event_id` that it concerns.
+
+    Chunk 0 begins with the first frame. In lock-step that frame comes at once, in a batch of its own. Its `chunk_shape`
+    says how many rows make a chunk, and how wide they are.
+    """
+
     name: str = "raw"
     quality: int | None = None
     max_width: int | None = None

@@ -48,6 +48,7 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
 
     @router.post("")
     async def create(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Start a [job](#jobs) from a form or JSON, and return it at once."""
         warnings: list[str] = []
         with store.new_folder() as folder, collect_warnings(warnings):
             rendering = await read(body, Uploads(service.settings, folder))
@@ -55,6 +56,7 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
 
     @router.post("/sync")
     async def create_and_wait(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Make a clip and return the MP4, with the headers `X-Precision-Trace`, `X-Seed` and `X-Warnings`."""
         started = time.monotonic()
         warnings: list[str] = []
         with store.new_folder() as folder, collect_warnings(warnings):
@@ -78,6 +80,7 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
         order: Literal["asc", "desc"] = "desc",
         unfinished: bool = False,
     ) -> Response:
+        """List the jobs, newest first. It takes `after`, `limit` (at most 100), `order` and `unfinished=true`."""
         most = -1 if limit is None else limit + 1
         found = store.page(after and find(after, "after").id, most, order == "desc", unfinished)
         data = [jobs.view(job) for job in found[:limit]]
@@ -86,10 +89,12 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
 
     @router.get("/{video_id}")
     async def retrieve(video_id: str) -> Response:
+        """Give one job. A failed job also comes with status 200, unlike in vLLM-Omni, as OpenAI's client needs that."""
         return JSONResponse(jobs.view(find(video_id)), headers={"OpenAI-Poll-After-Ms": POLL_AFTER_MS})
 
     @router.get("/{video_id}/content")
     async def content(video_id: str, variant: str = "video") -> Response:
+        """Download a job's MP4, or with `variant=input_reference` the file that it was sent."""
         job = find(video_id)
         if variant == "input_reference":
             if "vision_path" not in job.fields:
@@ -105,6 +110,7 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
 
     @router.delete("/{video_id}")
     async def delete(video_id: str) -> Response:
+        """Cancel a job, and remove it with its files."""
         await jobs.delete(find(video_id).id)
         return JSONResponse({"id": video_id, "deleted": True, "object": "video.deleted"})
 
@@ -122,10 +128,13 @@ def image_routes(service: Service, store: JobStore, intake: Intake) -> APIRouter
 
     @router.post("/generations")
     async def generate(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Make `n` images, with the seeds `seed`, `seed + 1` and so on. `output_format` is `png`, `jpeg` or `webp`.
+        `response_format` is `b64_json`, or `file` for the image itself or a ZIP file of several."""
         return await answer(body, is_edit=False)
 
     @router.post("/edits")
     async def edit(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Edit the one `image` of a form as the prompt says. It replies as `/v1/images/generations` does."""
         return await answer(body, is_edit=True)
 
     async def answer(body: Body, is_edit: bool) -> Response:

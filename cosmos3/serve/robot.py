@@ -1,4 +1,13 @@
-"""The policy service, and two protocols over it: openpi's WebSocket, and the routes of NVIDIA's evaluation server."""
+"""The server answers as the policy of the robot that its settings or its checkpoint describe, in three protocols.
+
+For a checkpoint that was post-trained on LIBERO, for example, start it with `--set domain_name=libero --set
+action_stats_path=FILE`. A server that is set to one `domain_name` refuses requests for another, as its statistics would
+not fit them.
+
+Replies have `warnings` and `server_timing`. In that, `read_ms` is for decoding and checking the observation,
+`prepare_ms` for the VAE and the prompt, `denoise_ms` for the steps, `decode_ms` for the result, and `wait_ms` for the
+queue. `infer_ms` is their sum. `/metrics` has them as `cosmos3_policy_seconds`.
+"""
 
 import asyncio
 import base64
@@ -130,6 +139,19 @@ DIALECTS = {
 
 
 def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
+    """**openpi's client** connects to the WebSocket `/`, and sends an observation or `endpoint: "reset"`.
+
+    ```python
+    from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+    policy = WebsocketClientPolicy("127.0.0.1", 8000)
+    reply = policy.infer({"prompt": "A red ball moves left.", "observation/image": numpy.asarray(frame)})
+    ```
+
+    The reply is `{"action": array}`, as from NVIDIA's RoboLab server, and an error is a text frame. Each observation
+    gets the next seed of that server's sequence. The WebSocket `/v1/realtime/robot/openpi` takes the same messages, but
+    replies as vLLM-Omni does, with the bare array or `{"type": "error", "message": ...}`.
+    """
     router = APIRouter(dependencies=[Depends(intake.admit_websocket)])
     settings = policies.settings
     seeds = itertools.pairwise(droid.seeds())
@@ -181,6 +203,14 @@ class Item(BaseModel):
 
 
 def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
+    """**NVIDIA's LIBERO and RoboCasa clients** post JSON to `/predict` or `/`.
+
+    A request has an `image` in base64, a `prompt`, a `domain_name` and an `image_size`, which is the height to resize
+    to. It may add `state`, and a `seed` other than 0. The reply has `action` and `video`, but the video is empty unless
+    the request sets `"return_video": true` or the server runs with `--policy-video`. A failure has status 200 and an
+    `error`, as those clients expect. `/predict_batch` takes up to `--max-queue` such requests as `items`, and returns
+    `actions`.
+    """
     router = APIRouter()
     settings = policies.settings
 

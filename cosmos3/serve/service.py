@@ -28,17 +28,33 @@ logger = logging.getLogger("cosmos3")
 
 @dataclass(frozen=True)
 class Limits:
-    body_bytes: int = 128 * 2**20  # Also of a WebSocket message, and of each file or URL that a request names.
-    upload_bytes: int = 4 * 2**30  # Of the bodies of all open requests, which wait on the disk.
-    values: int = 1_000_000  # In one body. A tenth of them may be lists, objects and keys.
-    connections: int = 4096  # Fewer if the process may not open twice as many files.
-    idle_seconds: int = 60  # How long a client may keep the server waiting.
-    pixels: int = 1920 * 1088  # Of one generated frame.
-    input_pixels: int = 250_000_000  # Of all the frames that are read from a request's media.
+    """Change any of these with `--limit NAME=N`. A request past one gets status 400, unless its row says otherwise."""
+
+    body_bytes: int = 128 * 2**20
+    """The size of a body, a WebSocket message, or a file that a request names (128 MiB). More gets 413."""
+    upload_bytes: int = 4 * 2**30
+    """The size of the bodies of all open requests together (4 GiB). More gets 429."""
+    values: int = 1_000_000
+    """The values in a body or a WebSocket message, of which a tenth may be lists, objects and keys. In a body, every
+    comma, colon and opening bracket counts, even inside text. More gets 413."""
+    connections: int = 4096
+    """Open connections, or fewer if `ulimit -Hn` is under twice this. Past it, the longest silent one is closed, but
+    never one that waits for its result. Half of them may be WebSockets."""
+    idle_seconds: int = 60
+    """How long a client may keep the server waiting. A body that falls this far behind 16 KiB/s gets 408. A client
+    that sends no headers in this time, or reads less than 64 KiB of a reply, is disconnected."""
+    pixels: int = 1920 * 1088
+    """The pixels of one generated frame (1920x1088)."""
+    input_pixels: int = 250_000_000
+    """The pixels of all frames held from an input video or a chat's pictures. Transfer's videos do not count."""
     frames: int = 401
+    """A clip's frames, and also its seconds, the frames that its chunks repeat, and the frames of a video to label."""
     steps: int = 200
+    """Denoising steps."""
     n: int = 16
-    sessions: int = 8  # Live ones.
+    """The images or choices of one request."""
+    sessions: int = 8
+    """Live sessions, on all replicas together."""
 
 
 @dataclass(frozen=True)

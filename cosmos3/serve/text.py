@@ -1,4 +1,23 @@
-"""OpenAI's chats and completions: from a body to the engine's jobs, and from those to a whole or streamed reply."""
+"""Chats and completions follow OpenAI's API, as vLLM extends it.
+
+They take `stream`, `stream_options.include_usage`, `n`, `stop`, `seed`, `echo`, `temperature`, `top_p`, `top_k`,
+`logit_bias`, `presence_penalty`, `frequency_penalty`, `repetition_penalty`, `logprobs` and `top_logprobs`.
+Log-probabilities are the model's own, before any of these settings changes them.
+
+- `max_completion_tokens` beats `max_tokens`, which beats the server's `--max-tokens`.
+- With a `response_format`, or a named or `required` `tool_choice`, the reply is JSON that follows the schema, unless
+  `finish_reason` is `length`. A forced choice makes one call.
+- With `tool_choice: "auto"`, calls are read from the model's `<tool_call>` tags. A stream sends each call whole.
+- `chat_template_kwargs` go to the chat template. Cosmos3-Edge thinks by default, in `content` up to `</think>`.
+  `{"enable_thinking": false}`, `reasoning_effort: "none"`, a schema or a forced call turns that off.
+- `image_url` and `video_url` parts need a checkpoint with a `vision_encoder/`. A video is sampled at 2 frames a second.
+  `media_io_kwargs.video` and `mm_processor_kwargs` can set `fps` or `num_frames`, and the latter also `size`. A photo
+  is scaled down to 17 million pixels, and a video's sampled frames to 67 million in all.
+- `extra_params.cosmos3_mixed_precision.reasoner` sets the precision.
+
+Control tokens such as `<|im_end|>` stay plain text in messages and tools. In the `prompt` of `/v1/completions` they act
+as control tokens. A stream's `X-Warnings` header lacks the warnings about thinking and the template's variables.
+"""
 
 import asyncio
 import json
@@ -35,10 +54,12 @@ def text_routes(service: Service, intake: Intake) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Answer a chat, which may hold pictures, videos and tools. See [Text](#text)."""
         return await respond(body, is_chat=True)
 
     @router.post("/v1/completions")
     async def complete(body: Annotated[Body, Depends(intake.admit)]) -> Response:
+        """Continue a `prompt` of text or token ids, without a chat template."""
         return await respond(body, is_chat=False)
 
     async def respond(body: Body, is_chat: bool) -> Response:

@@ -1,4 +1,19 @@
-"""What Triton's Python backend loads, and from a request's inputs to its responses' outputs."""
+"""Every tensor has the shape `[1]`. `text_input` is the prompt, to which no chat template is applied.
+
+To ask for media, send `generation_parameters`, a JSON object with the fields of `POST /v1/videos`. Input media must be
+data URLs, an adapter is `"lora": {"name": ...}`, and the [default limits](routes.md#limits) apply. The output
+`media_output` is an MP4, or a PNG for one frame, in base64. `media_info` is JSON with `media_type`, `mode`, `seed`,
+`width`, `height`, `num_frames`, `fps`, `precision_trace`, `action` and `warnings`.
+
+Any other request asks for text, and gets `text_output` and a `finish_reason` of `stop` or `length`. It may have these:
+
+- `sampling_parameters` is a JSON object with OpenAI's sampling fields, `top_k`, `repetition_penalty`, `lora_name`, and
+  `structured_outputs` with a `json` schema. `n` must be 1, and `ignore_eos` false.
+- `stream` sends the text in pieces.
+- `exclude_input_in_output` leaves the prompt out of the text. By default, only a stream does that.
+- `return_num_input_tokens` and `return_num_output_tokens` add `num_input_tokens` and `num_output_tokens` to the last
+  response. `return_logprobs` must be false.
+"""
 
 import asyncio
 import base64

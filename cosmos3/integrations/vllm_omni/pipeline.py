@@ -104,7 +104,7 @@ def _refuse_host_features(config: Any) -> None:
         "--quantization": config.quantization_config is not None and not config.quantization_config_is_auto_detected,
     }
     if names := [name for name, is_asked in asked.items() if is_asked]:
-        raise InputError(f"{ARCHITECTURE} cannot run with {' or '.join(names)}. See docs/integrations.md.")
+        raise InputError(f"{ARCHITECTURE} cannot run with {' or '.join(names)}. See docs/reference/hosts.md.")
 
 
 def _envelope(outputs: Sequence[Output], as_images: bool) -> dict[str, Any]:
