@@ -15,9 +15,8 @@ WITHIN_HOST, BETWEEN_HOSTS = 300e9, 40e9
 GPUS_PER_HOST = 8
 FLEETS = {
     1: ["guidance=1"],
-    8: ["guidance=2,sequence=4", "sequence=8", "tensor=8", "pipeline=8", "guidance=1"],
-    64: ["guidance=2,sequence=32", "guidance=2,sequence=4", "guidance=1"],
-    1000: ["guidance=2,sequence=32", "guidance=2,sequence=4", "guidance=1"],
+    8: ["guidance=2,sequence=4", "tensor=8", "pipeline=8", "guidance=1"],
+    64: ["guidance=2,sequence=32"],
 }
 
 
@@ -91,19 +90,16 @@ def report() -> str:
         f"a GPU, with a fitted {serial:.1f} s that are not shared.",
         f"On {check.ranks} GPUs, left out of the fit, it gives {predicted:.1f} s against a published {published} s.",
         "",
-        "| GPUs | replicas | `--parallel` | generator per GPU, GB | sent per GPU and step, GB | computing, s "
-        "| sending, s | one clip, s | clips an hour |",
-        "|---:|---:|---|---:|---:|---:|---:|---:|---:|",
+        "| GPUs | `--parallel` | Generator's GB on each | Seconds a clip | Clips an hour |",
+        "|---|---|---|---|---|",
     ]
     for gpus, layouts in FLEETS.items():
         for layout in map(Layout.parse, layouts):
             replicas, computing = gpus // layout.ranks, clip.flops_in_turn(layout) / rate
-            seconds = serial + computing + (sending := clip.seconds_sending(layout))
+            seconds = serial + computing + clip.seconds_sending(layout)
             weights = clip.parameters * clip.itemsize / (layout.tensor * layout.pipeline)
-            sent = sum(clip.sent(layout).values()) * math.ceil(clip.branches / layout.guidance)
-            figures = " | ".join(f"{x:.1f}" for x in (weights / 1e9, sent / 1e9, computing, sending, seconds))
-            name = f"`{layout}`" if layout.ranks > 1 else "none"
-            lines.append(f"| {gpus:,} | {replicas:,} | {name} | {figures} | {replicas * 3600 / seconds:,.0f} |")
+            name = f"`{layout}`" if layout.ranks > 1 else "replicas" if replicas > 1 else "none"
+            lines.append(f"| {gpus} | {name} | {weights / 1e9:.1f} | {seconds:.0f} | {replicas * 3600 / seconds:.0f} |")
     return "\n".join(lines)
 
 
