@@ -17,7 +17,7 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError, suggest, warn
-from cosmos3.quant.policy import PolicyChange, check_fields, check_mapping
+from cosmos3.quant.policy import POLICY_KEY, Cosmos3MixedPrecisionConfig, PolicyChange, check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
 from cosmos3.request.locations import is_url
 from cosmos3.request.schema import HINTS, MEDIA_FIELDS, Hint, Request, Shorthand
@@ -143,7 +143,10 @@ def _located(location: str, folder: Path) -> str:
 
 def _take_policy(given: dict[str, Any]) -> dict[str, Any]:
     """Remove the policy from `given`, where it lies at the top or under `additional_config`."""
-    nested = check_mapping(given.pop("additional_config", {}), "additional_config")
+    nested = given.pop("additional_config", {})
+    if isinstance(nested, Cosmos3MixedPrecisionConfig):
+        nested = {POLICY_KEY: nested}
+    check_mapping(nested, "additional_config")
     check_fields(nested, POLICY_KEYS, "additional_config")
     top = {key: given.pop(key) for key in POLICY_KEYS if key in given}
     if twice := top.keys() & nested.keys():

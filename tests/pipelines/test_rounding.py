@@ -99,8 +99,9 @@ def test_the_policy_class_stands_wherever_its_mapping_does(checkpoints, load):
     pipe, expected = load(path), ["W8A16", "W8A16", "W8A8", "W8A8"]
     assert pipe("a", **FOUR_STEPS, **given).precision_trace == expected
     assert pipe("a", **FOUR_STEPS, additional_config=given).precision_trace == expected
-    loaded = Cosmos3Pipeline.from_pretrained(path, additional_config=given, enable_safety_checker=False)
-    assert loaded("a", **FOUR_STEPS).precision_trace == expected
+    for config in (given, given[KEY]):
+        loaded = Cosmos3Pipeline.from_pretrained(path, additional_config=config, enable_safety_checker=False)
+        assert loaded("a", **FOUR_STEPS).precision_trace == expected
     fields = SMALL | {"num_inference_steps": 4, "num_frames": 9, "seed": 0} | given
     with Cosmos3Engine.from_pretrained(path, enable_safety_checker=False) as engine:
         assert engine.generate("a", **fields).result()[0].record["precision_trace"] == expected

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import datasets
 import nbformat
 import pytest
 from engine_rig import serving
@@ -24,6 +25,8 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.DOTALL | re.MULTILINE)
     assert blocks
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "samples").symlink_to(ROOT / "samples")
     with ExitStack() as stack:
         if any("8000" in block for block in blocks):
