@@ -63,8 +63,11 @@ def atomic_group(paths: Sequence[Path]) -> Iterator[dict[Path, Path]]:
 
 
 @contextmanager
-def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Keep other writers of `path` out, or raise `filelock.Timeout`. The lock ends with its process, at the latest."""
+def locked(path: Path, wait: bool = False) -> Iterator[bool]:
+    """Keep other writers of `path` out, or raise `filelock.Timeout`. Yields False on a file system without locks.
+
+    The lock ends with its process, at the latest.
+    """
     file = path.with_name(_scratch_name(path, "lock")).with_suffix("")
     lock = FileLock(file, thread_local=False, fallback_to_soft=False)  # A soft lock would outlive a killed command.
     try:
@@ -74,7 +77,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
             raise
         warn(f"The output folder cannot be locked ({error.strerror}), so run one command at a time in it.")
     try:
-        yield
+        yield lock.is_locked
     finally:
         with suppress(OSError):  # Windows removes it on release.
             file.unlink()
@@ -110,5 +113,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def remove_abandoned(parent: Path) -> None:
     """The scratch folders of runs that were killed. One that is running holds its folder's lock."""
     for scratch in filter(Path.is_dir, parent.glob(f".*.{'[0-9a-f]' * 8}.partial")):
-        with suppress(OSError), locked(scratch):
-            shutil.rmtree(scratch)
+        with suppress(OSError), locked(scratch) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(scratch)

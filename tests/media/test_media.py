@@ -122,6 +122,11 @@ def test_a_file_system_without_locks_is_written_with_a_warning(tmp_path, monkeyp
     with pytest.warns(Cosmos3Warning, match="one command at a time"), locked(tmp_path / "a"):
         (tmp_path / "a").touch()
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
+    with pytest.warns(Cosmos3Warning), atomic_folder(tmp_path / "b") as running:
+        (running / "weights").touch()
+        with atomic_folder(tmp_path / "c"):  # It cannot tell that the first is still running.
+            pass
+        assert (running / "weights").exists()
 
 
 # Photos
