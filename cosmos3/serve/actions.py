@@ -180,13 +180,13 @@ def _from_form(sent: dict[str, Any]) -> dict[str, Any]:
     return {"request_id": request_id, "input": observation, "parameters": parameters}
 
 
-def _split(images: Any) -> list[Any]:
+def _split(images: Any) -> list[Any] | np.ndarray:
     """One image may itself be nested lists."""
     depth, first = 0, images
     while isinstance(first, list) and first:
         depth, first = depth + 1, first[0]
     is_batch = getattr(images, "ndim", 0) == 4 or depth not in (0, 3)
-    return list(images) if is_batch else [images]
+    return images if is_batch else [images]
 
 
 def _cropped(image: Any, uploads: Uploads, height: int, width: int) -> Image.Image:

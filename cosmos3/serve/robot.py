@@ -84,7 +84,7 @@ class PolicyService:
             raise bad("domain_name", f"is {name!r:.80}, but this server is set to {served!r}.")
 
     def check_batch(self, name: str, items: Any) -> None:
-        if not isinstance(items, list) or not 0 < len(items) <= self.settings.max_queue:
+        if not isinstance(items, list | np.ndarray) or not 0 < len(items) <= self.settings.max_queue:
             raise bad(name, f"must be a list of 1 to {self.settings.max_queue}, the server's --max-queue.")
 
     async def answer(self, read: Callable[[], Sequence[MediaJob]]) -> Answer:

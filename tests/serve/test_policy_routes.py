@@ -245,6 +245,12 @@ def test_sglangs_forms_of_an_image_are_one_image(libero):
     assert all("error" in reply for reply in ask(libero, *odd, path="/v1/actions/realtime")[1:])
 
 
+def test_a_long_array_of_images_is_refused_before_it_is_split(libero):
+    body = {"input": {"task": "Lift it", "image": np.empty((2**62, 0, 1, 1), np.uint8)}}
+    _, reply = ask(libero, body, path="/v1/actions/realtime")
+    assert "1 to 64" in reply["error"]
+
+
 def test_the_reply_is_sglangs_envelope(libero):
     video = f"data:video/mp4;base64,{base64.b64encode(mp4(5)).decode()}"
     ours = generate(libero, {"video": video}, action_mode="inverse_dynamics", raw_action_dim=10).json()
