@@ -100,6 +100,7 @@ PYTHON_CLASSES = [
     "cosmos3.api.engine:Cosmos3Engine",
     "cosmos3.api.replicas:Cosmos3Replicas",
     "cosmos3.api.engine:Cosmos3Output",
+    "cosmos3.request.text:Sampling",
     "cosmos3.pipelines.stochastic:Trajectory",
     "cosmos3.batch.api:generate_batch",
     "cosmos3.batch.report:BatchReport",

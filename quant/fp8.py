@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cosmos3.quant import gptq, ops, torch_ops
 from cosmos3.quant.formats import FP8_MAX, Format
-from cosmos3.quant.linear import Linear
+from cosmos3.quant.linear import TILE_ROWS, Linear
 from cosmos3.quant.torch_ops import Quantized, Rows
 
 # torch copies the product of NVFP4's tensor scales into one buffer per GPU, which the matmul then reads.
@@ -86,10 +86,17 @@ class DynamicFp8Linear(Linear):
 
     @staticmethod
     def pack(weight: Tensor, input_amax: Tensor) -> dict[str, Tensor]:
-        weight = weight.float()
-        scale = static_scale(weight.abs().amax(-1, keepdim=True), FP8_MAX)
-        # Nothing can exceed the largest code, and an infinite weight shows in its scale.
-        return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
+        """Each row's scale is the whole weight's, halved as often as the row allows.
+
+        A float's precision is relative, so a row's own scale adds only range. Halving gives that range, and leaves every
+        other value as a stored FP8 checkpoint has it.
+        """
+        largest = torch.cat([rows.abs().amax(-1, keepdim=True) for rows in weight.split(TILE_ROWS)]).float()
+        halvings = (largest.max() / largest).log2().floor().nan_to_num(0, posinf=0)
+        scale = static_scale(largest.max(), FP8_MAX) / 2**halvings  # An infinite weight shows in it.
+        tiles = zip(weight.split(TILE_ROWS), scale.split(TILE_ROWS), strict=True)
+        codes = [torch_ops.to_e4m3(rows.float(), own) for rows, own in tiles]
+        return {"weight": torch.cat(codes), "weight_scale": scale}
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_fp8_dynamic(self.weight[rows], self.weight_scale[rows], dtype)

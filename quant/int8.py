@@ -11,7 +11,7 @@ from torch import Tensor
 from cosmos3.quant import ops
 from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.fp8 import static_scale
-from cosmos3.quant.linear import Linear
+from cosmos3.quant.linear import TILE_ROWS, Linear
 from cosmos3.quant.torch_ops import Quantized, Rows, unpair_
 
 MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
@@ -31,11 +31,13 @@ class Int8Linear(Linear):
         AVX2 adds the products of such a pair in 16 bits and saturates. With |sum| <= 128 that cannot happen,
         so its kernel is exact on full-range activations. It costs about half a bit of weight precision.
         """
-        weight = weight.float()
-        pair_sums = weight.unflatten(-1, (-1, 2)).sum(-1)
-        reach = torch.maximum(weight.abs().amax(-1, keepdim=True), pair_sums.abs().amax(-1, keepdim=True))
-        scale = static_scale(reach, INT8_MAX)
-        return {"weight": (weight / scale).round().to(torch.int8), "weight_scale": scale}
+        codes, scales = [], []
+        for rows in map(Tensor.float, weight.split(TILE_ROWS)):
+            pair_sums = rows.unflatten(-1, (-1, 2)).sum(-1)
+            reach = torch.maximum(rows.abs().amax(-1, keepdim=True), pair_sums.abs().amax(-1, keepdim=True))
+            scales.append(static_scale(reach, INT8_MAX))
+            codes.append((rows / scales[-1]).round().to(torch.int8))
+        return {"weight": torch.cat(codes), "weight_scale": torch.cat(scales)}
 
     def decode(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return ops.decode_int8(self.weight[rows], self.weight_scale[rows], dtype)

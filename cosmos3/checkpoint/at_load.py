@@ -1,7 +1,8 @@
 """`quantization` turns a dense checkpoint into `fp8` or `int8` as it loads. All else then treats it as one stored so.
 
 Both give each output channel and each token a scale of its own, so nothing is calibrated. INT8 gives the same result as
-`cosmos3 quantize`. The policy is 3/3 unless you give another.
+`cosmos3 quantize`. FP8 rounds the weights as that does, but keeps more of the smallest. The policy is 3/3 unless you
+give another.
 
 - The CPU quantizes one linear layer at a time, so the dense model never has to fit in memory.
 - The codes go to a temporary file, which goes when the process ends. It takes half the transformer's size in `TMPDIR`,
@@ -70,8 +71,7 @@ class QuantizedAtLoad(ShardsView):
     def _quantize(self, key: str, fmt: Format) -> dict[str, Tensor]:
         """On the CPU, so that every device gets the same codes, and the GPU's memory plan holds."""
         weight = self.stored.read([key])[key]
-        tiles = [LINEARS[fmt].pack(rows, torch.ones(())) for rows in weight.split(TILE_ROWS)]
-        packed = {suffix: torch.cat([tile[suffix] for tile in tiles]) for suffix in tiles[0]}
+        packed = LINEARS[fmt].pack(weight, torch.ones(()))
         if not packed["weight_scale"].isfinite().all():
             raise InputError(f"{self.entries[key].file}: {key} is not finite. {AGAIN}")
         return packed

@@ -50,12 +50,19 @@ def test_fp8_runs_three_and_three_with_paired_rounding_and_stays_near_dense(load
     assert 0 < relative_l2(out.video, run(load(dense)).video) < 0.15
 
 
-def test_fp8_weights_are_modelopts_per_channel_ones(dense):
+def test_fp8_weights_are_modelopts_but_for_those_that_one_scale_would_crush(dense):
     qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
-    theirs, scale = qtensor.FP8QTensor.quantize(tensors_of(dense)[UP].float(), axis=0)
-    ours = Weights(open_checkpoint(locate(dense), "fp8")).shards.read([UP, f"{UP}_scale"])
-    assert torch.equal(ours[UP].float(), theirs._quantized_data.float())
-    assert torch.equal(ours[f"{UP}_scale"], scale)
+    weight = tensors_of(dense)[UP].float()
+    weight[3] /= 2**15
+    weight[4] = 0
+    theirs, scale = qtensor.FP8QTensor.quantize(weight)
+    codes = theirs._quantized_data.float()
+    packed = DynamicFp8Linear.pack(weight, torch.ones(()))
+    ours = packed["weight"].float() * packed["weight_scale"]
+    is_normal = codes.abs() > torch.finfo(torch.float8_e4m3fn).smallest_normal
+    assert is_normal.float().mean() > 0.9 and torch.equal(ours[is_normal], (codes * scale)[is_normal])
+    assert relative_l2(ours[3], weight[3]) < 0.04 < relative_l2(codes[3] * scale, weight[3])
+    assert not ours[4].any()
 
 
 def test_a_block_that_streams_is_not_quantized_again(dense):
