@@ -88,8 +88,8 @@ class DynamicFp8Linear(Linear):
     def pack(weight: Tensor, input_amax: Tensor) -> dict[str, Tensor]:
         """Each row's scale is the whole weight's, halved as often as the row allows.
 
-        A float's precision is relative, so a row's own scale adds only range. Halving gives that range, and leaves every
-        other value as a stored FP8 checkpoint has it.
+        A float's precision is relative, so a row's own scale adds only range. Halving gives that range, and leaves
+        every other value as a stored FP8 checkpoint has it.
         """
         largest = torch.cat([rows.abs().amax(-1, keepdim=True) for rows in weight.split(TILE_ROWS)]).float()
         halvings = (largest.max() / largest).log2().floor().nan_to_num(0, posinf=0)

@@ -31,7 +31,6 @@ from cosmos3.errors import InputError
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 
-TILE_ROWS = 256  # Quantized at once. Each row has its own scale, so this changes no code.
 ALIGNMENT = 64
 
 
