@@ -92,8 +92,8 @@ def levers() -> Iterator[str]:
     pairing = seconds(FP8) - seconds(FP8 | {"guidance_rounding": "separate"})
     yield f"Paired rounding is counted, and adds {pairing:.2f} s to FP8 3/3."
     yield f"If it keeps 30%, as on DINOv2, the last row takes {seconds(stack, kept_blocks=0.3):.1f} s."
-    matmul, fp8, attention, convolution = (f"{getattr(Rates(), kind) / 1e12:,.0f}" for kind in FLOP_RATES)
-    yield f"{matmul} TFLOP/s for BF16 matmuls, {fp8} for FP8, {attention} for attention and {convolution} for the VAE"
+    matmul, fp8, attending, convolution = (f"{getattr(Rates(), kind) / 1e12:,.0f}" for kind in FLOP_RATES)
+    yield f"{matmul} TFLOP/s for BF16 matmuls, {fp8} for FP8, {attending} for attention and {convolution} for the VAE"
 
 
 def errors() -> dict[tuple[str, str, str], tuple[float, float]]:

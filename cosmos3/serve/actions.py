@@ -11,7 +11,7 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -110,7 +110,10 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
         body = validate(ActionBody, sent if "input" in sent else sent | {"input": sent})
         jobs, outputs, notes = await policies.answer(lambda: read(body))
         actions = np.stack([np.asarray(output.action) for output in outputs])
-        convert: Callable[[np.ndarray], Any] = np.asarray if as_arrays else np.ndarray.tolist
+
+        def convert(values: np.ndarray) -> Any:
+            return values if as_arrays else values.tolist()
+
         about = describe_action(outputs[0])
         if body.runtime.response_format == "raw":
             return {"actions": convert(actions if len(actions) > 1 else actions[0]), **about, **notes}
