@@ -24,10 +24,12 @@ import cosmos3
 from cosmos3.cli import COMMANDS
 from cosmos3.engine.loader import Loader
 from cosmos3.engine.local import LocalEngine
-from cosmos3.pipelines.modes import MODES, TRANSFER
+from cosmos3.pipelines.modes import MODES
+from cosmos3.pipelines.modes.transfer import TRANSFER_DEFAULTS
 from cosmos3.request import presets, schema, sources
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.sizes import SIZES
+from cosmos3.request.types import MAX_TEXT
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve.app import create_app
 from cosmos3.serve.jobs import JobStore
@@ -56,8 +58,11 @@ BOUNDS = {
     "minimum": "at least",
     "exclusiveMaximum": "below",
     "maximum": "at most",
-    "maxLength": "length at most",
-    "maxItems": "length at most",
+    "gt": "above",  # pydantic keeps its own names for a bound that follows a validator.
+    "ge": "at least",
+    "lt": "below",
+    "le": "at most",
+    "maxItems": "of length at most",
 }
 KINDS = {"string": "text", "array": "list", "object": "mapping", "boolean": "true or false"}
 
@@ -155,10 +160,10 @@ def fields_page() -> Iterator[str]:
     yield from topics("Request fields")
     yield "## Every field"
     yield "A field with no default here may get one from its [preset](#the-presets-defaults) or from the checkpoint."
+    yield f"A text may have up to {MAX_TEXT:,} characters."
+    yield model_fields(schema.ClipPart, schema.RequestPart)
     for heading, part in PARTS.items():
         yield f"### {heading}"
-        if part is schema.ClipPart:
-            yield model_fields(part, schema.RequestPart)
         yield own_doc(part) if part is not schema.Request else ""
         yield model_fields(part)
     yield "### Other names"
@@ -173,12 +178,15 @@ def fields_page() -> Iterator[str]:
     sizes = ((tier, *(f"{w}x{h}" for h, w in shapes.values())) for tier, shapes in SIZES.items())
     yield table(("`resolution`", *map(literal, ratios)), sizes)
     yield "## The presets' defaults"
-    yield "A later row beats an earlier one, and an empty cell leaves the field unset. `edge` means Cosmos3-Edge."
+    yield (
+        "A later row beats an earlier one, and an empty cell leaves the field unset. In the first column, `edge` means "
+        "the model Cosmos3-Edge, and `sized` a request that sets both `height` and `width`."
+    )
     groups = {
         "Every mode": presets.COMMON,
         "Images and videos": MODES["text2video"].defaults,
         "Action modes": MODES["policy"].defaults,
-        "Transfer": TRANSFER.defaults,
+        "Transfer, beside the defaults of a video": TRANSFER_DEFAULTS,
     }
     for heading, defaults in groups.items():
         yield f"### {heading}"
@@ -187,7 +195,8 @@ def fields_page() -> Iterator[str]:
     yield (
         "These are the values of `domain_name`. A pose is a translation in metres and then the first two columns of a "
         "rotation matrix, both relative to the frame before. The last column says how NVIDIA scaled the rows in "
-        "training, where that is known. Its cookbook also multiplies the translation of `av` by 1.35."
+        "training, where that is known. Its cookbook also multiplies the translation of `av` by 1.35. "
+        "The Policy-DROID checkpoints take `droid_lerobot` with rows of 8 instead: seven joints and the gripper."
     )
     robots = (
         (f"`{name}`", robot.domain, robot.width or "varies", robot.layout, robot.scaling or "")
@@ -236,10 +245,11 @@ def routes_page() -> Iterator[str]:
     yield from topics("Routes")
 
 
-def signature(function: Any) -> str:
+def signature(name: str, function: Any) -> str:
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
     bare = inspect.Signature([each.replace(annotation=inspect.Parameter.empty) for each in parameters])
-    return re.sub(r"<function .*? at 0x\w+>", "...", str(bare))
+    line = name + re.sub(r"<function .*? at 0x\w+>", "...", str(bare))
+    return f"```text\n{textwrap.fill(line, 110, subsequent_indent=' ' * 4)}\n```"
 
 
 def members(kind: type) -> Iterator[str]:
@@ -248,10 +258,10 @@ def members(kind: type) -> Iterator[str]:
         function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
         is_public = not name.startswith("_") or name in ("__init__", "__call__")
         if is_public and inspect.isfunction(function) and function.__doc__:
-            title = {"__init__": kind.__name__, "__call__": "Calling it"}.get(name, name)
+            title = {"__init__": "Making one", "__call__": "Calling it"}.get(name, name)
             yield f"### {title}"
             if not isinstance(member, property):
-                yield f"```text\n{textwrap.fill(name + signature(function), 110, subsequent_indent='    ')}\n```"
+                yield signature(kind.__name__ if name == "__init__" else name, function)
             yield own_doc(function)
 
 
@@ -263,7 +273,7 @@ def python_page() -> Iterator[str]:
         if inspect.isclass(thing):
             yield from (own_doc(thing), fields_of(thing), *members(thing))
         else:
-            yield f"```text\n{textwrap.fill(thing.__name__ + signature(thing), 110, subsequent_indent='    ')}\n```"
+            yield signature(thing.__name__, thing)
             yield own_doc(thing)
 
 

@@ -201,7 +201,7 @@ def _resolve_precision(pending: PendingRequest) -> None:
 
 
 def warn_if_untrained(request: Request, model: ModelProfile) -> None:
-    """A clip or a chunk gets a warning if its side or length is over 1.5 times off those that its model was trained on.
+    """A clip or a chunk gets a warning if its size or length is outside the trained range by a factor of over 1.5.
 
     NVIDIA's models go by the tiers of `resolution`, with 24 to 400 frames at 256, up to 300 at 480, and up to 200 above
     that. A built-in model goes by its defaults.

@@ -1,4 +1,4 @@
-"""The operations around the matmuls define the rounding of every format, and how guidance branches are paired.
+"""Activations are rounded just before each matmul, and that is where guidance branches are paired.
 
 Guidance amplifies whatever differs between its branches, rounding errors included. **Paired rounding** therefore
 quantizes the branches' mean, whose error they all share, and their differences from it, which are small. A linear

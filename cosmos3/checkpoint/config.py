@@ -142,7 +142,7 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:  
     | `use_sliding_window`, `attention_bias` | false |
     | `video_temporal_causal` | false, or true with a causal manifest |
     | `joint_attn_implementation` | `two_way`, or `three_way` with a causal manifest |
-    | `backbone_type` | `cosmos3_edge_nemotron_dense` |
+    | `backbone_type` | absent, or Edge's `cosmos3_edge_nemotron_dense` |
     | `qk_norm_for_diffusion`, `rope_scaling.mrope_interleaved` | true |
     | `position_embedding_type` | `unified_3d_mrope` |
     | `rope_scaling.rope_type`, `rope_scaling.type` | `default` or `mrope` |

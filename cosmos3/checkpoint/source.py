@@ -61,7 +61,7 @@ RESTORE = "Restore the file from the published checkpoint."
 
 @dataclass(frozen=True)
 class Source:
-    """A record's `run.checkpoint_digest` identifies its checkpoint, and a batch skips only results that have today's.
+    """A record's `run.checkpoint_digest` identifies its checkpoint, and a batch skips only results that match it.
 
     For the Hub it is the commit, so copy a checkpoint out of the Hub's cache before you edit it. For a folder it is a
     SHA-256 over every file that a result can depend on: weights, configs, the tokenizer and its chat template, the

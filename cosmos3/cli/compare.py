@@ -16,8 +16,8 @@ the time of a whole clip after a warm-up, and its mean and worst PSNR. The page 
 error by step. A quantized model also gets [`doctor`](#cosmos3-doctor)'s verdict on skipping beside native steps.
 
 The pick is the fastest row whose mean PSNR lies two standard errors above `--min-psnr`. Among rows whose times cannot
-be told apart, the higher PSNR wins, so it may be the reference. A pick takes five samples, and comes with the flags
-that make `generate` run it. PSNR does not judge sound or actions.
+be told apart, the higher PSNR wins, so it may be the reference. A pick needs five samples or more, and comes with the
+flags that make `generate` run it. PSNR does not judge sound or actions.
 
 In `--json`, `seconds` is the denoising alone, `clip_seconds` the whole clip, `verdict` the pick, and `native_steps`
 each native step's error.

@@ -6,8 +6,9 @@ the source's defaults, and gets the 3/3 policy unless `--set` or `--config` give
 
 - Without `--gptq`, each weight takes its nearest code. With it, codes are chosen so that their errors cancel on the
   calibration inputs, and NVFP4 tries 12 scales for each block of 16. The size, layout and run time stay the same.
-- The reasoner is fitted only once it has read half as many tokens as it is wide, which is 2,048 for Nano. With fewer it
-  might read other text worse than before, so it is rounded plainly. More is better, and `--text` takes up to 1,048,576
+- `--gptq` applies to the reasoner only with enough calibration text: half its width in tokens, so 2,048 for Nano.
+  With fewer it might read other text worse than before, so it is rounded plainly.
+  More is better, and `--text` takes up to 1,048,576
   characters in all.
 - `--smoothing` applies wherever it cuts a native matmul's squared error by 2%. Read
   [what it changes](checkpoint-formats.md#smoothed-checkpoints) first.

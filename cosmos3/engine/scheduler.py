@@ -5,7 +5,7 @@ lane, the oldest request has half of the time, and in the rest the one with the 
 kind join the leader, up to 4,096 tokens, and share its pass if they have the same precision and adapter. If a shared
 pass fails, each of them tries alone.
 
-A step cannot be paused, so a long one first waits until the others have run for as long. Beside a clip, a chat
+A step cannot be paused, so before a long one, the others get as much time as it will take. Beside a clip, a chat
 therefore takes about twice as long, and a live session pauses for each of the clip's steps. A cancelled or timed-out
 request stops at the next block or VAE layer. A shared pass, or a step under `--parallel`, runs to its end.
 

@@ -206,7 +206,7 @@ class SamplingPart(RequestPart):
     control_guidance_interval: Interval | None = None
     """The timesteps between which `control_guidance` applies."""
     normalize_cfg: bool = False
-    """Let guidance turn the velocity, but not lengthen it."""
+    """Scale the guided prediction down, where it is larger than the one under the prompt alone."""
     sigma_grid: Annotated[Literal["scheduler", "native"], spelled()]
     """Whether the noise levels are the scheduler's own, or the `native` ones of NVIDIA's framework."""
     flow_shift: Annotated[Number, Field(ge=0.01, le=1000)] | None = None
@@ -234,7 +234,7 @@ class StochasticPart(RequestPart):
     rollout_sde_step_indices: StepIndices | None = None
     """Only these steps, counted from 0, draw noise. Unset, all do."""
     rollout_return_step_indices: StepIndices | None = None
-    """Keep only the latents that these steps began from. The number of steps names the result."""
+    """Keep only the latents that these steps began from. The index after the last step stands for the result."""
 
 
 class ActionPart(RequestPart):
@@ -342,8 +342,8 @@ class CausalPart(RequestPart):
     Each list starts at 1 and falls through some of the checkpoint's own."""
     action_format: Annotated[Literal["normalized", "motion"], spelled(normalised="normalized")] | None = None
     """What Sim-Bimanual's rows of actions hold. `motion` is each frame's own step in metres, and `normalized` is what
-    the model takes: normalised poses, relative to every 16th frame. The default is `motion` in an environment and for
-    a live session's held rows, and `normalized` elsewhere."""
+    the model takes: normalised poses, relative to every 16th frame. The default is `motion` in an environment, in
+    `evaluate` and for a live session's held rows, and `normalized` elsewhere."""
 
 
 class SpeedPart(RequestPart):
@@ -383,8 +383,8 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
     """One sample with every default filled in, so that it means the same behind any entry point."""
 
     policy: InstanceOf[Cosmos3MixedPrecisionConfig] | InstanceOf[TunedPolicy] | None = None
-    """The precision policy of a quantized checkpoint. Write it as `cosmos3_mixed_precision` or as
-    `cosmos3_tuned_precision`, at the top level or inside `additional_config`."""
+    """The precision policy of a quantized checkpoint, with the keys `first_steps`, `last_steps` and `reasoner`, or
+    `enabled: false`. A tuned one is called `cosmos3_tuned_precision`. Either may lie inside `additional_config`."""
     guidance_rounding: Annotated[Literal["auto", "paired", "separate"], spelled()] = "auto"
     """How native steps round the guidance branches. `paired` quantizes their mean and difference, which is more exact,
     and `separate` quantizes each branch, as other engines do. `auto` pairs unless the branches cannot share a pass, as

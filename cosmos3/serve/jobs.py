@@ -3,7 +3,7 @@
 Each job is a row in `jobs.sqlite3` and a folder beside it, under `--jobs-dir`. Its `status` is `queued`, `in_progress`,
 `completed` or `failed`. Beside OpenAI's fields, it has its `seed`, `warnings` and `precision_trace`, any predicted
 `action`, and the names of its request's fields as `sent_fields`. It also has the `size`, `num_inference_steps`,
-`pass_budget` and `cosmos3_mixed_precision` that it runs with. Under a tuned policy, the two step counts in the last are
+`pass_budget` and `cosmos3_mixed_precision` that it runs with. Under a tuned policy, `first_steps` and `last_steps` are
 null. Jobs from earlier releases have only `size` of these four.
 
 After a restart, an unfinished job runs again from its first step, with the same seed and defaults. If the engine stops,
