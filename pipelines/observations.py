@@ -215,6 +215,18 @@ def as_bytes(observation: Observation, name: str) -> np.ndarray:
     return (image.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
+def array_to_map(array: np.ndarray) -> dict[bytes, Any]:
+    """As openpi's protocol sends an array in msgpack."""
+    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
+
+
+def array_from_map(value: dict[Any, Any]) -> Any:
+    """Any other map stays as it is."""
+    if b"__ndarray__" not in value:
+        return value
+    return np.frombuffer(value[b"data"], value[b"dtype"]).reshape(value[b"shape"]).copy()  # It refuses objects.
+
+
 def _reading(observation: Observation, name: str, width: int) -> np.ndarray:  # [1, width]
     """The latest of a sensor, which gives one, or several with the newest last."""
     values = _numbers(observation, name).astype(np.float32)

@@ -52,14 +52,14 @@ def make_record(
             "dtype": placement.dtype_name,
             **({"parallel": str(placement.layout)} if placement.layout.ranks > 1 else {}),
             "memory_plan": memory and {key: value for key, value in vars(memory).items() if key not in SHOWN_ABOVE},
-            "versions": {package: _version(package) for package in ("cosmos3", "torch")},
+            "versions": {package: installed_version(package) for package in ("cosmos3", "torch")},
             **run,
         },
     }
 
 
 @functools.cache
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return version(package)
     except PackageNotFoundError:

@@ -36,7 +36,7 @@ class CachedFrame(FrameKV):
     pending: CleanPass | None  # None once it has run.
 
 
-class Buffers(dict[int, BlockBuffer]):
+class BlockBuffers(dict[int, BlockBuffer]):
     """By block. Unlike a plain dict it can be weakly referenced, which is how an engine counts its memory."""
 
 
@@ -48,7 +48,7 @@ class History:
     sinks: int
     prompt_length: int  # Of the first prompt. The clock starts after it, whichever prompts follow.
     frames: tuple[CachedFrame, ...] = ()
-    buffers: Buffers = field(default_factory=Buffers, compare=False)  # Shared with its forks.
+    buffers: BlockBuffers = field(default_factory=BlockBuffers, compare=False)  # Shared with its forks.
 
     def seen_from(self, index: int) -> "History":
         """Without the frames that have left the window by frame `index`."""

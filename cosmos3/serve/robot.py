@@ -37,6 +37,8 @@ from cosmos3.pipelines.observations import (
     RECIPE,
     Observation,
     Robot,
+    array_from_map,
+    array_to_map,
     robot_for,
     served_domain,
     warn_if_never_native,
@@ -313,21 +315,16 @@ def _as_base64(frame: Image.Image) -> str:
 
 
 def pack(value: Any) -> bytes:
-    def as_map(array: np.ndarray) -> dict[bytes, Any]:
-        return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
-
-    return msgpack.packb(value, default=as_map)
+    return msgpack.packb(value, default=array_to_map)
 
 
 def unpack(message: bytes | None, most: int = Limits.values) -> dict[str, Any]:
     def as_array(value: dict[Any, Any]) -> Any:
         if b"__npgeneric__" in value:
             return value[b"data"]
-        if b"__ndarray__" not in value:
-            return value
-        dtype = np.dtype(value[b"dtype"])
-        if dtype.kind not in "buif":  # Objects would be pointers that the client chose.
+        # Objects would be pointers that the client chose.
+        if b"__ndarray__" in value and (dtype := np.dtype(value[b"dtype"])).kind not in "buif":
             raise ValueError(f"an array holds {dtype}, not numbers")
-        return np.frombuffer(value[b"data"], dtype).reshape(value[b"shape"]).copy()
+        return array_from_map(value)
 
     return unpack_map(message, most, "an observation", as_array)

@@ -36,7 +36,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
 from cosmos3.model.attention.kv_cache import GROWTH
 from cosmos3.model.generator import Branch, PassPlan
-from cosmos3.model.history import Buffers, CachedFrame, CleanPass, History
+from cosmos3.model.history import BlockBuffers, CachedFrame, CleanPass, History
 from cosmos3.model.lora import Lora
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.footprint import Footprint
@@ -156,7 +156,7 @@ class CausalMode(Mode):
         vision, solver = begin_fixed_steps(state.streams[0], sigmas, seed)
         state.streams, state.solvers = [vision], [solver]
         if state.history and vision.first_step == 0:  # Another seed of one request. They will share no frame.
-            state.history = replace(state.history, buffers=Buffers())
+            state.history = replace(state.history, buffers=BlockBuffers())
 
     @torch.no_grad()
     def before_pass(self, model: Model, states: Sequence[State]) -> None:

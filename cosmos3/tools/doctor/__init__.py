@@ -1,11 +1,11 @@
 """For `cosmos3 doctor`: the machine and a run's plan, in words."""
 
-from importlib.metadata import PackageNotFoundError, version
 from itertools import groupby
 
 import torch
 
 from cosmos3.checkpoint.config import Checkpoint
+from cosmos3.engine.record import installed_version
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.precision import PrecisionSchedule
@@ -22,7 +22,7 @@ PACKAGES = ("cosmos3", "torch", "triton", "diffusers", "transformers", "cosmos-g
 
 def describe_machine(placement: Placement) -> dict[str, str]:
     device, budget = placement.device, placement.budget()
-    facts = {package: _version(package) for package in PACKAGES}
+    facts = {package: installed_version(package) or "not installed" for package in PACKAGES}
     facts["memory to use"] = "unknown; give --max-memory" if budget is None else f"{budget / 1e9:.1f} GB"
     if placement.card is not None:
         major, minor = placement.card.capability
@@ -63,10 +63,3 @@ def describe_run(checkpoint: Checkpoint, placement: Placement, request: Request)
         "linears": f"up to {plan.chunk_rows} tokens at once",
         "VAE": "whole frames" if plan.vae_tile is None else f"blended tiles of {plan.vae_tile} latents",
     }
-
-
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "not installed"

@@ -52,7 +52,7 @@ class WeightsOption:
 
 
 @dataclass(frozen=True)
-class Choice:
+class RunChoice:
     weights: WeightsOption
     speedup_flags: list[str]
     middle_step: str  # Its precision on this card.
@@ -116,7 +116,7 @@ def _formats(checkpoint: Checkpoint) -> Iterator[WeightsOption]:
 
 def _choices(
     checkpoint: Checkpoint, placement: Placement, card: Card, request_on: Callable[[Checkpoint], Request]
-) -> list[Choice]:
+) -> list[RunChoice]:
     """Those that fit. `request_on` gives the user's request, with its media read, as a checkpoint resolves it."""
     found, refusals = [], []
     for weights in _formats(checkpoint):
@@ -142,13 +142,16 @@ def _applies(checkpoint: Checkpoint, placement: Placement, request: Request, fas
     """A speed-up that the user chose stays as it is, and a few steps leave none to skip."""
     if faster.sparse_attention != request.sparse_attention:
         return bool(AttentionSchedule.planned(checkpoint, placement, faster).sparse_blocks)
-    is_skipping = request.pass_budget < 1 or request.sea_cache > 0
     return faster.pass_budget != request.pass_budget and not (
-        is_skipping or request.rollout or request.num_inference_steps < 10
+        _skips_steps(request) or request.rollout or request.num_inference_steps < 10
     )
 
 
-def _choice(weights: WeightsOption, placement: Placement, card: Card, request: Request, flags: list[str]) -> Choice:
+def _skips_steps(request: Request) -> bool:
+    return request.pass_budget < 1 or request.sea_cache > 0
+
+
+def _choice(weights: WeightsOption, placement: Placement, card: Card, request: Request, flags: list[str]) -> RunChoice:
     checkpoint = weights.checkpoint
     memory = plan_memory(checkpoint, placement, request)
     cost = project(checkpoint, placement, request)
@@ -157,11 +160,11 @@ def _choice(weights: WeightsOption, placement: Placement, card: Card, request: R
     host = PROCESS_BYTES + cost.reloaded_bytes + sum(streamed)
     losses = {
         "quantized": not checkpoint.quantization.is_dense,
-        "skipped steps": request.pass_budget < 1 or request.sea_cache > 0,
+        "skipped steps": _skips_steps(request),
         "sparse": request.sparse_attention,
         "tiles": memory.vae_tile is not None,
     }
-    return Choice(
+    return RunChoice(
         weights,
         flags,
         precision.label(request.num_inference_steps // 2),
@@ -179,11 +182,11 @@ def _stored_bytes(footprint: Footprint) -> int:
     return sum(footprint.blocks("reasoner")) + sum(footprint.blocks("generator")) + tables + VAE_BYTES
 
 
-def _recommended(found: Sequence[Choice]) -> Choice:
+def _recommended(found: Sequence[RunChoice]) -> RunChoice:
     """The fastest that adds one lossy setting at most: how they combine on NVIDIA's weights is unmeasured."""
     given = found[0].weights
 
-    def added(choice: Choice) -> int:
+    def added(choice: RunChoice) -> int:
         is_converted = choice.weights is not given
         return is_converted + sum(flag.startswith("--") for flag in choice.speedup_flags)
 
@@ -191,7 +194,7 @@ def _recommended(found: Sequence[Choice]) -> Choice:
     return min(ready, key=lambda choice: (max(added(choice), 1), "tiles" in choice.losses, choice.seconds))
 
 
-def _describe(found: Sequence[Choice], card: Card, request_flags: Sequence[str]) -> Iterator[str]:
+def _describe(found: Sequence[RunChoice], card: Card, request_flags: Sequence[str]) -> Iterator[str]:
     best = _recommended(found)
     rows = [("", "Weights", "Middle step", "Add", "Seconds", "GPU GB", "Host GB", "Download GB", "Lossy")]
     for choice in found:

@@ -23,7 +23,7 @@ from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.atomic import check_writable, locked, write_text
 from cosmos3.request.sources import ConfigSource
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.evaluate.episodes import Rules, Scene, Trial, run_trials
+from cosmos3.tools.evaluate.episodes import PolicyTrial, Rules, Scene, run_trials
 from cosmos3.tools.evaluate.policies import FunctionLike, UserFunction
 from cosmos3.tools.evaluate.report import PAGE, RESULTS, as_page, summarise
 from cosmos3.tools.judge import Judge
@@ -84,7 +84,8 @@ def evaluate(
         opened = {name: UserFunction.open(f"policy {name!r}", given, stack) for name, given in policies.items()}
         test = None if success is None else UserFunction.open("the test of success", success, stack)
         rules = Rules(test, max_episode_steps, replan_steps)
-        trials = [Trial(name, opened[name], scene, rules, output / "episodes") for scene in read for name in opened]
+        folder = output / "episodes"
+        trials = [PolicyTrial(name, opened[name], scene, rules, folder) for scene in read for name in opened]
         output.mkdir(parents=True, exist_ok=True)
         try:
             stack.enter_context(locked(output / RESULTS))
@@ -148,7 +149,7 @@ def _read_scenes(
     return scenes
 
 
-def _simulate(world: _World, trials: Sequence[Trial], at_once: int, overwrite: bool) -> None:
+def _simulate(world: _World, trials: Sequence[PolicyTrial], at_once: int, overwrite: bool) -> None:
     if not overwrite:
         for trial in trials:
             trial.load()
@@ -163,7 +164,7 @@ def _simulate(world: _World, trials: Sequence[Trial], at_once: int, overwrite: b
             bar.update()
 
 
-def _ask(judge: Judge, reasoner: _World, trials: Sequence[Trial]) -> None:
+def _ask(judge: Judge, reasoner: _World, trials: Sequence[PolicyTrial]) -> None:
     """Another question or judge looks at the same clips again."""
     asked = [judge.question, reasoner.loader.checkpoint.source.digest]
     due = [trial for trial in trials if trial.outcome and trial.outcome.get("asked") != asked]

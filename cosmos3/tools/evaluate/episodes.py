@@ -67,7 +67,7 @@ class Rules:
 
 
 @dataclass(eq=False)
-class Trial:
+class PolicyTrial:
     """One policy in one scene. Its files are named after all that it depends on, so another setting replaces none."""
 
     name: str
@@ -112,7 +112,7 @@ class Trial:
 
 
 class _Running:
-    def __init__(self, trial: Trial, rollout: Rollout) -> None:
+    def __init__(self, trial: PolicyTrial, rollout: Rollout) -> None:
         self.trial, self.rollout = trial, rollout
         self.steps = 0
         self.chunks: list[Tensor] = []  # What is left of the policy's latest answer.
@@ -161,7 +161,7 @@ class _Running:
         }
 
 
-def run_trials(engine: Engine, trials: Sequence[Trial], at_once: int) -> Iterator[Trial]:
+def run_trials(engine: Engine, trials: Sequence[PolicyTrial], at_once: int) -> Iterator[PolicyTrial]:
     """Yield each as it ends, with an outcome or an error. Another then takes its place in the passes."""
     waiting = _begun(engine, trials)
     running: list[_Running] = []
@@ -179,7 +179,7 @@ def run_trials(engine: Engine, trials: Sequence[Trial], at_once: int) -> Iterato
         yield from (run.trial for run in ended)
 
 
-def _begun(engine: Engine, trials: Sequence[Trial]) -> Iterator[_Running]:
+def _begun(engine: Engine, trials: Sequence[PolicyTrial]) -> Iterator[_Running]:
     """A scene's policies are forks of one rollout, so they see the same first frame and draw the same noise."""
     for scene, group in groupby(trials, lambda trial: trial.scene):
         rollout = Rollout(engine, scene.config, scene.request.vision_path, keep_episodes=True)

@@ -14,10 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-import numpy as np
-
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.media.fetch import digest
+from cosmos3.pipelines.observations import array_from_map, array_to_map
 
 Observation = dict[str, Any]
 FunctionLike = Callable[[Observation], Any] | str
@@ -81,7 +80,7 @@ class PolicyServer:
         try:
             if self._socket is None:
                 self.connect()
-            self._socket.send(msgpack.packb(observation, default=_from_array))
+            self._socket.send(msgpack.packb(observation, default=array_to_map))
             return self._receive()
         except Exception:
             self.close()
@@ -93,20 +92,10 @@ class PolicyServer:
         message = self._socket.recv(REPLY_SECONDS)
         if isinstance(message, str):
             raise GenerationError(f"the server's error: {message}")
-        reply = msgpack.unpackb(message, object_hook=_to_array)
+        reply = msgpack.unpackb(message, object_hook=array_from_map)
         if isinstance(reply, Mapping) and reply.get("type") == "error":
             raise GenerationError(f"the server's error: {reply.get('message')}")
         return reply
-
-
-def _from_array(array: np.ndarray) -> dict[bytes, Any]:
-    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
-
-
-def _to_array(value: dict[Any, Any]) -> Any:
-    if b"__ndarray__" not in value:
-        return value
-    return np.frombuffer(value[b"data"], value[b"dtype"]).reshape(value[b"shape"])  # It refuses objects.
 
 
 def _import(location: str) -> Any:

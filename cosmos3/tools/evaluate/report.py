@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from cosmos3.tools.evaluate.episodes import FORMAT_VERSION, Trial
+from cosmos3.tools.evaluate.episodes import FORMAT_VERSION, PolicyTrial
 from cosmos3.tools.page import as_table, templates
 
 RESULTS, PAGE = "evaluation.json", "evaluation.html"
@@ -15,7 +15,7 @@ CHANCE = 0.05  # That an interval misses, or that equal policies seem to differ.
 Results = dict[str, Any]
 
 
-def summarise(trials: Sequence[Trial], real: Mapping[str, float], model: str, output: Path) -> Results:
+def summarise(trials: Sequence[PolicyTrial], real: Mapping[str, float], model: str, output: Path) -> Results:
     """An episode that ended in an error counts neither way."""
     episodes = [_episode(trial, output) for trial in trials]
     verdicts: dict[str, dict[str, bool]] = {trial.name: {} for trial in trials}  # By policy and scene.
@@ -86,7 +86,7 @@ def as_page(results: Results) -> str:
     return environment.get_template("evaluate/report.html").render(**results, findings=_findings(results))
 
 
-def _episode(trial: Trial, output: Path) -> dict[str, Any]:
+def _episode(trial: PolicyTrial, output: Path) -> dict[str, Any]:
     request = trial.scene.request
     return {
         "policy": trial.name,
