@@ -63,7 +63,7 @@ def guidance_by_step(checkpoint: Checkpoint, request: Request, scheduler: Any = 
 
 
 def _away_from(unwanted: Sequence[Tensor], wanted: Sequence[Tensor], scale: float) -> list[Tensor]:
-    return [u + scale * (c - u) for c, u in zip(wanted, unwanted, strict=True)]
+    return [(c - u).mul_(scale).add_(u) for c, u in zip(wanted, unwanted, strict=True)]
 
 
 def _length(parts: Sequence[Tensor]) -> Tensor:

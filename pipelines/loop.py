@@ -1,7 +1,7 @@
 """The one denoising loop: `prepare` a request, `step` it until it is done, then `finish` it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -97,10 +97,9 @@ def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
     state.error = GenerationError(f"{state.request.name}: step {state.index} was interrupted.")
     streams = []
     for stream, solver, velocity in zip(state.streams, state.solvers, guided, strict=True):
-        latents = stream.latents
         if not (stream.kind == "vision" and state.skips_video):
-            latents = torch.where(stream.noisy_mask(), solver.advance(latents, velocity, state.chunk_step), latents)
-        streams.append(replace(stream, latents=latents))
+            stream = stream.with_noisy(solver.advance(stream.latents, velocity, state.chunk_step))
+        streams.append(stream)
     state.error = None
     extremes = torch.stack([torch.stack(stream.latents.aminmax()) for stream in streams])  # A NaN spreads to them.
     is_finite = extremes.isfinite().all(1).tolist()  # The step's one wait.

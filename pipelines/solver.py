@@ -6,8 +6,7 @@ import inspect
 import math
 import pickle
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +22,8 @@ MAX_KEPT_NOISE = 2**20
 MAX_TABLE = 100_000  # Schedulers build lists as long as their order and their count of timesteps.
 # diffusers checks few of a scheduler's settings, so a bad one fails wherever it is first used.
 UNSUITABLE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError, ImportError)
+UNIPC = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "predict_x0": True, "thresholding": False}
+UNIPC |= {"solver_order": 2, "solver_type": "bh2", "solver_p": None, "lower_order_final": True, "disable_corrector": []}
 
 
 def noise_generator(seed: int | None, inputs: Inputs) -> torch.Generator:
@@ -58,7 +59,7 @@ def add_noise(
     for kind in sorted(start.keys() - {stream.kind for stream in streams}):
         warn(f"{sampling.name}: {kind}_latents has no effect, as this request makes no {kind}.")
     # Noise is drawn in order and at full shape, and then what is given overwrites it.
-    return [replace(s, latents=torch.where(s.noisy_mask(), draw(s).to(s.latents), s.latents)) for s in streams]
+    return [stream.with_noisy(draw(stream).to(stream.latents)) for stream in streams]
 
 
 def draw_ahead(checkpoint: Checkpoint, request: Request, seed: int) -> None:
@@ -88,12 +89,63 @@ class Solver:
         return float(self._sigmas[index])
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
-        scheduler = self.scheduler
-        if type(scheduler).__name__ == "UniPCMultistepScheduler" and scheduler.sigmas.device != latents.device:
-            # It would copy six of them in every step, and wait for the GPU each time.
-            scheduler.sigmas = upload(scheduler.sigmas, latents.device)
-        moved = scheduler.step(velocity[None], self.timesteps[index], latents[None], return_dict=False, **self._options)
+        timestep = self.timesteps[index]
+        moved = self.scheduler.step(velocity[None], timestep, latents[None], return_dict=False, **self._options)
         return moved[0][0]
+
+
+class _Coefficients(NamedTuple):  # Of one step of UniPC.
+    ratio: Tensor  # Of its two sigmas.
+    gain: Tensor  # Of the predicted clean latents.
+    back: Tensor | None  # Where the step before began, in lengths of this one. None in a first-order step.
+    corrector: Sequence[Tensor | float]  # The weights of its slope, if it has one, and of the next prediction's drop.
+
+
+class UniPCSolver(Solver):
+    """UniPC (Zhao et al., 2023) as the checkpoints set it. It gives diffusers' bits with far fewer operations."""
+
+    _previous: tuple[_Coefficients, Tensor, Tensor, Tensor | None] | None = None
+
+    @staticmethod
+    def replaces(scheduler: Any) -> bool:
+        return type(scheduler).__name__ == "UniPCMultistepScheduler" and UNIPC.items() <= scheduler.config.items()
+
+    def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
+        before = self.sigma(index - 1) if 0 < index < len(self.timesteps) - 1 else None
+        step = _coefficients(before, self.sigma(index), self.sigma(index + 1), latents.device)
+        clean = torch.mul(velocity, -self.sigma(index), out=torch.empty_like(latents)).add_(latents)
+        if self._previous is None:
+            result, slope = latents * step.ratio, None
+        else:  # The corrector takes the step before again, from that step's first-order result and slope.
+            last, last_clean, result, slope = self._previous
+            drop = last_clean.sub_(clean)
+            correction = drop * last.corrector[-1]
+            if slope is not None:
+                correction += slope.mul_(last.corrector[0])
+            result = correction.mul_(last.gain).add_(result).mul_(step.ratio)
+            slope = None if step.back is None else drop.div_(step.back)
+        self._previous = step, clean, result, slope
+        result += clean * step.gain
+        return result if slope is None else (slope * (step.gain / 2)).add_(result)
+
+
+@functools.lru_cache(256)
+def _coefficients(before: float | None, start: float, end: float, device: torch.device) -> _Coefficients:
+    """In float32, on the latents' device and in diffusers' order, as the last bits depend on all three."""
+    sigmas = upload(torch.tensor([before or start, start, end], device="cpu"), device)
+    log_snr = [(1 - sigma).log() - sigma.log() for sigma in sigmas]
+    h = log_snr[1] - log_snr[2]
+    phi1 = h.expm1()
+    ratio, gain = sigmas[2] / sigmas[1], (sigmas[2] - 1) * phi1
+    if before is None:
+        return _Coefficients(ratio, gain, None, [-0.5])
+    back = (log_snr[1] - log_snr[0]) / h
+    phi2 = phi1 / h - 1
+    phi3 = phi2 / h - 0.5
+    one = torch.ones_like(back)
+    powers = torch.stack([one, one, back, one]).view(2, 2)
+    of_slope, of_rise = torch.linalg.solve_ex(powers, torch.stack([phi2, 2 * phi3]) / phi1).result
+    return _Coefficients(ratio, gain, back, [of_slope, -of_rise])
 
 
 def build_scheduler(config: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines.solver import Solver, scheduler_for
+from cosmos3.pipelines.solver import Solver, UniPCSolver, scheduler_for
 from cosmos3.request.pending import CHUNK, PendingRequest
 from cosmos3.request.schema import ACTION_MODES, NO_SPEEDUPS, SKIP_FIELDS, Request, StochasticPart
 
@@ -149,7 +149,8 @@ def make_solver(checkpoint: Checkpoint, request: Request, generator: torch.Gener
     scheduler = scheduler_for(checkpoint, request, like)
     if request.rollout:
         return StochasticSolver(scheduler, generator, request.stochastic)
-    return Solver(scheduler, generator)
+    kind = UniPCSolver if UniPCSolver.replaces(scheduler) else Solver
+    return kind(scheduler, generator)
 
 
 def resolve_stochastic(pending: PendingRequest, returns_trajectory: bool) -> None:

@@ -268,11 +268,11 @@ class PagedReasoner:
         try:
             self.pool.grow(table, blocks)
             slots = self._slots(table, total).split(lengths)
-            keys, values = self.store
             if table.published == blocks:
                 self.cached_tokens += total
-                return [PromptKV(keys[:, own].unbind(), values[:, own].unbind()) for own in slots]
+                return [PromptKV(*(part.index_select(1, own).unbind() for part in self.store)) for own in slots]
             read = self.reasoner.read(prompts, precision, lora)
+            keys, values = self.store
             for own, kv in zip(slots, read, strict=True):
                 for layer, rows in enumerate(zip(kv.keys, kv.values, strict=True)):
                     keys[layer, own], values[layer, own] = rows

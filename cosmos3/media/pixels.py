@@ -206,8 +206,8 @@ def _part(frame: Frame, rows: slice, columns: slice) -> Frame:
 
 def _widened(frame: Frame) -> Tensor:  # [3, height, width] float32
     if not isinstance(frame, Tensor):
-        frame = torch.from_numpy(np.array(frame.convert("RGB") if isinstance(frame, Image.Image) else frame))
-        frame = frame.permute(2, 0, 1)
+        array = np.asarray(frame.convert("RGB") if isinstance(frame, Image.Image) else frame)
+        frame = torch.from_numpy(array.transpose(2, 0, 1).copy())
     wide = frame.cpu().contiguous().float()
     if frame.is_floating_point() or frame.dtype == torch.bool:
         return wide * 255

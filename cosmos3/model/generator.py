@@ -52,8 +52,8 @@ class Branch:
     def token_counts(self, config: ModelConfig) -> list[int]:
         return [math.prod(stream.grid(config)) for stream in self.streams]
 
-    def embed(self, heads: Heads) -> Tensor:
-        return torch.cat([heads.embed(stream, self.timestep) for stream in self.streams])
+    def embed(self, heads: Heads, time: Tensor) -> Tensor:
+        return torch.cat([heads.embed(stream, time) for stream in self.streams])
 
     def velocities(self, heads: Heads, x: Tensor) -> list[Tensor]:
         """Of each stream, from the tower's output."""
@@ -219,7 +219,8 @@ class Generator:
         if any(branch.skips_video for branch in branches):
             skipped = [branch.skips_video * branch.token_counts(self.config)[0] for branch in branches]
             packing = replace(packing, skipped=skipped)
-        x = packing.pack([branch.embed(heads) for branch in branches])
+        times = {timestep: heads.embed_time(timestep) for timestep in {branch.timestep for branch in branches}}
+        x = packing.pack([branch.embed(heads, times[branch.timestep]) for branch in branches])
         positions = packing.pack([torch.cat(branch.positions(self.config)) for branch in branches])
         contexts = [branch.contexts(self.config) for branch in branches]
         x = self.run_blocks(x, rope_at(positions, self.config), contexts, plan, packing, lora)

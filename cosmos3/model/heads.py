@@ -52,7 +52,8 @@ class Heads(nn.Module):
             parameter.data = parameter.data.to(torch.float32 if name.startswith("time_embedder") else dtype)
         return self.to(device).requires_grad_(False)
 
-    def embed(self, stream: Stream, timestep: float) -> Tensor:  # [tokens, hidden]
+    def embed(self, stream: Stream, time: Tensor) -> Tensor:  # [tokens, hidden]
+        """`time` is from `embed_time`."""
         tokens = stream.to_tokens(self.config).to(self.proj_in.weight.dtype)
         match stream.kind:
             case "vision":
@@ -63,7 +64,6 @@ class Heads(nn.Module):
                 x = self.action_proj_in(tokens, stream.domain) + self.action_modality_embed
         if stream.is_given:
             return x.flatten(0, 1)
-        time = self._embed_time(timestep, x.device).to(x.dtype)
         return (x + stream.noisy_steps()[:, None, None] * time).flatten(0, 1)
 
     def velocity(self, stream: Stream, x: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Heads(nn.Module):
 
     def bypass(self, stream: Stream, timestep: float) -> Tensor:
         """The velocity if there were no blocks and no norm between the heads."""
-        return self._project_out(stream, self.embed(stream, timestep))
+        return self._project_out(stream, self.embed(stream, self.embed_time(timestep)))
 
     def _project_out(self, stream: Stream, x: Tensor) -> Tensor:
         match stream.kind:
@@ -86,8 +86,8 @@ class Heads(nn.Module):
                 tokens = self.action_proj_out(x, stream.domain)
         return torch.where(stream.noisy_mask(), stream.from_tokens(tokens.float(), self.config), 0)
 
-    def _embed_time(self, timestep: float, device: torch.device) -> Tensor:
-        half = TIME_FEATURES // 2
+    def embed_time(self, timestep: float) -> Tensor:  # [hidden]
+        half, device = TIME_FEATURES // 2, self.proj_in.weight.device
         frequencies = torch.exp(-math.log(TIME_PERIOD) * torch.arange(half, device=device) / half)
         angles = frequencies * (timestep * self.config.timestep_scale)
-        return self.time_embedder(torch.cat((angles.cos(), angles.sin())))
+        return self.time_embedder(torch.cat((angles.cos(), angles.sin()))).to(self.proj_in.weight.dtype)

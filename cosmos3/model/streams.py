@@ -49,6 +49,13 @@ class Stream:
             return mask
         return mask & (torch.arange(self.latents.shape[-1], device=mask.device) < self.width)
 
+    def with_noisy(self, values: Tensor) -> Stream:
+        """Its latents become `values`, except where they are given."""
+        if self.kind != "vision" or self.clean not in ((), (0,)):
+            return replace(self, latents=torch.where(self.noisy_mask(), values, self.latents))
+        given = len(self.clean)  # On a CPU, copying is several times as fast as `where`.
+        return replace(self, latents=torch.cat((self.latents[:, :, :given], values[:, :, given:]), 2))
+
     def grid(self, config: ModelConfig) -> tuple[int, int, int]:
         """Tokens along time, height and width."""
         if self.kind != "vision":

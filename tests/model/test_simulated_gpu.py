@@ -186,11 +186,8 @@ def test_a_step_waits_once_and_a_second_request_captures_nothing(on_gpu, fp8, ca
     assert len(steps) == CASES[case]["num_inference_steps"]
     assert any(not label.startswith("W") for label in trace) == (case in ("pass_budget", "sea_cache"))
     for waits in steps:
-        assert waits.pop("diffusers", 0) <= 1 + (case in ("sound", "actions"))  # UniPC solves a system per stream.
         files = Counter(line.split(":")[0] for line in waits.elements())
-        assert files.pop(f"pipelines/skipping/{case}.py", 0) <= case.endswith(
-            "_cache"
-        )  # These read a number to decide.
+        assert files.pop("pipelines/skipping.py", 0) <= case.endswith("_cache")  # These read a number to decide.
         assert files == {"pipelines/loop.py": 1}
 
 
