@@ -236,12 +236,21 @@ def _reading(observation: Observation, name: str, width: int) -> np.ndarray:  # 
     return rows[-1:]
 
 
+def as_array(value: Any) -> np.ndarray:
+    """A list with a text in it is refused first, as NumPy would make every number as wide as that text."""
+    if isinstance(value, list | tuple):
+        items = np.asarray(value, object)
+        if any(isinstance(item, str | bytes) for item in items.flat):
+            raise TypeError("It holds a text.")
+    return np.asarray(value)
+
+
 def _numbers(observation: Observation, name: str) -> np.ndarray:
     if (key := f"observation/{name}") not in observation:
         raise InputError(f"{SOURCE}: {key} is missing. Add it.")
     try:
-        values = np.asarray(observation[key])
-    except ValueError:  # Its rows differ in length.
+        values = as_array(observation[key])
+    except (TypeError, ValueError):  # Its rows differ in length, or it holds something else.
         values = np.asarray(np.nan)
     if values.dtype.kind not in "buif" or (values.dtype.kind == "f" and not np.isfinite(values).all()):
         raise InputError(f"{SOURCE}: {key} must be an array of finite numbers.")

@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 from cosmos3.engine.interface import MediaJob
 from cosmos3.errors import warn
-from cosmos3.pipelines.observations import DESCRIPTIONS, Robot, as_bytes, served_domain
+from cosmos3.pipelines.observations import DESCRIPTIONS, Robot, as_array, as_bytes, served_domain
 from cosmos3.serve.errors import bad
 from cosmos3.serve.fields import Uploads, temporary_uploads
 from cosmos3.serve.intake import Body, Intake
@@ -196,7 +196,8 @@ def _cropped(image: Any, uploads: Uploads, height: int, width: int) -> Image.Ima
     crop = partial(ImageOps.fit, size=(width, height), method=Image.Resampling.LANCZOS)
     if isinstance(image, dict) and "values" in image:
         try:
-            image = np.reshape(image["values"], image.get("shape", np.shape(image["values"])))
+            values = as_array(image["values"])
+            image = values.reshape(image.get("shape", values.shape))
         except (TypeError, ValueError):
             raise bad("image", "has values that do not fill its shape.") from None
     if isinstance(image, list | np.ndarray):

@@ -149,7 +149,8 @@ def test_a_rollout_keeps_what_it_stepped_and_a_fork_its_own(sim, tmp_path):
     assert np.array_equal(whole.actions, [*rows[:8], rows[7]]) and len(short.frames) == 5
     assert whole.tasks == ["Push the red ball."] * 4 + ["Push it."] * 5
     distances = np.abs(whole.frames[:, None] - np.array(frames, float)).mean((2, 3, 4))
-    assert distances.diagonal().max() < 2 and distances[-1].argmin() == 8
+    assert distances.diagonal().max() < 3 < distances[0, 1]  # The video's coding, and one frame's motion.
+    assert distances[-1].argmin() == 8
     for episodes, name, message in (
         (rollout.episodes, "set", "exists"),
         (sim.rollout("Push.").episodes, "new", "keep_episodes=True"),

@@ -54,7 +54,8 @@ def test_paired_rounding_adds_no_arithmetic_and_under_a_second():
 
 def test_streamed_blocks_cost_time_only_where_the_copy_is_slower_than_the_block():
     rates = Rates.of(CARDS["rtx4070"])
-    image, clip = (projection.clip({"card": "rtx4070", "resolution": "480", "num_frames": n}) for n in (1, 189))
+    image = projection.clip({"card": "rtx4070", "resolution": "256", "num_frames": 1})
+    clip = projection.clip({"card": "rtx4070", "resolution": "480"})
     assert image.seconds(rates) >= image.streamed_bytes / rates.link > 2 * image.seconds(replace(rates, link=math.inf))
     assert clip.streamed_bytes > 0
     assert clip.seconds(rates) < 1.01 * clip.seconds(replace(rates, link=math.inf))

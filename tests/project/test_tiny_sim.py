@@ -92,7 +92,7 @@ def test_sglang_reads_its_manifest_as_it_was_trained():
 
 
 def test_training_writes_a_checkpoint_that_runs(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(flow, "CAPTIONS", 8)
+    monkeypatch.setattr(flow, "CAPTIONS", flow.STARTS)
     train.main(["--work", str(tmp_path / "work"), "--out", str(tmp_path / "out"), "--paths", "1", "--steps", "1"])
     shipped, made = ({path.relative_to(root) for path in root.rglob("*")} for root in (CHECKPOINT, tmp_path / "out"))
     assert made == shipped

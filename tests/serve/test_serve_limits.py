@@ -157,9 +157,9 @@ def test_a_client_that_falls_silent_or_trickles_is_dropped(strict, dial):
 def test_a_slow_upload_and_a_long_wait_are_not_idle(strict, dial):
     waiting = dial(strict, head("videos/sync", 999) + padded(ENDLESS, 999))
     upload, content = dial(strict, head("videos/sync", 5 * 2**15)), padded(SMALL, 5 * 2**15)
-    for start in range(0, len(content), 2**15):
-        time.sleep(0.3)
-        upload.sendall(content[start : start + 2**15])
+    for start in range(0, len(content), 2**13):  # It takes longer than `idle_seconds` in all.
+        time.sleep(0.075)
+        upload.sendall(content[start : start + 2**13])
     assert reply(upload)[0] == 200
     crowd = [dial(strict) for _ in range(12)]  # More than the limit, so the first of them make way.
     assert crowd[0].recv(1) == b""

@@ -74,7 +74,8 @@ def unguarded(path):
 
 def unloaded(checkpoint, placement):
     """All that `World` and the search read of a model."""
-    return SimpleNamespace(checkpoint=checkpoint, config=checkpoint.model, placement=placement, device=placement.device)
+    parts = dict(checkpoint=checkpoint, config=checkpoint.model, digest=checkpoint.source.digest)
+    return SimpleNamespace(**parts, placement=placement, device=placement.device)
 
 
 @pytest.fixture
