@@ -34,11 +34,16 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
-# The loop, the model and the requests, against diffusers. About a minute.
-QUICK := pipelines/test_parity pipelines/test_skipping quant/test_policy quant/test_linear request/test_request request/test_documents
+# A part of every layer, in about two minutes.
+QUICK := quant/test_policy quant/test_linear request/test_request request/test_tables media/test_media \
+	model/test_paired_rounding checkpoint/test_identity checkpoint/test_lora runtime/test_vae pipelines/test_parity \
+	pipelines/test_rounding pipelines/test_causal_sglang engine/test_engine cluster/test_replicas api/test_frontends \
+	batch/test_python_batch batch/test_stored_files tools/test_evaluate tools/test_quantize serve/test_serve \
+	integrations/test_integrations cli/test_generate project/test_docs
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/%.py)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/%.py) \
+		tests/parallel/test_parallel.py::test_the_projection_counts_the_bytes_that_blocks_send
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

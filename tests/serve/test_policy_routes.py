@@ -16,8 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglang_oracle import definitions
 from websockets.sync.client import connect
 
-from cosmos3.errors import Cosmos3Warning
+from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.pipelines import loop, solver
+from cosmos3.pipelines.observations import as_bytes
 from cosmos3.request.sources import parse_source
 from cosmos3.serve.robot import pack, unpack
 from training.scenes import Scene, push, render
@@ -276,3 +277,9 @@ def test_the_reply_is_sglangs_envelope(libero):
 def test_sglangs_route_refuses_with_400(libero, observation, parameters, message):
     reply = generate(libero, observation, **parameters)
     assert reply.status_code == 400 and message in reply.json()["error"]["message"]
+
+
+def test_a_long_text_among_numbers_is_refused_before_numpy_widens_them_all():
+    observation = {"observation/image": [0] * 100_000 + ["a" * 10_000_000]}  # As text, they would take 4 TB.
+    with pytest.raises(InputError, match="array of finite numbers"):
+        as_bytes(observation, "image")
