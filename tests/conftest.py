@@ -3,12 +3,15 @@ import gc
 import hashlib
 import json
 import os
+import secrets
 import shutil
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Else Ray keeps one in the home folder. It is read once in a process, so all tests share it.
+os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests are small, and run side by side.
 
 import pytest

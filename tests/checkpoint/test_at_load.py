@@ -34,7 +34,7 @@ def run(pipe, **call):
 
 
 def test_int8_gives_the_latents_of_a_stored_checkpoint(cli, load, dense, tmp_path, monkeypatch):
-    monkeypatch.setattr("cosmos3.checkpoint.at_load.TILE_ROWS", 48)
+    monkeypatch.setattr("cosmos3.quant.int8.TILE_ROWS", 48)
     assert cli("quantize", dense, "int8", "--format", "int8").code == 0
     at_load, stored = load(dense, quantization="int8"), load(tmp_path / "int8")
     assert torch.equal(run(at_load).video, run(stored).video)

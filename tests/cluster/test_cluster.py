@@ -3,7 +3,6 @@
 import ipaddress
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -31,12 +30,10 @@ from tests.cluster.test_replicas import WEIGHTS, latents, scramble
 
 @pytest.fixture(scope="module")
 def ray():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Else Ray keeps one in the home folder.
-        with ray_session(None, cpus=2, gpus=2):
-            import ray
+    with ray_session(None, cpus=2, gpus=2):
+        import ray
 
-            yield ray
+        yield ray
 
 
 def inside(ray, worker, function):

@@ -19,7 +19,7 @@ from cosmos3 import InputError
 from cosmos3.engine.interface import Overloaded
 from cosmos3.engine.scheduler import FAIR_TURN
 from cosmos3.pipelines import loop
-from cosmos3.pipelines.solver import Solver
+from cosmos3.pipelines.solver import UniPCSolver
 
 LONG_PROMPT = "a robot arm lifts a red cup from the table and puts it down again " * 2
 
@@ -166,7 +166,7 @@ def test_one_failure_spares_those_that_share_its_pass(models, monkeypatch, error
 
 
 def test_a_step_that_broke_off_inside_a_solver_is_not_taken_again(models, monkeypatch):
-    rig, advance, calls = Rig(models()), Solver.advance, []
+    rig, advance, calls = Rig(models()), UniPCSolver.advance, []
     first, second, third = (rig.media(seed=seed) for seed in range(3))
 
     def failing_once(*args):
@@ -175,7 +175,7 @@ def test_a_step_that_broke_off_inside_a_solver_is_not_taken_again(models, monkey
             raise MemoryError
         return result
 
-    monkeypatch.setattr(Solver, "advance", failing_once)
+    monkeypatch.setattr(UniPCSolver, "advance", failing_once)
     for id in (first, third):
         assert distance(rig.finish(id)[0].content, by_the_plain_loop(rig, id)[0].latents.numpy()) < 1e-4
     assert rig.ended[second].status == "failed"

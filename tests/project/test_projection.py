@@ -48,7 +48,8 @@ def test_sparse_attention_saves_time_but_not_in_every_step():
 
 def test_paired_rounding_adds_no_arithmetic_and_under_a_second():
     paired, separate = (projection.clip(FP8 | {"guidance_rounding": x}) for x in ("paired", "separate"))
-    assert flops(paired.rest) == flops(separate.rest)
+    assert flops(only("fp8_matmul", paired.rest)) == flops(only("fp8_matmul", separate.rest))
+    assert flops(paired.rest) <= flops(separate.rest)  # A pair embeds its timestep once.
     assert 0 < paired.seconds(Rates()) - separate.seconds(Rates()) < 1
 
 
