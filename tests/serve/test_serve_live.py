@@ -305,9 +305,10 @@ def test_a_session_holds_no_photo_and_is_freed_without_the_garbage_collector(ser
 
 
 def test_a_steady_slow_reader_stays_and_lags_little(dial, tmp_path, monkeypatch):
-    monkeypatch.setattr(uvicorn, "Config", partial(uvicorn.Config, ws_ping_interval=0.01, ws_ping_timeout=0.01))
+    monkeypatch.setattr(uvicorn, "Config", partial(uvicorn.Config, ws_ping_interval=0.05, ws_ping_timeout=0.01))
     with serving("tiny-sim", tmp_path) as server:
-        (narrow := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+        # Room for one of loopback's segments: with less, TCP itself can stall.
+        (narrow := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         narrow.connect(("127.0.0.1", server.http.base_url.port))
         client = dial(server, sock=narrow, max_queue=1).init(lock_step=False)
         client.chunks()
