@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Integral
 
 _collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
@@ -36,6 +37,12 @@ def collect_warnings(into: list[str]) -> Iterator[None]:
         yield
     finally:
         _collected.reset(token)
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least} up.")
+    return int(value)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

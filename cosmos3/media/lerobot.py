@@ -43,14 +43,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.media.fetch import version_of
-from cosmos3.request.documents import read_mapping
+from cosmos3.request.documents import read_mapping, validated
 from cosmos3.request.locations import EpisodePath, episode_path
 
 if TYPE_CHECKING:
@@ -64,7 +64,6 @@ MAX_PARQUET_VALUES = 100_000_000  # In the columns that are read from one file.
 WORDINGS = re.compile(r"(?<=\s)\|(?=\s)")  # What NVIDIA's framework splits a task at.
 EPISODE_COLUMNS = re.compile(r"episode_index|length|(data|videos/[^/]+)/\w+")
 AGAIN = "Copy or download the dataset again."
-M = TypeVar("M", bound=BaseModel)
 Count = Annotated[int, Field(ge=0)]
 
 
@@ -296,7 +295,9 @@ class Episode:
     def _place(self, prefix: str) -> FilePosition:
         row = self.dataset.episodes[self.number]
         values = {name: float(column[row]) for name, column in self.dataset.positions(prefix).items()}
-        return _checked(FilePosition, values, f"{self.dataset.root / EPISODES}: episode {self.number}'s {prefix}")
+        return validated(
+            FilePosition, values, f"{self.dataset.root / EPISODES}: episode {self.number}'s {prefix}", AGAIN
+        )
 
     def _file(self, field: str, place: FilePosition, **more: str) -> Path:
         """A dataset may be a stranger's, so its template only fills in names, and stays inside it."""
@@ -344,7 +345,7 @@ def require_pyarrow(source: Path) -> None:
 def _open(root: Path, _version: object) -> Dataset:
     stored = read_mapping(root / INFO)
     _check_format(root / INFO, stored)
-    info = _checked(Info, stored, f"{root / INFO}: ")
+    info = validated(Info, stored, root / INFO, AGAIN)
     if not info.total_episodes:
         raise InputError(f"{root}: holds no episodes. Record some, or give another dataset.")
     if info.total_episodes > MAX_EPISODES:
@@ -389,14 +390,6 @@ def _check_format(path: Path, stored: dict[str, Any]) -> None:
         raise InputError(f"{path}: codebase_version is {version:.40}, but cosmos3 reads {VERSION}. Upgrade cosmos3.")
     if (storage := stored.get("storage_format")) not in (None, "lerobot"):
         raise InputError(f"{path}: storage_format is {storage!r:.40}. Give a copy in Parquet and MP4 files.")
-
-
-def _checked(model: type[M], values: dict[str, Any], source: str) -> M:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{source}{'.'.join(map(str, fault['loc']))} is wrong ({fault['msg']}). {AGAIN}") from None
 
 
 @functools.lru_cache(8)

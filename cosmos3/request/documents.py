@@ -9,17 +9,20 @@ its aliases expanded, one document may have 32 levels, 1,000,000 values and 256 
 
 import json
 import re
+import reprlib
 import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from cosmos3.errors import InputError
 
+T = TypeVar("T")
 MAX_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 2**20  # YAML parses a hundred times slower than JSON.
 MAX_DEPTH = 32
@@ -76,6 +79,25 @@ def as_mapping(value: Any, source: str) -> dict[str, Any]:
         found = "nothing" if value is None else f"a {type(value).__name__}"
         raise InputError(f"{source}: holds {found}, but must hold an object of names and values.")
     return value
+
+
+def validated(schema: type[T], value: Any, source: object, fix: str, *parents: str) -> T:
+    """`parents` are the keys under which `source` holds the value."""
+    try:
+        return TypeAdapter(schema).validate_python(value)
+    except ValidationError as error:
+        name, problem = first_fault(error, *parents)
+        raise InputError(f"{source}: {name} {problem} {fix}") from None
+
+
+def first_fault(error: ValidationError, *parents: str) -> tuple[str, str]:
+    """The dotted name of the field at fault, and the rest of a sentence about it."""
+    fault = error.errors()[0]
+    keys = [f"{key!s:.80}" for key in (*parents, *fault["loc"])]
+    name = ".".join(key for key in keys if "[" not in key)  # Less the names of types.
+    if fault["type"] == "missing":
+        return name, "is missing."
+    return name, f"is {reprlib.repr(fault['input'])} ({fault['msg']})."
 
 
 def parse_json(text: str, source: str) -> Any:
