@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
@@ -96,7 +97,10 @@ def encode_for_training(frames: Iterable[np.ndarray], rate: Fraction, path: Path
             if index == 0:
                 video.height, video.width = pixels.shape[:2]
                 try:
-                    container.start_encoding()
+                    # For root, the encoder makes the thread that opens it real-time. That thread, and every process
+                    # that it later starts, could then freeze the machine.
+                    with ThreadPoolExecutor(1) as opener:
+                        opener.submit(container.start_encoding).result()
                 except av.FFmpegError:
                     asked = f"{video.width}x{video.height} at {float(rate):g} fps"
                     raise InputError(f"AV1 cannot hold {asked}. Use even sides from 64.") from None
