@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.model.attention.kv_cache import GROWTH
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.graphs import Buffers
+from cosmos3.model.history import remembered_frames
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, portions
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 from cosmos3.request.schema import Request
-from cosmos3.request.types import MAX_REMEMBERED_FRAMES
 from cosmos3.runtime import tiny_decoder
 from cosmos3.runtime.placement import Placement
 from cosmos3.runtime.residency import STREAMED_BLOCKS
@@ -80,30 +79,18 @@ class Footprint:
         return self._token_history * self.tokens // self.latent_grid[0]
 
     @property
-    def remembered_frames(self) -> int:
-        """The most latent frames whose keys and values are held at once: the window's, and two chunks more."""
-        request = self.request
-        if request.latent_chunk_size is None:
-            return 0
-        most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT + GROWTH
-        if request.window_frames is not None:
-            most = request.window_frames - 1 + 2 * request.latent_chunk_size
-        is_rollout = request.num_frames == 1  # One frame opens it.
-        return most if is_rollout else min(most, request.latent_frames + GROWTH)
-
-    @property
     def buffer_margins(self) -> int:
         """What the buffers of a history hold beside its frames: the prompt and the chunk."""
         return self._token_history * (self.prompt_tokens + self.tokens)
 
     @property
     def history_tokens(self) -> int:
-        return self.remembered_frames * self.frame_history // self._token_history
+        return remembered_frames(self.request) * self.frame_history // self._token_history
 
     @property
     def history(self) -> int:
         """All that a run holds between chunks, once its window is full."""
-        frames = self.remembered_frames
+        frames = remembered_frames(self.request)
         return frames * self.frame_history + self.buffer_margins + self.decoder_history if frames else 0
 
     def added_history(self, chunks: int, with_decoder: bool) -> int:
@@ -172,7 +159,7 @@ class Footprint:
 
     def decoding(self, tile: int | None) -> int:
         _, height, width = self.latent_grid
-        is_chained = self.request.num_chunks > 1 and not self.remembered_frames  # Then the VAE decodes too.
+        is_chained = self.request.num_chunks > 1 and not self.history_tokens  # Then the VAE decodes too.
         if self.request.tiny_decoder_path and not is_chained:
             return self._tiny_bytes(tiny_decoder.HISTORY_ELEMENTS + tiny_decoder.WORKING_ELEMENTS)
         if tile is None:
@@ -222,7 +209,7 @@ class Footprint:
         vae = self.checkpoint.vae
         stages = list(pairwise(self._vae_widths(decoder)))
         convolutions = 2 * (vae.num_res_blocks + decoder)
-        moving = self.request.num_frames > 1 or self.remembered_frames > 0
+        moving = self.request.num_frames > 1 or self.history_tokens > 0
         doubles_time = (False, *vae.temperal_downsample[::-1])
         each, besides = VAE_WORKING_COPIES["cpu" if self.on_cpu else "decoder" if decoder else "encoder"]
         frames, history, working = 1, 0, 0

@@ -22,7 +22,6 @@ from itertools import accumulate
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError
-from cosmos3.parallel.layout import check_layout
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint, estimated_tokens
 from cosmos3.pipelines.precision import has_native_steps
@@ -39,7 +38,7 @@ SMALL_REASONER = 2**28  # On a CPU a larger one always leaves: it comes back fro
 
 def plan_memory(checkpoint: Checkpoint, placement: Placement, request: Request) -> MemoryPlan:
     """This also settles `guidance_rounding`: paired branches need the memory of one pass over them all."""
-    check_layout(placement.layout, checkpoint.model)
+    checkpoint.check_layout(placement.layout)
     AttentionSchedule.planned(checkpoint, placement, request)  # Every entry point comes here before weights load.
     if request.guidance_rounding != "separate" and request.policy is not None and request.num_branches > 1:
         try:

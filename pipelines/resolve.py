@@ -21,7 +21,7 @@ from cosmos3.request.locations import media_kind
 from cosmos3.request.pending import PendingRequest
 from cosmos3.request.presets import DEFAULT_PRESETS, EntryPoint, defaults_for
 from cosmos3.request.profile import ModelProfile
-from cosmos3.request.schema import ACTION_MODES, HINTS, NO_SPEEDUPS, SKIP_FIELDS, CausalPart, Request, Shorthand
+from cosmos3.request.schema import ACTION_MODES, HINTS, NO_SPEEDUPS, SKIP_FIELDS, Request, Shorthand
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.request.text import refuse_reasoning
 from cosmos3.runtime.tiny_decoder import check_tiny_decoder
@@ -41,8 +41,7 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     config = refuse_reasoning(stack([*_defaults(said, model, mode), said], given.source))
     pending = PendingRequest(config, given, model, has_input=bool(in_memory) or "vision_path" in said.fields)
     _read_prompts(pending)
-    if not mode.keeps_history:
-        pending.drop(CausalPart.own_fields(), f"on {model.name}, which is not causal")
+    mode.resolve_history(pending)
     mode.resolve(pending)
     if (in_memory or media_kind(config.fields.get("vision_path", ""))) != "image" or "height" not in config.fields:
         pending.drop(["image_fit"], "without an image and a size")
@@ -220,7 +219,7 @@ def warn_if_untrained(request: Request, model: ModelProfile) -> None:
             f"The nearest is {nearest.width}x{nearest.height}."
         )
     frames = request.chunk_frames
-    if frames == 1 or mode_of(request).keeps_history:
+    if frames == 1:
         return
     if frames > FAR * nearest.most_frames:
         chunk = "action_chunk_size" if has_actions else "num_video_frames_per_chunk"

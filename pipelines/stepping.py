@@ -51,8 +51,7 @@ class ActionRun:
         self.steps = 0
         self.reached = start  # After the frames that have been decoded.
         self.frames: list[np.ndarray] = []  # Runs of uint8 [frames, height, width, 3].
-        # With a history, one request follows all the rows. Else each chunk is a request of its own.
-        parts = (actions,) if self.mode.keeps_history else actions.split(start.request.chunk_action_rows)
+        parts = self.mode.split_actions(start.request, actions)
         self._waiting: Sequence[Tensor] = parts[1:]
         self.state = self._prepare(start, parts[0])
 

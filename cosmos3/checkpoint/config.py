@@ -29,6 +29,7 @@ from cosmos3.errors import InputError, warn
 from cosmos3.model.block import Tower
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
+from cosmos3.parallel.layout import Layout, check_layout
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, group_name
 from cosmos3.request.documents import as_mapping, read_mapping
@@ -38,6 +39,7 @@ from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import HINTS
 from cosmos3.request.sizes import TrainedSize, nvidia_sizes
 from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
+from cosmos3.request.types import MAX_FRAMES
 
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
@@ -108,6 +110,13 @@ class Checkpoint:
     @functools.cached_property
     def declared_formats(self) -> Formats:
         return formats_of(self.model, self.quantization.format_of)
+
+    def check_layout(self, layout: Layout) -> None:
+        """Refuse a layout that it cannot run in."""
+        if self.profile.causal and layout.ranks > 1:
+            fix = "Use replicas instead."
+            raise InputError(f"parallel: is {layout}, but a causal checkpoint runs on one device. {fix}")
+        check_layout(layout, self.model)
 
 
 def formats_of(config: ModelConfig, format_of: Callable[[str, LinearSpec], Format]) -> Formats:
@@ -245,9 +254,11 @@ def _model_config(stored: dict[str, Any], file: Path) -> ModelConfig:
 def _trained_sizes(model: ModelConfig, defaults: ConfigSource, is_causal: bool) -> tuple[TrainedSize, ...]:
     """No file says. NVIDIA's models go by its tiers, and a toy by the one size that it defaults to."""
     if model.hidden_size >= SMALLEST_REAL_WIDTH:
-        return nvidia_sizes("480" if is_causal or model.hidden_act == "relu2" else "768")
-    size = [defaults.fields.get(name) for name in ("height", "width", "num_frames", "num_frames")]
-    return () if None in size else (TrainedSize(*filter(None, size)),)
+        sizes = nvidia_sizes("480" if is_causal or model.hidden_act == "relu2" else "768")
+    else:
+        size = [defaults.fields.get(name) for name in ("height", "width", "num_frames", "num_frames")]
+        sizes = () if None in size else (TrainedSize(*filter(None, size)),)
+    return tuple(TrainedSize(size.height, size.width, 1, MAX_FRAMES) for size in sizes) if is_causal else sizes
 
 
 def _read_defaults(source: Source) -> ConfigSource:

@@ -83,8 +83,8 @@ def run(args: argparse.Namespace) -> int:
 
     model = Model(checkpoint, placement)
     checks = [compare_with_diffusers(model)]
-    keeps_history = mode_of(resolve_defaults(ConfigSource("doctor"), "files", checkpoint.profile)).keeps_history
-    unchecked = {"not compared": "history, which diffusers lacks"} if keeps_history else {}
+    lacks = mode_of(resolve_defaults(ConfigSource("doctor"), "files", checkpoint.profile)).diffusers_lacks
+    unchecked = {"not compared": f"{lacks}, which diffusers lacks"} if lacks else {}
     _print("One A16 step against diffusers", {checks[0].name: str(checks[0])} | unchecked)
     if first_token := compare_first_token(model):
         checks.append(first_token)

@@ -114,6 +114,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
+    from cosmos3.pipelines.modes import only_mode
     from cosmos3.pipelines.modes.robot import read_scale
     from cosmos3.pipelines.observations import robot_for, without_clip_size
     from cosmos3.pipelines.resolve import resolve_defaults
@@ -124,7 +125,7 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> Settings:
     overrides = options.overrides(args)
     defaults = stack([overrides.config, overrides.flags], "the server's defaults")
     # A default that cannot work would fail every request.
-    if named_domain(defaults.fields) and checkpoint.profile.causal is None:
+    if named_domain(defaults.fields) and not only_mode(checkpoint.profile):
         request = robot_for(checkpoint, without_clip_size(defaults), {}).request({})
         if request.action_stats_path is not None:
             read_scale(request.action)

@@ -9,7 +9,6 @@ from cosmos3.checkpoint.config import Checkpoint, find_checkpoint, open_checkpoi
 from cosmos3.checkpoint.source import locate
 from cosmos3.engine.guardrail import Guardrail
 from cosmos3.errors import InputError
-from cosmos3.parallel.layout import check_layout
 from cosmos3.runtime.placement import Placement
 
 
@@ -33,7 +32,7 @@ class Loader:
     hub_options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        check_layout(self.placement.layout, self.checkpoint.model)
+        self.checkpoint.check_layout(self.placement.layout)
 
     @classmethod
     def open(

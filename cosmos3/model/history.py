@@ -15,11 +15,27 @@ open, only one reads in place, and the others copy the history in each pass.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cosmos3.model.attention.kv_cache import GROWTH, BlockBuffer, BlockHistory, FrameKV
 from cosmos3.model.reasoner import PromptKV
-from cosmos3.model.streams import Stream
+from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
+
+if TYPE_CHECKING:  # It imports pydantic, which the model does without.
+    from cosmos3.request.schema import Request
+
+MAX_REMEMBERED_FRAMES = 901  # Without a window, the longest clip that causal checkpoints were trained on.
+
+
+def remembered_frames(request: "Request") -> int:
+    """The most latent frames whose keys and values are held at once: the window's, and two chunks more."""
+    if request.latent_chunk_size is None:
+        return 0
+    most = 1 + MAX_REMEMBERED_FRAMES // FRAMES_PER_LATENT + GROWTH
+    if request.window_frames is not None:
+        most = request.window_frames - 1 + 2 * request.latent_chunk_size
+    is_rollout = request.num_frames == 1  # One frame opens it.
+    return most if is_rollout else min(most, request.latent_frames + GROWTH)
 
 
 class CleanPass(NamedTuple):

@@ -75,8 +75,6 @@ class Layout:
 
 def check_layout(layout: Layout, config: ModelConfig) -> None:
     """Refuse a layout into which this model cannot be cut."""
-    if config.video_temporal_causal and layout.ranks > 1:
-        raise InputError(f"parallel: is {layout}, but a causal checkpoint runs on one device. Use replicas instead.")
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     widths = (config.intermediate_size, heads * config.head_dim)
     cuts = [n for n in range(2, kv_heads + 1) if not kv_heads % n and not any(w % (n * ALIGNMENT) for w in widths)]

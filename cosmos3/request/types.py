@@ -12,7 +12,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 MAX_TEXT = 200_000
 MAX_SIDE = 4096
 MAX_FRAMES = 5001
-MAX_REMEMBERED_FRAMES = 901  # Without a window, the longest clip that causal checkpoints were trained on.
 MAX_CHUNKS = 1250
 MAX_STEPS = 1000
 MAX_ROW_VALUES = 1024  # Far more than any model takes.

@@ -24,7 +24,7 @@ from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import Reasoner
 from cosmos3.parallel.group import Mesh
-from cosmos3.parallel.layout import Layout, check_layout, portions
+from cosmos3.parallel.layout import Layout, portions
 from cosmos3.parallel.splits import SplitGenerator
 from cosmos3.parallel.tensor import narrowed, split_block
 from cosmos3.parallel.workers import WorkerGroup
@@ -45,7 +45,7 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, placement: Placement, weights: Weights | None = None) -> None:
         self.checkpoint, self.placement, self.config = checkpoint, placement, checkpoint.model
         source, device, dtype = checkpoint.source, placement.device, placement.dtype
-        check_layout(placement.layout, self.config)
+        checkpoint.check_layout(placement.layout)
         self.weights = weights or Weights(checkpoint)
         self.digest = source.digest  # Taken now, so that a later change can be told from a new date.
         self.weights.check_split(placement.layout.tensor)

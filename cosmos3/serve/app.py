@@ -131,7 +131,7 @@ def _describe_model(service: Service) -> dict[str, Any]:
         request = resolve_defaults(service.settings.defaults, "http", checkpoint.profile)
     return {
         "built_in": any(checkpoint.source.root in each.values() for each in BUILT_IN_REVISIONS.values()),
-        "playable": mode_of(request).keeps_history and request.raw_action_dim == 2,
+        "playable": mode_of(request).is_real_time and request.raw_action_dim == 2,
         "keep_seconds": service.settings.keep_seconds,
         **describe_settings(request),
     }

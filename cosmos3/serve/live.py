@@ -390,7 +390,7 @@ class LiveSession:
 def _open_rollout(service: Service, init: Init) -> Rollout:
     settings = service.settings
     mode = simulator_for(service.engine.checkpoint.profile)
-    if not mode.keeps_history and not init.lock_step:
+    if not mode.is_real_time and not init.lock_step:
         raise bad("lock_step", f"must be true, as {settings.name} is not causal. Or serve tiny-sim.")
     check = partial(check_limits, limits=settings.limits)
     image = None

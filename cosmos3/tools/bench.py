@@ -105,8 +105,8 @@ def time_engines(
     if request.policy:
         ours |= write_policy(request.policy) | {"guidance_rounding": request.guidance_rounding}
     yield time_engine("cosmos3", source.name, source.revision, placement, ours, repeats)
-    if mode_of(request).keeps_history:
-        warn("diffusers is left out, as it does not run causal checkpoints.")
+    if lacks := mode_of(request).diffusers_lacks:
+        warn(f"diffusers is left out, as it lacks the {lacks} that this checkpoint needs.")
     elif theirs is None:
         warn("diffusers is left out, as it needs dense weights. Name them with --reference.")
     else:

@@ -51,20 +51,27 @@ def mode_of(request: Request) -> Mode:
     return TRANSFER if request.hints else MODES[request.mode]
 
 
+def only_mode(model: ModelProfile) -> CausalActions | CausalTransfer | None:
+    """That of a checkpoint which was trained for one mode, and has none of `MODES`."""
+    if model.causal is None:
+        return None
+    return CAUSAL_TRANSFER if model.required_hints else CAUSAL_ACTIONS
+
+
 def simulator_for(model: ModelProfile) -> Simulator:
     """The mode of a rollout's steps on this checkpoint."""
-    if model.required_hints:
+    mode = only_mode(model) or FORWARD_DYNAMICS
+    if not isinstance(mode, Simulator):
         raise InputError(f"{model.name} follows a control video, not actions. Call the pipeline.")
-    return FORWARD_DYNAMICS if model.causal is None else CAUSAL_ACTIONS
+    return mode
 
 
 def choose_mode(said: ConfigSource, model: ModelProfile, in_memory: str | None) -> tuple[str, Mode]:
     """Its name, which follows from the input unless it is set, and the mode."""
     kind = _input_kind(said) or in_memory
     hints = [name for name in HINTS if name in said.fields]
-    if model.causal is not None:
-        causal = CAUSAL_TRANSFER if model.required_hints else CAUSAL_ACTIONS
-        return causal.choose_name(said, model, kind, hints), causal
+    if mode := only_mode(model):
+        return mode.choose_name(said, model, kind, hints), mode
     medium = "image" if said.fields.get("num_frames") == 1 and kind != "video" else "video"
     name = said.fields.get("mode", f"{kind or 'text'}2{medium}")
     if hints and name in ACTION_MODES:

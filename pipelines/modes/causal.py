@@ -36,7 +36,7 @@ from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
 from cosmos3.model.attention.kv_cache import GROWTH
 from cosmos3.model.generator import Branch, PassPlan
-from cosmos3.model.history import BlockBuffers, CachedFrame, CleanPass, History
+from cosmos3.model.history import MAX_REMEMBERED_FRAMES, BlockBuffers, CachedFrame, CleanPass, History
 from cosmos3.model.lora import Lora
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream, upload
 from cosmos3.pipelines.footprint import Footprint
@@ -51,7 +51,6 @@ from cosmos3.request.presets import Defaults
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import SKIP_FIELDS, Request
 from cosmos3.request.sources import ConfigSource
-from cosmos3.request.types import MAX_REMEMBERED_FRAMES
 from cosmos3.runtime.residency import MemoryPlan
 
 if TYPE_CHECKING:
@@ -127,13 +126,15 @@ class Histories:
 
 class CausalMode(Mode):
     defaults = CAUSAL_DEFAULTS
-    keeps_history = True
+    diffusers_lacks = "history"
+
+    def resolve_history(self, pending: PendingRequest) -> None:
+        _resolve_window(pending)
+        _resolve_schedules(pending)
 
     def resolve(self, pending: PendingRequest) -> None:
         where = on_causal(pending)
         pending.refuse_long_clip(f"{pending.model.name} is causal, and makes any num_frames in one go")
-        _resolve_window(pending)
-        _resolve_schedules(pending)
         lossy = (*SKIP_FIELDS, "sparse_attention")
         for name in pending.speedups_on(name for name in lossy if name in pending.given.fields):
             raise pending.error(name, f"cannot be used {where}: its chunks are short and take few steps. Remove it.")

@@ -57,6 +57,7 @@ DECODED_AT_ONCE = 8  # Latent frames of one clip, whose pixels are floats on the
 
 class CausalActions(causal.CausalMode, Simulator):
     needs_image = False
+    is_real_time = True
 
     def choose_name(self, said: ConfigSource, model: ModelProfile, kind: str | None, hints: list[str]) -> str:
         if hints:
@@ -125,7 +126,10 @@ class CausalActions(causal.CausalMode, Simulator):
     def rollout_fields(self, given: ConfigSource) -> dict[str, Any]:
         for name in given.fields.keys() & {"num_frames", "max_frames"}:
             raise given.error(name, "does not apply to steps, which go on for as long as actions come. Remove it.")
-        return super().rollout_fields(given) | {"num_frames": 1}
+        return {"mode": "forward_dynamics", "num_frames": 1}
+
+    def split_actions(self, request: Request, actions: Tensor) -> Sequence[Tensor]:
+        return [actions]
 
     def check_actions(self, request: Request, model: ModelProfile, rows: Any, source: str) -> Tensor:
         return _checked_rows(rows, request, _profile(model), source)

@@ -24,7 +24,7 @@ from cosmos3.pipelines.stochastic import make_solver
 from cosmos3.request.pending import PendingRequest
 from cosmos3.request.presets import Defaults
 from cosmos3.request.profile import ModelProfile
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import CausalPart, Request
 from cosmos3.request.sources import ConfigSource
 from cosmos3.runtime.residency import MemoryPlan
 
@@ -47,7 +47,8 @@ class Mode(ABC):
     """It holds nothing of any request. A new one needs `defaults` and the three abstract methods."""
 
     defaults: Defaults
-    keeps_history = False  # Each chunk attends to those before it, and all are decoded as one clip.
+    diffusers_lacks: str | None = None  # What keeps diffusers from running it, if anything does.
+    is_real_time = False  # Its chunks are so short that a person can steer it while it runs.
 
     def __init__(self, *starts_from: str | None, is_chained: bool = False) -> None:
         self.starts_from = starts_from
@@ -56,6 +57,10 @@ class Mode(ABC):
     def stored_defaults(self, said: ConfigSource, model: ModelProfile) -> list[ConfigSource]:
         """The checkpoint's, which beat `defaults`."""
         return [model.defaults]
+
+    def resolve_history(self, pending: PendingRequest) -> None:
+        """Settle the fields that say what a chunk sees of those before it."""
+        pending.drop(CausalPart.own_fields(), f"on {pending.model.name}, which is not causal")
 
     @abstractmethod
     def resolve(self, pending: PendingRequest) -> None:
@@ -130,7 +135,7 @@ class Simulator(Mode):
 
     def rollout_fields(self, given: ConfigSource) -> dict[str, Any]:
         """What the request that opens a rollout sets."""
-        return {"mode": "forward_dynamics"} | ({} if self.keeps_history else without_tiny_decoder(given))
+        return {"mode": "forward_dynamics"} | without_tiny_decoder(given)
 
     def opening_actions(self, request: Request) -> Tensor | None:
         """Stand-ins, if that request cannot be read without any."""
@@ -139,6 +144,10 @@ class Simulator(Mode):
     def first_frame(self, request: Request, model: ModelProfile, inputs: Inputs) -> np.ndarray | None:
         """What a rollout shows before any step, unless the model has to make that."""
         return None
+
+    def split_actions(self, request: Request, actions: Tensor) -> Sequence[Tensor]:
+        """The rows of each request that a step makes in turn."""
+        return actions.split(request.chunk_action_rows)
 
     @abstractmethod
     def check_actions(self, request: Request, model: ModelProfile, rows: Any, source: str) -> Tensor:

@@ -14,7 +14,6 @@ from cosmos3.errors import InputError, collect_warnings
 from cosmos3.pipelines.attention import AttentionSchedule
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.memory import plan_memory
-from cosmos3.pipelines.modes import mode_of
 from cosmos3.pipelines.precision import PrecisionSchedule
 from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.quant.cards import Card, nearest_card
@@ -79,7 +78,7 @@ def advise(
             yield "This GPU's rates are not known. For times, name a similar one with --gpu, and give --max-memory."
     if card is None:
         return
-    if mode_of(request_on(checkpoint)).keeps_history:
+    if Footprint(checkpoint, placement, request_on(checkpoint), 0).history:
         yield "Times are not projected for a model that keeps a history. `make gpu-check` measures them."
         return
     yield f"\nChoices on the {card}"
