@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from cosmos3.batch.api import generate_batch
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-    from cosmos3.tools.evaluate.api import evaluate
+    from cosmos3.tools.evaluate import evaluate
     from cosmos3.tools.review import Cosmos3Review
 
 __all__ = [
@@ -57,7 +57,7 @@ _HOMES = {
     "Cosmos3Warning": "cosmos3.errors",
     "GenerationError": "cosmos3.errors",
     "InputError": "cosmos3.errors",
-    "evaluate": "cosmos3.tools.evaluate.api",
+    "evaluate": "cosmos3.tools.evaluate",
     "generate_batch": "cosmos3.batch.api",
     "save_episodes": "cosmos3.api.episodes",
 }

@@ -111,5 +111,5 @@ PYTHON_CLASSES = [
     "cosmos3.api.environment:Cosmos3Env",
     "cosmos3.api.environment:Cosmos3VectorEnv",
     "cosmos3.api.episodes:save_episodes",
-    "cosmos3.tools.evaluate.api:evaluate",
+    "cosmos3.tools.evaluate:evaluate",
 ]

@@ -49,15 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.media.atomic import write_text
-    from cosmos3.tools.compare.measure import compare, describe
+    from cosmos3.tools.compare import compare
     from cosmos3.tools.compare.report import as_page, as_text
-    from cosmos3.tools.compare.rows import plan_rows
+    from cosmos3.tools.compare.rows import describe, plan_rows
     from cosmos3.tools.metrics import MAX_PSNR
 
     if not 0 <= args.min_psnr <= MAX_PSNR:
         raise InputError(f"--min-psnr is {args.min_psnr}. Give a number of dB from 0 to {MAX_PSNR:g}, such as 30.")
     experiment = options.experiment(args)
-    experiment.check_output(args.output, (".html", ".htm"), args.overwrite, args.config, *map(Path, args.policy))
+    experiment.check_output(args.output, (".html", ".htm"), args.overwrite, *args.policy)
     figures, clips = compare(experiment, plan_rows(experiment, args.policy), args.min_psnr)
     write_text(args.output, as_page(figures, clips, describe(experiment.checkpoint)))
     print(json.dumps(figures) if args.json else f"{as_text(figures)}\n{args.output}")

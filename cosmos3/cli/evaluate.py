@@ -65,13 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataset", type=Path, metavar="FOLDER", help="also write the episodes as a new LeRobot dataset")
     add("--overwrite", action="store_true", help="run finished episodes again, as after retraining a policy")
     add("--json", action="store_true", help="print the results as JSON, in place of the table")
-    options.add_shared(parser, "--model", "--input", "--episodes", "--camera", "--guardrails")
+    options.add_shared(parser, "--model", "--input", "--episodes", "--camera", "--guardrails", preset="diffusers")
 
 
 def run(args: argparse.Namespace) -> int:
     policies, real = _by_name(args.policy, "--policy"), _by_name(args.real, "--real")
     from cosmos3.engine.loader import Loader
-    from cosmos3.tools.evaluate.api import evaluate
+    from cosmos3.tools.evaluate import evaluate
     from cosmos3.tools.evaluate.report import PAGE, as_text
 
     placement = options.placement(args)
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         policies,
         args.input,
         args.output,
-        model=Loader.open(args.model, args.revision, placement, args.guardrails, quantization=args.quantization),
+        model=Loader(options.checkpoint(args), placement, args.guardrails),
         judge_model=args.judge_model and Loader.open(args.judge_model, None, placement, guardrails=False),
         real=real,
         overwrite=args.overwrite,

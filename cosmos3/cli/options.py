@@ -65,7 +65,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 PLACEMENT = ("--device", "--dtype", "--max-memory", "--compile")
 SCALING = ("--parallel", "--replicas", "--ray-address")
 FIELD_FLAGS = {
-    "preset": "whose defaults apply: diffusers, framework or vllm-omni (default: framework; vllm-omni in a server)",
+    "preset": "whose defaults apply: diffusers, framework or vllm-omni (default: {preset})",
     "negative_prompt": "what to steer away from",
     "seed": "the noise's seed (default: derived from the sample's name and prompt)",
     "num_frames": "the clip's length, rounded up to 4k+1; 1 makes an image",
@@ -90,7 +90,7 @@ def add(parser: argparse._ActionsContainer, *flags: str) -> None:
         parser.add_argument(*SHORT_FLAGS.get(flag, ()), flag, **FLAGS[flag])
 
 
-def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+def add_shared(parser: argparse.ArgumentParser, *flags: str, preset: str = "framework") -> None:
     """`flags`, and those of every command that runs requests: the revision, the placement and the request's fields."""
     add(parser, *flags, "--revision", *PLACEMENT)
     if "--model" in flags:
@@ -101,7 +101,7 @@ def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any field; keys may be dotted")
     for name, text in FIELD_FLAGS.items():
         flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, *SHORT_FLAGS.get(flag, ()), metavar="X", help=text)
+        group.add_argument(flag, *SHORT_FLAGS.get(flag, ()), metavar="X", help=text.format(preset=preset))
     group.add_argument("--chunk-prompts", nargs="+", metavar="TEXT", help="a prompt for each chunk of a long clip")
     group.add_argument("--sparse-attention", action="store_const", const=True, help="speed up long clips; lossy")
 

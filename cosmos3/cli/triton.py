@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("repository", metavar="DIR", type=Path, help="the model repository, which may hold other models")
     add("--name", default="cosmos3", help="the model's name in requests (default: cosmos3)")
     add("--lora", action="append", default=[], metavar="NAME=PATH", help="serve this adapter under that name")
-    options.add_shared(parser, "--model", "--guardrails")
+    options.add_shared(parser, "--model", "--guardrails", preset="vllm-omni")
 
 
 def run(args: argparse.Namespace) -> int:

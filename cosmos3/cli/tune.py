@@ -28,23 +28,13 @@ The same command resumes an interrupted search from `PLAN.yaml.progress/`, which
 N/8 uncompressed references, of 520 MB each for 189 frames at 720p.
 """
 
-from __future__ import annotations
-
 import argparse
-import json
 import math
-import statistics
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cosmos3.cli import options
 from cosmos3.errors import InputError
-from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
-from cosmos3.quant.tuned import write_policy
-
-if TYPE_CHECKING:
-    from cosmos3.tools.tune.plan import Tuning
 
 DEFAULT_GENERATIONS, MIN_GENERATIONS, MAX_GENERATIONS = 400, 80, 100_000
 
@@ -64,13 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cosmos3.tools.tune import plan
+    from cosmos3.tools.tune import check_samples, tune_plan, tune_policy
     from cosmos3.tools.tune.measurements import SENSITIVITY_GENERATIONS, Measurements
 
     experiment = options.experiment(args)
-    experiment.check_output(args.output, (".yaml", ".yml", ".json"), args.overwrite, args.config)
+    experiment.check_output(args.output, (".yaml", ".yml", ".json"), args.overwrite)
     _check_goal(args, experiment.requests[0].num_inference_steps)
-    precision_only = plan.check_samples(experiment, args.precision_only or args.a16_steps is not None)
+    precision_only = check_samples(experiment, args.precision_only or args.a16_steps is not None)
     limit = args.max_generations or DEFAULT_GENERATIONS
     if args.a16_steps is not None:
         limit = (SENSITIVITY_GENERATIONS + 3) * len(experiment.requests)
@@ -78,19 +68,9 @@ def run(args: argparse.Namespace) -> int:
     measurements = Measurements(experiment, args.output.with_name(f"{args.output.name}.progress"), limit)
     with measurements.bar:
         if args.a16_steps is None:
-            tuning = plan.find_plan(experiment, measurements, args.min_psnr, precision_only)
-            plan.write_plan(args.output, experiment, tuning)
-            wrote = f"Wrote {args.output} ({tuning.plan}) after {measurements.used} generations."
-            lines = [*_table(tuning), "", *_notes(tuning), wrote, tuning.conclusion]
+            lines = tune_plan(measurements, args.output, args.min_psnr, precision_only)
         else:
-            tuned, plain, psnr = plan.find_policies(experiment, measurements, args.a16_steps)
-            plan.write_config(args.output, write_policy(tuned) | experiment.requests[0].speedups)
-            lines = [
-                f"A16 steps: {list(tuned.a16_steps)}; pinned layers: {', '.join(tuned.pinned_layers) or 'none'}",
-                f"Mean PSNR on these samples: {psnr['tuned']:.2f} dB (all-A16: {psnr['a16']:.2f} dB)",
-                f"Best plain policy, for other engines ({psnr['plain']:.2f} dB): {json.dumps(write_policy(plain))}",
-                str(args.output),
-            ]
+            lines = tune_policy(measurements, args.output, args.a16_steps)
     measurements.discard()
     print("\n".join(lines))
     return 0
@@ -107,51 +87,3 @@ def _check_goal(args: argparse.Namespace, steps: int) -> None:
         raise InputError(f"--a16-steps is {args.a16_steps}. Give 0 to {steps}, the step count.")
     elif args.max_generations:
         raise InputError("--max-generations goes with --min-psnr. Remove it, and give fewer samples to save time.")
-
-
-def _table(tuning: Tuning) -> list[str]:
-    """Every candidate that was tried, with its figures on the search's clips."""
-    search = tuning.search
-    width = max(len(str(each)) for each in ("candidate", *search.tried))
-    lines = [f"{'candidate':<{width}}  passes  {'PSNR, dB':>13}  clips  clip, s"]
-    for candidate in sorted(search.tried, key=search.cost):
-        quality = search.tried[candidate]
-        passes = statistics.fmean(score.passes for score in quality.scores)
-        seconds = statistics.median(score.clip_seconds for score in quality.scores)
-        fate = f"{tuning.speedups[candidate]:.2f} times as fast" if candidate in tuning.speedups else ""
-        if candidate == tuning.plan:
-            fate = "chosen"
-        elif candidate in tuning.rejected:
-            fate = f"only {tuning.rejected[candidate].mean:.1f} dB on unseen clips"
-        elif not quality.holds(search.floor):
-            fate = "below the floor" if quality.mean < search.floor else "within the margin"
-        figures = f"{passes:6.0f}  {format(quality, '.1f'):>13}  {quality.count:5}  {seconds:7.2f}"
-        lines.append(f"{candidate!s:<{width}}  {figures}  {fate}".rstrip())
-    return lines
-
-
-def _notes(tuning: Tuning) -> list[str]:
-    search, notes = tuning.search, []
-    for name, price in search.prices.items():
-        setting = "native steps" if name == "native" else name
-        notes.append(f"With {setting}, denoising takes {price:.2f} times as long here.")
-    if tuning.ran_out:
-        notes.append("The search ran out of generations. A higher --max-generations may find a faster plan.")
-    others = {each: quality.mean for each, quality in (search.tried | tuning.rejected).items() if each != tuning.plan}
-    if tuning.plan == search.start and others:
-        closest = max(others, key=others.__getitem__)
-        notes.append(f"Nothing faster held {search.floor:g} dB with a margin.")
-        notes.append(f"The closest was {closest}, at {others[closest]:.1f} dB.")
-    if tuning.dense is not None:
-        speed, dense = tuning.dense
-        own = statistics.fmean(tuning.quality.values[: dense.count])
-        advice = " If it fits your memory, tune that instead." if speed >= 1 and dense.mean >= own else ""
-        notes.append(
-            f"On the same steps the dense model is {speed:.2f} times as fast as this plan, "
-            f"at {dense.mean:.1f} dB against {own:.1f} on {dense.count} clips.{advice}"
-        )
-    if policy := tuning.plan.own_policy:
-        first = sum(2 * step < policy.num_steps for step in policy.a16_steps)
-        plain = Cosmos3MixedPrecisionConfig(first, len(policy.a16_steps) - first)
-        notes.append(f"The nearest plain policy, for other engines: {json.dumps(write_policy(plain))}")
-    return notes

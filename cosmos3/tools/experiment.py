@@ -1,11 +1,10 @@
-"""What `compare` and `tune` share: samples, a model, its reference, and making and timing one clip."""
+"""What `compare` and `tune` share: samples, a checkpoint, its reference, and making and timing one clip."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -33,7 +32,6 @@ from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
 ALL_A16 = Cosmos3MixedPrecisionConfig(first_steps=MAX_STEPS, last_steps=0)
-_warm: WeakKeyDictionary[Model, set[Hashable]] = WeakKeyDictionary()  # The kinds of pass that each has run.
 
 
 class Experiment:
@@ -49,11 +47,11 @@ class Experiment:
         self.reference = checkpoint
         if dense is not None:
             self.reference = open_checkpoint(locate(dense))
+            if not self.reference.quantization.is_dense:
+                raise InputError(f"--reference {dense} is quantized. Give the dense one, or none to use all-A16.")
+            self.check_architecture(self.reference, f"--reference {dense}")
         elif checkpoint.quantization.at_load:
             self.reference = open_checkpoint(checkpoint.source)
-        if dense is not None and not self.reference.quantization.is_dense:
-            raise InputError(f"--reference {dense} is quantized. Give the dense checkpoint, or none to use all-A16.")
-        self.check_architecture(self.reference, f"--reference {dense}")
         self.samples = load_samples(files) or [Sample(ConfigSource("the command line"), "sample")]
         self.requests = self.requests_under()
         self._planners: dict[Hashable, Planner] = {}
@@ -79,11 +77,15 @@ class Experiment:
                 "nothing in common. Use checkpoints made from one model, and give one of them with --model."
             )
 
-    def check_output(self, path: Path, suffixes: Sequence[str], overwrite: bool, *other_inputs: Path | None) -> None:
+    def check_output(self, path: Path, suffixes: Sequence[str], overwrite: bool, *other_inputs: str) -> None:
         if path.suffix.lower() not in suffixes:
             raise InputError(f"{path}: the file name must end in {' or '.join(suffixes)}.")
         configs = [self.overrides.config, self.overrides.flags, *(sample.config for sample in self.samples)]
-        inputs: list[Path | str | None] = [*other_inputs, *(sample.file for sample in self.samples)]
+        inputs: list[Path | str | None] = [
+            *other_inputs,
+            self.overrides.config_file,
+            *(sample.file for sample in self.samples),
+        ]
         inputs += [named for config in configs for named in config.paths]
         inputs += [named for request in self.requests for named in request.media_paths.values()]
         if path.resolve() in {Path(each).resolve() for each in inputs if each is not None}:
@@ -108,33 +110,59 @@ def exact(checkpoint: Checkpoint, request: Request) -> Request:
     return request.with_fields(policy=policy, **NO_SPEEDUPS)
 
 
-def run_trial(model: Model, request: Request, idle: Model | None = None) -> Trial:
-    """The times are those of a warm model, without reading or writing files."""
-    make_room(model, idle)
-    request, inputs = read_inputs(request, model.checkpoint)
-    _warm_up(model, request, inputs)
-    began = now(model.device)
-    state = loop.prepare(model, request, inputs)
-    for _ in model.blocks["generator"]:  # Under a tight memory plan, some left for the last clip's decoding.
-        pass
-    preparing = now(model.device) - began
-    denoising, steps = 0.0, []
-    while not state.done:
+class Models:
+    """They take turns on the device, since a memory plan counts on all of it."""
+
+    def __init__(self, checkpoints: Iterable[Checkpoint], placement: Placement) -> None:
+        distinct = {checkpoint.weights_key: checkpoint for checkpoint in checkpoints}
+        self._models = {key: Model(checkpoint, placement) for key, checkpoint in distinct.items()}
+        self._current: Model | None = None
+        self._warm: set[Hashable] = set()  # The kinds of pass that it has run.
+
+    def on_device(self, checkpoint: Checkpoint) -> Model:
+        model = self._models[checkpoint.weights_key]
+        if self._current and self._current is not model:
+            self._current.residency.evict()
+            self._warm.clear()
+        self._current = model
+        return model
+
+    def run(self, checkpoint: Checkpoint, request: Request) -> Trial:
+        """The times are those of a warm model, without reading or writing files."""
+        model = self.on_device(checkpoint)
+        request, inputs = read_inputs(request, checkpoint)
+        self._warm_up(model, request, inputs)
         began = now(model.device)
-        loop.step(model, [state])
-        denoising += now(model.device) - began
-        steps.append(noisy_latents(state))
-    began = now(model.device)
-    frames, action = decoded(model, state)
-    decoding = now(model.device) - began
-    return Trial(frames, action, steps, state.trace, state.passes, denoising, preparing + denoising + decoding)
+        state = loop.prepare(model, request, inputs)
+        for _ in model.blocks["generator"]:  # Under a tight memory plan, some left for the last clip's decoding.
+            pass
+        preparing = now(model.device) - began
+        denoising, steps = 0.0, []
+        while not state.done:
+            began = now(model.device)
+            loop.step(model, [state])
+            denoising += now(model.device) - began
+            steps.append(noisy_latents(state))
+        began = now(model.device)
+        frames, action = decoded(model, state)
+        decoding = now(model.device) - began
+        return Trial(frames, action, steps, state.trace, state.passes, denoising, preparing + denoising + decoding)
 
-
-def make_room(model: Model, idle: Model | None) -> None:
-    """A memory plan counts on the whole device, so the other model of a comparison leaves it."""
-    if idle is not None and idle is not model:
-        idle.residency.evict()
-        _warm.pop(idle, None)
+    def _warm_up(self, model: Model, request: Request, inputs: Inputs) -> None:
+        """Run each new kind of pass, and decode: first runs load weights, compile and pick kernels."""
+        policy = PrecisionSchedule.of(request, model.weights.formats, model.device)
+        attention = AttentionSchedule.of(model.checkpoint, model.placement, request)
+        precisions = map(policy.at, range(request.num_inference_steps))
+        plans = {PassPlan(precision, attention.at(step, precision)) for step, precision in enumerate(precisions)}
+        shape = request.mode, request.size, request.chunk_frames, request.num_controls, request.enable_sound
+        work = shape, request.lora_path, request.guidance_scale, request.guidance_rounding, policy.reasoner
+        if new := [plan for plan in plans if (work, plan) not in self._warm]:
+            state = loop.prepare(model, request, inputs)
+            for plan in new:
+                loop.velocities(model, [state], plan)
+            loop.step(model, [state])  # For the solver.
+            decoded(model, state)
+            self._warm.update((work, plan) for plan in new)
 
 
 def noisy_latents(state: loop.State) -> Tensor:
@@ -151,21 +179,3 @@ def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
-
-
-def _warm_up(model: Model, request: Request, inputs: Inputs) -> None:
-    """Run each kind of pass that is new to the model, and decode: first runs load weights, compile and pick kernels."""
-    policy = PrecisionSchedule.of(request, model.weights.formats, model.device)
-    attention = AttentionSchedule.of(model.checkpoint, model.placement, request)
-    precisions = map(policy.at, range(request.num_inference_steps))
-    plans = {PassPlan(precision, attention.at(step, precision)) for step, precision in enumerate(precisions)}
-    shape = request.mode, request.size, request.chunk_frames, request.num_controls, request.enable_sound
-    work = shape, request.lora_path, request.guidance_scale, request.guidance_rounding, policy.reasoner
-    warm = _warm.setdefault(model, set())
-    if new := [plan for plan in plans if (work, plan) not in warm]:
-        state = loop.prepare(model, request, inputs)
-        for plan in new:
-            loop.velocities(model, [state], plan)
-        loop.step(model, [state])  # For the solver.
-        decoded(model, state)
-        warm.update((work, plan) for plan in new)

@@ -31,6 +31,10 @@ class Estimate:
     def holds(self, floor: float) -> bool:
         return self.mean - MARGIN * self.error >= floor
 
+    def shortfall(self, floor: float) -> str:
+        """Why it does not hold `floor`."""
+        return "below the floor" if self.mean < floor else "too near the floor for so few samples to tell"
+
     def exceeds(self, other: "Estimate") -> bool:
         lead = self - other
         return lead.mean > MARGIN * lead.error

@@ -34,6 +34,7 @@ from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.schema import NO_SPEEDUPS, Request
 from cosmos3.runtime.model import Model
 from cosmos3.tools.experiment import decoded, noisy_latents
+from cosmos3.tools.page import as_table
 
 # Where the forks start, as a share of the steps. The gain falls fastest early, and together they cost 3.3 runs.
 FORKS = (0.0, 0.08, 0.2, 0.45, 0.98)
@@ -126,13 +127,12 @@ def judge_skipping(request: Request, series: dict[str, list[float]]) -> dict[str
 def describe_step_errors(errors: dict[str, Any]) -> str:
     series = errors["by_step"]
     lines = [f"Each native step's error along the A16 run of {errors['sample']}, in % of the guided velocity"]
-    count = len(series["true change"])
-    for start in range(0, count, STEPS_A_LINE):
-        steps = range(count)[start : start + STEPS_A_LINE]
-        lines.append(f"  {'step':<12}" + "".join(f"{step:7}" for step in steps))
+    for start in range(0, len(series["true change"]), STEPS_A_LINE):
+        rows = []
         for name, values in series.items():
-            cells = (f"{100 * values[step]:.2f}" if values[step] else "-" for step in steps)
-            lines.append(f"  {name:<12}" + "".join(cell.rjust(7) for cell in cells))
+            shown = enumerate(values[start : start + STEPS_A_LINE], start)
+            rows.append({"step": name} | {str(step): f"{100 * value:.2f}" if value else "-" for step, value in shown})
+        lines += [f"  {line}" for line in as_table(rows, left=["step"])]
     return "\n".join([*lines, *textwrap.wrap(errors["text"], 100)])
 
 

@@ -13,8 +13,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from cosmos3.tools import experiment, metrics
-from cosmos3.tools.compare import measure, report
-from cosmos3.tools.compare.measure import judge
+from cosmos3.tools.compare import judge, report
 from cosmos3.tools.compare.report import as_text
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)"> & café'
@@ -118,8 +117,8 @@ def test_actions_against_a_dense_reference(checkpoints, cli, tmp_path):
 def test_steps_budgets_plans_and_checkpoints_share_one_reference(checkpoints, cli, editable, tmp_path, monkeypatch):
     (tmp_path / "my+plan.yaml").write_text("{num_inference_steps: 6, pass_budget: 0.5, guidance_scale: 3}")
     editable("fp8").rename("fp8+mine")
-    made, run_trial = [], measure.run_trial
-    monkeypatch.setattr(measure, "run_trial", lambda *args, idle: made.append(run_trial(*args, idle)) or made[-1])
+    made, run = [], experiment.Models.run
+    monkeypatch.setattr(experiment.Models, "run", lambda *args: made.append(run(*args)) or made[-1])
     common = ("--model", checkpoints() / "dense", "--prompt", "a", *SMALL_FLAGS, "--guidance=3", "--num-frames=1")
     common = [flag for flag in common if flag != "--set=num_frames=5"]
     specs = ["steps=4", "budget=0.5", "my+plan.yaml", "model=fp8+mine+1/0+steps=3"]
@@ -210,13 +209,11 @@ def test_a_trial_times_the_whole_clip_but_not_its_warm_up(checkpoints, cli, monk
 
 def verdict(mode="text2video", count=6, **rows):
     """Each row is its seconds and its PSNRs, which repeat over the samples. The reference takes 10 s."""
-
-    def sample(index):
-        runs = {name: {"clip_seconds": s[index % len(s)], "psnr": p[index % len(p)]} for name, (s, p) in rows.items()}
-        return {"mode": mode, "reference": {"clip_seconds": 10}, "policies": runs}
-
-    summary = {name: {"speedup": 10 / np.mean(seconds)} for name, (seconds, _) in rows.items()}
-    return judge([sample(index) for index in range(count)], {"reference": {"speedup": 1}} | summary, 30)
+    runs = {
+        name: [{"clip_seconds": s[index % len(s)], "psnr": p[index % len(p)]} for index in range(count)]
+        for name, (s, p) in rows.items()
+    }
+    return judge({"reference": [{"clip_seconds": 10}] * count} | runs, 30, [mode])
 
 
 def test_the_pick_is_the_fastest_that_surely_holds_the_floor():
@@ -247,7 +244,7 @@ def test_every_point_lies_inside_the_plot(levels, floor):
 
 
 def test_bad_comparisons(checkpoints, cli, editable, tmp_path, monkeypatch):
-    monkeypatch.setattr(measure, "Model", None)  # Each is refused before any weights load.
+    monkeypatch.setattr(experiment, "Model", None)  # Each is refused before any weights load.
     (tmp_path / "guided.yaml").write_text("guidance_scale: 1.5")
     (editable() / "cosmos3_defaults.json").write_text('{"format_version": 1, "defaults": {"num_frames": 9}}')
     command = ("compare", "--model", checkpoints() / "fp8", "--prompt", "a", "--height=32", "--width=32")

@@ -89,6 +89,12 @@ def test_the_command_ranks_the_samples_and_then_needs_no_weights(cli, monkeypatc
         cli(*command)
 
 
+def test_its_help_names_the_preset_that_it_uses(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("evaluate", "--help")
+    assert "(default: diffusers)" in " ".join(capsys.readouterr().out.split())
+
+
 def test_policies_meet_the_same_scenes_in_shared_passes(run, load, passes):
     seen = {"a": [], "b": []}
     rows = np.linspace([1, 0], [0, 1], 9)  # Two chunks, and a row that is dropped.

@@ -9,6 +9,7 @@ from PIL import Image
 
 from cosmos3.model.generator import Generator
 from cosmos3.tools import sensitivity
+from cosmos3.tools.experiment import Models
 from cosmos3.tools.tune import measurements
 
 STEPS = 12
@@ -86,14 +87,14 @@ def test_an_interrupted_search_resumes(checkpoints, cli, samples, passes, tmp_pa
 @pytest.fixture
 def quick_native_steps(monkeypatch):
     """Real clips, on a clock by which a native step takes half the time. A CPU only imitates their rounding."""
-    run_trial = measurements.run_trial
+    run = Models.run
 
-    def timed(model, request, idle):
-        trial = run_trial(model, request, idle)
+    def timed(*args):
+        trial = run(*args)
         seconds = sum({"cached": 0, "W8A8": 0.5, "W4A4": 0.5}.get(label, 1) for label in trial.trace)
         return replace(trial, seconds=seconds, clip_seconds=seconds + 1)
 
-    monkeypatch.setattr(measurements, "run_trial", timed)
+    monkeypatch.setattr(Models, "run", timed)
 
 
 def test_a_plan_pins_the_layer_that_its_floor_needs(editable, cli, samples, quick_native_steps, tmp_path):
@@ -120,17 +121,17 @@ def test_budgets_that_cannot_be_met(checkpoints, cli, samples, tmp_path):
 
 
 def test_the_reference_leaves_before_each_sample_is_measured(checkpoints, cli, samples, monkeypatch):
-    run_trial, measure, references, kept = measurements.run_trial, measurements.error_shares, [], []
+    run, measure, references, kept = Models.run, measurements.error_shares, [], []
 
-    def noted(model, request, idle):
-        references.extend([model] * (request.policy is None))
-        return run_trial(model, request, idle)
+    def noted(models, checkpoint, request):
+        references.extend([models.on_device(checkpoint)] * (request.policy is None))
+        return run(models, checkpoint, request)
 
     def watched(*args):
         kept.extend(blocks.limit for reference in references for blocks in reference.blocks.values())
         return measure(*args)
 
-    monkeypatch.setattr(measurements, "run_trial", noted)
+    monkeypatch.setattr(Models, "run", noted)
     monkeypatch.setattr(measurements, "error_shares", watched)
     models = ("--model", checkpoints() / "fp8", "--reference", checkpoints() / "dense")
     assert cli("tune", *models, *samples, "--steps", 3, "--a16-steps", 1, "-o", "policy.yaml").code == 0

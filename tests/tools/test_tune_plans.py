@@ -5,10 +5,10 @@ import random
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from diffusers import FlowMatchEulerDiscreteScheduler
 from helpers import SMALL
@@ -41,16 +41,16 @@ class World:
     overflows: object = None
     runs: list = field(default_factory=list)
 
-    def __call__(self, model, request, idle):
+    def run(self, checkpoint, request):
         if len(self.runs) == self.interrupt_at:
             raise KeyboardInterrupt
         self.runs.append(request)
         if self.overflows and self.overflows(request):
             raise GenerationError("The latents are not finite.")
-        passes = planned_passes(model.checkpoint, request)
+        passes = planned_passes(checkpoint, request)
         if threshold := request.sea_cache:
             passes = [count * (step < 2 / threshold) for step, count in enumerate(passes)]
-        trace = PrecisionSchedule.of(request, model.checkpoint.declared_formats, model.device).trace(passes)
+        trace = PrecisionSchedule.of(request, checkpoint.declared_formats, torch.device("cpu")).trace(passes)
         computed, native = len(trace) - trace.count("cached"), trace.count("W8A8")
         rule = next((name for name in self.offsets if name in request.speedups), "steps")
         error = 0
@@ -72,17 +72,11 @@ def unguarded(path):
     yield path
 
 
-def unloaded(checkpoint, placement):
-    """All that `World` and the search read of a model."""
-    parts = dict(checkpoint=checkpoint, config=checkpoint.model, digest=checkpoint.source.digest)
-    return SimpleNamespace(**parts, placement=placement, device=placement.device)
-
-
 @pytest.fixture
 def world(monkeypatch):
-    monkeypatch.setattr(measurements, "Model", unloaded)
+    world = World()
     monkeypatch.setattr(measurements, "atomic", unguarded)
-    monkeypatch.setattr(measurements, "run_trial", world := World())
+    monkeypatch.setattr(measurements, "Models", lambda *_: world)
     return world
 
 

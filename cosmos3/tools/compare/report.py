@@ -2,16 +2,19 @@
 
 import base64
 import hashlib
+import io
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cosmos3.tools.compare.measure import Figures
+import numpy as np
+
+from cosmos3.media.write import Clip, encode
 from cosmos3.tools.compare.rows import REFERENCE
 from cosmos3.tools.metrics import MAX_PSNR
-from cosmos3.tools.page import as_table, templates
+from cosmos3.tools.page import as_table, template
 from cosmos3.tools.sensitivity import describe_step_errors
 
 COLOURS = ("#e69f00", "#56b4e9", "#2fbf95", "#cc79a7", "#f0783c", "#a594f0", "#b8c232")  # For both themes.
@@ -24,12 +27,14 @@ FIXED_MARKS = {
 }
 BELOW_SAME = 14  # The top of the PSNR axis. Above it stand the rows that equal the reference.
 
+Figures = dict[str, Any]
+
 
 def as_page(figures: Figures, clips: list[dict[str, str]], title: str) -> str:
-    environment = templates(tally=_tally, decibels=_decibels, seconds=_seconds, by_step=by_step)
+    page = template("compare/report.html", tally=_tally, decibels=_decibels, seconds=_seconds, by_step=by_step)
     script = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     marks = {name: (index + 1, COLOURS[index % len(COLOURS)]) for index, name in enumerate(figures["summary"])}
-    return environment.get_template("compare/report.html").render(
+    return page.render(
         **figures,
         title=title,
         rows=_rows(figures),
@@ -42,13 +47,16 @@ def as_page(figures: Figures, clips: list[dict[str, str]], title: str) -> str:
     )
 
 
+def data_url(frames: np.ndarray, fps: float) -> str:
+    suffix, media_type = (".png", "image/png") if len(frames) == 1 else (".mp4", "video/mp4")
+    file = io.BytesIO()
+    encode(Clip([frames], fps, video_quality=9), file, suffix)
+    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def as_text(figures: Figures) -> str:
     rows, verdict = _rows(figures), figures["verdict"]
-    table = [["policy", "clip, s", "speed-up", "denoising, s", "passes", "PSNR, dB", "worst", "SSIM", "action error"]]
-    table += [_cells(name, row) for name, row in rows.items()]
-    if not any(row["action_error"] for row in rows.values()):
-        table = [cells[:-1] for cells in table]
-    lines = as_table(table)
+    lines = as_table([_cells(name, row) for name, row in rows.items()], left=["policy"])
     for model, errors in figures["native_steps"].items():
         lines += ["", f"{model}:", describe_step_errors(errors)]
     lines += ["", f"The reference is {figures['reference']}.", verdict["text"], *verdict["notes"]]
@@ -62,14 +70,21 @@ def _rows(figures: Figures) -> dict[str, Figures]:
     return {REFERENCE: figures["reference_summary"]} | figures["summary"]
 
 
-def _cells(name: str, row: Figures) -> list[str]:
-    cells = [f"{name} (default)" if row["is_default"] else name, _seconds(row["clip_seconds"]["mean"])]
-    cells += [f"{row['speedup']:.2f}x", _seconds(row["seconds"]["mean"]), f"{row['passes']['mean']:.0f}"]
-    if name == REFERENCE:
-        return cells + ["-"] * 4
-    error = f" +- {row['psnr']['error']:.1f}" if row["psnr"]["error"] else ""
-    cells += [_decibels(row["psnr"]["mean"]) + error, _decibels(row["worst"]["psnr"]), f"{row['ssim']['mean']:.4f}"]
-    return [*cells, f"{row['action_error']['mean']:.2e}" if row["action_error"] else "-"]
+def _cells(name: str, row: Figures) -> dict[str, str]:
+    cells = {
+        "policy": f"{name} (default)" if row["is_default"] else name,
+        "clip, s": _seconds(row["clip_seconds"]["mean"]),
+        "speed-up": f"{row['speedup']:.2f}x",
+        "denoising, s": _seconds(row["seconds"]["mean"]),
+        "passes": f"{row['passes']['mean']:.0f}",
+    }
+    if psnr := row["psnr"]:
+        cells["PSNR, dB"] = _decibels(psnr["mean"]) + (f" +- {psnr['error']:.1f}" if psnr["error"] else "")
+        cells["worst"] = _decibels(row["worst"]["psnr"])
+        cells["SSIM"] = f"{row['ssim']['mean']:.4f}"
+    if row["action_error"]:
+        cells["action error"] = f"{row['action_error']['mean']:.2e}"
+    return cells
 
 
 def _decibels(psnr: float) -> str:

@@ -60,6 +60,11 @@ def plan_rows(experiment: Experiment, specs: Sequence[str]) -> list[Setting]:
     return [_reference_row(experiment), *rows]
 
 
+def describe(checkpoint: Checkpoint) -> str:
+    name = "@".join(filter(None, (checkpoint.source.name, checkpoint.source.revision)))
+    return f"{name} in {checkpoint.quantization.at_load}" if checkpoint.quantization.at_load else name
+
+
 def _default_specs(experiment: Experiment) -> list[str]:
     """A quantized model's usual policies. For a dense one, pass budgets, each beside as few plain steps."""
     checkpoint, requests = experiment.checkpoint, experiment.requests

@@ -45,7 +45,7 @@ class Scene:
         given = overrides.around(sample.config)
         name = given.fields.get("name", sample.default_name)
         own = {"name": name, "seed": given.fields.get("seed", _seed_from(name))}
-        own |= loader.checkpoint.profile.in_motion(given)  # As in an environment.
+        own |= checkpoint.profile.in_motion(given)  # As in an environment.
         config = stack([given, parse_source(own, given.source)], given.source)
         try:
             request = first_state(checkpoint, config, None).request

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos3.tools.evaluate.episodes import FORMAT_VERSION, PolicyTrial
-from cosmos3.tools.page import as_table, templates
+from cosmos3.tools.page import as_table, template
 
 RESULTS, PAGE = "evaluation.json", "evaluation.html"
 CHANCE = 0.05  # That an interval misses, or that equal policies seem to differ.
@@ -71,19 +71,16 @@ def agreement(rates: Sequence[tuple[float, float]]) -> dict[str, float | None]:
 
 
 def as_text(results: Results) -> str:
-    table = [["policy", "successes", "rate", "95% interval", "real"]]
+    rows = []
     for name, row in results["policies"].items():
-        interval = " to ".join(map(_percent, row["interval"])) or "-"
-        count = f"{row['successes']} of {row['episodes']}"
-        table.append([name, count, _percent(row["rate"]), interval, _percent(row["real"])])
-    if not results["agreement"]:
-        table = [cells[:-1] for cells in table]
-    return "\n".join([*as_table(table), "", *_findings(results)])
+        cells = {"policy": name, "successes": f"{row['successes']} of {row['episodes']}", "rate": _percent(row["rate"])}
+        cells["95% interval"] = " to ".join(map(_percent, row["interval"])) or "-"
+        rows.append(cells | ({"real": _percent(row["real"])} if results["agreement"] else {}))
+    return "\n".join([*as_table(rows, left=["policy"]), "", *_findings(results)])
 
 
 def as_page(results: Results) -> str:
-    environment = templates(percent=_percent)
-    return environment.get_template("evaluate/report.html").render(**results, findings=_findings(results))
+    return template("evaluate/report.html", percent=_percent).render(**results, findings=_findings(results))
 
 
 def _episode(trial: PolicyTrial, output: Path) -> dict[str, Any]:

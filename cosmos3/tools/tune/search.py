@@ -9,7 +9,7 @@ import functools
 import math
 import statistics
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,28 +19,20 @@ from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.files import parse_fields
 from cosmos3.request.schema import NO_SPEEDUPS, SKIP_FIELDS, Request
-from cosmos3.tools.experiment import Experiment
 from cosmos3.tools.sensitivity import Ranking, flop_share
-from cosmos3.tools.tune.candidates import Candidate, as_tuned
-from cosmos3.tools.tune.measurements import SENSITIVITY_GENERATIONS, Measurements, Quality
+from cosmos3.tools.tune.measurements import REPEATS, SENSITIVITY_GENERATIONS, Candidate, Measurements, Quality, as_tuned
 
 SEA_THRESHOLDS = (1.0, 0.7, 0.5, 0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1, 0.07, 0.05, 0.035, 0.02, 0.01)
 STEP_RATIO = 0.93  # A sweep of step counts falls by this factor, or by one step if that is more.
 ATTENTION: dict[str, Any] = {"sparse_attention": True, "attention_backend": "sage", "attention_8bit": True}
-TIMED_STEPS, REPEATS = 6, 3
+TIMED_STEPS = 6
 MIN_GAIN = 1.03  # Less is not worth a lossy setting.
 MAX_RANKED_CLIPS = 4
 
 
 class Search:
-    def __init__(
-        self,
-        measurements: Measurements,
-        experiment: Experiment,
-        clips: list[Request],
-        floor: float,
-        precision_only: bool,
-    ) -> None:
+    def __init__(self, measurements: Measurements, clips: list[Request], floor: float, precision_only: bool) -> None:
+        experiment = measurements.experiment
         self.measurements, self.experiment, self.clips = measurements, experiment, clips
         self.floor, self.precision_only = floor, precision_only
         self.planned = functools.cache(self._dry_run)
@@ -88,7 +80,7 @@ class Search:
             return cost, steps, 0
         computed = [step % steps for step, label in enumerate(trace) if label != SKIPPED]
         native = statistics.fmean(step not in policy.a16_steps for step in computed)
-        native *= 1 - flop_share(self.measurements.model.config, policy.pinned_layers)
+        native *= 1 - flop_share(self.experiment.checkpoint.model, policy.pinned_layers)
         return cost * (1 - native * (1 - self.prices.get("native", 1))), steps, len(policy.a16_steps)
 
     def _dry_run(self, candidate: Candidate) -> dict[str, Any] | None:
@@ -155,7 +147,7 @@ class Search:
         clips = of_one_chunk[: min(count, MAX_RANKED_CLIPS)]
         if self.best.policy == native or not clips:
             return
-        ranking = Ranking.of(self.measurements.model.config, [self.measurements.sensitivity(clip) for clip in clips])
+        ranking = Ranking.of(self.experiment.checkpoint.model, list(map(self.measurements.sensitivity, clips)))
         pins = ranking.pins()
         self._try_with_best("policy", ranking.policy(0, pins[-1]))
         for pinned in ((), pins[-1]):
@@ -180,18 +172,9 @@ class Search:
         short = [replace(each, num_inference_steps=min(TIMED_STEPS, each.num_inference_steps)) for each in pair]
         pair = short if all(map(self.planned, short)) else pair
         with _surviving(candidate):
-            times = in_turn(pair, lambda each, repeat: self.measurements.timed(each, self.clips[0], repeat).seconds)
+            times = self.measurements.times(pair, [self.clips[0]] * REPEATS, "seconds")
             self.prices[name] = 1 / speedup(times[pair[1]], times[pair[0]])
         return self.prices.get(name, 1) * MIN_GAIN < 1
-
-
-def in_turn(candidates: Sequence[Candidate], time: Callable[[Candidate, int], float]) -> dict[Candidate, list[float]]:
-    """Each one's times. They alternate, so that a machine that slows down does so for all."""
-    times: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
-    for repeat in range(REPEATS):
-        for candidate, own in times.items():
-            own.append(time(candidate, repeat))
-    return times
 
 
 def speedup(times: Sequence[float], others: Sequence[float]) -> float:
