@@ -53,7 +53,8 @@ def resolve(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile, i
     resolve_stochastic(pending, returns_trajectory=entry_point == "python")
     if config.fields["noise_source"] == "numpy" and config.fields.get("seed", 0) >= 2**32:
         raise config.error("seed", "must be below 2**32 with noise_source numpy. Choose a smaller one.")
-    return Request(**{name: value for name, value in config.fields.items() if name not in Shorthand.model_fields})
+    fields = {name: value for name, value in config.fields.items() if name not in Shorthand.model_fields}
+    return mode.request_type(**fields)
 
 
 def resolve_defaults(given: ConfigSource, entry_point: EntryPoint, model: ModelProfile) -> Request:

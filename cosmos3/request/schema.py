@@ -451,8 +451,6 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
     @property
     def chunk_frames(self) -> int:
         """How many frames are denoised together."""
-        if self.latent_chunk_size is not None:
-            return FRAME_STRIDE * self.latent_chunk_size
         if self.action_chunk_size is not None:
             return self.action_chunk_size + 1
         return self.num_video_frames_per_chunk or self.num_frames
@@ -464,9 +462,6 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
 
     @property
     def num_chunks(self) -> int:
-        if self.latent_chunk_size is not None:  # Frame 0 is one of its own, unless it is given.
-            later = math.ceil((self.latent_frames - 1) / self.latent_chunk_size)
-            return later + (not self.condition_frame_indexes_vision)
         beyond = self.num_frames - self.chunk_frames
         return 1 + math.ceil(beyond / self.chunk_stride) if beyond > 0 else 1
 
@@ -477,10 +472,7 @@ class Request(SpeedPart, CausalPart, TransferPart, ActionPart, StochasticPart, S
 
     @property
     def total_steps(self) -> int:
-        steps = self.num_chunks * self.num_inference_steps
-        if self.frame_sigma_schedules and not self.condition_frame_indexes_vision:  # Frame 0 takes its own number.
-            steps += len(self.frame_sigma_schedules[0]) - self.num_inference_steps
-        return steps
+        return self.num_chunks * self.num_inference_steps
 
     @property
     def num_controls(self) -> int:

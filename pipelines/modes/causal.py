@@ -24,6 +24,7 @@ in one pass without it, and `bench` leaves diffusers out.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -124,8 +125,31 @@ class Histories:
         yield from ((frame, footprint.frame_history) for frame in state.history.frames)
 
 
+class CausalRequest(Request):
+    """Frame 0 is a chunk of its own, unless it is given, and chunks do not overlap."""
+
+    latent_chunk_size: int
+
+    @property
+    def chunk_frames(self) -> int:
+        return FRAMES_PER_LATENT * self.latent_chunk_size
+
+    @property
+    def num_chunks(self) -> int:
+        later = math.ceil((self.latent_frames - 1) / self.latent_chunk_size)
+        return later + (not self.condition_frame_indexes_vision)
+
+    @property
+    def total_steps(self) -> int:
+        steps = super().total_steps
+        if self.frame_sigma_schedules and not self.condition_frame_indexes_vision:  # Frame 0 takes its own number.
+            steps += len(self.frame_sigma_schedules[0]) - self.num_inference_steps
+        return steps
+
+
 class CausalMode(Mode):
     defaults = CAUSAL_DEFAULTS
+    request_type = CausalRequest
     diffusers_lacks = "history"
 
     def resolve_history(self, pending: PendingRequest) -> None:

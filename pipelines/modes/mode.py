@@ -47,6 +47,7 @@ class Mode(ABC):
     """It holds nothing of any request. A new one needs `defaults` and the three abstract methods."""
 
     defaults: Defaults
+    request_type: type[Request] = Request  # It counts the chunks and their steps.
     diffusers_lacks: str | None = None  # What keeps diffusers from running it, if anything does.
     is_real_time = False  # Its chunks are so short that a person can steer it while it runs.
 
