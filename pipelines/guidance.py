@@ -39,6 +39,13 @@ class Guidance(NamedTuple):
     def passes(self) -> int:
         return 1 + self.without_controls + self.negative
 
+    @property
+    def feedback(self) -> float:
+        """For paired rounding: the inverse of the weight that `combine` gives the first branch's difference."""
+        first = self.control_scale * self.scale
+        last = 1 - (self.scale if self.negative else self.control_scale)
+        return 1 / (first - last) if first - last >= 1 else 0.0  # Guidance below 1 amplifies nothing.
+
     def combine(self, velocities: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """One velocity for each stream, from those of each branch."""
         prompted = list(velocities[0])

@@ -132,7 +132,7 @@ class State:
         if self.skips_video:
             prompted = replace(prompted, skips_video=True)
         paired = precision.native and self.memory.pairs_branches
-        branches = [prompted]
+        branches = [replace(prompted, feedback=self.guidance.feedback) if paired else prompted]
         if self.guidance.without_controls:
             alone = replace(self.streams[0], clips_before=0)
             branches.append(Branch([alone], self.prompts[0], self.timestep, paired=paired))

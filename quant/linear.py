@@ -16,6 +16,7 @@ from cosmos3.quant.formats import Format, cpu_has_fast_bfloat16, runs_natively
 from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.kernels.dispatch import MARGIN, seconds_per_call, trusted_kernel
 from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
+from cosmos3.quant.precision import UNPAIRED, Pairing
 from cosmos3.quant.torch_ops import InputFormat, Quantized, Rows, StoredWeight
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
@@ -70,8 +71,8 @@ class Linear(nn.Module):
     def stored(self) -> StoredWeight:
         return StoredWeight(self.format, self.weight, self.weight_scale)
 
-    def input_format(self, branches: int = 1) -> InputFormat:
-        return InputFormat(self.format, self.input_scale if self.is_calibrated else None, branches)
+    def input_format(self, pairing: Pairing = UNPAIRED) -> InputFormat:
+        return InputFormat(self.format, self.input_scale if self.is_calibrated else None, pairing)
 
     def native(self, x: Quantized) -> Rows:
         raise NotImplementedError("A dense linear has no native path.")
@@ -110,12 +111,12 @@ class Linear(nn.Module):
             out[:, rows] = multiply(rows)
         return out
 
-    def forward(self, x: Tensor | Quantized, native: bool = False, branches: int = 1) -> Rows:
+    def forward(self, x: Tensor | Quantized, native: bool = False, pairing: Pairing = UNPAIRED) -> Rows:
         """From `[rows, in]` to `[rows, out]`."""
         if isinstance(x, Quantized):
             return self.native(x)
         if native and runs_natively(self.format, x.device):
-            return ops.plain(self.native(ops.quantize(x, self.input_format(branches))))
+            return ops.plain(self.native(ops.quantize(x, self.input_format(pairing))))
         return self.a16(x)
 
 
@@ -138,15 +139,15 @@ class LinearGroup(nn.Module):
             scales = [linear.input_format().scale for linear in self]
             self.shares_input = len({float(s) for s in scales if s is not None and not s.is_meta}) <= 1
 
-    def shared_format(self, native: bool, branches: int) -> InputFormat | None:
+    def shared_format(self, native: bool, pairing: Pairing) -> InputFormat | None:
         """The format in which every member takes its input, if there is one: the producer can then quantize."""
         if not (native and self.shares_input):
             return None
         first = next(iter(self))
-        return first.input_format(branches) if runs_natively(first.format, first.weight.device) else None
+        return first.input_format(pairing) if runs_natively(first.format, first.weight.device) else None
 
-    def forward(self, x: Tensor | Quantized, native: bool, branches: int = 1) -> list[Rows]:
+    def forward(self, x: Tensor | Quantized, native: bool, pairing: Pairing = UNPAIRED) -> list[Rows]:
         """Either all outputs are `Paired`, or none is."""
-        if isinstance(x, Tensor) and (target := self.shared_format(native, branches)):
+        if isinstance(x, Tensor) and (target := self.shared_format(native, pairing)):
             x = ops.quantize(x, target)
-        return [linear(x, native, branches) for linear in self]
+        return [linear(x, native, pairing) for linear in self]

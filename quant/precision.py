@@ -11,6 +11,16 @@ def group_name(block: int, group: str) -> str:
     return f"layers.{block}.{group}"
 
 
+class Pairing(NamedTuple):
+    """How the guidance branches of a request are rounded together. `torch_ops` explains the method."""
+
+    branches: int = 1  # So many rows in turn are one token.
+    feedback: float = 0.0  # The share of the mean's rounding error that the first difference takes on.
+
+
+UNPAIRED = Pairing()
+
+
 class BlockPrecision(NamedTuple):
     """Which parts of one block quantize their activations."""
 
@@ -18,7 +28,7 @@ class BlockPrecision(NamedTuple):
     out: bool
     up: bool
     down: bool
-    branches: int = 1  # How many rows in turn they round together. See `torch_ops.Paired`.
+    pairing: Pairing = UNPAIRED
 
 
 @dataclass(frozen=True)
@@ -26,9 +36,9 @@ class Precision:
     native: bool
     pinned: frozenset[str] = frozenset()  # Groups of linears that stay at A16 in a native step.
 
-    def of_block(self, index: int, branches: int = 1) -> BlockPrecision:
+    def of_block(self, index: int, pairing: Pairing = UNPAIRED) -> BlockPrecision:
         qkv, out, up, down = (self.native and group_name(index, group) not in self.pinned for group in LINEAR_GROUPS)
-        return BlockPrecision(qkv, out, up, down, branches)
+        return BlockPrecision(qkv, out, up, down, pairing)
 
 
 A16 = Precision(native=False)

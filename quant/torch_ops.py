@@ -4,11 +4,15 @@ Guidance amplifies whatever differs between its branches, rounding errors includ
 quantizes the branches' mean, whose error they all share, and their differences from it, which are small. A linear
 maps these to the mean and the differences of its outputs, so the matmul has as many rows as before.
 
+At a guidance scale of s, the guided result is the mean plus 2s - 1 times the half-difference. So the mean is rounded
+first, and its error divided by 2s - 1 is added to the half-difference, whose finer steps can carry it. The mean's error
+then cancels in the guided result, as far as the rest of the model treats both branches alike.
+
 It works in FP8, NVFP4 and INT8, with adapters, and never mixes requests. Transfer's three branches use their mean and
 two differences from it. All the branches' activations are in memory at once, which the memory plan counts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,8 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, INT8_MAX, NVFP4_BLOCK, Format
+from cosmos3.quant.precision import UNPAIRED, Pairing
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+CPU_TILE = 2**17  # Activations of each branch that a CPU rounds at once, so that the temporaries stay in its cache.
 
 
 class InputFormat(NamedTuple):
@@ -25,7 +31,7 @@ class InputFormat(NamedTuple):
 
     format: Format
     scale: Tensor | None  # [] float32, calibrated; None scales each token as it comes
-    branches: int = 1  # So many rows in turn are one token, in the guidance branches that are paired.
+    pairing: Pairing = UNPAIRED
 
 
 class Paired(NamedTuple):
@@ -59,6 +65,12 @@ class Quantized(NamedTuple):
         """What the `product` of these activations and a weight stands for."""
         return product if self.branches == 1 else Paired(product, self.branches)
 
+    def values(self) -> Tensor:
+        """What the codes stand for, in float32."""
+        if self.block_scale is not None:
+            return decode_nvfp4(self.codes, self.block_scale, self.scale, torch.float32)
+        return self.codes.float() * self.scale
+
 
 class StoredWeight(NamedTuple):
     """A quantized weight `[out, in]`, as a linear holds it."""
@@ -88,42 +100,24 @@ def pack_e2m1(x: Tensor) -> Tensor:
     return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
-def pair(x: Tensor, branches: int) -> Tensor:
-    """A float32 copy of `x`, laid out as `Paired.rows`."""
-
-    def to_differences(others: list[Tensor], mean: Tensor) -> None:
-        for other in others:
-            mean += other
-        mean *= 1 / branches
-        for other in others:
-            other -= mean
-
-    return _overwrite_branches(x.to(torch.float32, copy=True), branches, to_differences)
-
-
 def unpair_(values: Tensor, branches: int) -> Tensor:
-    """The inverse of `pair`. It may overwrite `values`."""
-
-    def from_differences(differences: list[Tensor], last: Tensor) -> None:
-        mean = last.clone()
-        for difference in differences:
-            last -= difference
-            difference += mean
-
-    return _overwrite_branches(values, branches, from_differences)
-
-
-def _overwrite_branches(values: Tensor, branches: int, change: Callable[[list[Tensor], Tensor], None]) -> Tensor:
-    """`change` gets the rows of each branch but the last, and of the last. On a CPU, copies would cost 4% of a step."""
+    """Each branch's own rows, from float32 ones laid out as `Paired.rows`. It may overwrite `values`."""
     if branches == 1:
         return values
     rows = [values.unflatten(0, (-1, branches))[:, branch] for branch in range(branches)]
-    if not torch.compiler.is_compiling():
-        change(rows[:-1], rows[-1])
-        return values
-    rows = [own.clone() for own in rows]  # The compiler fuses copies away, but takes minutes over writes through views.
-    change(rows[:-1], rows[-1])
-    return torch.stack(rows, 1).flatten(0, 1)
+    # On a CPU, copies would cost 4% of a step. The compiler fuses them away, but takes minutes over writes to views.
+    if is_compiling := torch.compiler.is_compiling():
+        rows = [own.clone() for own in rows]
+    *differences, last = rows
+    mean = last.clone()
+    for difference in differences:
+        last -= difference
+        difference += mean
+    return _interleave(rows) if is_compiling else values
+
+
+def _interleave(branches: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(branches), 1).flatten(0, 1)
 
 
 def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:
@@ -133,28 +127,61 @@ def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:
     return y if residual is None else residual + y
 
 
-def token_codes(values: Tensor, reach: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-    """Codes and scales for float32 rows whose magnitudes go up to `reach` `[rows, 1]`. It overwrites `values`."""
-    largest_code = INT8_MAX if fmt is Format.INT8 else FP8_MAX
-    scale = (reach / largest_code).clamp(min=torch.finfo(torch.float32).tiny)
-    if fmt is not Format.INT8:
-        return to_e4m3(values, scale), scale
-    return values.div_(scale).round_().to(torch.int8), scale
+def largest_magnitude(values: Tensor) -> Tensor:
+    return values.abs().amax(-1, keepdim=True)
 
 
 def quantize(x: Tensor, target: InputFormat) -> Quantized:
-    values = pair(x, target.branches)
-    scale, block_scale = target.scale, None
+    if not x.is_cpu or torch.compiler.is_compiling() or x.numel() <= CPU_TILE * target.pairing.branches:
+        return quantize_with(largest_magnitude, x, target)
+    rows = max(CPU_TILE // x.shape[-1], 1) * target.pairing.branches
+    return _join(torch.cat, [quantize_with(largest_magnitude, tile, target) for tile in x.split(rows)])
+
+
+def quantize_with(reach: Callable[[Tensor], Tensor], x: Tensor, target: InputFormat) -> Quantized:
+    """`reach` gives the magnitude that each row's scale must cover, in formats that scale each token."""
+
+    def rounded(values: Tensor) -> Quantized:
+        return Quantized(*_codes(values, target, reach), x.dtype, branches)
+
+    branches, feedback = target.pairing
+    if branches == 1:
+        return rounded(x.float())
+    *others, last = x.float().unflatten(0, (-1, branches)).unbind(1)
+    mean = sum(others, last).mul_(1 / branches)
+    differences = [other - mean for other in others]
+    rounded_mean = rounded(mean)
+    differences[0].add_(mean.sub_(rounded_mean.values()), alpha=feedback)
+    return _join(_interleave, [*map(rounded, differences), rounded_mean])
+
+
+def _codes(
+    values: Tensor, target: InputFormat, reach: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The first three fields of `Quantized`, for float32 rows."""
+    scale = target.scale
     if scale is None:
-        codes, scale = token_codes(values, values.abs().amax(-1, keepdim=True), target.format)
-    elif target.format is Format.FP8:
-        codes = to_e4m3(values, scale)
-    else:
-        blocks = values.unflatten(-1, (-1, NVFP4_BLOCK))
-        block_scale = to_e4m3(blocks.abs().amax(-1), FP4_MAX * scale)
-        step = (block_scale.float() * scale)[..., None]
-        codes = pack_e2m1(torch.where(step > 0, blocks / step, 0).flatten(-2))
-    return Quantized(codes, scale, block_scale, x.dtype, target.branches)
+        largest_code = INT8_MAX if target.format is Format.INT8 else FP8_MAX
+        scale = (reach(values) / largest_code).clamp_(min=torch.finfo(torch.float32).tiny)
+    if target.format is Format.INT8:
+        return (values / scale).round_().to(torch.int8), scale, None
+    if target.format is not Format.NVFP4:
+        return to_e4m3(values, scale), scale, None
+    blocks = values.unflatten(-1, (-1, NVFP4_BLOCK))
+    block_scale = to_e4m3(blocks.abs().amax(-1), FP4_MAX * scale)
+    step = (block_scale.float() * scale)[..., None]
+    return pack_e2m1(torch.where(step > 0, blocks / step, 0).flatten(-2)), scale, block_scale
+
+
+def _join(join: Callable[[list[Tensor]], Tensor], parts: Sequence[Quantized]) -> Quantized:
+    """The rows of all `parts`, in the order that `join` gives them."""
+    first = parts[0]
+    block_scales = [part.block_scale for part in parts if part.block_scale is not None]
+    return first._replace(
+        codes=join([part.codes for part in parts]),
+        scale=join([part.scale for part in parts]) if first.scale.ndim else first.scale,
+        block_scale=join(block_scales) if block_scales else None,
+    )
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -74,7 +74,7 @@ class Block(nn.Module):
         """The format in which a group's input can be produced at once. An adapter needs it at 16 bits."""
         if lora and group in lora:
             return None
-        return getattr(self, group).shared_format(getattr(precision, group), precision.branches)
+        return getattr(self, group).shared_format(getattr(precision, group), precision.pairing)
 
     def _norm(
         self, x: Tensor, weight: Tensor, group: str, precision: BlockPrecision, lora: BlockLora | None
@@ -89,7 +89,7 @@ class Block(nn.Module):
         return ops.activate_quantize(up, gate, target) if target else ops.activate(up, gate)
 
     def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Rows]:
-        return getattr(self, group)(x, getattr(precision, group), precision.branches)
+        return getattr(self, group)(x, getattr(precision, group), precision.pairing)
 
     def _project(
         self, group: str, x: Tensor | Quantized, precision: BlockPrecision, lora: BlockLora | None

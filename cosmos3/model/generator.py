@@ -21,7 +21,7 @@ from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Rope, Stream, rope_at
-from cosmos3.quant.precision import Precision
+from cosmos3.quant.precision import UNPAIRED, Pairing, Precision
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Branch:
     history: History | None = None  # The earlier frames that it attends to, on a causal model.
     written: CachedFrame | None = None  # Where a clean pass stores its keys and values.
     paired: bool = False  # Whether native linears round it together with the branch before it, of the same request.
+    feedback: float = 0.0  # Of the `Pairing` that it leads, if others are paired with it.
     skips_video: bool = False  # Nothing will read the first stream's velocity, so the last block leaves its rows out.
 
     def positions(self, config: ModelConfig) -> list[Tensor]:
@@ -98,11 +99,11 @@ def paired_groups(branches: Sequence[Branch], precision: Precision) -> list[list
 
 
 class Span(NamedTuple):
-    """Consecutive rows in which every token has as many branches."""
+    """Consecutive rows whose tokens are all paired alike."""
 
     start: int
     stop: int
-    branches: int
+    pairing: Pairing
 
 
 @dataclass(frozen=True)
@@ -120,37 +121,38 @@ class Packing:
     skipped: Sequence[int] = ()  # For each branch, how many of its first tokens need only their keys and values.
 
     @classmethod
-    def of(cls, groups: Sequence[Sequence[int]], chunk_rows: int) -> Packing:
+    def of(cls, groups: Sequence[Sequence[int]], chunk_rows: int, feedbacks: Sequence[float] = ()) -> Packing:
         """For the token counts of groups of paired branches. A shorter branch lacks the first tokens: the controls."""
         spans: list[Span] = []
         branch_rows: list[list[slice]] = []
         start = 0
-        for counts in groups:
+        for counts, feedback in zip(groups, feedbacks or [0.0] * len(groups), strict=True):
             group_rows: list[list[slice]] = [[] for _ in counts]
             for length, shorter in pairwise(sorted({*counts, 0}, reverse=True)):
                 present = [rows for rows, count in zip(group_rows, counts, strict=True) if count >= length]
                 stop = start + (length - shorter) * len(present)
                 for turn, rows in enumerate(present):
                     rows.append(slice(start + turn, stop, len(present)))
-                if spans and spans[-1].branches == len(present):  # Then they can share a matmul.
+                pairing = Pairing(len(present), feedback) if len(present) > 1 else UNPAIRED
+                if spans and spans[-1].pairing == pairing:  # Then they can share a matmul.
                     start = spans.pop().start
-                spans.append(Span(start, stop, len(present)))
+                spans.append(Span(start, stop, pairing))
                 start = stop
             branch_rows += group_rows
         return cls(tuple(spans), branch_rows, chunk_rows, range(start))
 
     @cached_property
-    def chunks(self) -> list[tuple[slice, int]]:
-        """Of the held rows, counted from the first, each with its number of branches."""
+    def chunks(self) -> list[tuple[slice, Pairing]]:
+        """Of the held rows, counted from the first, each with its pairing."""
         chunks = []
         for span in self.spans:
             start = max(span.start, self.held.start) - self.held.start
             stop = min(span.stop, self.held.stop) - self.held.start
-            size = max(self.chunk_rows // span.branches, 1) * span.branches
-            chunks += [(slice(row, min(row + size, stop)), span.branches) for row in range(start, stop, size)]
+            size = max(self.chunk_rows // span.pairing.branches, 1) * span.pairing.branches
+            chunks += [(slice(row, min(row + size, stop)), span.pairing) for row in range(start, stop, size)]
         return chunks
 
-    def chunks_not_skipped(self) -> list[tuple[slice, int]]:
+    def chunks_not_skipped(self) -> list[tuple[slice, Pairing]]:
         spans = self.spans
         for (rows, *_), count in zip(self.branch_rows, self.skipped, strict=False):
             if count:
@@ -163,7 +165,10 @@ class Packing:
 
     def token_start(self, row: int) -> int:
         """The first row of the token that `row` belongs to."""
-        return row - sum((row - span.start) % span.branches for span in self.spans if span.start <= row < span.stop)
+        for span in self.spans:
+            if span.start <= row < span.stop:
+                return row - (row - span.start) % span.pairing.branches
+        return row
 
     def pack(self, branches: Sequence[Tensor]) -> Tensor:
         packed = branches[0].new_empty(self.spans[-1].stop, *branches[0].shape[1:])
@@ -215,7 +220,8 @@ class Generator:
     ) -> list[list[Tensor]]:
         """The velocity of each stream of each branch. Branches share one pass over the weights."""
         heads = self.heads if lora is None or lora.heads is None else lora.heads
-        packing = Packing.of([self._tokens(group) for group in paired_groups(branches, plan.precision)], chunk_rows)
+        groups = paired_groups(branches, plan.precision)
+        packing = Packing.of([self._tokens(group) for group in groups], chunk_rows, [own[0].feedback for own in groups])
         if any(branch.skips_video for branch in branches):
             skipped = [branch.skips_video * branch.token_counts(self.config)[0] for branch in branches]
             packing = replace(packing, skipped=skipped)
@@ -241,7 +247,7 @@ class Generator:
         for index, block in enumerate(self.blocks, self.first_block):
             check_interrupt(x)
             adapters = lora.generator[index] if lora else None
-            chunks = [(rows, plan.precision.of_block(index, branches)) for rows, branches in packing.chunks]
+            chunks = [(rows, plan.precision.of_block(index, pairing)) for rows, pairing in packing.chunks]
             for rows, mode in chunks:
                 q[rows], k[rows], v[rows] = self.before_attention(block, x[rows], rope.of(rows), mode, adapters)[:3]
             skips = packing.skipped and index == len(contexts[0]) - 1
@@ -249,7 +255,7 @@ class Generator:
             q = self.attend(q, k, v, [own[index] for own in contexts], method, packing if skips else whole)
             if skips:
                 kept = packing.chunks_not_skipped()
-                chunks = [(rows, plan.precision.of_block(index, branches)) for rows, branches in kept]
+                chunks = [(rows, plan.precision.of_block(index, pairing)) for rows, pairing in kept]
             for rows, mode in chunks:
                 x[rows] = self.after_attention(block, x[rows], q[rows], mode, adapters)
         return x

@@ -28,7 +28,7 @@ from cosmos3.model.config import ModelConfig
 from cosmos3.model.generator import Generator, Packing, PassPlan
 from cosmos3.model.lora import Lora
 from cosmos3.model.streams import Rope
-from cosmos3.quant.precision import Precision
+from cosmos3.quant.precision import Pairing, Precision
 
 SWITCH = "COSMOS3_CUDA_GRAPHS"  # 0 turns them off.
 MAX_TOKENS = 2048  # Above this, kernels outlast their launches, and graphs would only hold memory.
@@ -145,16 +145,16 @@ class GraphedGenerator(Generator):
     ) -> CapturedPass:
         x, q, k, v, cos, sin = buffers = Buffers(*(buffer[: len(packing.held)] for buffer in captures.buffers))
 
-        def options(index: int, branches: int) -> tuple:
-            return precision.of_block(index, branches), lora.generator[index] if lora else None
+        def options(index: int, pairing: Pairing) -> tuple:
+            return precision.of_block(index, pairing), lora.generator[index] if lora else None
 
         def up_to_attention(index: int) -> None:
-            for rows, branches in packing.chunks:
+            for rows, pairing in packing.chunks:
                 if index > 0:
-                    x[rows] = self.after_attention(blocks[index - 1], x[rows], q[rows], *options(index - 1, branches))
+                    x[rows] = self.after_attention(blocks[index - 1], x[rows], q[rows], *options(index - 1, pairing))
                 if index < len(blocks):
                     projected = self.before_attention(
-                        blocks[index], x[rows], Rope(cos, sin).of(rows), *options(index, branches)
+                        blocks[index], x[rows], Rope(cos, sin).of(rows), *options(index, pairing)
                     )
                     q[rows], k[rows], v[rows] = projected[:3]
 

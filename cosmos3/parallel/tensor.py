@@ -13,7 +13,7 @@ from cosmos3.model.streams import upload
 from cosmos3.parallel.group import Group
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, BlockPrecision
-from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, pair, token_codes
+from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, largest_magnitude, quantize_with
 
 # These read a part of their input, so each rank's output is one term of a sum. The others write a part of their output.
 SUMMED = ("out", "down")
@@ -51,9 +51,7 @@ class PartialBlock(Block):
 
     def _multiply(self, group: str, x: Tensor | Quantized, precision: BlockPrecision) -> list[Rows]:
         if isinstance(x, Tensor) and (target := self._scales_tokens(group, precision)):
-            values = pair(x, precision.branches)
-            reach = self.peers.max(values.abs().amax(-1, keepdim=True))
-            x = Quantized(*token_codes(values, reach, target.format), None, x.dtype, precision.branches)
+            x = quantize_with(lambda values: self.peers.max(largest_magnitude(values)), x, target)
         return super()._multiply(group, x, precision)
 
     def _project(

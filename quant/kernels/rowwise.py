@@ -9,7 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
-from cosmos3.quant.kernels.numbers import indices, load_branch, magnitude, round_like, to_e2m1, to_e4m3, to_int8
+from cosmos3.quant.kernels.numbers import (
+    from_e2m1,
+    indices,
+    load_branch,
+    magnitude,
+    round_like,
+    to_e2m1,
+    to_e4m3,
+    to_int8,
+)
 from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, as_stored
 
 TILE = 2048  # Elements of each branch for one program, unless a row that must stay whole is longer.
@@ -27,6 +36,7 @@ def _transform_rows(
     block_scale: tl.tensor,
     count: int,
     eps: float,
+    feedback: float,
     WIDTH: tl.constexpr,
     STAGE: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -63,8 +73,12 @@ def _transform_rows(
         for branch in tl.static_range(BRANCHES - 1):
             total += tiles[branch]
         mean = total * (1.0 / BRANCHES)
-        for branch in tl.static_range(BRANCHES):
-            x = mean if branch == BRANCHES - 1 else tiles[branch] - mean
+        last = rows + BRANCHES - 1
+        rounded_mean = _store_codes(mean, out, scale, block_scale, last, count, WIDTH, FORMAT, TOKENS, COLUMNS)
+        for branch in tl.static_range(BRANCHES - 1):
+            x = tiles[branch] - mean
+            if branch == 0:
+                x += feedback * (mean - rounded_mean)
             _store_codes(x, out, scale, block_scale, rows + branch, count, WIDTH, FORMAT, TOKENS, COLUMNS)
 
 
@@ -91,19 +105,26 @@ def _store_codes(
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Returns the values that the codes stand for. Where nothing reads them, the compiler drops that work."""
     columns = indices(tl.program_id(1), COLUMNS)[None, :]
     offsets, mask = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
     if FORMAT == "fp8":
-        tl.store(out + offsets, to_e4m3(x, tl.load(scale)), mask)
-    elif FORMAT == "fp8_dynamic":
-        row_scale = tl.maximum(tl.div_rn(tl.max(magnitude(x), 1, keep_dims=True), 448.0), TINY)
-        tl.store(scale + rows, row_scale, rows < count)
-        tl.store(out + offsets, to_e4m3(x, row_scale), mask)
-    elif FORMAT == "int8":
-        row_scale = tl.maximum(tl.div_rn(tl.max(magnitude(x), 1, keep_dims=True), 127.0), TINY)
-        tl.store(scale + rows, row_scale, rows < count)
-        tl.store(out + offsets, to_int8(tl.div_rn(x, row_scale)), mask)
+        step = tl.load(scale)
+    elif FORMAT != "nvfp4":
+        step = tl.maximum(
+            tl.div_rn(tl.max(magnitude(x), 1, keep_dims=True), 127.0 if FORMAT == "int8" else 448.0), TINY
+        )
+        tl.store(scale + rows, step, rows < count)
+
+    if FORMAT == "int8":
+        codes = to_int8(tl.div_rn(x, step))
+        tl.store(out + offsets, codes, mask)
+        values = codes.to(tl.float32) * step
+    elif FORMAT != "nvfp4":
+        codes = to_e4m3(x, step)
+        tl.store(out + offsets, codes, mask)
+        values = codes.to(tl.float32) * step
     else:
         tensor_scale = tl.load(scale)
         blocks = tl.reshape(x, (ROWS, COLUMNS // 16, 16))
@@ -115,11 +136,13 @@ def _store_codes(
         even, odd = tl.split(tl.reshape(codes, (ROWS, COLUMNS // 2, 2)))
         pairs = indices(tl.program_id(1), COLUMNS // 2)[None, :]
         tl.store(out + rows * (WIDTH // 2) + pairs, even | (odd << 4), (rows < count) & (pairs < WIDTH // 2))
+        values = tl.reshape(from_e2m1(codes) * step, (ROWS, COLUMNS))
+    return values
 
 
 def _launch(stage: str, y: Rows, other: Rows | None, eps: float, target: InputFormat, *outputs: Tensor | None) -> None:
     x, branches_read = as_stored(y)
-    branches = max(branches_read, target.branches)
+    branches = max(branches_read, target.pairing.branches)
     width = x.shape[-1]
     count, whole_row = x.numel() // width, triton.next_power_of_2(width)
     columns = whole_row if stage == "rms_norm" or target.format in TOKEN_CODES else min(whole_row, TILE)
@@ -130,6 +153,7 @@ def _launch(stage: str, y: Rows, other: Rows | None, eps: float, target: InputFo
         *outputs,
         count,
         float(eps),
+        float(target.pairing.feedback),
         WIDTH=width,
         STAGE=stage,
         FORMAT=target.format.value,
@@ -161,7 +185,7 @@ def _quantized(stage: str, y: Rows, other: Rows | None, eps: float, target: Inpu
         codes = x.new_empty(*rows, width // 2, dtype=torch.uint8)
         block_scale = x.new_empty(*rows, width // NVFP4_BLOCK, dtype=torch.float8_e4m3fn)
     _launch(stage, y, other, eps, target, codes, scale, block_scale)
-    return Quantized(codes, scale, block_scale, x.dtype, target.branches)
+    return Quantized(codes, scale, block_scale, x.dtype, target.pairing.branches)
 
 
 def quantize(x: Tensor, target: InputFormat) -> Quantized:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import FP4_MAX, FP8_MAX, NVFP4_BLOCK, Format
 from cosmos3.quant.kernels.variants import FEW_ROWS, Variant
+from cosmos3.quant.precision import Pairing
 from cosmos3.quant.torch_ops import InputFormat, Paired, Quantized, Rows, StoredWeight
 
 ROWS = 37  # No tile divides it.
@@ -29,8 +30,7 @@ def _decode_matmul(x: Tensor, weight: StoredWeight) -> Tensor:
 
 def rounded_to_int8(x: Tensor) -> Tensor:
     """Queries or keys as 8-bit attention sees them, scaled per token and head. In float32."""
-    codes, scale, *_ = torch_ops.quantize(x.flatten(0, 1), InputFormat(Format.INT8, None))
-    return (codes * scale).view(x.shape)
+    return torch_ops.quantize(x.flatten(0, 1), InputFormat(Format.INT8, None)).values().view(x.shape)
 
 
 def _attention_8bit(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +73,7 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
 
     # These scales clip the largest activations.
     static = {Format.FP8: torch.tensor(5 / FP8_MAX), Format.NVFP4: torch.tensor(5 / (FP4_MAX * FP8_MAX))}
-    target = () if fmt is None else (InputFormat(fmt, static.get(fmt), branches),)
+    target = () if fmt is None else (InputFormat(fmt, static.get(fmt), Pairing(branches, feedback=0.4)),)
     match op:
         case "quantize":
             return activations(width), *target
@@ -107,11 +107,7 @@ def probe(variant: Variant, rows: int = ROWS) -> tuple[Any, ...]:
 def values_of(result: Tensor | Quantized) -> Tensor:
     """In float32, on the CPU."""
     result = moved(result, torch.device("cpu"))
-    if isinstance(result, Tensor):
-        return result.float()
-    if result.block_scale is None:
-        return result.codes.float() * result.scale
-    return torch_ops.decode_nvfp4(result.codes, result.block_scale, result.scale, torch.float32)
+    return result.float() if isinstance(result, Tensor) else result.values()
 
 
 def moved(tensors: Any, device: torch.device) -> Any:

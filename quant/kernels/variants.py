@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cosmos3.quant.formats import Format
+from cosmos3.quant.precision import UNPAIRED
 from cosmos3.quant.torch_ops import as_stored
 
 QUANTIZED = (Format.FP8, Format.FP8_DYNAMIC, Format.INT8, Format.NVFP4)
@@ -48,7 +49,7 @@ class Variant(NamedTuple):
         x, branches_read = as_stored(args[0])
         dtype = args[-1] if isinstance(args[-1], torch.dtype) else x.dtype
         fmt = getattr(args[-1], "format", None)
-        branches = max(branches_read, getattr(args[-1], "branches", 1))
+        branches = max(branches_read, getattr(args[-1], "pairing", UNPAIRED).branches)
         kv_heads = args[1].shape[1] if op == "attention_8bit" else 0
         tall = op == "decode_matmul" and len(args[0]) > FEW_ROWS
         return cls(op, dtype, x.shape[-1], fmt, args[1] is None, kv_heads, tall, branches, branches_read > 1)

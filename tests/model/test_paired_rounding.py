@@ -16,10 +16,11 @@ from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import PromptKV
 from cosmos3.model.streams import Stream
+from cosmos3.pipelines.guidance import Guidance
 from cosmos3.quant import ops, torch_ops
 from cosmos3.quant.formats import Format
 from cosmos3.quant.kernels.selfcheck import values_of
-from cosmos3.quant.precision import A16, NATIVE, Precision
+from cosmos3.quant.precision import A16, NATIVE, Pairing, Precision
 from cosmos3.quant.registry import LINEARS
 
 CPU, FORMATS = torch.device("cpu"), [Format.FP8, Format.INT8, Format.NVFP4]
@@ -46,7 +47,7 @@ def request(kind="guided", seed=0):
     video, control = (Stream("vision", torch.randn(1, 4, 3, 6, 10), 24.0, clean) for clean in ((), (0, 1, 2)))
     prompt, negative = (PromptKV(*(tuple(torch.randn(2, length, 1, 32)) for _ in "kv")) for length in (2, 3))
     streams = [video] if kind in ("guided", "unguided") else [control, video]
-    branches = [Branch(streams, prompt, 500)]
+    branches = [Branch(streams, prompt, 500, feedback=1 / (11 + seed))]
     if kind in ("control", "three"):
         branches.append(Branch([video], prompt, 500, paired=True))
     if kind in ("guided", "three"):
@@ -81,14 +82,49 @@ def adapter():
     return Lora([], [block, {}], None)
 
 
+@pytest.mark.parametrize("feedback", [0, 0.25])
 @pytest.mark.parametrize("fmt", FORMATS)
-def test_a_linear_rounds_the_mean_and_the_half_difference(fmt):
+def test_a_linear_rounds_the_mean_and_the_half_difference(fmt, feedback):
+    def rounded(x):
+        return values_of(ops.quantize(x, linear.input_format()))
+
     linear = next(iter(generator_in(fmt).blocks[0].up))
     c, u = torch.randn(2, 7, 64).mul(64).round().div(64)  # Their sums are exact.
-    rounded = [values_of(ops.quantize(x, linear.input_format())) for x in ((c + u) / 2, (c - u) / 2)]
-    mean, half = (x @ linear.decode(slice(None), torch.float32).T for x in rounded)
-    result = linear(torch.stack((c, u), 1).flatten(0, 1), native=True, branches=2)
+    mean, half = (c + u) / 2, (c - u) / 2
+    half += feedback * (mean - rounded(mean))
+    mean, half = (rounded(x) @ linear.decode(slice(None), torch.float32).T for x in (mean, half))
+    result = linear(torch.stack((c, u), 1).flatten(0, 1), native=True, pairing=Pairing(2, feedback))
     torch.testing.assert_close(result, torch.stack((mean + half, mean - half), 1).flatten(0, 1))
+
+
+@pytest.mark.parametrize("guidance", [Guidance(1, 6), Guidance(1, 1.5), Guidance(2, 1), Guidance(1.5, 3)], ids=str)
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_the_error_of_the_mean_cancels_in_the_guided_result(fmt, guidance):
+    def error(feedback):
+        result = linear(x, native=True, pairing=Pairing(guidance.passes, feedback))
+        return distance(combined(result), combined(linear(x)))
+
+    def combined(y):
+        return guidance.combine([[own] for own in y.unflatten(0, (-1, guidance.passes)).unbind(1)])[0]
+
+    linear = next(iter(generator_in(fmt).blocks[0].up))
+    x = (torch.randn(50, 1, 64) + 0.001 * torch.randn(50, guidance.passes, 64)).flatten(0, 1)
+    assert error(guidance.feedback) < 0.25 * error(0)
+
+
+@pytest.mark.parametrize("scale", [0, 0.5, 0.9])
+def test_weak_guidance_feeds_no_error_back(scale):
+    assert Guidance(1, scale).feedback == 0
+
+
+@pytest.mark.parametrize("branches", [1, 2, 3])
+@pytest.mark.parametrize("fmt", [*FORMATS, Format.FP8_DYNAMIC])
+def test_rounding_in_tiles_changes_no_code(monkeypatch, fmt, branches):
+    target = next(iter(generator_in(fmt).blocks[0].up)).input_format(Pairing(branches, 0.2))
+    x = torch.randn(7 * branches, 64)
+    whole = ops.quantize(x, target)
+    monkeypatch.setattr(torch_ops, "CPU_TILE", 130)
+    assert torch.equal(ops.quantize(x, target).values(), whole.values())
 
 
 @pytest.mark.parametrize("kind", ["guided", "control", "three"])
@@ -145,7 +181,7 @@ def test_a_request_depends_neither_on_its_company_nor_on_chunks(rows):
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_equal_branches_stay_equal_and_finite(fmt):
     first, _ = request()
-    prompted, again = velocities(generator_in(fmt), [first, replace(first, paired=True)])
+    prompted, again = velocities(generator_in(fmt), [replace(first, feedback=0), replace(first, paired=True)])
     assert torch.equal(prompted, again) and prompted.isfinite().all()
 
 
@@ -168,7 +204,7 @@ def test_every_chunk_holds_whole_tokens_of_one_request(groups, chunk_rows, data)
     cut = packing.token_start(data.draw(st.integers(0, len(packed))))
     seen = []
     for held in (range(cut), range(cut, len(packed))):
-        for rows, branches in replace(packing, held=held).chunks:
+        for rows, (branches, _) in replace(packing, held=held).chunks:
             chunk = packed[held.start :][rows].view(-1, branches)
             assert chunk.numel() <= max(chunk_rows, branches)
             assert (chunk == chunk[:, :1]).all()
