@@ -33,7 +33,7 @@ from cosmos3.tools.metrics import Estimate
 FORMATS = ("fp8", "nvfp4", "int8")
 SAMPLER = "6/10"  # NVIDIA's guidance and flow shift.
 MAIN_JOB = Workload("320x192, 93 frames", (24, 12, 20))
-ROUNDS = 6
+ROUNDS = 10
 
 
 def decibels(result: Tensor, exact: Tensor) -> float:
@@ -73,7 +73,7 @@ def on_trained_weights(folder: Path) -> Iterator[str]:
     for fmt in FORMATS:
         calibration = () if fmt == "int8" else ("--num-frames", 1, "--steps", 4, "--guidance", 6)
         cosmos3("quantize", folder / "dense", folder / fmt, "--format", fmt, *calibration)
-        yield error_row(f"SmolLM2, {fmt}", *step_errors(load(folder / fmt), fields, prompts=4))
+        yield error_row(f"SmolLM2, {fmt}", *step_errors(load(folder / fmt), fields, prompts=12))
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from cosmos3.quant import ops
 from cosmos3.quant.formats import INT8_MAX, Format
 from cosmos3.quant.fp8 import static_scale
 from cosmos3.quant.linear import TILE_ROWS, Linear
-from cosmos3.quant.torch_ops import Quantized, Rows, unpair_
+from cosmos3.quant.torch_ops import Quantized, Rows
 
 MIN_CUDA_ROWS = 32  # cuBLAS's integer matmul refuses 16 rows or fewer.
 
@@ -48,10 +48,11 @@ class Int8Linear(Linear):
         multiply = fastest_kernel()(x.codes)
 
         def tile(rows: slice) -> Tensor:
-            values = multiply(self.weight[rows]).mul_(self.weight_scale[rows].T).mul_(x.scale)
-            return unpair_(values, x.branches)  # Here it is still in the cache.
+            return multiply(self.weight[rows]).mul_(self.weight_scale[rows].T).mul_(x.scale)
 
-        return self.by_tiles(tile, len(x.codes), x.dtype)
+        if torch.compiler.is_compiling():  # It cannot write to every other row, and fuses the unpairing by itself.
+            return x.output(self.by_tiles(tile, len(x.codes), x.dtype))
+        return self.by_tiles(tile, len(x.codes), x.dtype, x.branches)
 
     def scaled_mm(self, x: Quantized) -> Tensor:
         count = x.codes.shape[0]

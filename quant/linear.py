@@ -17,7 +17,7 @@ from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.kernels.dispatch import MARGIN, seconds_per_call, trusted_kernel
 from cosmos3.quant.kernels.variants import FEW_ROWS, QUANTIZED
 from cosmos3.quant.precision import UNPAIRED, Pairing
-from cosmos3.quant.torch_ops import InputFormat, Quantized, Rows, StoredWeight
+from cosmos3.quant.torch_ops import InputFormat, Quantized, Rows, StoredWeight, unpair_into
 
 TILE_ROWS = 512  # Of a weight decoded at once on a CPU: a tile of Nano's stays in the last-level cache.
 # Between FEW_ROWS and this, decoding inside the matmul may beat decoding first, so both are timed.
@@ -101,14 +101,22 @@ class Linear(nn.Module):
             _fused_wins[key] = MARGIN * fused < apart
         return _fused_wins[key]
 
-    def by_tiles(self, multiply: Callable[[slice], Tensor], count: int, dtype: torch.dtype) -> Tensor:
-        """Gather `multiply` over tiles of the weight's rows, so that no whole weight is ever expanded."""
-        if self.out_features <= TILE_ROWS:
+    def by_tiles(
+        self, multiply: Callable[[slice], Tensor], count: int, dtype: torch.dtype, branches: int = 1
+    ) -> Tensor:
+        """Gather `multiply` over tiles of the weight's rows, so that no whole weight is ever expanded.
+
+        If its rows are paired `branches`, gathering also recovers those.
+        """
+        if self.out_features <= TILE_ROWS and branches == 1:
             return multiply(slice(None)).to(dtype)
         out = torch.empty(count, self.out_features, dtype=dtype)
         for start in range(0, self.out_features, TILE_ROWS):
             rows = slice(start, start + TILE_ROWS)
-            out[:, rows] = multiply(rows)
+            if branches == 1:
+                out[:, rows] = multiply(rows)
+            else:
+                unpair_into(out[:, rows], multiply(rows), branches)
         return out
 
     def forward(self, x: Tensor | Quantized, native: bool = False, pairing: Pairing = UNPAIRED) -> Rows:

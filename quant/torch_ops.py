@@ -13,6 +13,7 @@ two differences from it. All the branches' activations are in memory at once, wh
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -100,31 +101,31 @@ def pack_e2m1(x: Tensor) -> Tensor:
     return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
-def unpair_(values: Tensor, branches: int) -> Tensor:
-    """Each branch's own rows, from float32 ones laid out as `Paired.rows`. It may overwrite `values`."""
-    if branches == 1:
-        return values
-    rows = [values.unflatten(0, (-1, branches))[:, branch] for branch in range(branches)]
-    # On a CPU, copies would cost 4% of a step. The compiler fuses them away, but takes minutes over writes to views.
-    if is_compiling := torch.compiler.is_compiling():
-        rows = [own.clone() for own in rows]
-    *differences, last = rows
-    mean = last.clone()
-    for difference in differences:
-        last -= difference
-        difference += mean
-    return _interleave(rows) if is_compiling else values
+def _by_branch(rows: Tensor, branches: int) -> tuple[Tensor, ...]:
+    return rows.unflatten(0, (-1, branches)).unbind(1)
 
 
-def _interleave(branches: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(branches), 1).flatten(0, 1)
+def _interleave(branches: list[Tensor]) -> Tensor:
+    return torch.stack(branches, 1).flatten(0, 1)
 
 
 def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:
     """Each branch's own rows, added to `residual`."""
     if isinstance(y, Paired):
-        y = unpair_(y.rows.to(torch.float32, copy=True), y.branches).to(y.rows.dtype)
+        *differences, mean = _by_branch(y.rows.float(), y.branches)
+        others = [mean + difference for difference in differences]
+        last = reduce(torch.sub, differences, mean)
+        y = _interleave([*others, last]).to(y.rows.dtype)
     return y if residual is None else residual + y
+
+
+def unpair_into(out: Tensor, values: Tensor, branches: int) -> None:
+    """As `unpair` of float32 `values`, at the cost of a copy to `out`."""
+    *differences, mean = _by_branch(values, branches)
+    *others, last = _by_branch(out, branches)
+    for difference, other in zip(differences, others, strict=True):
+        torch.add(mean, difference, out=other)
+    torch.sub(reduce(torch.sub, differences[:-1], mean), differences[-1], out=last)
 
 
 def largest_magnitude(values: Tensor) -> Tensor:
@@ -147,7 +148,7 @@ def quantize_with(reach: Callable[[Tensor], Tensor], x: Tensor, target: InputFor
     branches, feedback = target.pairing
     if branches == 1:
         return rounded(x.float())
-    *others, last = x.float().unflatten(0, (-1, branches)).unbind(1)
+    *others, last = _by_branch(x.float(), branches)
     mean = sum(others, last).mul_(1 / branches)
     differences = [other - mean for other in others]
     rounded_mean = rounded(mean)
