@@ -52,6 +52,7 @@ class WatchedFiles:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._versions = {path: version_of(path) for path in paths}
+        self._mapped = {path for path in self._versions if path.suffix == ".safetensors"}
         self._digests: dict[Path, str] = {}
         self.ignored: set[Path] = set()
         self._changed: Path | None = None  # It is never forgiven, as caches may hold what was read meanwhile.
@@ -66,9 +67,10 @@ class WatchedFiles:
             self._digests = found
         return self._digests
 
-    def require_unchanged(self, also: Iterable[Path] = ()) -> None:
+    def require_unchanged(self, also: Iterable[Path] = (), only_mapped: bool = False) -> None:
         """Any of `also` that was not there at first is a change too."""
-        paths = {*self._versions, *also} - self.ignored
+        watched = self._mapped if only_mapped else self._versions
+        paths = {*watched, *also} - self.ignored
         self._changed = self._changed or next((path for path in paths if not self._is_same(path)), None)
         if self._changed:
             raise GenerationError(f"{self._changed}: has changed since the checkpoint was opened. Load it again.")

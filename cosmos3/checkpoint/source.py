@@ -107,11 +107,11 @@ class Source:
         used, _ = weight_files(self.root / folder)
         return sorted(path.name for path in paths if OTHER_WEIGHTS.fullmatch(path.name) and path.name not in used)
 
-    def require_unchanged(self) -> None:
-        """The first call notes how the files are. It is cheap enough for every pass."""
-        self._watched.require_unchanged()
+    def require_unchanged(self, only_mapped: bool = False) -> None:
+        """The first call notes how the files are. With `only_mapped`, it is cheap enough for every pass."""
+        self._watched.require_unchanged(only_mapped=only_mapped)
         if self.base:
-            self.base.require_unchanged()
+            self.base.require_unchanged(only_mapped)
 
     def stop_watching(self, files: Iterable[Path]) -> None:
         """For files that will never be read again. The digest stays that of what they held."""

@@ -7,6 +7,7 @@ import logging
 import math
 import random
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -261,13 +262,14 @@ class InlineEngine(Engine):
         def look_up() -> bool:
             if check is not None:
                 check()
-            if any(task.is_unwanted for task in tasks):
+            if time.monotonic() >= deadline:
                 raise TimedOut("The request timed out.")
             return False
 
         self.require_running()
         kind, source = type(tasks[0]), self.checkpoint.source
-        can_end_early = check is not None or any(math.isfinite(task.deadline) for task in tasks)
+        deadline = min(task.deadline for task in tasks)
+        can_end_early = check is not None or math.isfinite(deadline)
         try:
             with interrupt_when(look_up if can_end_early else None):
                 source.require_unchanged()
@@ -280,7 +282,7 @@ class InlineEngine(Engine):
                             raise copy.copy(task.error)  # The task's own would be in a cycle with this frame.
                     if should_stop():
                         break
-                source.require_unchanged()
+                source.require_unchanged(only_mapped=True)
                 outputs = kind.conclude_all(tasks)
                 source.require_unchanged()
         except Exception as error:

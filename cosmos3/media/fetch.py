@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.client
 import os
+import stat
 import tempfile
 import time
 import urllib.request
@@ -33,9 +34,12 @@ def local_file(location: str) -> Path:
 
 def version_of(path: Path) -> tuple[int, ...] | None:
     """What changes when a file does, for the key of a cache. None if there is no such file."""
-    if not os.path.isfile(path):  # noqa: PTH113
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
         return None
-    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        return None
     return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
 
 

@@ -54,7 +54,7 @@ class Blocks:
             self._has_freed = True
 
     def __iter__(self) -> Iterator[Block]:
-        self.source.require_unchanged()  # On a CPU, resident blocks too are mapped from their files.
+        self.source.require_unchanged(only_mapped=True)  # On a CPU, resident blocks too are mapped from their files.
         if resident := self.resident():
             yield from resident
             return
