@@ -25,53 +25,55 @@ INTERVAL_MARGIN = 0.001
 DIFFUSERS_REASONERS = {"high_precision": "a16", "base_precision": "native"}
 
 
-def policy_source(additional_config: Any, source: str) -> ConfigSource:
-    if isinstance(additional_config, Mapping):
-        read_policy(additional_config)  # In Python a bad policy raises what `Cosmos3MixedPrecisionConfig` raises.
-    return parse_source({"additional_config": additional_config}, source)
+class Media(NamedTuple):
+    """What one prompt starts from: frames, or a path as in a sample file."""
+
+    kind: str | None = None
+    frames: list[Any] | None = None
+    path: str | None = None
+
+    def named_in(self, given: ConfigSource) -> ConfigSource:
+        return stack([given, parse_source({"vision_path": self.path}, SOURCE)], SOURCE)
 
 
-def parse_call(fields: dict[str, Any]) -> ConfigSource:
-    policy_source(fields.get("additional_config"), SOURCE)
-    return parse_source(fields, SOURCE)
+def parse_call(fields: dict[str, Any], source: str = SOURCE) -> ConfigSource:
+    policy = fields.get("additional_config")
+    if isinstance(policy, Mapping):
+        read_policy(policy)  # In Python a bad policy raises what `Cosmos3MixedPrecisionConfig` raises.
+    return parse_source(fields, source)
 
 
-def take_media(fields: dict[str, Any], image: Any, video: Any) -> tuple[str | None, list[Frame] | None]:
-    """Return the kind of media given and its frames. A path goes into `fields`, as in a sample file."""
+def read_request(
+    checkpoint: Checkpoint, given: ConfigSource, media: Media, inputs: Inputs | None = None
+) -> tuple[Request, Inputs]:
+    request = resolve(media.named_in(given), "python", checkpoint.profile, media.kind)
+    return read_inputs(request, checkpoint, replace(inputs or Inputs(), frames=media.frames))
+
+
+def take_media(image: Any, video: Any = None, fields: Mapping[str, Any] | None = None) -> Media:
+    """`fields` are those of the call, which may leave no use for an image."""
     if image is not None and video is not None:
         raise InputError(f"{SOURCE}: image and video are both given. Keep one.")
     kind, media = ("image", image) if image is not None else ("video", video)
-    if kind == "image" and fields.get("num_frames") == 1 and not fields.keys() & {"mode", "model_mode", *HINTS}:
+    is_text2image = fields and fields.get("num_frames") == 1 and not fields.keys() & {"mode", "model_mode", *HINTS}
+    if kind == "image" and is_text2image:
         warn(f"{SOURCE}: image has no effect when num_frames is 1. To edit it, pass mode='image2image'.")
-        return None, None
+        return Media()
     if media is None:
-        return None, None
+        return Media()
     if isinstance(media, str | os.PathLike):
-        fields["vision_path"] = os.fspath(media)
-        return None, None
+        return Media(path=os.fspath(media))
     frames = as_frames(media, kind)
     if kind == "image" and len(frames) > 1:
         raise InputError(f"{SOURCE}: image holds {len(frames)} frames. Give one, or pass them as video.")
-    return kind, frames
+    return Media(kind, frames)
 
 
-class PromptMedia(NamedTuple):
-    """What one prompt starts from."""
-
-    path: ConfigSource
-    kind: str | None
-    frames: list[Frame] | None
-
-
-def media_per_prompt(fields: dict[str, Any], image: Any, video: Any, prompt: Any) -> list[PromptMedia]:
+def media_per_prompt(fields: dict[str, Any], image: Any, video: Any, prompt: Any) -> list[Media]:
     """Several images, or several videos, go with the prompts in turn. One serves them all."""
     count = len(prompt) if isinstance(prompt, list | tuple) else 1
-    images, videos = _entries(image, count, "image"), _entries(video, count, "video")
-    taken = []
-    for pair in product(images, videos):
-        own = dict(fields)
-        kind, frames = take_media(own, *pair)
-        taken.append(PromptMedia(parse_source({"vision_path": own.get("vision_path")}, SOURCE), kind, frames))
+    pairs = product(_entries(image, count, "image"), _entries(video, count, "video"))
+    taken = [take_media(image, video, fields) for image, video in pairs]
     return taken * (count // len(taken))
 
 
@@ -167,7 +169,7 @@ def samples(
     negative_prompt: Any,
     generator: Any,
     given: ConfigSource,
-    media: list[PromptMedia],
+    media: list[Media],
     inputs: Inputs,
 ) -> list[tuple[Request, Inputs]]:
     """Resolve and check every prompt's request before the first one runs."""
@@ -193,8 +195,7 @@ def samples(
             rng = rng or torch.Generator().manual_seed(first_seed + index)
             seed = None
         own = parse_source({"prompt": text, "negative_prompt": negative, "seed": seed}, SOURCE)
-        request = resolve(stack([given, start.path, own], SOURCE), "python", checkpoint.profile, start.kind)
-        checked.append(read_inputs(request, checkpoint, replace(inputs, frames=start.frames, generator=rng)))
+        checked.append(read_request(checkpoint, stack([given, own], SOURCE), start, replace(inputs, generator=rng)))
     return checked
 
 

@@ -26,8 +26,7 @@ from cosmos3.media.colour import as_viewed
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
 from cosmos3.parallel.workers import lead_or_follow
-from cosmos3.pipelines.inputs import Inputs
-from cosmos3.pipelines.resolve import read_inputs, resolve, resolve_defaults
+from cosmos3.pipelines.resolve import resolve_defaults
 from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
 from cosmos3.request.sources import ConfigSource, stack
 from cosmos3.request.text import parse_sampling
@@ -192,7 +191,7 @@ class Frontend:
         device = device_map if device is None else device
         placement = Placement.choose(device, dtype or torch_dtype, max_memory, compile, parallel)
         start = cls._host(placement, **hosting)
-        defaults = call.policy_source(additional_config, "from_pretrained")
+        defaults = call.parse_call({"additional_config": additional_config}, "from_pretrained")
         capacity = Capacity(max_queue=max_queue, cache_tokens=cache_tokens)
         hub = {"token": token, "local_files_only": local_files_only, "cache_dir": cache_dir}
         loader = Loader.open(
@@ -220,12 +219,11 @@ class Frontend:
         """
         if output not in OUTPUTS:
             raise InputError(f"output is {output!r}. {suggest(output, OUTPUTS)}")
-        kind, frames = call.take_media(fields, image, video)
+        media = call.take_media(image, video, fields)
         given = self.over_defaults(call.parse_call(fields | {"prompt": prompt}))
         if "num_outputs" in given.fields:
             raise given.error("num_outputs", "belongs to sample files. Use n.")
-        request = resolve(given, "python", self.engine.checkpoint.profile, kind)
-        request, inputs = read_inputs(request, self.engine.checkpoint, Inputs(frames=frames))
+        request, inputs = call.read_request(self.engine.checkpoint, given, media)
         future = self.engine.submit(MediaJob(request, inputs, n, output, timeout=timeout))
         future.wrap = lambda made: Cosmos3Output.of(made, output if output in SUFFIXES else None)
         return future

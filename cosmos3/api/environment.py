@@ -14,7 +14,7 @@ from cosmos3.api.call import SOURCE
 from cosmos3.api.engine import Frontend
 from cosmos3.api.episodes import RecordedEpisode
 from cosmos3.api.rollout import step_together
-from cosmos3.errors import InputError, suggest
+from cosmos3.errors import InputError, suggest, whole_number
 
 Info = dict[str, Any]
 Transition = tuple[Any, float, bool, bool, Info]
@@ -64,7 +64,7 @@ class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
         if render_mode not in (None, "rgb_array"):
             raise InputError(f"{SOURCE}: render_mode is {render_mode!r}. Use 'rgb_array', or leave it out.")
         if max_episode_steps is not None:
-            max_episode_steps = _whole_number("max_episode_steps", max_episode_steps, 1)
+            max_episode_steps = whole_number(f"{SOURCE}: max_episode_steps", max_episode_steps)
         self._max_episode_steps = max_episode_steps  # LeRobot's evaluator reads it by this name.
         self._image = image
         self._reward, self._terminated, self._success = reward, terminated, success
@@ -99,7 +99,7 @@ class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
         """Begin an episode, with the frames of a rollout of that seed. `options` may hold its `image` and `prompt`."""
         options = options or {}
         _check_options(options)
-        seed = None if seed is None else _whole_number("seed", seed, 0)
+        seed = None if seed is None else whole_number(f"{SOURCE}: seed", seed, 0)
         super().reset(seed=seed)
         rollout = self._start.fork()
         rollout.episodes = self.episodes
@@ -186,7 +186,7 @@ class Cosmos3VectorEnv(SyncVectorEnv):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **settings: Any,
     ) -> None:
-        self.num_envs = _whole_number("num_envs", num_envs, 1)
+        self.num_envs = whole_number(f"{SOURCE}: num_envs", num_envs)
         scenes = zip(self._for_each("prompt", prompt), self._for_each("image", image), strict=True)
         makers = [partial(_Member, pipe, prompt, image=image, **settings) for prompt, image in scenes]
         super().__init__(makers, autoreset_mode=autoreset_mode)
@@ -233,12 +233,6 @@ class Cosmos3VectorEnv(SyncVectorEnv):
         if len(value) != self.num_envs:
             raise InputError(f"{SOURCE}: {name} has {len(value)} entries for {self.num_envs} environments.")
         return list(value)
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{SOURCE}: {name} is {value!r}. Give a whole number from {least} up.")
-    return int(value)
 
 
 def _check_options(names: Iterable[str]) -> None:

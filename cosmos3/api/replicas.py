@@ -39,7 +39,6 @@ class Cosmos3Replicas(Cosmos3Engine):
         self._layout = loader.placement.layout
         self._channel: WeightChannel | None = None
         self._receivers: list[Member] = []
-        self._is_paused = False
         self._turn = threading.Lock()
 
     def tp_size(self) -> int:
@@ -73,16 +72,12 @@ class Cosmos3Replicas(Cosmos3Engine):
     def pause_generation(self) -> None:
         """Let running requests finish, and make new ones wait until `resume_generation`."""
         with self._turn:
-            if not self._is_paused:
-                self.engine.hold()
-                self._is_paused = True
+            self.engine.hold("paused")
 
     def resume_generation(self) -> None:
         """Start the requests that have waited since `pause_generation`."""
         with self._turn:
-            if self._is_paused:
-                self.engine.release()
-                self._is_paused = False
+            self.engine.release("paused")
 
     def sleep(self, level: int = 1) -> None:
         """Free the devices. Until `wake_up`, a request is an error.
@@ -92,7 +87,7 @@ class Cosmos3Replicas(Cosmos3Engine):
         """
         if level not in (1, 2):
             raise InputError(f"level is {level!r}. Use 1 to keep the weights in host memory, or 2 to drop them.")
-        with self._turn, self._quiet():
+        with self._turn, self.engine.quiet():
             self._on_all(lambda member: member.replica.sleep(level))
 
     def wake_up(self) -> None:
@@ -102,7 +97,7 @@ class Cosmos3Replicas(Cosmos3Engine):
 
     def reset_prefix_cache(self) -> None:
         """Forget all cached prompts."""
-        with self._turn, self._quiet():
+        with self._turn, self.engine.quiet():
             self._on_all(lambda member: member.replica.reset_prefix_cache())
 
     def init_weight_update_communicator(self, timeout: float = 300) -> None:
@@ -117,7 +112,7 @@ class Cosmos3Replicas(Cosmos3Engine):
             self._channel = None
             members = self.engine.alive
             meeting, store = Rendezvous.open(self.engine.host, 1 + len(members), timeout)
-            with self._beside(members, lambda member: member.replica.connect(meeting, 1 + members.index(member))):
+            with _beside(members, lambda member: member.replica.connect(meeting, 1 + members.index(member))):
                 channel = WeightChannel(meeting, 0, self.engine.host, store)
             self._channel, self._receivers = channel, members
 
@@ -142,10 +137,11 @@ class Cosmos3Replicas(Cosmos3Engine):
                 raise GenerationError(f"The weights have {state}. Call init_weight_update_communicator.")
             try:
                 self._channel = None  # A transfer that is cut short leaves the group out of step.
-                with self._beside(self._receivers, lambda member: member.replica.stage(specs)):
-                    channel.send_all(tensor.to(specs[name][1]) for name, tensor in tensors.items())
+                with _beside(self._receivers, lambda member: member.replica.stage(specs)), channel.closing_on_error():
+                    for name, tensor in tensors.items():
+                        channel.broadcast(tensor.to("cpu", specs[name][1]).contiguous())
                 self._channel = channel
-                with self._quiet():
+                with self.engine.quiet():
                     self._on_all(self._commit)
             except BaseException:
                 self._on_all(lambda member: member.replica.discard())
@@ -175,16 +171,6 @@ class Cosmos3Replicas(Cosmos3Engine):
         except GenerationError as error:  # The others have the new weights, so this one must serve no more.
             self.engine.retire(member, error)
 
-    @contextmanager
-    def _quiet(self) -> Iterator[None]:
-        """While no job runs. What it does empties the prefix caches."""
-        self.engine.hold()
-        try:
-            yield
-            self.engine.forget_prefixes()
-        finally:
-            self.engine.release()
-
     def _on_all(self, act: Callable[[Member], object]) -> None:
         """A replica that has died is passed over, unless it was the last."""
 
@@ -194,18 +180,19 @@ class Cosmos3Replicas(Cosmos3Engine):
             except Lost as error:
                 self.engine.retire(member, error)
 
-        with self._beside(self.engine.alive, unless_lost):
+        with _beside(self.engine.alive, unless_lost):
             pass
         self.engine.require_running()
 
-    @contextmanager
-    def _beside(self, members: Sequence[Member], act: Callable[[Member], object]) -> Iterator[None]:
-        """Act on all at once, while the block runs. All have finished when it is left, however that happens."""
-        with ThreadPoolExecutor(len(members) or 1) as pool:
-            outcomes = [pool.submit(act, member) for member in members]
-            yield
-        for outcome in outcomes:
-            outcome.result()
+
+@contextmanager
+def _beside(members: Sequence[Member], act: Callable[[Member], object]) -> Iterator[None]:
+    """Act on all at once, while the block runs. All have finished when it is left, however that happens."""
+    with ThreadPoolExecutor(len(members) or 1) as pool:
+        outcomes = [pool.submit(act, member) for member in members]
+        yield
+    for outcome in outcomes:
+        outcome.result()
 
 
 def _sent_as(name: str, tensor: Tensor) -> torch.dtype:

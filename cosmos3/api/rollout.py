@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cosmos3.api.call import SOURCE, take_media
+from cosmos3.api.call import SOURCE, Media, read_request, take_media
 from cosmos3.api.episodes import RecordedEpisode
 from cosmos3.engine.cache import PromptMemo
 from cosmos3.engine.interface import DecodeJob, Engine, MediaJob, Output, StepJob
@@ -31,7 +31,7 @@ from cosmos3.pipelines.inputs import Inputs, frames_needed
 from cosmos3.pipelines.modes import simulator_for
 from cosmos3.pipelines.modes.mode import without_tiny_decoder
 from cosmos3.pipelines.observations import robot_for, warn_if_never_native
-from cosmos3.pipelines.resolve import read_inputs, resolve
+from cosmos3.pipelines.resolve import resolve
 from cosmos3.pipelines.state import RolloutState
 from cosmos3.request.pending import CLEAN_FRAMES
 from cosmos3.request.schema import HINTS, Request
@@ -85,7 +85,6 @@ class Rollout:
         self.record: dict[str, Any] = {}  # Of the latest chunk.
         self.episodes: list[RecordedEpisode] = []
         self._keeps_episodes = keep_episodes
-        self._has_stepped = False  # Since the latest reset.
         self._engine, self._config, self._image = engine, config, _copy_of(image)
         self._timeout, self._check = timeout, check
         self._state: RolloutState | None = None
@@ -165,7 +164,7 @@ class Rollout:
         checkpoint, robot = self._engine.checkpoint, None
         if not isinstance(observation, Mapping):
             fields = {"mode": "policy", "action_state": None if state is None else np.atleast_2d(state)}
-            request, inputs = self._next_request(fields, observation, None)
+            request, inputs = read_request(checkpoint, self._next_config(fields), take_media(observation))
         elif state is None:
             robot = robot_for(checkpoint, self._next_config({}), observation)
             request, inputs = robot.observe(observation)
@@ -218,7 +217,6 @@ class Rollout:
             self._begin(config, image)
             self._config = config
             self._calls, self._prediction = 0, []
-            self._has_stepped = False
             return self.frame
 
     def fork(self) -> Self:
@@ -283,15 +281,14 @@ class Rollout:
             return self._state or self._begin(self._config, self._image)
 
     def _begin(self, config: ConfigSource, image: Any) -> RolloutState:
-        path: dict[str, Any] = {}
-        frames = [image] if isinstance(image, FittedFrame) else take_media(path, image, None)[1]
-        config = stack([config, parse_source(path, SOURCE)], SOURCE)
-        state = stepping.first_state(self._engine.checkpoint, config, frames[0] if frames else None)
+        media = Media("image", [image]) if isinstance(image, FittedFrame) else take_media(image)
+        first = media.frames[0] if media.frames else None
+        state = stepping.first_state(self._engine.checkpoint, media.named_in(config), first)
         self._check(state.request)
         start = Output(None, state=state)
         if state.frame is None:
             [start] = self._run(self._step_job(state, state.pending[None]))
-        self._image = state.inputs.frames[0] if frames and state.inputs.frames else image  # It is small by now.
+        self._image = state.inputs.frames[0] if media.frames and state.inputs.frames else image  # It is small by now.
         return self._move_to(start)
 
     def _move_to(self, output: Output) -> RolloutState:
@@ -304,11 +301,10 @@ class Rollout:
     def _keep(self, job: StepJob, output: Output) -> None:
         """Add a step to the latest episode, before moving to its end."""
         request = job.request
-        if not (self._has_stepped and self.episodes):
+        if not (job.state.chunks and self.episodes):
             origin = {"seed": request.seed, "commit": self._engine.checkpoint.source.commit}
             self.episodes.append(RecordedEpisode((self.frame,), request.fps, origin, request.domain_name))
         self.episodes[-1] = self.episodes[-1].extended(job.plans[0].numpy(), output.content, request.prompt)
-        self._has_stepped = True
 
     def _feed(self, actions: Any, prompt: str | None) -> StepJob:
         """The step of as many whole chunks as there are now, which may be none. The other rows wait in its state."""
@@ -349,12 +345,15 @@ class Rollout:
         """Each chunk is a request that starts from the last frames of the one before."""
         if isinstance(image, FittedFrame):
             image = (image.pixels[0].clamp(-1, 1) + 1) / 2
-        exact = without_tiny_decoder(self._config)
-        request, inputs = self._next_request(dict(exact), image, None, without=CLEAN_FRAMES)
+        checkpoint, exact = self._engine.checkpoint, without_tiny_decoder(self._config)
+        config = self._next_config(exact)
+        config.fields.pop(CLEAN_FRAMES, None)  # They count the frames of the chunk before.
+        request, inputs = read_request(checkpoint, config, take_media(image))
         tail: deque[np.ndarray] = deque(maxlen=self._overlap())
         for _ in range(chunks):
             if tail:
-                request, inputs = self._next_request(exact | {"fps": self.record["fps"]}, None, list(tail))
+                config = self._next_config(exact | {"fps": self.record["fps"]})
+                request, inputs = read_request(checkpoint, config, take_media(None, list(tail)))
             new = self._generate(request, inputs, "frames").content[len(tail) :]
             tail.extend(new)
             yield from new
@@ -378,19 +377,10 @@ class Rollout:
         seed = self._config.fields["seed"] + self._calls
         return stack([self._config, parse_source({"seed": seed} | fields, SOURCE)], SOURCE)
 
-    def _next_request(
-        self, fields: dict[str, Any], image: Any, video: Any, without: str = ""
-    ) -> tuple[Request, Inputs]:
-        kind, frames = take_media(fields, image, video)
-        config = self._next_config(fields)
-        config.fields.pop(without, None)
-        request = resolve(config, "python", self._engine.checkpoint.profile, kind)
-        return read_inputs(request, self._engine.checkpoint, Inputs(frames=frames))
-
     def _generate(self, request: Request, inputs: Inputs, form: str) -> Output:
         self._check(request)
-        shared: dict[str, Any] = {"checked_prompt": self.record.get("prompt"), "prompt_memo": self._prompt_memo}
-        [output] = self._run(MediaJob(request, inputs, output=form, timeout=self._timeout, **shared))
+        job = MediaJob(request, inputs, output=form, timeout=self._timeout, prompt_memo=self._prompt_memo)
+        [output] = self._run(replace(job, checked_prompt=self.record.get("prompt")))
         self.record = output.record
         self._calls += 1
         self._prediction = []

@@ -1,14 +1,14 @@
 """Replicas as Ray actors: the bundle that each process goes to, the actor, and its stand-in here."""
 
-import functools
 import logging
 import os
 import pickle
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import ray
@@ -71,66 +71,46 @@ class Worker:
 
 
 class RemoteReplica:
-    """It has the methods of `Replica`, with the same results and errors."""
+    """The processes of one replica, a rank in each bundle. It has the methods, results and errors of `Replica`."""
 
-    def __init__(self, worker: Any) -> None:
-        self._worker = worker
+    def __init__(self, needs: Bundle, bundles: Sequence[InBundle]) -> None:
+        actor = _remote(Worker, needs, max_concurrency=CONCURRENT_CALLS)
+        self._ranks = [actor.options(scheduling_strategy=bundle).remote() for bundle in bundles]
+        self._worker = self._ranks[0]
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return functools.partial(self._call, method)
+        return lambda *args: pickle.loads(fetch(self._worker.call.remote(method, pickle.dumps(args))))
 
     def cancel(self, id: str) -> None:
         """An event loop calls this, so it does not wait."""
         self._worker.call.remote("cancel", pickle.dumps((id,)))
 
-    def _call(self, method: str, *args: Any) -> Any:
-        return pickle.loads(fetch(self._worker.call.remote(method, pickle.dumps(args))))
-
-
-class ReplicaActors:
-    """The processes of one replica, a rank in each bundle."""
-
-    def __init__(self, needs: Bundle, bundles: Sequence[InBundle]) -> None:
-        options: dict[str, Any] = {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0)}
-        options["max_concurrency"] = CONCURRENT_CALLS
-        self._actor: Any = ray.remote(**options)(Worker)
-        self._bundles = bundles
-        self._workers: list[Any] = []
-
-    @property
-    def replica(self) -> Replica:
-        return cast(Replica, RemoteReplica(self._workers[0]))
-
-    def spawn(self) -> None:
-        self._workers = [self._actor.options(scheduling_strategy=bundle).remote() for bundle in self._bundles]
-
     def load(self, loader: Loader, index: int, seed: int) -> Any:
         """Returns at once, with a reference to the warnings."""
-        leader, *others = self._workers
-        if others:
-            meeting = fetch(leader.convene.remote(loader.placement))
-            for rank, other in enumerate(others, 1):
+        if len(self._ranks) > 1:
+            meeting = fetch(self._worker.convene.remote(loader.placement))
+            for rank, other in enumerate(self._ranks[1:], 1):
                 other.follow.remote(loader.placement, meeting, rank)
-        return leader.load.remote(loader, index, seed)
+        return self._worker.load.remote(loader, index, seed)
 
-    def respawn(
-        self, loader: Loader, index: int, seed: int, timeout: float, is_unwanted: Callable[[], bool]
-    ) -> Replica:
-        self.kill()  # Some of its ranks may be left.
-        self.spawn()
+    def load_unless(self, is_unwanted: Callable[[], bool], loader: Loader, index: int, timeout: float) -> None:
+        """In place of a dead replica. Its node may be gone too, so the processes get only `timeout` to start."""
         try:
-            _wait([worker.host.remote() for worker in self._workers], is_unwanted, timeout)  # Their node may be gone.
-            loading = self.load(loader, index, seed)
+            _wait([worker.host.remote() for worker in self._ranks], is_unwanted, timeout)
+            loading = self.load(loader, index, secrets.randbits(63))
             _wait([loading], is_unwanted)
             fetch(loading)
         except BaseException:
             self.kill()
             raise
-        return self.replica
 
     def kill(self) -> None:
-        while self._workers:
-            ray.kill(self._workers.pop())
+        while self._ranks:
+            ray.kill(self._ranks.pop())
+
+
+def _remote(target: Any, needs: Bundle, **options: Any) -> Any:
+    return ray.remote(num_cpus=needs.get("CPU", 0), num_gpus=needs.get("GPU", 0), **options)(target)
 
 
 def _wait(answers: list[Any], is_unwanted: Callable[[], bool], timeout: float = float("inf")) -> None:
@@ -173,19 +153,15 @@ def reserve(count: int, needs: Bundle, shared: PlacementGroup | None, timeout: f
             if shared is not None:  # Its bundles may be full of the trainer's actors.
                 _gpus_in(bundles, needs, timeout)
         except TimeoutError:
-            raise _not_placed(count, needs, timeout) from None
+            free = {name: ray.available_resources().get(name, 0) for name in needs}
+            raise GenerationError(
+                f"Ray found no place for {count} process(es) with {_describe(needs)} each in {timeout:g} s; it has "
+                f"{_describe(free)} unreserved. Add nodes, free what other actors hold, or ask for fewer replicas."
+            ) from None
         yield bundles
     finally:
         if shared is None:
             ray.util.remove_placement_group(group)
-
-
-def _not_placed(count: int, needs: Bundle, timeout: float) -> GenerationError:
-    free = {name: ray.available_resources().get(name, 0) for name in needs}
-    return GenerationError(
-        f"Ray found no place for {count} process(es) with {_describe(needs)} each in {timeout:g} s; it has "
-        f"{_describe(free)} unreserved. Add nodes, free what other actors hold, or ask for fewer replicas."
-    )
 
 
 def _in_order(group: PlacementGroup, indexes: list[int], timeout: float) -> list[int]:
@@ -198,7 +174,7 @@ def _in_order(group: PlacementGroup, indexes: list[int], timeout: float) -> list
 
 def _gpus_in(bundles: list[InBundle], needs: Bundle, timeout: float) -> list[list[int] | list[str]]:
     """Ray tells only a task that runs in a bundle which GPU it has."""
-    ask: Any = ray.remote(num_cpus=needs.get("CPU", 0), num_gpus=needs.get("GPU", 0))(lambda: ray.get_gpu_ids())
+    ask = _remote(lambda: ray.get_gpu_ids(), needs)
     answers = [ask.options(scheduling_strategy=bundle).remote() for bundle in bundles]
     try:
         return ray.get(answers, timeout=timeout)

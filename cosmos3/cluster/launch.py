@@ -26,7 +26,7 @@ import torch
 from cosmos3.cluster.replica import Replica
 from cosmos3.cluster.router import Router
 from cosmos3.engine.loader import Loader
-from cosmos3.errors import GenerationError, InputError, warn
+from cosmos3.errors import GenerationError, InputError, warn, whole_number
 
 # Ray has no setting for what the patches in `_own_ray` do. This is the release whose source they were checked
 # against: read the next one's for new outside contacts before moving it, here and in pyproject.toml.
@@ -59,8 +59,7 @@ class Hosting:
     replaces_dead: bool = False  # Not for a trainer: a new replica would lack the weights that it has sent.
 
     def __post_init__(self) -> None:
-        if type(self.replicas) is not int or self.replicas < 1:
-            raise InputError(f"replicas is {self.replicas!r}. Give a whole number from 1 up.")
+        whole_number("replicas", self.replicas)
         if self.num_gpus is not None and not 0 < self.num_gpus <= 1:
             raise InputError(f"num_gpus is {self.num_gpus}. Give a share of one GPU, up to 1; for more, set parallel.")
         if self.num_cpus is not None and not (0 <= self.num_cpus < 1 or self.num_cpus % 1 == 0 < self.num_cpus):
@@ -82,7 +81,7 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
 
         import ray
 
-        from cosmos3.cluster.actors import ReplicaActors, fetch, reserve
+        from cosmos3.cluster.actors import RemoteReplica, fetch, reserve
 
         cpus = hosting.num_cpus
         if cpus is None:
@@ -95,18 +94,23 @@ def launch(loader: Loader, hosting: Hosting, seed: int | None = None) -> Router:
             )
         needs = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
         bundles = stack.enter_context(reserve(count, needs, hosting.placement_group, hosting.placement_timeout))
-        groups = [ReplicaActors(needs, bundles[start : start + ranks]) for start in range(0, count, ranks)]
-        for group in groups:
-            stack.callback(group.kill)
-            group.spawn()
+        replicas: list[Any] = []
+
+        def spawn(index: int) -> RemoteReplica:
+            return RemoteReplica(needs, bundles[index * ranks : (index + 1) * ranks])
 
         def respawn(index: int, is_unwanted: Callable[[], bool]) -> Replica:
-            return groups[index].respawn(loader, index, secrets.randbits(63), hosting.placement_timeout, is_unwanted)
+            replicas[index].kill()  # Some of its ranks may be left.
+            replicas[index] = spawn(index)
+            replicas[index].load_unless(is_unwanted, loader, index, hosting.placement_timeout)
+            return replicas[index]
 
-        loading = [group.load(loader, index, seed) for index, group in enumerate(groups)]
+        for index in range(hosting.replicas):
+            replicas.append(spawn(index))
+            stack.callback(lambda index: replicas[index].kill(), index)
+        loading = [replica.load(loader, index, seed) for index, replica in enumerate(replicas)]
         for message in dict.fromkeys(message for answer in loading for message in fetch(answer)):
             warn(message)
-        replicas = [group.replica for group in groups]
         host = ray.util.get_node_ip_address()
         return Router(replicas, loader, stack.pop_all().close, respawn if hosting.replaces_dead else None, host)
 

@@ -8,8 +8,8 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self
@@ -74,34 +74,24 @@ class WeightChannel:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = timedelta(seconds=meeting.timeout)
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-        try:
+        with _reporting_breaks():
             self._store = store or meeting.store()
             self._group: Any = dist.ProcessGroupGloo(self._store, rank, meeting.size, options)
-        except RuntimeError as error:
-            raise _broken(error) from None
 
-    def send_all(self, tensors: Iterable[Tensor]) -> None:
-        try:
-            for tensor in tensors:
-                self._broadcast(tensor.cpu().contiguous())
-        except BaseException:
-            self.close()
-            raise
-
-    def receive(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype)
-        self._broadcast(tensor)
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0 sends the contiguous `tensor`, and the others fill it."""
+        with _reporting_breaks():
+            self._group.broadcast(tensor.view(-1).view(torch.uint8), 0).wait()
         return tensor
 
-    def close(self) -> None:
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
         """Closing the sockets also frees the ranks that wait for this one."""
-        self._group = None
-
-    def _broadcast(self, tensor: Tensor) -> None:
         try:
-            self._group.broadcast(tensor.view(-1).view(torch.uint8), 0).wait()
-        except RuntimeError as error:
-            raise _broken(error) from None
+            yield
+        except BaseException:
+            self._group = None
+            raise
 
 
 class Replica:
@@ -202,12 +192,10 @@ class Replica:
     def stage(self, specs: TensorSpecs) -> None:
         """Receive and requantize an update. Until `commit` it changes nothing, so jobs may run meanwhile."""
         assert self._channel is not None
-        try:
+        with self._channel.closing_on_error():
             for name, (shape, dtype) in specs.items():
-                self._staged |= self.weights.pack(name, self._channel.receive(shape, dtype))
-        except BaseException:
-            self._channel.close()
-            raise
+                received = self._channel.broadcast(torch.empty(shape, dtype=dtype))
+                self._staged |= self.weights.pack(name, received)
 
     def discard(self) -> None:
         self._staged = {}
@@ -298,11 +286,16 @@ def swap_history(message: Any, swap: Callable[[Any], Any]) -> Any:
     return message if history is None else replace(message, state=replace(message.state, history=swap(history)))
 
 
-def _broken(error: RuntimeError) -> GenerationError:
-    reason = " ".join(str(error).split())[:200]
-    return GenerationError(
-        f"The weights' process group broke ({reason}). No weight changed. Call init_weight_update_communicator again."
-    )
+@contextmanager
+def _reporting_breaks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:200]
+        raise GenerationError(
+            f"The weights' process group broke ({reason}). No weight changed. "
+            "Call init_weight_update_communicator again."
+        ) from None
 
 
 def _free_memory() -> None:

@@ -16,8 +16,8 @@ import time
 import uuid
 import weakref
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from cosmos3.cluster.replica import HISTORY_GONE, Ended, Lost, Replica, history_in, swap_history
@@ -88,10 +88,10 @@ class HistoryHandle:
 
 @dataclass(eq=False)
 class RoutedJob:
+    id: str
     job: Job
     future: JobFuture
     prefix: list[bytes]
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     since: float = field(default_factory=time.monotonic)
     member: Member | None = None  # None while it waits here.
     is_placing: bool = True  # It is still in the hands of whoever submitted it.
@@ -103,10 +103,6 @@ class RoutedJob:
         """With a history, it can run only where that lies."""
         handle = history_in(self.job)
         return handle and handle.member
-
-    @property
-    def weight(self) -> int:
-        return max(self.job.n, 1)
 
     @property
     def runs_alone(self) -> bool:
@@ -137,7 +133,7 @@ class Router(Engine):
         self._counts: Counter[str] = Counter()
         self._turns = itertools.count()
         self._changed = threading.Condition()
-        self._holds = 0
+        self._holds: set[str] = set()  # Why new jobs wait here.
         self._is_closed = False
         self._threads = [threading.Thread(target=self._follow, args=(m,), daemon=True) for m in self.members]
         self._threads.append(threading.Thread(target=self._tend, daemon=True))
@@ -158,21 +154,22 @@ class Router(Engine):
 
     def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
         """A job that has to wait here is checked when it leaves, so its `InputError` comes in its future."""
-        routed = RoutedJob(job, JobFuture(on_progress), _prefix_of(job))
-        routed.future.on_stop = functools.partial(self._stop, routed.id)
+        id = uuid.uuid4().hex
+        future = JobFuture(on_progress, functools.partial(self._stop, id))
+        routed = RoutedJob(id, job, future, _prefix_of(job))
         with self._changed:
             self.require_running()
             if len(self._routed) >= self._max_queue:
                 raise Overloaded(f"The queue is full, with {self._max_queue} requests. Try again later.")
-            self._routed[routed.id] = routed
+            self._routed[id] = routed
         try:
             self._place(routed)
         except BaseException:
             with self._changed:
-                self._routed.pop(routed.id, None)
+                self._routed.pop(id, None)
             raise
         routed.is_placing = False
-        return routed.future
+        return future
 
     def stats(self) -> dict[str, int]:
         with self._changed:
@@ -201,24 +198,31 @@ class Router(Engine):
         finally:
             self._on_close()
 
-    def hold(self) -> None:
+    def hold(self, reason: str) -> None:
         """Keep new jobs here until `release`, and return once the replicas have finished theirs."""
         with self._changed:
-            self._holds += 1
+            self._holds.add(reason)
             try:
                 self._changed.wait_for(lambda: not any(member.load for member in self.members))
             except BaseException:
-                self._holds -= 1
+                self.release(reason)
                 raise
 
-    def release(self) -> None:
+    def release(self, reason: str) -> None:
         with self._changed:
-            self._holds -= 1
+            self._holds.discard(reason)
             self._changed.notify_all()
 
-    def forget_prefixes(self) -> None:
-        for member in self.members:
-            member.prefixes = OrderedDict()
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """While no job runs, for what empties the replicas' prefix caches."""
+        self.hold("quiet")
+        try:
+            yield
+            for member in self.members:
+                member.prefixes = OrderedDict()
+        finally:
+            self.release("quiet")
 
     def retire(self, member: Member, reason: object) -> None:
         """Its jobs go to the others."""
@@ -266,7 +270,7 @@ class Router(Engine):
                 return None
             member = min(members, key=lambda m: (m.load, -m.shared_blocks(routed.prefix), m.last_turn))
             member.remember(routed.prefix)
-            member.load += routed.weight
+            member.load += routed.job.n
             member.last_turn = next(self._turns)
             routed.member = member
             return member
@@ -283,7 +287,7 @@ class Router(Engine):
     def _unassign(self, routed: RoutedJob) -> None:
         with self._changed:
             if routed.member is not None:
-                routed.member.load -= routed.weight
+                routed.member.load -= routed.job.n
                 routed.member = None
                 self._changed.notify_all()
 

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -180,14 +180,13 @@ OnProgress = Callable[[Progress | TextDelta], object]
 class JobFuture(Future[list[Any]]):
     """A job's `n` outputs or completions. Unlike most futures, it can be cancelled while it runs."""
 
-    def __init__(self, on_progress: OnProgress | None = None) -> None:
+    def __init__(self, on_progress: OnProgress | None = None, on_stop: Callable[[], object] = lambda: None) -> None:
         super().__init__()
         self.progress: Progress | None = None
         self.warnings: list[str] = []
         self.is_stopping = False
-        self.on_stop: Callable[[], object] = lambda: None  # For the engine.
         self.wrap: Callable[[Any], Any] = lambda output: output  # For an entry point that has its own type.
-        self._on_progress = on_progress
+        self._on_progress, self._on_stop = on_progress, on_stop
         self._has_warned = False
 
     def result(self, timeout: float | None = None) -> list[Any]:
@@ -208,7 +207,7 @@ class JobFuture(Future[list[Any]]):
     def stop(self) -> None:
         """As `cancel`, but the future ends only once the engine has let go of the job, with `Cancelled`."""
         self.is_stopping = True
-        self.on_stop()
+        self._on_stop()
 
     def report(self, event: Progress | TextDelta) -> None:
         if isinstance(event, Progress):
@@ -230,6 +229,7 @@ class Engine(ABC):
     """Any thread may call it."""
 
     checkpoint: Checkpoint
+    _why_stopped: str | None = None
 
     @abstractmethod
     def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
@@ -237,6 +237,16 @@ class Engine(ABC):
 
         `on_progress` is called on the engine's thread, and must neither block nor raise.
         """
+
+    def submit_together(self, jobs: Sequence[Job], listeners: Sequence[OnProgress | None]) -> list[JobFuture]:
+        """All of them or none, each with its `on_progress`."""
+        futures = []
+        with ExitStack() as undo:
+            for job, on_progress in zip(jobs, listeners, strict=True):
+                futures.append(self.submit(job, on_progress))
+                undo.callback(futures[-1].cancel)
+            undo.pop_all()
+        return futures
 
     @abstractmethod
     def stats(self) -> dict[str, int]:
@@ -247,9 +257,9 @@ class Engine(ABC):
         """Cancel all jobs, and stop."""
 
     @property
-    @abstractmethod
     def failure(self) -> EngineStopped | None:
         """Why it will run nothing more."""
+        return None if self._why_stopped is None else EngineStopped(self._why_stopped)
 
     def require_running(self) -> None:
         if self.failure is not None:

@@ -24,7 +24,6 @@ from cosmos3.engine.interface import (
     OUTCOMES,
     DecodeJob,
     Engine,
-    EngineStopped,
     Job,
     JobFuture,
     MediaJob,
@@ -86,7 +85,6 @@ class LocalEngine(Engine):
             self.resources = replace(self.resources, read_prompts=model.reasoner.read, evicted_cache=self.cache)
         self._seeds = random.Random(seed)
         self._arrivals: list[Task] = []
-        self._why_stopped: str | None = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._decoders = ThreadPoolExecutor(DECODING_THREADS, "cosmos3-decode")
@@ -94,27 +92,20 @@ class LocalEngine(Engine):
         self._thread = threading.Thread(target=self._run, name="cosmos3-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def failure(self) -> EngineStopped | None:
-        return None if self._why_stopped is None else EngineStopped(self._why_stopped)
-
     def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
-        self._check_room()  # Before the work of checking the job, and again below, where it counts.
-        future = JobFuture(on_progress)
-        future.on_stop = self._wake.set
-        job = _with_seed(job, self._seeds)
-        with collect_warnings(future.warnings):
-            if isinstance(job, TextJob):
-                task: TextTask | VideoTask = TextTask(job, future, self.language, self.cache, self.budget)
-            else:
-                task = video_task(job, future, self.resources)
-            _ = task.claim  # Raises if it can never fit.
+        return self.submit_together([job], [on_progress])[0]
+
+    def submit_together(self, jobs: Sequence[Job], listeners: Sequence[OnProgress | None]) -> list[JobFuture]:
+        """They reach the scheduler at once, so they can share their first pass."""
+        self._check_room(len(jobs))  # Before the work of checking the jobs, and again below, where it counts.
+        futures = [JobFuture(on_progress, self._wake.set) for on_progress in listeners]
+        tasks = [self._task(job, future) for job, future in zip(jobs, futures, strict=True)]
         with self._lock:
-            self._check_room()
-            self.scheduler.jobs.add(future)
-            self._arrivals.append(task)
+            self._check_room(len(jobs))
+            self.scheduler.jobs.update(futures)
+            self._arrivals += tasks
         self._wake.set()
-        return future
+        return futures
 
     def stats(self) -> dict[str, int]:
         scheduler, pool = self.scheduler, self.cache.pool
@@ -144,9 +135,18 @@ class LocalEngine(Engine):
         self._thread.join()
         self._decoders.shutdown()
 
-    def _check_room(self) -> None:
+    def _task(self, job: Job, future: JobFuture) -> Task:
+        job = _with_seed(job, self._seeds)
+        with collect_warnings(future.warnings):
+            if isinstance(job, TextJob):
+                return TextTask(job, future, self.language, self.cache, self.budget)
+            task = video_task(job, future, self.resources)
+            _ = task.claim  # Raises if it can never fit.
+            return task
+
+    def _check_room(self, count: int) -> None:
         self.require_running()
-        if len(self.scheduler.jobs) >= self.capacity.max_queue:
+        if len(self.scheduler.jobs) + count > self.capacity.max_queue:
             raise Overloaded(f"The queue is full, with {self.capacity.max_queue} requests. Try again later.")
 
     @torch.no_grad()
@@ -182,11 +182,6 @@ class InlineEngine(Engine):
         self._seeds = random.Random()
         self._endings: Counter[str] = Counter()
         self._text_lock = threading.Lock()
-        self._is_closed = False
-
-    @property
-    def failure(self) -> EngineStopped | None:
-        return EngineStopped(CLOSED) if self._is_closed else None
 
     def submit(self, job: Job, on_progress: OnProgress | None = None) -> JobFuture:
         """The future is done."""
@@ -227,7 +222,7 @@ class InlineEngine(Engine):
         return {**_totals(self._endings), "memory_rollouts_bytes": self.budget.held}
 
     def close(self) -> None:
-        self._is_closed = True
+        self._why_stopped = CLOSED
 
     def _task(self, job: MediaJob | DecodeJob | StepJob, future: JobFuture) -> VideoTask:
         read_prompts: PromptReader = self.model.reasoner.read

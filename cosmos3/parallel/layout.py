@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cosmos3.errors import InputError, suggest
+from cosmos3.errors import InputError, suggest, whole_number
 from cosmos3.model.config import ModelConfig
 
 # Ranks are numbered with the last changing fastest.
@@ -56,9 +56,7 @@ class Layout:
                 raise InputError(f"parallel has no {name!r}. {suggest(name, known)}")
             if name in counts:
                 raise InputError(f"parallel gives {name} twice. Keep one.")
-            if not str(count).isdecimal() or int(count) < 1:
-                raise InputError(f"parallel: {name} is {count!r}. Give a whole number from 1 up, as in '{name}=2'.")
-            counts[name] = int(count)
+            counts[name] = whole_number(f"parallel: {name}", int(count) if str(count).isdecimal() else count)
         return cls(**counts)
 
     @property

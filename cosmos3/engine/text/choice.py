@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -37,49 +37,29 @@ threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), sys.stdin.buffer.
 _trying = threading.Lock()  # One trial at a time bounds their memory.
 
 
-class Guide:
-    """One choice's place in a grammar. llguidance says which tokens may come next."""
-
-    def __init__(self, matcher: Any) -> None:
-        self.matcher = matcher
-
-    @classmethod
-    def of(cls, schema: Mapping[str, Any], language: Language) -> Self:
-        try:
-            from llguidance import LLMatcher
-        except ImportError:
-            raise InputError("Following a JSON schema needs llguidance. Install the extra `serve`.") from None
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=LAYOUT)  # type: ignore[arg-type]
-            _try_apart(grammar)
-            matcher = LLMatcher(language.grammar_vocabulary, grammar, log_level=0)
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
-        except ValueError as error:
-            raise _refusal(str(error)) from None
-        return cls(matcher)
-
-    @property
-    def is_complete(self) -> bool:
-        return self.matcher.is_stopped()
-
-    def copy(self) -> "Guide":
-        return Guide(self.matcher.deep_copy())
-
-    def restrict(self, logits: Tensor) -> Tensor:
-        bits = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
-        return logits.masked_fill(torch.from_numpy(bits[: len(logits)] == 0).to(logits.device), -torch.inf)
-
-    def accept(self, token: int) -> None:
-        if not self.matcher.consume_token(token) or self.matcher.is_error():
-            raise _refusal(self.matcher.get_error())
+def schema_matcher(schema: Mapping[str, Any], language: Language) -> Any:
+    """llguidance's matcher, which keeps one choice's place in the grammar, and says which tokens may come next."""
+    try:
+        from llguidance import LLMatcher
+    except ImportError:
+        raise InputError("Following a JSON schema needs llguidance. Install the extra `serve`.") from None
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=LAYOUT)  # type: ignore[arg-type]
+        _try_apart(grammar)
+        matcher = LLMatcher(language.grammar_vocabulary, grammar, log_level=0)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+    except ValueError as error:
+        raise _refusal(str(error)) from None
+    return matcher
 
 
 class Choice:
     def __init__(
-        self, language: Language, prompt: Sequence[int], job: TextJob, seed: int, limit: int, guide: Guide | None
+        self, language: Language, prompt: Sequence[int], job: TextJob, seed: int, limit: int, matcher: Any
     ) -> None:
-        self.language, self.prompt, self.limit, self.guide = language, prompt, limit, guide
+        self.language, self.prompt, self.limit = language, prompt, limit
+        self.matcher = matcher and matcher.deep_copy()
         self.sampling, self.scored_tokens = job.sampling, job.scored_tokens
         self.generator = torch.Generator().manual_seed(seed % 2**64)  # On the host, so that devices draw alike.
         self.tokens: list[Token] = []
@@ -93,19 +73,19 @@ class Choice:
         """Draw a token, and return the text that is now certain."""
         if not logits.isfinite().all():
             raise GenerationError("The reasoner's logits are not finite. Try bfloat16 or float32.")
-        scores = self._penalized(logits)
-        token = draw(self.guide.restrict(scores) if self.guide else scores, self.sampling, self.generator)
+        token = draw(self._scores(logits), self.sampling, self.generator)
         self.tokens.append(describe(self.language, token, logits, self.sampling.logprobs, self.scored_tokens))
         self._counts[token] += 1
-        if self.guide:
-            self.guide.accept(token)
-        if token in self.language.stop_tokens or (self.guide and self.guide.is_complete):
+        if self.matcher and (not self.matcher.consume_token(token) or self.matcher.is_error()):
+            raise _refusal(self.matcher.get_error())
+        if token in self.language.stop_tokens or (self.matcher and self.matcher.is_stopped()):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.limit:
             self.finish_reason = "length"
         return self._spell(token)
 
-    def _penalized(self, logits: Tensor) -> Tensor:
+    def _scores(self, logits: Tensor) -> Tensor:
+        """After the penalties, the bias and the grammar."""
         sampling, scores = self.sampling, logits.clone()
         if (penalty := sampling.repetition_penalty) != 1:
             seen = list({*self.prompt, *self._counts})
@@ -115,6 +95,9 @@ class Choice:
             scores[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if sampling.logit_bias:
             scores[list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
+        if self.matcher:
+            allowed = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
+            scores.masked_fill_(torch.from_numpy(allowed[: len(scores)] == 0).to(scores.device), -torch.inf)
         return scores
 
     def _spell(self, token: int) -> str:

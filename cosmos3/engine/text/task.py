@@ -10,7 +10,7 @@ from torch import Tensor
 from cosmos3.engine.cache import BLOCK_TOKENS, Context, PagedReasoner, Segment, blocks_for, text_positions
 from cosmos3.engine.interface import Completion, Conversation, JobFuture, TextDelta, TextJob, Token
 from cosmos3.engine.scheduler import PASS_TOKENS, Claim, MemoryBudget, Task, reportable
-from cosmos3.engine.text.choice import Choice, Guide, describe
+from cosmos3.engine.text.choice import Choice, describe, schema_matcher
 from cosmos3.engine.text.language import Language, without_thinking
 from cosmos3.errors import InputError
 from cosmos3.model.lora import Lora
@@ -39,12 +39,10 @@ class TextTask(Task):
         self.limit = self._limit()
         if max(sampling.logit_bias, default=0) >= model.config.vocab_size:
             raise InputError(f"logit_bias must name token ids below {model.config.vocab_size}.")
-        guide = None if sampling.json_schema is None else Guide.of(sampling.json_schema, language)
+        matcher = None if sampling.json_schema is None else schema_matcher(sampling.json_schema, language)
         assert sampling.seed is not None
-        self.choices = [
-            Choice(self.language, self.prompt.tokens, job, sampling.seed + i, self.limit, guide and guide.copy())
-            for i in range(job.n)
-        ]
+        seeds = range(sampling.seed, sampling.seed + job.n)
+        self.choices = [Choice(language, self.prompt.tokens, job, seed, self.limit, matcher) for seed in seeds]
         self.scores_prompt = sampling.echo and sampling.logprobs is not None
         self.claim = self._claim()
         self.lora: Lora | None = None
@@ -85,12 +83,9 @@ class TextTask(Task):
         return context is not None
 
     def start(self) -> None:
-        unseen = [
-            (vision_input, indexes)
-            for vision_input, indexes in self.prompt.vision_inputs
-            if indexes[-1] >= self.cached_tokens
-        ]
-        self.features = [(indexes, self.language.see(vision_input)) for vision_input, indexes in unseen]
+        for vision_input, indexes in self.prompt.vision_inputs:
+            if indexes[-1] >= self.cached_tokens:
+                self.features.append((indexes, self.language.see(vision_input)))
         if self.job.sampling.echo:
             plain = self.prompt.tokens[: 1 if self.scores_prompt else None]
             self.echoed = [describe(self.language, token, None, None) for token in plain]
