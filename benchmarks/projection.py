@@ -18,8 +18,7 @@ from cosmos3.quant.cards import CARDS
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.codecs import VideoCodec
 from cosmos3.runtime.placement import Placement
-from cosmos3.tools.doctor.operations import Rates
-from cosmos3.tools.doctor.projection import Cost, project
+from cosmos3.tools.doctor.projection import Cost, Rates, project
 from cosmos3.tools.doctor.published import published
 
 Settings = dict[str, Any]  # A request's fields, and "model", "card" and "vae".

@@ -78,7 +78,10 @@ def main_job(call: dict[str, Any], placement: Placement) -> None:
     for name, (engine, fmt, more) in runs.items():
         timing = time_engine(engine, str(checkpoint(fmt)), None, placement, call | more)
         theirs = theirs or timing
-        print(f"{name}: {timing.passes} passes, {timing.total:.1f} s, {theirs.total / timing.total:.2f}x", flush=True)
+        print(
+            f"{name}: {timing.passes} passes, {timing.seconds:.1f} s, {theirs.seconds / timing.seconds:.2f}x",
+            flush=True,
+        )
 
 
 def main_job_short(call: dict[str, Any], placement: Placement) -> None:

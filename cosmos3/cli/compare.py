@@ -33,7 +33,7 @@ from cosmos3.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--policy", nargs="+", action="extend", default=[], metavar="SPEC",
+        "--policy", **options.MANY, metavar="SPEC",
         help="a row each: checkpoint, native, a16, FIRST/LAST, paired, separate, a config file such as a tuned plan, "
         "steps=14, budget=0.4, sea=0.25, sparse, attention8 or model=CHECKPOINT[@REVISION], or several joined by + "
         "(default: native, 3/3 and, with --reference, a16; for a dense model, two budgets and as few steps)",

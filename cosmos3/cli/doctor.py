@@ -42,15 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exit with 1 if a check fails."""
     from cosmos3.batch.samples import Faults, Resolver, load_samples
     from cosmos3.pipelines.modes import mode_of
     from cosmos3.pipelines.resolve import resolve_defaults
     from cosmos3.quant.cards import card_named
     from cosmos3.request.files import Sample
     from cosmos3.request.sources import ConfigSource
-    from cosmos3.tools.doctor import describe_machine, describe_run
-    from cosmos3.tools.doctor.advice import advise
+    from cosmos3.tools.doctor import advise, describe_machine, describe_run
     from cosmos3.tools.doctor.published import published
 
     if args.gpu is not None:
@@ -70,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         runs = faults.flat(samples, lambda sample: [(sample, request) for request in resolver(sample)])
         faults.each(runs, lambda run: _print(f"{name}, {run[1].name}", describe_run(checkpoint, placement, run[1])))
         if runs and not faults.messages:
-            for line in advise(checkpoint, placement, runs[0][0], overrides, options.request_flags(args)):
+            for line in advise(checkpoint, placement, runs[0][0], overrides, _request_flags(args)):
                 print(line, flush=True)
         if args.dry_run or not placement.is_present or (args.model is None and not args.input):
             return 0
@@ -97,6 +95,19 @@ def run(args: argparse.Namespace) -> int:
         checks += scores
         _print(f"Thresholds of {thresholds.request.name}", {check.name: str(check) for check in scores} or {"none": ""})
     return 0 if all(check.passed for check in checks) else 1
+
+
+def _request_flags(args: argparse.Namespace) -> list[str]:
+    """The request as it was given, for a command that the user can paste."""
+    words = [] if args.input or args.prompt else ["--prompt", "YOUR PROMPT"]
+    words += ["-i", *args.input] if args.input else []
+    for name in ("prompt", "config", "additional_config", "dtype", "max_memory", *options.FIELD_FLAGS):
+        if getattr(args, name) is not None:
+            words += [f"--{name.replace('_', '-')}", str(getattr(args, name))]
+    for assignment in args.set:
+        words += ["--set", assignment]
+    words += ["--chunk-prompts", *args.chunk_prompts] if args.chunk_prompts else []
+    return words + (["--sparse-attention"] if args.sparse_attention else [])
 
 
 def _print(title: str, facts: dict[str, str]) -> None:

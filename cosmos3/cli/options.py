@@ -35,6 +35,7 @@ def episode_numbers(text: str) -> Iterator[int]:
     return itertools.chain(*ranges)
 
 
+MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}  # A list, whose flag may also be repeated.
 FLAGS: dict[str, dict[str, Any]] = {
     "--model": {"help": "a folder, a Hub name, tiny-world or tiny-sim (default: tiny-world in FP8)"},
     "--revision": {"help": "the checkpoint's Hub branch, tag or commit, such as fp8"},
@@ -46,9 +47,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--compile": {"action": "store_true", "help": "use torch.compile"},
     "--prompt": {"metavar": "TEXT", "help": "what to generate"},
     "--input": {
-        "nargs": "+",
-        "action": "extend",
-        "default": [],
+        **MANY,
         "metavar": "FILE",
         "help": "sample files: JSON, JSON Lines, YAML, TOML, CSV, TSV or Parquet; globs expand",
     },
@@ -135,19 +134,6 @@ def overrides(args: argparse.Namespace, **more: Any) -> Overrides:
             raise InputError(f"--set: the {name} is also given by another flag. Keep one.")
     config = read_config(args.config) if args.config else ConfigSource("the config file")
     return Overrides(config, stack([named, assigned], "the flags"), args.config)
-
-
-def request_flags(args: argparse.Namespace) -> list[str]:
-    """The request as it was given, for a command that the user can paste."""
-    words = [] if args.input or args.prompt else ["--prompt", "YOUR PROMPT"]
-    words += ["-i", *args.input] if args.input else []
-    for name in ("prompt", "config", "additional_config", "dtype", "max_memory", *FIELD_FLAGS):
-        if getattr(args, name) is not None:
-            words += [f"--{name.replace('_', '-')}", str(getattr(args, name))]
-    for assignment in args.set:
-        words += ["--set", assignment]
-    words += ["--chunk-prompts", *args.chunk_prompts] if args.chunk_prompts else []
-    return words + (["--sparse-attention"] if args.sparse_attention else [])
 
 
 def experiment(args: argparse.Namespace) -> Experiment:

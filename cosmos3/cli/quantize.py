@@ -7,9 +7,8 @@ the source's defaults, and gets the 3/3 policy unless `--set` or `--config` give
 - Without `--gptq`, each weight takes its nearest code. With it, codes are chosen so that their errors cancel on the
   calibration inputs, and NVFP4 tries 12 scales for each block of 16. The size, layout and run time stay the same.
 - `--gptq` applies to the reasoner only with enough calibration text: half its width in tokens, so 2,048 for Nano.
-  With fewer it might read other text worse than before, so it is rounded plainly.
-  More is better, and `--text` takes up to 1,048,576
-  characters in all.
+  With fewer it might read other text worse than before, so it is rounded plainly. More is better, and `--text` takes up
+  to 1,048,576 characters in all.
 - `--smoothing` applies wherever it cuts a native matmul's squared error by 2%. Read
   [what it changes](checkpoint-formats.md#smoothed-checkpoints) first.
 - `--max-size` ranks layers by how far they move their block's output, per byte. The reasoner and the generator each get
@@ -29,19 +28,17 @@ from cosmos3.errors import InputError, suggest, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="SRC", help="a dense checkpoint: a folder, a Hub name, tiny-world or tiny-sim")
-    parser.add_argument("destination", metavar="DST", type=Path, help="a folder that does not exist yet")
-    parser.add_argument("--format", required=True, type=str.lower, help="fp8, nvfp4 or int8")
-    parser.add_argument("--gptq", action="store_true", help="choose codes and scales to suit the samples and the text")
-    parser.add_argument(
-        "--text", nargs="+", action="extend", default=[], type=Path, metavar="FILE",
-        help="prose that the reasoner also reads in calibration, in UTF-8",
-    )  # fmt: skip
-    parser.add_argument(
+    add = parser.add_argument
+    add("model", metavar="SRC", help="a dense checkpoint: a folder, a Hub name, tiny-world or tiny-sim")
+    add("destination", metavar="DST", type=Path, help="a folder that does not exist yet")
+    add("--format", required=True, type=str.lower, help="fp8, nvfp4 or int8")
+    add("--gptq", action="store_true", help="choose codes and scales to suit the samples and the text")
+    add("--text", **options.MANY, type=Path, metavar="FILE", help="UTF-8 prose that the reasoner also calibrates on")
+    add(
         "--smoothing", action="store_true",
         help="for nvfp4 with --gptq, move large channels from norms to weights; other engines then misapply adapters",
     )  # fmt: skip
-    parser.add_argument(
+    add(
         "--max-size", metavar="SIZE", help="keep nvfp4's most sensitive layers in FP8, up to a transformer of this size"
     )
     options.add_shared(parser, "--input")

@@ -36,47 +36,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="require it on every route but /health (default: $COSMOS3_API_KEY)")
     add("--lora-dir", type=Path, metavar="DIR", help="serve each adapter in it under its name")
     add(
-        "--allowed-local-media-path",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="DIR",
+        "--allowed-local-media-path", type=Path, action="append", default=[], metavar="DIR",
         help="requests may name files in this folder",
-    )
-    add(
-        "--allowed-media-domains",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="HOST",
-        help="requests may name URLs on these hosts",
-    )
+    )  # fmt: skip
+    add("--allowed-media-domains", **options.MANY, metavar="HOST", help="requests may name URLs on these hosts")
     add("--jobs-dir", type=Path, metavar="DIR", help="where jobs are kept (default: ~/.local/state/cosmos3/jobs-PORT)")
     add("--keep-hours", type=_positive, default=24.0, metavar="H", help="how long an ended job stays (default: 24)")
-    add(
-        "--timeout",
-        type=_positive,
-        default=600.0,
-        metavar="S",
-        help="time limit, except for jobs (default: 600)",
-    )
-    add(
-        "--max-tokens",
-        type=count,
-        default=1024,
-        metavar="N",
-        help="max_tokens if none is sent (default: 1024)",
-    )
+    add("--timeout", type=_positive, default=600.0, metavar="S", help="time limit, except for jobs (default: 600)")
+    add("--max-tokens", type=count, default=1024, metavar="N", help="max_tokens if none is sent (default: 1024)")
     add("--max-queue", type=count, default=64, metavar="N", help="requests per replica; more get 429 (default: 64)")
-    add(
-        "--cache-tokens",
-        type=count,
-        metavar="N",
-        help="prompt cache size (default: 32768, or a tenth of the memory)",
-    )
+    add("--cache-tokens", type=count, metavar="N", help="prompt cache size (default: 32768, or a tenth of the memory)")
     add("--policy-video", action="store_true", help="have /predict return the video that a policy expects")
     add("--limit", action="append", default=[], metavar="NAME=N", help="change a limit, such as frames or pixels")
-    options.add_shared(parser, "--model", "--guardrails", *options.SCALING)
+    options.add_shared(parser, "--model", "--guardrails", *options.SCALING, preset="vllm-omni")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -53,28 +53,21 @@ SERVER_EXTRAS = {
 @dataclass(frozen=True)
 class EngineTiming:
     engine: str
-    total: float  # Seconds for a call, without loading.
+    seconds: float  # For a call, without loading.
     peak_bytes: int | None
     stages: dict[str, float] = field(default_factory=dict)
     latents: np.ndarray | None = None
     passes: int | None = None  # Of the generator's blocks.
-    warm_up: float | None = None  # Seconds for the first call, if others followed.
-    repeats: tuple[float, ...] = ()  # And for each of those. `total` and `stages` are then their medians.
+    warm_up_seconds: float | None = None  # The first call, if others followed.
+    repeat_seconds: tuple[float, ...] = ()  # Those others. `seconds` and `stages` are then their medians.
 
     def figures(self, ours: "EngineTiming") -> dict[str, Any]:
         distance = None
         if self.latents is not None and ours.latents is not None and self is not ours:
             distance = relative_l2(torch.from_numpy(ours.latents), torch.from_numpy(self.latents))
-        return {
-            "engine": self.engine,
-            "seconds": self.total,
-            "times_ours": self.total / ours.total,
-            "warm_up_seconds": self.warm_up,
-            "repeat_seconds": list(self.repeats),
-            "clips_per_hour": 3600 / statistics.fmean(self.repeats or [self.total]),
-            "passes": self.passes,
-            "peak_bytes": self.peak_bytes,
-            "stages": self.stages,
+        return {name: value for name, value in vars(self).items() if name != "latents"} | {
+            "times_ours": self.seconds / ours.seconds,
+            "clips_per_hour": 3600 / statistics.fmean(self.repeat_seconds or [self.seconds]),
             "latents_differ_by": distance,
         }
 
@@ -137,25 +130,6 @@ def time_server(url: str, call: dict[str, Any], repeats: int = 0) -> EngineTimin
     return _repeat(lambda: _time_request(url, call), repeats)
 
 
-def _repeat(time_call: Callable[[], EngineTiming], repeats: int) -> EngineTiming:
-    first = time_call()
-    if not (warm := [time_call() for _ in range(repeats)]):
-        return first
-    totals = tuple(timing.total for timing in warm)
-    stages = {
-        name: statistics.median(each.stages[name] for each in warm if name in each.stages) for name in warm[0].stages
-    }
-    # The peak stays the first call's: a process's can only grow, with every scrap that its allocator keeps.
-    return replace(
-        warm[-1],
-        total=statistics.median(totals),
-        peak_bytes=first.peak_bytes,
-        stages=stages,
-        warm_up=first.total,
-        repeats=totals,
-    )
-
-
 def _time_request(url: str, call: dict[str, Any]) -> EngineTiming:
     form = {key: value for key, value in call.items() if key not in SERVER_EXTRAS}
     extras = {theirs: call[ours] for ours, theirs in SERVER_EXTRAS.items() if ours in call}
@@ -172,6 +146,25 @@ def _time_request(url: str, call: dict[str, Any]) -> EngineTiming:
     stages = json.loads(response.headers.get("X-Stage-Durations", "{}"))
     stages = {name.removesuffix("_ms"): value / (1000 if name.endswith("_ms") else 1) for name, value in stages.items()}
     return EngineTiming(url, seconds, int(float(response.headers.get("X-Peak-Memory-MB", 0)) * 2**20) or None, stages)
+
+
+def _repeat(time_call: Callable[[], EngineTiming], repeats: int) -> EngineTiming:
+    first = time_call()
+    if not (warm := [time_call() for _ in range(repeats)]):
+        return first
+    totals = tuple(timing.seconds for timing in warm)
+    stages = {
+        name: statistics.median(each.stages[name] for each in warm if name in each.stages) for name in warm[0].stages
+    }
+    # The peak stays the first call's: a process's can only grow, with every scrap that its allocator keeps.
+    return replace(
+        warm[-1],
+        seconds=statistics.median(totals),
+        peak_bytes=first.peak_bytes,
+        stages=stages,
+        warm_up_seconds=first.seconds,
+        repeat_seconds=totals,
+    )
 
 
 def peak_bytes(device: torch.device) -> int:

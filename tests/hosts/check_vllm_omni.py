@@ -177,7 +177,7 @@ def test_bad_input_is_the_clients_fault(server):
 
 def test_bench_times_it(server):
     timing = time_server(server.url, CLIP | {"prompt": PROMPT, "negative_prompt": "", "add_duration_template": True})
-    assert timing.peak_bytes and 0 < max(timing.stages.values()) < timing.total  # So they are in seconds too.
+    assert timing.peak_bytes and 0 < max(timing.stages.values()) < timing.seconds  # So they are in seconds too.
 
 
 def test_it_listens_on_loopback_alone(server):

@@ -12,13 +12,16 @@ import torch.nn.functional as F
 from benchmarks import projection
 from benchmarks.projection import FP8
 from cosmos3.quant.cards import CARDS
-from cosmos3.tools.doctor.advice import ACCURACY
-from cosmos3.tools.doctor.operations import Rates, counted, flops, only, seconds
-from cosmos3.tools.doctor.projection import PROMPT_TOKENS
+from cosmos3.tools.doctor import ACCURACY
+from cosmos3.tools.doctor.projection import PROMPT_TOKENS, Rates, counted, only, seconds
 
 WIDTH, MLP, LAYERS, HEADS, KV_HEADS, HEAD = 4096, 12288, 36, 32, 8, 128
 TOKENS = 48 * 23 * 40
 ROOT = Path(__file__).parents[2]
+
+
+def flops(count):
+    return sum(times * operation.flops for operation, times in count.items())
 
 
 def test_an_operation_takes_the_longest_of_its_arithmetic_its_traffic_and_a_launch():
