@@ -1,7 +1,8 @@
 """uvicorn, with connections that can neither use up the process's files nor keep it waiting for ever.
 
-uvicorn waits without end for a request's headers, and for a client to read. So the listening socket keeps the
-connections that it accepts, and an ASGI middleware tells it when the server waits for one.
+uvicorn waits without end for a request's headers, and for a client to read. It also gathers each WebSocket message
+whole before the application sees any of it. So the listening socket keeps the connections that it accepts, and an ASGI
+middleware tells it when the server waits for one, and when it is done with a message.
 """
 
 import asyncio
@@ -47,6 +48,7 @@ class Server(uvicorn.Server):
             loop="asyncio",  # uvloop would not call the listener's `accept`.
             proxy_headers=False,  # A connection is known by its true address.
             log_level="warning",
+            ws="websockets-sansio",  # It reads no further while a message waits.
             ws_max_size=limits.body_bytes,
             ws_ping_timeout=None,  # Pings wait behind unread frames. TCP still notices when they cannot be delivered.
             ws_per_message_deflate=False,  # It would compress every raw frame on the event loop.
@@ -72,12 +74,23 @@ class Server(uvicorn.Server):
         return failure
 
 
-class Connection:
-    def __init__(self, accepted: socket.socket) -> None:
-        self.socket = accepted
+class Connection(socket.socket):
+    def __init__(self, accepted: socket.socket, on_large_message: Callable[[], None]) -> None:
+        super().__init__(fileno=accepted.detach())
+        self.on_large_message = on_large_message
+        self.arriving_bytes = 0  # Since the application last took a message.
+        self.taken_bytes = 0  # Of the WebSocket message that it has taken, until it asks for the next.
+        self.is_websocket = False
         self.requests = 0
         self.waiting_since: float | None = None  # None while it is the server's turn.
         self._timer: asyncio.TimerHandle | None = None
+
+    def recv(self, size: int, flags: int = 0) -> bytes:
+        data = super().recv(size, flags)
+        self.arriving_bytes += len(data)
+        if self.is_websocket and self.arriving_bytes > PIECE_BYTES:
+            self.on_large_message()
+        return data
 
     def start_waiting(self, seconds: float | None) -> None:
         self.stop_waiting()
@@ -93,7 +106,7 @@ class Connection:
     def drop(self) -> None:
         """To uvicorn it looks as if the client had left."""
         with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            self.shutdown(socket.SHUT_RDWR)
 
 
 class Listener(socket.socket):
@@ -102,20 +115,21 @@ class Listener(socket.socket):
         self.app = app
         self.limits = limits
         self._connections: dict[Any, Connection] = {}  # By the addresses of both ends.
+        self._websockets: set[Connection] = set()  # Also those whose client has left, while they hold a message.
 
     def accept(self) -> tuple[socket.socket, Any]:
         if len(self._connections) >= self.limits.connections:
-            self._connections = {ends: each for ends, each in self._connections.items() if each.socket.fileno() >= 0}
+            self._connections = {ends: each for ends, each in self._connections.items() if each.fileno() >= 0}
         if len(self._connections) >= self.limits.connections:
             self._make_way()
             raise BlockingIOError  # asyncio calls it again in the loop's next turn.
         accepted, address = super().accept()
         # Or the kernel would take megabytes ahead, and a slow reader would seem to stand still while they drain.
         accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
-        connection = Connection(accepted)
+        connection = Connection(accepted, self._limit_messages)
         connection.start_waiting(self.limits.idle_seconds)
-        self._connections[address[:2], accepted.getsockname()[:2]] = connection
-        return accepted, address
+        self._connections[address[:2], connection.getsockname()[:2]] = connection
+        return connection, address
 
     def _make_way(self) -> None:
         """Drop the connection that has kept us waiting longest. If all wait for us, turn the new one away."""
@@ -126,13 +140,29 @@ class Listener(socket.socket):
         elif time.monotonic() - min(waiting) > NEW_SECONDS:
             waiting[min(waiting)].drop()
 
+    def _limit_messages(self) -> None:
+        """The largest goes, or a few messages that never end would shut all others out."""
+        most = max(self.limits.socket_bytes, 2 * self.limits.body_bytes)
+        if sum(each.arriving_bytes + each.taken_bytes for each in self._websockets) > most:
+            logging.getLogger("uvicorn.error").warning("A WebSocket was closed, past --limit socket_bytes=%d.", most)
+            largest = max(self._websockets, key=lambda each: each.arriving_bytes)
+            largest.arriving_bytes = 0
+            largest.drop()
+
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = self._connections.get((scope.get("client"), scope.get("server")))
         if connection is None:  # The lifespan, or a client that has left.
             return await self.app(scope, receive, send)
-        expects_body = scope["type"] == "http"
+        expects_body = True
 
-        async def receiving() -> Message:
+        async def receiving_message() -> Message:
+            connection.taken_bytes = 0
+            message = await receive()
+            connection.taken_bytes = connection.arriving_bytes
+            connection.arriving_bytes = 0
+            return message
+
+        async def receiving_body() -> Message:
             nonlocal expects_body
             if not expects_body:
                 return await receive()
@@ -148,11 +178,16 @@ class Listener(socket.socket):
                 await send(piece)
                 connection.stop_waiting()
 
+        if scope["type"] == "websocket":
+            connection.is_websocket = True
+            connection.arriving_bytes = 0  # It may have carried bodies before.
+            self._websockets.add(connection)
         connection.requests += 1
         connection.stop_waiting()
         try:
-            await self.app(scope, receiving, sending)
+            await self.app(scope, receiving_message if connection.is_websocket else receiving_body, sending)
         finally:
+            self._websockets.discard(connection)
             connection.requests -= 1
             if not connection.requests:
                 connection.start_waiting(self.limits.idle_seconds)

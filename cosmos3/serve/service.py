@@ -34,6 +34,9 @@ class Limits:
     """The size of a body, a WebSocket message, or a file that a request names (128 MiB). More gets 413."""
     upload_bytes: int = 4 * 2**30
     """The size of the bodies of all open requests together (4 GiB). More gets 429."""
+    socket_bytes: int = 512 * 2**20
+    """The size of all WebSocket messages that are arriving or being answered (512 MiB), or twice `body_bytes` if that
+    is more. Past it, the connection with the largest arriving message is closed."""
     values: int = 1_000_000
     """The values in a body or a WebSocket message, of which a tenth may be lists, objects and keys. In a body, every
     comma, colon and opening bracket counts, even inside text. More gets 413."""

@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from cosmos3 import InputError
@@ -69,7 +69,7 @@ def process(starting):
 
 @pytest.fixture(scope="module")
 def strict(checkpoints, tmp_path_factory):
-    limits = Limits(idle_seconds=1, body_bytes=4 * MIB, upload_bytes=9 * MIB, connections=8)
+    limits = Limits(idle_seconds=1, body_bytes=4 * MIB, upload_bytes=9 * MIB, socket_bytes=9 * MIB, connections=8)
     with serving(checkpoints() / "fp8", tmp_path_factory.mktemp("strict"), limits=limits) as server:
         server.http.headers["Connection"] = "close"
         yield server
@@ -189,6 +189,32 @@ def test_robots_leave_half_of_the_connections_to_others(strict, dial):
         assert dial(strict).recv(1) == b""  # The limit has passed, but a robot may rest for longer.
         robots[0].send(msgpack.packb({"endpoint": "reset"}))
         assert b"reset successful" in [robots[0].recv() for _ in range(2)][1]
+
+
+def test_the_largest_arriving_message_makes_way_past_the_limit_on_all(strict, caplog):
+    def reset(size):
+        return msgpack.packb({"endpoint": "reset", "padding": bytes(size)})
+
+    def unfinished(size):
+        yield reset(size)
+        may_end.wait(PATIENCE)
+
+    may_end = threading.Event()
+    with ExitStack() as stack, ThreadPoolExecutor(3) as senders:
+        robots = [stack.enter_context(connect(strict.url.replace("http", "ws"))) for _ in range(3)]
+        for robot in robots:
+            robot.recv(PATIENCE)
+            robot.send(reset(4 * MIB - 99))  # Those that have been answered count no more.
+            assert b"reset successful" in robot.recv(PATIENCE)
+        for robot, size in zip(robots, (4 * MIB - 99, 3 * MIB, 3 * MIB), strict=True):
+            senders.submit(robot.send, unfinished(size))
+        eventually(lambda: "--limit socket_bytes" in caplog.text)
+        may_end.set()
+        answered = 0
+        for robot in robots:
+            with suppress(ConnectionClosed):
+                answered += b"reset successful" in robot.recv(PATIENCE)
+        assert answered == 2
 
 
 def test_a_slow_reader_gets_all_of_a_large_reply():
