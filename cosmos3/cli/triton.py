@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cosmos3.checkpoint.lora import read_adapters
-    from cosmos3.integrations.triton.repository import TritonOptions, write_model
+    from cosmos3.integrations.triton import TritonOptions, write_model
     from cosmos3.pipelines.resolve import resolve_defaults
     from cosmos3.quant.tuned import write_policy
     from cosmos3.request.schema import Hint

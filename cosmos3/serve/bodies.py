@@ -1,6 +1,8 @@
-"""The bodies of OpenAI's text routes, less the fields of `Sampling`, and from a chat's messages to a `Conversation`."""
+"""The bodies of OpenAI's text routes, and the engine's jobs that they ask for."""
 
 import math
+from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -8,13 +10,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from PIL import Image
 from pydantic import BaseModel, Field, StrictInt
 
-from cosmos3.engine.interface import Conversation, Picture
+from cosmos3.engine.interface import Conversation, Picture, TextJob
 from cosmos3.engine.text.language import THINKING, VIDEO_FPS, sample_video, shrink_photo
 from cosmos3.media.read import read_image
-from cosmos3.serve.errors import ApiError, bad
+from cosmos3.pipelines.resolve import resolve_defaults
+from cosmos3.request.sources import parse_source, stack
+from cosmos3.request.text import Sampling, parse_sampling
+from cosmos3.serve.errors import SOURCE, ApiError, bad
 from cosmos3.serve.fields import temporary_uploads
 from cosmos3.serve.parsing import UnsupportedFields, neutral, parse_object, validate
-from cosmos3.serve.service import Settings
+from cosmos3.serve.service import Service, Settings
 
 UNSUPPORTED = UnsupportedFields(
     harmless={"service_tier": ("auto", "default"), "verbosity": ("medium",), "stream_interval": (1,)}
@@ -31,6 +36,7 @@ UNSUPPORTED = UnsupportedFields(
     | neutral("structured_outputs kv_transfer_params ec_transfer_params repetition_detection", {})
     | neutral("truncate_prompt_tokens prompt_logprobs allowed_token_ids cache_salt thinking_token_budget"),
 )
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 Deferred = Annotated[Literal[False] | None, Field(exclude=True)]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million wrong items would make a million errors.
@@ -83,6 +89,18 @@ class Function(BaseModel, extra="forbid"):
     strict: bool | None = None
     defer_loading: Deferred = None
 
+    def call_schema(self) -> dict[str, Any]:
+        # With an id of their own, the arguments stay the root at which their references start.
+        arguments: dict[str, Any] = {"type": "object", "$id": f"urn:tool:{self.name.encode().hex()}"}
+        arguments |= self.parameters or NO_ARGUMENTS
+        arguments.pop("$schema", None)  # Older drafts would overlook the id.
+        return {
+            "type": "object",
+            "properties": {"name": {"const": self.name}, "arguments": arguments},
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+
 
 class Tool(BaseModel, extra="forbid"):
     type: Literal["function"]
@@ -100,6 +118,13 @@ class NamedSchema(BaseModel, extra="forbid"):
 class ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+
+    def reply_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise bad("response_format", "has the type json_schema, but no json_schema.")
+        return self.json_schema.content
 
 
 class StreamOptions(BaseModel, extra="forbid"):
@@ -130,6 +155,8 @@ class ProcessorOptions(VideoSampling):
 
 
 class TextBody(BaseModel, extra="forbid"):
+    """The fields that it does not declare are those of `Sampling`."""
+
     model: str | None = None
     lora: Any = None
     n: Any = 1
@@ -141,11 +168,27 @@ class TextBody(BaseModel, extra="forbid"):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]]  # Beside `UNSUPPORTED.essential`.
 
     @classmethod
-    def parse(cls, sent: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
-        """The body, and the fields that it leaves for `Sampling`."""
+    def read(cls, service: Service, sent: dict[str, Any]) -> tuple[Self, list[TextJob]]:
+        """It reads media, so it blocks."""
         rest = UNSUPPORTED._replace(essential=UNSUPPORTED.essential | cls.unsupported).remove(sent)
-        own = {name: rest.pop(name) for name in cls.model_fields if name in rest}
-        return validate(cls, own), rest
+        body = validate(cls, {name: rest.pop(name) for name in cls.model_fields if name in rest})
+        service.check_n(body.n)
+        sampling = body._sampling(rest, service.settings)
+        options = service.choose_adapter(body.model, body.lora)
+        options |= {"reasoner": reasoner_precision(service, body.extra_params), "timeout": service.settings.timeout}
+        return body, [TextJob(prompt, sampling, body.n, **options) for prompt in body._prompts(service.settings)]
+
+    def _sampling(self, rest: dict[str, Any], settings: Settings) -> Sampling:
+        own = {"default_max_tokens": settings.max_tokens, "json_schema": self.response_format.reply_schema()}
+        for name in rest.keys() & own.keys():
+            raise bad(name, "is not a field of this route. Use response_format and max_tokens.")
+        if self.max_completion_tokens is None:
+            return parse_sampling(rest | own, SOURCE)
+        own["max_tokens"] = self.max_completion_tokens
+        return parse_sampling(rest | own, SOURCE, {"max_tokens": "max_completion_tokens"})
+
+    @abstractmethod
+    def _prompts(self, settings: Settings) -> Sequence[Any]: ...
 
 
 class ChatBody(TextBody):
@@ -168,13 +211,63 @@ class ChatBody(TextBody):
         | neutral("audio moderation web_search_options chat_template")
     )
 
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    def forced_tools(self) -> list[Function]:
+        """Those of which one must be called."""
+        offered = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            named = [function for function in offered if function.name == self.tool_choice.function.name]
+            if not named:
+                raise bad("tool_choice", f"names {self.tool_choice.function.name!r:.80}, which is not in tools.")
+            return named[:1]
+        if self.tool_choice == "required" and not offered:
+            raise bad("tool_choice", "is 'required', but tools is empty.")
+        return offered if self.tool_choice == "required" else []
+
+    def _sampling(self, rest: dict[str, Any], settings: Settings) -> Sampling:
+        if self.top_logprobs and not self.logprobs:
+            raise bad("top_logprobs", "needs logprobs to be true.")
+        calls = [function.call_schema() for function in self.forced_tools()]
+        sampling = super()._sampling(rest | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}, settings)
+        if calls and sampling.json_schema is not None:
+            raise bad("response_format", "cannot be followed, as tool_choice forces a call. Keep one.")
+        if self.tools and sampling.echo:
+            raise bad("echo", "cannot be used with tools.")
+        return sampling.model_copy(update={"json_schema": {"anyOf": calls}}) if calls else sampling
+
+    def _prompts(self, settings: Settings) -> Sequence[Any]:
+        turns = _read_turns(self, settings)
+        self.messages = []  # The reply keeps the body, and has no use for its data URLs.
+        tools = [tool.model_dump(exclude_none=True) for tool in self.offered_tools]
+        thinking = {} if self.reasoning_effort is None else {THINKING: self.reasoning_effort != "none"}  # As in vLLM.
+        return [Conversation(turns, tools, thinking | self.chat_template_kwargs)]
+
 
 class CompletionBody(TextBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     unsupported = neutral("suffix", "") | neutral("add_special_tokens", True) | neutral("prompt_embeds")
 
+    def _prompts(self, settings: Settings) -> Sequence[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts: Sequence[Any] = [self.prompt] if is_one else self.prompt
+        if len(prompts) * self.n > settings.limits.n:
+            raise bad("prompt", f"and n ask for more than {settings.limits.n} choices. Send fewer.")
+        return prompts
 
-def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
+
+def reasoner_precision(service: Service, additional_config: dict[str, Any]) -> Literal["a16", "native"] | None:
+    """Of a policy, text needs only the reasoner's precision."""
+    given = parse_source({"additional_config": additional_config}, SOURCE)
+    if "policy" in given.fields:
+        resolve_defaults(given, "http", service.engine.checkpoint.profile)  # Refuses a policy on dense weights.
+    policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")
+    return policy and policy.reasoner
+
+
+def _read_turns(body: ChatBody, settings: Settings) -> list[dict[str, Any]]:
     bounds = body.mm_processor_kwargs.size
     pixels_left = settings.limits.input_pixels
 
@@ -208,9 +301,7 @@ def read_conversation(body: ChatBody, settings: Settings) -> Conversation:
         if isinstance(message.content, list):
             parts = enumerate(message.content)
             turns[index]["content"] = [read(part, f"messages.{index}.content.{i}") for i, part in parts]
-    tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
-    thinking = {} if body.reasoning_effort is None else {THINKING: body.reasoning_effort != "none"}  # As in vLLM.
-    return Conversation(turns, tools, thinking | body.chat_template_kwargs)
+    return turns
 
 
 def _turn(message: Message) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Each replica has `--max-queue` places for open requests and unfinished jobs. Whe
 its request, unless that made a job.
 
 Bodies over 64 KiB wait in `TMPDIR`, and take turns in memory, up to `body_bytes` in all. Reading one takes about four
-times its size, which `--max-memory` does not count. WebSocket messages have no limit on their total.
+times its size, which `--max-memory` does not count.
 
 Some limits are fixed. A form has at most 1,000 fields and 8 files. JSON nests at most 128 deep, and a key has at most
 65,536 characters. A JSON schema has at most 1,000,000 characters, and must compile in a second of CPU time.
@@ -16,7 +16,7 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from tempfile import SpooledTemporaryFile
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote_to_bytes
@@ -25,6 +25,7 @@ from fastapi import Request
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from cosmos3.errors import collect_warnings
 from cosmos3.quant.tuned import POLICY_KEYS
 from cosmos3.request.schema import HINTS
 from cosmos3.request.text import UPSAMPLING
@@ -51,6 +52,7 @@ class Body:
     content: UploadFile
     size: int = 0
     has_arrived: bool = False
+    warnings: list[str] = field(default_factory=list)  # All that its route has given so far.
 
     async def disconnected(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -90,7 +92,8 @@ class Intake:
                 if is_small:
                     self._check_room(is_small)
                     self._queue.add(body)
-                yield body
+                with collect_warnings(body.warnings):
+                    yield body
             finally:
                 self._queue.discard(body)
                 self._bytes_on_disk -= body.size
@@ -218,7 +221,7 @@ def url_fields(data: bytes) -> list[tuple[str, Any]]:
 
     if data.count(b"&") >= MAX_FIELDS:
         raise bad("body", f"has more than {MAX_FIELDS} fields. Send nested values as JSON.")
-    fields = (field.partition(b"=") for field in data.split(b"&") if field)
+    fields = (pair.partition(b"=") for pair in data.split(b"&") if pair)
     return [(text(key), text(value)) for key, _, value in fields]
 
 

@@ -15,9 +15,7 @@ from fastapi.responses import FileResponse, JSONResponse
 from PIL import Image
 
 from cosmos3.engine.interface import Output
-from cosmos3.errors import collect_warnings
 from cosmos3.serve.errors import ApiError, bad, warnings_header
-from cosmos3.serve.fields import Uploads
 from cosmos3.serve.intake import Body, Intake
 from cosmos3.serve.jobs import JobRunner, JobStore, StoredJob
 from cosmos3.serve.rendering import Rendering, read_request, revised_prompt
@@ -36,10 +34,10 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
     router = APIRouter(prefix="/v1/videos")
     store = jobs.store
 
-    async def read(body: Body, uploads: Uploads, **options: Any) -> Rendering:
+    async def read(body: Body, folder: Path, timeout: float | None = None) -> Rendering:
         is_json = body.request.headers.get("content-type", "").startswith("application/json")
         async with intake.parsed(body, is_form=not is_json) as sent:
-            return await read_request(service, sent, uploads, **options)
+            return await read_request(service, sent, folder, timeout=timeout)
 
     def find(id: str, param: str = "video_id") -> StoredJob:
         if job := store.get(id):
@@ -49,21 +47,19 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
     @router.post("")
     async def create(body: Annotated[Body, Depends(intake.admit)]) -> Response:
         """Start a [job](#jobs) from a form or JSON, and return it at once."""
-        warnings: list[str] = []
-        with store.new_folder() as folder, collect_warnings(warnings):
-            rendering = await read(body, Uploads(service.settings, folder))
-            return JSONResponse(await jobs.create(rendering, warnings))
+        with store.new_folder() as folder:
+            rendering = await read(body, folder)
+            return JSONResponse(await jobs.create(rendering, body.warnings))
 
     @router.post("/sync")
     async def create_and_wait(body: Annotated[Body, Depends(intake.admit)]) -> Response:
         """Make a clip and return the MP4, with the headers `X-Precision-Trace`, `X-Seed` and `X-Warnings`."""
         started = time.monotonic()
-        warnings: list[str] = []
-        with store.new_folder() as folder, collect_warnings(warnings):
-            rendering = await read(body, Uploads(service.settings, folder), timeout=service.settings.timeout)
+        with store.new_folder() as folder:
+            rendering = await read(body, folder, service.settings.timeout)
             [output] = await cancel_when(body.disconnected(), rendering.outputs())
         if output.action is not None:
-            warnings.append("The predicted action is not in this reply. POST to /v1/videos to get it.")
+            body.warnings.append("The predicted action is not in this reply. POST to /v1/videos to get it.")
         headers = {
             "X-Request-Id": folder.name,
             "X-Model": json.dumps(rendering.fields["model"])[1:-1],  # Escaped to ASCII.
@@ -71,7 +67,7 @@ def video_routes(service: Service, jobs: JobRunner, intake: Intake) -> APIRouter
             "X-Seed": str(output.record["seed"]),
             "X-Precision-Trace": ",".join(output.record["precision_trace"]),
         }
-        return Response(output.content, headers=headers | warnings_header(warnings), media_type="video/mp4")
+        return Response(output.content, headers=headers | warnings_header(body.warnings), media_type="video/mp4")
 
     @router.get("")
     async def list_jobs(
@@ -138,20 +134,18 @@ def image_routes(service: Service, store: JobStore, intake: Intake) -> APIRouter
         return await answer(body, is_edit=True)
 
     async def answer(body: Body, is_edit: bool) -> Response:
-        warnings: list[str] = []
-        with store.new_folder() as folder, collect_warnings(warnings):
+        with store.new_folder() as folder:
             async with intake.parsed(body, is_form=is_edit) as sent:
                 if is_edit:
                     _translate_edit(sent)
                 chosen = _take_image_choices(sent)
                 options = {"n": service.check_n(sent.pop("n", 1)), "timeout": service.settings.timeout}
-                uploads = Uploads(service.settings, folder)
-                rendering = await read_request(service, sent, uploads, output="frames", **options)
+                rendering = await read_request(service, sent, folder, output="frames", **options)
             if rendering.job.request.num_frames != 1:
                 raise bad("extra_params", "ask for a video. Use /v1/videos.")
             outputs = await cancel_when(body.disconnected(), rendering.outputs())
         respond = _images_as_file if chosen["response_format"] == "file" else _images_as_json
-        return await asyncio.to_thread(respond, outputs, chosen["output_format"], warnings)
+        return await asyncio.to_thread(respond, outputs, chosen["output_format"], body.warnings)
 
     return router
 

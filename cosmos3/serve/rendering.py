@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from cosmos3.engine.interface import MediaJob, Output, Overloaded, Progress, TextJob
@@ -38,12 +39,13 @@ class Rendering:
     caption: TextJob | None  # Runs first, and rewrites the prompt.
     _submission: Submission | None = None
 
-    async def start(self, patiently: bool = False) -> None:
+    async def start(self, patiently: bool = False) -> Submission:
         """Raises what the engine refuses. Work that was accepted before waits `patiently` for room in the queue."""
         while True:
             self._submission = Submission(self.service.engine)
             try:
-                return await self._submission.start([self.caption or self.job])
+                await self._submission.start([self.caption or self.job])
+                return self._submission
             except Overloaded:
                 if not patiently:
                     raise
@@ -51,19 +53,17 @@ class Rendering:
 
     async def outputs(self, on_progress: Callable[[Progress], None] = lambda progress: None) -> list[Output]:
         """Starts it, if nobody has."""
-        if self._submission is None:
-            await self.start()
-        assert self._submission is not None
+        submission = self._submission or await self.start()
         if self.caption is not None:
             started = time.monotonic()
-            [completion] = await self._submission.outputs()
+            [completion] = await submission.outputs()
             self.job = with_caption(self.job, completion)
             self.caption = None
             if self.job.timeout is not None:  # The two jobs share it.
                 self.job = replace(self.job, timeout=self.job.timeout - (time.monotonic() - started))
-            await self.start(patiently=True)
+            submission = await self.start(patiently=True)
         with self.uploads.hidden():
-            outputs = await self._submission.outputs(on_progress)
+            outputs = await submission.outputs(on_progress)
         if self.fields.get("guardrails") is True and not outputs[0].record["run"]["guardrails"]:
             warn("guardrails has no effect: this server runs without them.")
         return outputs
@@ -76,14 +76,15 @@ class Rendering:
 async def render(service: Service, sent: Mapping[str, Any], n: int = 1, encoded: bool = False) -> list[Output]:
     """For a host. The contents are frames, or if `encoded` an MP4 or one frame's PNG."""
     with temporary_uploads(service.settings) as uploads:
-        rendering = await read_request(service, sent, uploads, n=service.check_n(n), output="frames")
+        rendering = await read_request(service, sent, uploads.folder, n=service.check_n(n), output="frames")
         if encoded:
             rendering.job = replace(rendering.job, output=".png" if rendering.job.request.num_frames == 1 else ".mp4")
         return await rendering.outputs()
 
 
-async def read_request(service: Service, sent: Mapping[str, Any], uploads: Uploads, **options: Any) -> Rendering:
-    """`sent` holds the fields of /v1/videos, and `options` those of the engine's job."""
+async def read_request(service: Service, sent: Mapping[str, Any], folder: Path, **options: Any) -> Rendering:
+    """`sent` holds the fields of /v1/videos, and `options` those of the engine's job. Its files go into `folder`."""
+    uploads = Uploads(service.settings, folder)
     fields = await asyncio.to_thread(translate, sent, uploads)
     return await asyncio.to_thread(read_fields, service, {"model": service.settings.name} | fields, uploads, **options)
 

@@ -19,34 +19,40 @@ Control tokens such as `<|im_end|>` stay plain text in messages and tools. In th
 as control tokens. A stream's `X-Warnings` header lacks the warnings about thinking and the template's variables.
 """
 
+import ast
 import asyncio
 import json
+import re
 import secrets
 import threading
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
-from cosmos3.engine.interface import Completion, Engine, TextDelta, TextJob, Token
-from cosmos3.errors import GenerationError, InputError, collect_warnings
-from cosmos3.pipelines.resolve import resolve_defaults
-from cosmos3.request.sources import parse_source, stack
-from cosmos3.request.text import Sampling, parse_sampling
-from cosmos3.serve.bodies import ChatBody, CompletionBody, TextBody, read_conversation
-from cosmos3.serve.errors import EXPECTED, SOURCE, ApiError, bad, warnings_header
+from cosmos3.engine.interface import Completion, Engine, TextDelta, Token
+from cosmos3.engine.text.choice import certain_length
+from cosmos3.errors import GenerationError, InputError
+from cosmos3.serve.bodies import ChatBody, CompletionBody
+from cosmos3.serve.errors import EXPECTED, ApiError, warnings_header
 from cosmos3.serve.intake import Body, Intake
 from cosmos3.serve.parsing import parse_object, without_nulls
 from cosmos3.serve.service import Limits, Service, Settings, Submission, cancel_when
-from cosmos3.serve.tool_calls import CallReader, call_schema, forced_tools
 
 UNLIMITED = 10**9
+OPENING = "<tool_call>"  # How Cosmos3's chat templates ask for calls.
+TAGGED = re.compile(rf"{OPENING}(.*?)</tool_call>\s*", re.DOTALL)
+# Between those tags Nano writes JSON, and Edge writes these.
+FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
+PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+THOUGHT = re.compile(r".*?</think>", re.DOTALL)
 
 
 def text_routes(service: Service, intake: Intake) -> APIRouter:
@@ -63,15 +69,13 @@ def text_routes(service: Service, intake: Intake) -> APIRouter:
         return await respond(body, is_chat=False)
 
     async def respond(body: Body, is_chat: bool) -> Response:
-        warnings: list[str] = []
-        with collect_warnings(warnings):
-            async with intake.parsed(body) as sent:
-                reply = await _start(service, sent, is_chat)
-            if reply.body.stream:
-                cancel = BackgroundTask(reply.cancel)  # Its client may have left.
-                return StreamingResponse(reply.stream(), 200, warnings_header(warnings), "text/event-stream", cancel)
-            whole = await cancel_when(body.disconnected(), reply.whole())
-        return JSONResponse(whole, headers=warnings_header(warnings))
+        async with intake.parsed(body) as sent:
+            reply = await _start(service, sent, is_chat)
+        if reply.body.stream:
+            cancel = BackgroundTask(reply.submission.cancel)  # Its client may have left.
+            return StreamingResponse(reply.stream(), 200, warnings_header(body.warnings), "text/event-stream", cancel)
+        whole = await cancel_when(body.disconnected(), reply.whole())
+        return JSONResponse(whole, headers=warnings_header(body.warnings))
 
     return router
 
@@ -105,74 +109,17 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 async def _start(service: Service, sent: dict[str, Any], is_chat: bool) -> "Reply":
-    body, sampling, prompts = await asyncio.to_thread(_read_chat if is_chat else _read_completion, service, sent)
-    options = service.choose_adapter(body.model, body.lora)
-    options |= {"reasoner": reasoner_precision(service, body.extra_params), "timeout": service.settings.timeout}
+    body, jobs = await asyncio.to_thread((ChatBody if is_chat else CompletionBody).read, service, sent)
     submission = Submission(service.engine)
     try:
-        await submission.start([TextJob(prompt, sampling, body.n, **options) for prompt in prompts])
+        await submission.start(jobs)
     except InputError as error:
         if not str(error).startswith("json_schema"):
             raise
         param = "tools" if body.response_format.type == "text" else "response_format"
         raise ApiError(400, f"{param}: {error}", param) from None
     kind = ChatReply if is_chat else Reply
-    return kind(service, body, submission, has_logprobs=sampling.logprobs is not None)
-
-
-def _read_chat(service: Service, sent: dict[str, Any]) -> tuple[TextBody, Sampling, Sequence[Any]]:
-    body, rest = ChatBody.parse(sent)
-    if body.top_logprobs and not body.logprobs:
-        raise bad("top_logprobs", "needs logprobs to be true.")
-    forced = forced_tools(body)
-    sampling = _sampling(service, body, rest | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None})
-    if forced and sampling.json_schema is not None:
-        raise bad("response_format", "cannot be followed, as tool_choice forces a call. Keep one.")
-    if body.tools and sampling.echo:
-        raise bad("echo", "cannot be used with tools.")
-    if forced:
-        sampling = sampling.model_copy(update={"json_schema": {"anyOf": list(map(call_schema, forced))}})
-    conversation = read_conversation(body, service.settings)
-    body.messages = []  # The reply keeps the body, and has no use for its data URLs.
-    return body, sampling, [conversation]
-
-
-def _read_completion(service: Service, sent: dict[str, Any]) -> tuple[TextBody, Sampling, Sequence[Any]]:
-    body, rest = CompletionBody.parse(sent)
-    sampling = _sampling(service, body, rest)
-    is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-    prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
-    if len(prompts) * body.n > service.settings.limits.n:
-        raise bad("prompt", f"and n ask for more than {service.settings.limits.n} choices. Send fewer.")
-    return body, sampling, prompts
-
-
-def _sampling(service: Service, body: TextBody, rest: dict[str, Any]) -> Sampling:
-    service.check_n(body.n)
-    if internal := rest.keys() & {"json_schema", "default_max_tokens"}:
-        raise bad(internal.pop(), "is not a field of this route. Use response_format and max_tokens.")
-    fields = rest | {"default_max_tokens": service.settings.max_tokens}
-    spelled = {}
-    if body.max_completion_tokens is not None:
-        fields["max_tokens"] = body.max_completion_tokens
-        spelled["max_tokens"] = "max_completion_tokens"
-    wanted = body.response_format
-    if wanted.type == "json_object":
-        fields["json_schema"] = {"type": "object"}
-    elif wanted.type == "json_schema":
-        if wanted.json_schema is None:
-            raise bad("response_format", "has the type json_schema, but no json_schema.")
-        fields["json_schema"] = wanted.json_schema.content
-    return parse_sampling(fields, SOURCE, spelled)
-
-
-def reasoner_precision(service: Service, additional_config: dict[str, Any]) -> Literal["a16", "native"] | None:
-    """Of a policy, text needs only the reasoner's precision."""
-    given = parse_source({"additional_config": additional_config}, SOURCE)
-    if "policy" in given.fields:
-        resolve_defaults(given, "http", service.engine.checkpoint.profile)  # Refuses a policy on dense weights.
-    policy = stack([service.settings.defaults, given], SOURCE).fields.get("policy")
-    return policy and policy.reasoner
+    return kind(service, body, submission, has_logprobs=jobs[0].sampling.logprobs is not None)
 
 
 class Reply:
@@ -195,9 +142,6 @@ class Reply:
         completions = await self.submission.outputs()
         choices = [self.choice(index, completion) for index, completion in enumerate(completions)]
         return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
-
-    async def cancel(self) -> None:
-        self.submission.cancel()
 
     async def stream(self) -> AsyncIterator[str]:
         with_usage = self.body.stream_options.include_usage
@@ -233,8 +177,7 @@ class Reply:
         }
 
     def _usage(self) -> dict[str, Any]:
-        with collect_warnings([]):  # Those of a stream come too late for its header.
-            jobs = [future.result() for future in self.submission.futures]
+        jobs = [future.result() for future in self.submission.futures]
         prompt = sum(choices[0].prompt_tokens for choices in jobs)
         written = sum(choice.completion_tokens for choices in jobs for choice in choices)
         return {
@@ -270,6 +213,87 @@ class ChatReply(Reply):
 
         known = [token for token in tokens if token.logprob is not None]
         return {"content": [scored(token) | {"top_logprobs": list(map(scored, token.likeliest))} for token in known]}
+
+
+class CallReader:
+    """Splits one choice into content, which streams, and calls, which are sent whole at its end."""
+
+    def __init__(self, body: ChatBody) -> None:
+        self.schemas = {tool.function.name: tool.function.parameters or {} for tool in body.offered_tools}
+        self.is_forced = bool(body.forced_tools())
+        self.max_calls = None if body.parallel_tool_calls else 1
+        self.calls: list[dict[str, Any]] = []
+        self._held = ""
+
+    def read(self, text: str, is_last: bool) -> str:
+        """Return the content that is now certain. What does not parse as a call stays content."""
+        if not self.schemas:
+            return text
+        held = self._held + text
+        if is_last and self.is_forced:
+            return "" if self._take(held) else held
+        if is_last:
+            thought = THOUGHT.match(held)
+            start = thought.end() if thought else 0  # A call in a thought is not made.
+            return held[:start] + TAGGED.sub(lambda match: "" if self._take(match[1]) else match[0], held[start:])
+        free = 0 if self.is_forced else certain_length(held.partition(OPENING)[0], [OPENING])
+        self._held = held[free:]
+        return held[:free]
+
+    def _take(self, text: str) -> bool:
+        with suppress(ValueError, RecursionError):
+            match self._from_xml(text) or json.loads(text):
+                case {"name": str(name), "arguments": dict(arguments)} if (
+                    name in self.schemas and len(self.calls) != self.max_calls
+                ):
+                    function = {"name": name, "arguments": json.dumps(arguments)}
+                    self.calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+                    return True
+        return False
+
+    def _from_xml(self, text: str) -> dict[str, Any] | None:
+        call = FUNCTION.fullmatch(text)
+        if not call or PARAMETER.sub("", call[2]).strip():
+            return None
+        name = call[1].strip()
+        root = self.schemas.get(name, {})
+        declared = root["properties"] if isinstance(root.get("properties"), dict) else {}
+        written = {key.strip(): value for key, value in PARAMETER.findall(call[2])}
+        if any("<parameter=" in value for value in written.values()):  # One was left open, and swallowed the next.
+            return None
+        arguments = {key: _typed(value, _types(declared.get(key), root)) for key, value in written.items()}
+        return {"name": name, "arguments": arguments}
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """XML does not tell "5" from 5, so the schema must. Templates write `True` and `None` as Python does."""
+    if "null" in types and text.strip() in ("null", "None"):
+        return None
+    for parse in () if "string" in types else (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return json.loads(json.dumps(parse(text.strip()), allow_nan=False))
+    return text
+
+
+def _types(schema: Any, root: dict[str, Any]) -> set[str]:
+    """The JSON types that `schema` allows, where it says so."""
+    match schema:
+        case {"type": str(name)}:
+            return {name}
+        case {"type": list(names)}:
+            return set(map(str, names))
+        case {"enum": list(values)}:
+            return {"null" if value is None else "string" for value in values if isinstance(value, str | None)}
+        case {"const": str()}:
+            return {"string"}
+        case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
+            return {name for option in options for name in _types(option, root)}
+        case {"$ref": str(reference)}:
+            target: Any = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            return _types(target, root)
+    return set()
 
 
 def _event(value: dict[str, Any]) -> str:

@@ -18,8 +18,8 @@ from PIL import Image
 from cosmos3 import InputError
 from cosmos3.engine.interface import TextJob
 from cosmos3.engine.loader import Loader
+from cosmos3.integrations.triton import INPUTS, OUTPUTS, read_version
 from cosmos3.integrations.triton.model import answer
-from cosmos3.integrations.triton.repository import INPUTS, OUTPUTS, read_version
 from cosmos3.integrations.vllm_omni.fields import FOR_OTHER_MODELS, SAME_NAMES, sent_fields
 from cosmos3.media.read import read_video, video_timing
 from cosmos3.request.sources import parse_source

@@ -20,7 +20,7 @@ from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import parse_source
 from cosmos3.serve.bodies import ChatBody
 from cosmos3.serve.jobs import JobStore, StoredJob
-from cosmos3.serve.tool_calls import CallReader
+from cosmos3.serve.text import CallReader
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of its video methods.
 

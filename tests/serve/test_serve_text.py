@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from cosmos3.engine.text import upsample
 from cosmos3.serve.bodies import ChatBody
-from cosmos3.serve.tool_calls import CallReader
+from cosmos3.serve.text import CallReader
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # OpenAI's client, of /v1/completions.
 

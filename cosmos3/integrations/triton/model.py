@@ -28,16 +28,16 @@ import numpy as np
 from cosmos3.engine.interface import TextDelta, TextJob
 from cosmos3.engine.loader import Loader
 from cosmos3.errors import collect_warnings
-from cosmos3.integrations.triton.repository import OPTIONS_FILE, OUTPUTS, read_version
+from cosmos3.integrations.triton import OPTIONS_FILE, OUTPUTS, read_version
 from cosmos3.request.migrations import drop_step_cache
 from cosmos3.request.sources import parse_source
 from cosmos3.request.text import parse_sampling
 from cosmos3.runtime.placement import Placement
+from cosmos3.serve.bodies import reasoner_precision
 from cosmos3.serve.errors import SOURCE, bad
 from cosmos3.serve.parsing import UnsupportedFields, check_count, neutral, parse_object
 from cosmos3.serve.rendering import render
 from cosmos3.serve.service import Service, Settings, Submission, cancel_when, start_hosted, until
-from cosmos3.serve.text import reasoner_precision
 
 DTYPES = {"STRING": "object", "UINT32": "uint32"}
 CODES = {400: "INVALID_ARG", 413: "INVALID_ARG", 429: "UNAVAILABLE", 499: "CANCELLED"}
