@@ -189,11 +189,11 @@ class JobRunner:
         self.service = service
         self.store = store
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._running: dict[str, StoredJob] = {}
+        self._percent: dict[str, int] = {}  # Of the jobs in progress. It changes too often to be stored.
         self._resuming = asyncio.Lock()  # One at a time, so that they keep their order.
         self._suspects = asyncio.Lock()
         self._last_attempts: list[asyncio.Task[None]] = []
-        self._counted: set[str] = set()  # Jobs whose `crashes` hold one in advance.
+        self._counted: dict[str, StoredJob] = {}  # Jobs whose `crashes` hold one in advance.
 
     def count_unfinished(self) -> int:
         return len(self._tasks)
@@ -211,15 +211,16 @@ class JobRunner:
         except BaseException:
             rendering.cancel()
             raise
-        self._counted.add(job.id)
+        self._counted[job.id] = job
         task = self._start(job, rendering)
         task.add_done_callback(lambda _: rendering.cancel())  # If it is cancelled at once, it runs none of its code.
         return self.view(job)
 
     def view(self, job: StoredJob) -> dict[str, Any]:
-        """With its progress, which changes too often to be stored, and the names of its request's fields."""
+        """With its progress, and the names of its request's fields."""
         sent = [name.replace("vision_path", "input_reference") for name in job.fields if name != DEFAULTS_VERSION]
-        return self._running.get(job.id, job).view | {"sent_fields": sent}
+        progress = {"status": "in_progress", "progress": self._percent[job.id]} if job.id in self._percent else {}
+        return job.view | progress | {"sent_fields": sent}
 
     def video(self, id: str) -> Path:
         return self.store.root / id / "video.mp4"
@@ -228,7 +229,7 @@ class JobRunner:
         if task := self._tasks.get(id):
             task.cancel()
             await asyncio.wait([task])
-        self._counted.discard(id)
+        self._counted.pop(id, None)
         self.store.delete(id)
 
     @asynccontextmanager
@@ -238,20 +239,19 @@ class JobRunner:
         for job in jobs:
             if job.view["status"] == "in_progress":  # Only the first release stored it, and blamed all that ran.
                 job.crashes = min(job.crashes + 1, MAX_CRASHES - 1)
-                self._requeue(job)
+                job.view |= {"status": "queued", "progress": 0}
+                self.store.update(job)
         for job in sorted(jobs, key=_resume_order):
             task = self._start(job, None)
             if job.crashes == MAX_CRASHES - 1:
                 self._last_attempts.append(task)
         sweeper = asyncio.create_task(self._sweep())
         yield
-        interrupted = list(self._running.values())
         for task in (sweeper, *self._tasks.values()):
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        for job in interrupted:
-            if job.expires is None:
-                self._requeue(job)
+        for job in list(self._counted.values()):
+            self._save_stopped(job)
 
     async def _sweep(self) -> None:
         while True:
@@ -262,25 +262,16 @@ class JobRunner:
                 logger.exception("Expired jobs could not be removed.")
             await asyncio.sleep(min(SWEEP_SECONDS, self.service.settings.keep_seconds))
 
-    def _requeue(self, job: StoredJob) -> None:
-        job.view |= {"status": "queued", "progress": 0}
-        self._save_stopped(job)
-
     def _save_stopped(self, job: StoredJob) -> None:
         """It stopped without a crash, so the one that was counted in advance is taken back."""
-        if job.id in self._counted:
-            self._counted.remove(job.id)
+        if self._counted.pop(job.id, None):
             job.crashes -= 1
         self.store.update(job)
 
     def _start(self, job: StoredJob, rendering: Rendering | None) -> asyncio.Task[None]:
-        def forget(_: object) -> None:
-            del self._tasks[job.id], self._running[job.id]
-
         task = asyncio.create_task(self._run(job, rendering))
-        task.add_done_callback(forget)
+        task.add_done_callback(lambda _: self._tasks.pop(job.id))
         self._tasks[job.id] = task
-        self._running[job.id] = job
         return task
 
     async def _run(self, job: StoredJob, rendering: Rendering | None) -> None:
@@ -293,21 +284,24 @@ class JobRunner:
             await _when_room(lambda: _write(self.video(job.id), output.content))
             job.view |= result
         except EngineStopped:
-            self._counted.discard(job.id)  # It counts as a crash.
-            job.view |= {"status": "queued", "progress": 0}
+            self._counted.pop(job.id, None)  # It counts as a crash.
+            self._percent.pop(job.id, None)
             await asyncio.Future()  # The server is about to exit, and the next one will run it.
         except Exception as error:
             if not isinstance(error, EXPECTED):
                 logger.exception("A job failed.")
             failure = self.service.public(error)
             job.view |= {"status": "failed", "error": {"code": failure.status, "message": failure.message}}
+            job.view["progress"] = self._percent.get(job.id, 0)
+        finally:
+            self._percent.pop(job.id, None)
         job.expires = time.time() + self.service.settings.keep_seconds
         job.view |= {"completed_at": int(time.time()), "expires_at": int(job.expires)}
         self._save_stopped(job)
 
     async def _render(self, job: StoredJob, rendering: Rendering) -> Output:
         def show(progress: Progress) -> None:  # The last percent is decoding.
-            job.view |= {"status": "in_progress", "progress": 99 * progress.step // progress.total}
+            self._percent[job.id] = 99 * progress.step // progress.total
 
         with collect_warnings(job.view["warnings"]):
             try:
@@ -331,7 +325,7 @@ class JobRunner:
             await asyncio.wait(self._last_attempts)
         async with self._resuming:
             job.crashes += 1
-            self._counted.add(job.id)
+            self._counted[job.id] = job
             self.store.update(job)
             while not self.store.flush():  # Uncounted, it could kill every restart.
                 await asyncio.sleep(SWEEP_SECONDS)

@@ -34,7 +34,7 @@ import copy
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -117,9 +117,12 @@ class LiveSocket:
         about = {"event_id": event_id} if type(event_id) is int else {}
         await self.send(msgpack.packb({"type": "error", "content": content, **about}))
 
-    async def refuse(self, problem: str) -> Closing:
+    async def close_unless(self, awaited: Awaitable[Any], seconds: float, problem: str) -> Any:
+        """Wait so long for it, and then give the client the `problem` and close."""
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(awaited, seconds)
         await self.complain(ApiError(400, problem))
-        return Closing(REFUSED, problem)
+        raise Closing(REFUSED, problem)
 
 
 def live_routes(service: Service) -> APIRouter:
@@ -130,14 +133,10 @@ def live_routes(service: Service) -> APIRouter:
     threads = ThreadPoolExecutor(limits.sessions, "cosmos3-live")
 
     async def play(socket: LiveSocket) -> None:
-        try:
-            init = validate(Init, await asyncio.wait_for(socket.receive(is_init=True), limits.idle_seconds))
-        except TimeoutError:
-            raise await socket.refuse(f"No init came for {limits.idle_seconds} s.") from None
-        try:
-            await asyncio.wait_for(places.acquire(), PLACE_SECONDS)
-        except TimeoutError:
-            raise await socket.refuse(f"The server is at its limit of {limits.sessions} live sessions.") from None
+        silent = f"No init came for {limits.idle_seconds} s."
+        init = validate(Init, await socket.close_unless(socket.receive(is_init=True), limits.idle_seconds, silent))
+        full = f"The server is at its limit of {limits.sessions} live sessions."
+        await socket.close_unless(places.acquire(), PLACE_SECONDS, full)
         try:
             session = await asyncio.get_running_loop().run_in_executor(threads, LiveSession, socket, threads, init)
             await session.run()
@@ -298,13 +297,11 @@ class LiveSession:
         raise Closing(DONE, "generation complete")
 
     async def _next_chunk(self) -> ChunkActions:
+        seconds = self.socket.limits.idle_seconds
         while (chunk := self.actions.take()) is None:
             self._heard.clear()
             await self._made.join()  # It cannot answer frames that it does not have yet.
-            try:
-                await asyncio.wait_for(self._heard.wait(), self.socket.limits.idle_seconds)
-            except TimeoutError:
-                raise await self.socket.refuse(f"No action came for {self.socket.limits.idle_seconds} s.") from None
+            await self.socket.close_unless(self._heard.wait(), seconds, f"No action came for {seconds} s.")
         return chunk
 
     async def _try(self, chunk: ChunkActions) -> np.ndarray | None:

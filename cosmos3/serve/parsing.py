@@ -2,7 +2,6 @@
 
 import json
 import math
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ import msgpack
 from pydantic import BaseModel, ValidationError
 
 from cosmos3.errors import InputError, warn
+from cosmos3.request.documents import first_fault
 from cosmos3.serve.errors import ApiError, bad
 
 MAX_KEY = 2**16  # Errors quote unknown keys whole.
@@ -106,12 +106,7 @@ def validate(schema: type[Parsed], sent: Any, *parents: str) -> Parsed:
     try:
         return schema.model_validate(sent)
     except ValidationError as error:
-        fault = error.errors()[0]
-    path = [f"{part!s:.80}" for part in (*parents, *fault["loc"])]
-    param = ".".join(part for part in path if "[" not in part)  # Less the names of types.
-    if fault["type"] == "missing":
-        raise bad(param, "is missing.")
-    raise bad(param, f"is {reprlib.repr(fault['input'])} ({fault['msg']}).")
+        raise bad(*first_fault(error, *parents)) from None
 
 
 class UnsupportedFields(NamedTuple):
