@@ -131,9 +131,8 @@ class FinishedSamples:
             return None
         path = place / media
         sha256 = run.get("output_sha256", {}).get(path.suffix, "")
-        return FinishedSample(
-            name, path, str(record["prompt"]), int(record["seed"]), dict(record["extra"]), sha256, run
-        )
+        labels = dict(record["extra"])
+        return FinishedSample(name, path, str(record["prompt"]), int(record["seed"]), labels, sha256, run)
 
 
 class Index:
@@ -169,9 +168,7 @@ class Index:
 
     def kept(self) -> list[FinishedSample]:
         """The finished samples that are not rejected."""
-        return [
-            result for result in self.results.all() if not self.decisions.of(result.name, result.sha256).is_rejected
-        ]
+        return [each for each in self.results.all() if not self.decisions.of(each.name, each.sha256).is_rejected]
 
     def kept_videos(self) -> list[FinishedSample]:
         """For a command that takes the folder as its input, and so says what it leaves out."""
@@ -198,17 +195,13 @@ class Index:
                     scratch[path].write_bytes(data)
 
     def _files(self, results: Sequence[FinishedSample]) -> dict[str, bytes]:
-        own = {column: _dtype([getattr(result, column) for result in results]) for column in COLUMNS}
-        types = _label_types(results)
-        rows = (
-            {"index_version": INDEX_VERSION, "file_name": result.path.relative_to(self.folder).as_posix()}
-            | {column: _as(dtype, getattr(result, column)) for column, dtype in own.items()}
-            | {_column(label): _as(dtype, result.labels.get(label)) for label, dtype in types.items()}
-            for result in results
-        )
-        index = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(errors="backslashreplace")
-        columns = own | {_column(label): dtype for label, dtype in types.items()}
-        return {INDEX: index, CARD: _card(index, {result.kind for result in results}, columns).encode()}
+        rows, types = typed_rows([_row(result) for result in results])
+        lines = []
+        for result, row in zip(results, rows, strict=True):
+            opening = {"index_version": INDEX_VERSION, "file_name": result.path.relative_to(self.folder).as_posix()}
+            lines.append(json.dumps(opening | row, ensure_ascii=False) + "\n")
+        index = "".join(lines).encode(errors="backslashreplace")
+        return {INDEX: index, CARD: _card(index, {result.kind for result in results}, types).encode()}
 
 
 def _folded(name: str) -> str:
@@ -236,18 +229,11 @@ def _card(index: bytes, kinds: set[str], columns: dict[str, str]) -> str:
     return OPENINGS[CARD] + yaml.safe_dump({"configs": [config]}, sort_keys=False)
 
 
-def label_rows(results: Sequence[FinishedSample]) -> list[dict[str, Any]]:
-    """Every label for each sample, in the one type of its column."""
-    types = _label_types(results)
-    return [{label: _as(dtype, result.labels.get(label)) for label, dtype in types.items()} for result in results]
-
-
-def _label_types(results: Sequence[FinishedSample]) -> dict[str, str]:
-    values: dict[str, list[Any]] = {}
-    for result in results:
-        for label, value in result.labels.items():
-            values.setdefault(label, []).append(value)
-    return {label: _dtype([value for value in column if value is not None]) for label, column in values.items()}
+def typed_rows(rows: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Each row with every column, in the one type of that column; and those types."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    types = {name: _dtype([row[name] for row in rows if row.get(name) is not None]) for name in names}
+    return [{name: _as(dtype, row.get(name)) for name, dtype in types.items()} for row in rows], types
 
 
 def _dtype(values: list[Any]) -> str:
@@ -269,5 +255,8 @@ def _as(dtype: str, value: Any) -> Any:
     return float(value) if dtype == "float64" else value
 
 
-def _column(label: str) -> str:
-    return f"extra.{label}" if label in RESERVED or label.startswith("extra.") else label
+def _row(result: FinishedSample) -> dict[str, Any]:
+    row = {column: getattr(result, column) for column in COLUMNS}
+    for label, value in result.labels.items():
+        row[f"extra.{label}" if label in RESERVED or label.startswith("extra.") else label] = value
+    return row

@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from cosmos3.batch.destinations import actions_of, unchanged_input
-from cosmos3.batch.index import FinishedSample, Index, label_rows
+from cosmos3.batch.index import FinishedSample, Index, typed_rows
 from cosmos3.batch.samples import for_each
 from cosmos3.errors import InputError, warn
 from cosmos3.media.lerobot import ACTION, Episode, open_episode
@@ -43,12 +43,10 @@ def write_dataset(folders: Sequence[Path], output: Path, camera: str | None) -> 
     distinct = {folder.resolve(): folder for folder in folders}.values()
     clips = [clip for folder in distinct for clip in Index(folder).kept_videos()]
     episodes = _with_common_features(for_each(clips, lambda clip: _episode(clip, camera)))
-    episodes = [replace(episode, labels=row) for episode, row in zip(episodes, label_rows(clips), strict=True)]
+    labels, _ = typed_rows([clip.labels for clip in clips])
+    episodes = [replace(episode, labels=row) for episode, row in zip(episodes, labels, strict=True)]
     write_episodes(episodes, output)
     return episodes
-
-
-# What each sample brings: its frames, its actions, and what stays true of its source
 
 
 def _with_common_features(episodes: list[NewEpisode]) -> list[NewEpisode]:

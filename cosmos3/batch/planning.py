@@ -218,8 +218,9 @@ def picture_at(path: str, video_fps: float = VIDEO_FPS) -> Picture:
     return Picture([read_image(path)]) if media_kind(path) == "image" else sample_video(path, video_fps)
 
 
-def input_files(request: Request) -> dict[str, Path]:
-    return {name: _input_file(name, path) for name, path in request.media_paths.items() if not is_episode(path)}
+def input_files(request: Request) -> list[Path]:
+    paths = {name: path for name, path in request.media_paths.items() if not is_episode(path)}
+    return [lora_file(path) if name == "lora_path" else local_file(path) for name, path in paths.items()]
 
 
 def input_digests(request: Request, digest: Callable[[Path], str] = digest) -> dict[str, str]:
@@ -240,14 +241,10 @@ def has_same_inputs(then: dict[str, Any], now: dict[str, Any]) -> bool:
 
 def input_digest(name: str, path: str, digest: Callable[[Path], str] = digest) -> str:
     if not is_episode(path):
-        return digest(_input_file(name, path))
+        return digest(local_file(path))
     if name == "action_path":
         return hashlib.sha256(open_episode(path).numbers(ACTION).tobytes()).hexdigest()
     return episode_digest(path)
-
-
-def _input_file(name: str, path: str) -> Path:
-    return lora_file(path) if name == "lora_path" else local_file(path)
 
 
 def _is_here(path: str) -> bool:

@@ -62,7 +62,7 @@ class BatchOutput:
         is_text_file = path.suffix.lower() == ".txt" and any(sample.is_text for sample in samples)
         self.index = None if is_text_file or names_a_file(path) else Index(path)
         self._asked = {sample.name: sample for sample in samples}
-        media = (file for sample in samples if sample.is_complete for file in input_files(sample.request).values())
+        media = (file for sample in samples if sample.is_complete for file in input_files(sample.request))
         self._inputs = _file_ids({*sources, *media})
 
     def check(self) -> None:
@@ -145,11 +145,8 @@ class BatchOutput:
         if self.needs_guardrails and not then.get("guardrails"):
             return "was made without guardrails"
         digests = then.get("output_sha256")
-        if (
-            digests is not None
-            and made.media.is_file()
-            and digest(made.media) != digests.get(made.media.suffix.lower())
-        ):
+        file = made.media
+        if digests is not None and file.is_file() and digest(file) != digests.get(file.suffix.lower()):
             return "is not the file that its record describes"
         return None
 
