@@ -11,7 +11,9 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.model.generator import Generator
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.resolve import resolve
+from cosmos3.quant import torch_ops
 from cosmos3.quant.formats import Format
+from cosmos3.quant.precision import Pairing
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
 from cosmos3.tools.doctor.published import NANO, WAN_VAE, write_configs
@@ -54,6 +56,17 @@ def test_only_guided_native_steps_pair(checkpoints, load, pairings, fields, nati
     a16_step = [False] * len(native_step)
     assert pairings == [a16_step, native_step, native_step, a16_step]
     assert out.record["guidance_rounding"] == recorded
+
+
+def test_the_feedback_follows_the_request_s_guidance(checkpoints, load, monkeypatch):
+    def watched(reach, x, target):
+        seen.add(target.pairing)
+        return quantize_with(reach, x, target)
+
+    seen, quantize_with = set(), torch_ops.quantize_with
+    monkeypatch.setattr(torch_ops, "quantize_with", watched)
+    load(checkpoints() / "fp8")("A cube.", **FOUR_STEPS | policy(1, 1), guidance_scale=4.5)
+    assert seen == {Pairing(branches=2, feedback=1 / 8)}
 
 
 def test_pairing_dense_weights_is_named(checkpoints, load):
