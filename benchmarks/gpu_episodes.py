@@ -92,7 +92,7 @@ def distance_from_cpu(device: torch.device, rows: int) -> float:
 def causal_model(row: Row, checkpoint: Checkpoint, weights: Weights, device: torch.device) -> Model:
     """The causal checkpoints have Nano's tensors, and differ only in their configs."""
     profile = replace(checkpoint.profile, causal=row.causal, fixed_sigmas=SIGMAS)
-    checkpoint = replace(checkpoint, model=replace(checkpoint.model, video_temporal_causal=True), profile=profile)
+    checkpoint = replace(checkpoint, profile=profile)
     with patch.dict(os.environ, {} if row.has_graphs else {graphs.SWITCH: "0"}):
         return Model(checkpoint, Placement(device, DTYPE), weights)
 

@@ -16,10 +16,10 @@ import torch
 
 from benchmarks.meta_trace import GPUS, plan_and_trace
 from benchmarks.random_checkpoint import THIN_VAE, random_checkpoint
-from cosmos3.checkpoint.at_load import QuantizedAtLoad
 from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import locate
+from cosmos3.checkpoint.weights import QuantizedAtLoad
 from cosmos3.cli import main
 from cosmos3.quant.formats import Format
 from cosmos3.tools.bench import peak_bytes

@@ -8,8 +8,8 @@ from modelopt.torch.export.diffusers_utils import swizzle_nvfp4_scales
 from safetensors.torch import load_file
 
 from benchmarks import transplant
+from cosmos3.checkpoint.community import SAMPLED_ROWS, swizzling_score
 from cosmos3.checkpoint.quantization import quantized_tensors
-from cosmos3.checkpoint.swizzled import SAMPLED_ROWS, swizzling_score
 from cosmos3.quant.formats import Format
 
 

@@ -60,10 +60,10 @@ TOPICS: dict[str, list[tuple[str, ...]]] = {
     "Checkpoint formats": [
         ("", "cosmos3.checkpoint"),
         ("Formats", "cosmos3.checkpoint.quantization"),
-        ("Swizzled NVFP4 scales", "cosmos3.checkpoint.swizzled"),
+        ("Swizzled NVFP4 scales", "cosmos3.checkpoint.community:Nvfp4Shards"),
         ("Smoothed checkpoints", "cosmos3.checkpoint.weights:Smoothing"),
         ("NF4 and ConvRot", "cosmos3.checkpoint.community"),
-        ("Quantizing at load", "cosmos3.checkpoint.at_load"),
+        ("Quantizing at load", "cosmos3.checkpoint.weights:QuantizedAtLoad"),
         ("Training exports", "cosmos3.checkpoint.export"),
         ("When a checkpoint changes", "cosmos3.checkpoint.source:Source"),
         ("Adapters", "cosmos3.checkpoint.lora"),

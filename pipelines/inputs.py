@@ -75,6 +75,7 @@ class Controls:
 
     input: Footage | None
     given: dict[str, Footage]  # By hint. The others are computed from the input.
+    first: Footage  # The first hint's, or the input if that is computed from it. It sets the length.
 
     def pixels(self, name: str, indexes: Sequence[int], request: Request, interpolation: str | None = None) -> Tensor:
         if name in self.given:

@@ -21,15 +21,13 @@ from cosmos3.pipelines.state import PromptReader, RolloutState, State
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 from cosmos3.runtime.model import Model
 
-SOURCE = "the call"
-
 
 def first_state(checkpoint: Checkpoint, given: ConfigSource, image: Frame | FittedFrame | None) -> RolloutState:
     """An image that is a file is named in `given`."""
     mode = simulator_for(checkpoint.profile)
     if mode.needs_image and image is None and not given.fields.get("vision_path"):
-        raise InputError(f"{SOURCE}: image is missing, and steps start from one. Give it to rollout or reset.")
-    given = stack([given, parse_source(mode.rollout_fields(given), SOURCE)], SOURCE)
+        raise InputError(f"{given.source}: image is missing, and steps start from one. Give it to rollout or reset.")
+    given = stack([given, parse_source(mode.rollout_fields(given), given.source)], given.source)
     request = resolve(given, "python", checkpoint.profile, None if image is None else "image")
     width = request.raw_action_dim
     if width is None:
@@ -48,12 +46,16 @@ class ActionRun:
         self.model, self.read_prompts = model, read
         self.is_trial, self.only_last = is_trial, only_last
         self.mode = simulator_for(model.checkpoint.profile)
-        self.steps = 0
+        self._earlier_steps = 0  # Of the requests before `state`.
         self.reached = start  # After the frames that have been decoded.
         self.frames: list[np.ndarray] = []  # Runs of uint8 [frames, height, width, 3].
         parts = self.mode.split_actions(start.request, actions)
         self._waiting: Sequence[Tensor] = parts[1:]
         self.state = self._prepare(start, parts[0])
+
+    @property
+    def steps(self) -> int:
+        return self._earlier_steps + self.state.index
 
     @property
     def done(self) -> bool:
@@ -63,7 +65,7 @@ class ActionRun:
         """The one whose step comes next. If this raises, it can be called again."""
         if self.state.done:
             [(frames, reached)] = self.mode.decode_steps(self.model, [self.state], [self.reached], self.only_last)
-            self.state = self._prepare(reached, self._waiting[0])
+            self._earlier_steps, self.state = self.steps, self._prepare(reached, self._waiting[0])
             self._waiting = self._waiting[1:]
             self.add(frames, reached)
         return self.state
@@ -90,13 +92,7 @@ def begin(
 
 def step(model: Model, runs: Sequence[ActionRun]) -> None:
     """Advance each by one step of the loop, in shared passes."""
-    states = [run.next_state() for run in runs]
-    before = [state.index for state in states]
-    try:
-        loop.step(model, states)
-    finally:
-        for run, index in zip(runs, before, strict=True):
-            run.steps += run.state.index - index
+    loop.step(model, [run.next_state() for run in runs])
 
 
 def finish(model: Model, runs: Sequence[ActionRun]) -> None:

@@ -1,20 +1,28 @@
 """The block of `transformer/config.json` that describes a causal checkpoint. Its hashes and provenance are not read."""
 
-import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import AliasPath, BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
-from cosmos3.checkpoint.source import RESTORE, Source, validated
+from cosmos3.checkpoint.source import RESTORE, Source
 from cosmos3.errors import InputError
 from cosmos3.model.config import ModelConfig
-from cosmos3.request.documents import read_mapping
+from cosmos3.request.documents import read_mapping, validated
 from cosmos3.request.profile import CausalEmbodiment, CausalProfile, ModelProfile
+from cosmos3.request.types import MAX_FRAMES
 
+T = TypeVar("T")
 MANIFEST = "cosmos3_nano_sim_bimanual"  # Sim-Transfer's has the same name.
+MARKS = {  # Settings that are refused without a manifest.
+    "video_temporal_causal": (True,),
+    "joint_attn_implementation": ("three_way",),
+    "_class_name": ("Cosmos3NanoSimBimanualPipeline", "Cosmos3NanoSimTransferPipeline"),
+}
+TRAINED_TIERS = 2  # 256 and 480.
 MAX_PROMPT_TOKENS = 4096  # Training cut longer ones.
 TRAINING_CONFIG = "config.json"
 MAX_CHUNK = 64
@@ -33,7 +41,7 @@ class _Sampler(BaseModel):
     num_train_timesteps: Literal[1000]
 
 
-class _Manifest(BaseModel):
+class _Settings(BaseModel):
     schema_version: Literal[1]
     attention_mode: Literal["three_way"]
     video_temporal_causal: Literal[True]
@@ -85,89 +93,108 @@ class _Actions(BaseModel):
     embodiments: dict[str, Any]
 
 
-def read_manifest(
-    source: Source, transformer: dict[str, Any], model: ModelConfig, pixels_per_latent: int, sigmas: tuple[float, ...]
-) -> CausalProfile:
-    """`sigmas` are the scheduler's."""
-    file = source.root / "transformer" / "config.json"
-    stored = transformer[MANIFEST]
-    manifest = validated(_Manifest, stored, file, RESTORE, MANIFEST)
+class _Manifest:
+    def __init__(self, source: Source) -> None:
+        self.file = source.root / "transformer" / "config.json"
+        self.config = read_mapping(self.file)
+
+    def read(self, schema: type[T], *keys: str) -> T:
+        return validated(schema, _within(self.config, MANIFEST, *keys), self.file, RESTORE, MANIFEST, *keys)
+
+    def fault(self, name: str, problem: str) -> InputError:
+        return InputError(f"{self.file}: {MANIFEST}.{name} {problem}. {RESTORE}")
+
+
+def without_causal_marks(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config or a model index as it would be for the same weights without a history."""
+    return {name: value for name, value in config.items() if name != MANIFEST and value not in MARKS.get(name, ())}
+
+
+def with_manifest(profile: ModelProfile, source: Source, model: ModelConfig) -> ModelProfile:
+    """`profile` holds what the other configs say. A causal model makes clips of any length, and no sound."""
+    manifest = _Manifest(source)
+    settings = manifest.read(_Settings)
+    _check_agreement(manifest, settings, profile, model)
+    window, sinks = _window(manifest, settings, source)
+    causal = CausalProfile(settings.chunk_size, window, sinks)
+    if settings.mode == "action":
+        causal = _with_actions(causal, manifest, model)
+    elif window is not None and settings.chunk_size != 1:
+        raise manifest.fault("chunk_size", f"is {settings.chunk_size}, but controls slide through a window only at 1")
+    else:
+        causal = replace(causal, hints=manifest.read(_Controls, "conditioning").hints)
+    trained = profile.trained_sizes[:TRAINED_TIERS]
+    sizes = tuple(replace(size, fewest_frames=1, most_frames=MAX_FRAMES) for size in trained)
+    return replace(profile, causal=causal, trained_sizes=sizes, max_prompt_tokens=MAX_PROMPT_TOKENS, has_sound=False)
+
+
+def _check_agreement(manifest: _Manifest, settings: _Settings, profile: ModelProfile, model: ModelConfig) -> None:
     elsewhere = {
-        "video_temporal_causal": model.video_temporal_causal,
+        "attention_mode": manifest.config.get("joint_attn_implementation") or "three_way",
+        "video_temporal_causal": bool(manifest.config.get("video_temporal_causal")),
         "enable_fps_modulation": model.enable_fps_modulation,
         "unified_3d_mrope_reset_spatial_ids": model.unified_3d_mrope_reset_spatial_ids,
         "temporal_modality_margin": model.unified_3d_mrope_temporal_modality_margin,
         "base_fps": model.base_fps,
         "latent_patch_size": model.latent_patch_size,
-        "vae_spatial_compression_factor": pixels_per_latent,
+        "vae_spatial_compression_factor": profile.pixels_per_latent,
     }
     for name, value in elsewhere.items():
-        if getattr(manifest, name) != value:
-            raise _fault(file, name, f"is {getattr(manifest, name)}, but the model's is {value}")
-    own = manifest.fixed_step_sampler_config.t_list
-    if len(own) != len(sigmas) or not all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(own, sigmas, strict=True)):
-        raise _fault(file, "fixed_step_sampler_config.t_list", f"is {own!r:.80}, but the scheduler's is {list(sigmas)}")
-    window, sinks = _window(source, manifest, file)
-    if manifest.mode == "action":
-        return CausalProfile(manifest.chunk_size, window, sinks, **_actions(stored["conditioning"], model, file))
-    if window is not None and manifest.chunk_size != 1:
-        raise _fault(file, "chunk_size", f"is {manifest.chunk_size}, but controls slide through a window only at 1")
-    controls = validated(_Controls, stored["conditioning"], file, RESTORE, MANIFEST, "conditioning")
-    return CausalProfile(manifest.chunk_size, window, sinks, hints=controls.hints)
+        if getattr(settings, name) != value:
+            raise manifest.fault(name, f"is {getattr(settings, name)}, but the model's is {value}")
+    own, sigmas = settings.fixed_step_sampler_config.t_list, list(profile.fixed_sigmas)
+    if len(own) != len(sigmas) or not np.allclose(own, sigmas, rtol=0, atol=1e-6):
+        raise manifest.fault("fixed_step_sampler_config.t_list", f"is {own!r:.80}, but the scheduler's is {sigmas}")
 
 
-def _window(source: Source, manifest: _Manifest, file: object) -> tuple[int | None, int]:
+def _window(manifest: _Manifest, settings: _Settings, source: Source) -> tuple[int | None, int]:
     """The exporter fills in a window even for a model that was trained without one. The training config tells."""
     source.fetch([TRAINING_CONFIG])
     path = source.root / TRAINING_CONFIG
-    trained = _within(read_mapping(path) if path.exists() else {}, "model", "config")
-    if (window := trained.get("kv_cache_inference_size")) is None:
+    training = read_mapping(path) if path.exists() else {}
+    window = _within(training, "model", "config", "kv_cache_inference_size")
+    if window is None:
         return None, 0
-    own = manifest.window_frames, manifest.sink_frames
-    sinks = trained.get("attention_sink_size") or 0
+    own = settings.window_frames, settings.sink_frames
+    sinks = _within(training, "model", "config", "attention_sink_size") or 0
     if own != (window, sinks):
-        raise _fault(file, "window_frames", f"and sink_frames are {own}, but {path} has {(window, sinks)!r:.80}")
+        raise manifest.fault("window_frames", f"and sink_frames are {own}, but {path} has {(window, sinks)!r:.80}")
     if window - sinks < 2:
-        raise _fault(file, "window_frames", f"is {window}, which leaves no recent frame beside {sinks} sinks")
+        raise manifest.fault("window_frames", f"is {window}, which leaves no recent frame beside {sinks} sinks")
     return own
 
 
-def _actions(stored: dict[str, Any], model: ModelConfig, file: object) -> dict[str, Any]:
-    actions = validated(_Actions, stored, file, RESTORE, MANIFEST, "conditioning")
-    if not model.action_gen or actions.model_action_dim != model.action_dim:
-        raise _fault(file, "conditioning.model_action_dim", f"is {actions.model_action_dim}, unlike the action head's")
+def _with_actions(causal: CausalProfile, manifest: _Manifest, model: ModelConfig) -> CausalProfile:
+    actions = manifest.read(_Actions, "conditioning")
+    widest, is_unified = actions.model_action_dim, actions.schema_version == 5
+    if not model.action_gen or widest != model.action_dim:
+        raise manifest.fault("conditioning.model_action_dim", f"is {widest}, unlike the action head's")
     if actions.default_embodiment not in actions.embodiments:
-        raise _fault(file, "conditioning.default_embodiment", "is not among the embodiments")
+        raise manifest.fault("conditioning.default_embodiment", "is not among the embodiments")
     embodiments = {}
-    for name, entry in actions.embodiments.items():
-        place = f"conditioning.embodiments.{name}"
-        if actions.schema_version == 5:
-            unified = validated(_UnifiedRows, entry, file, RESTORE, MANIFEST, place)
+    for name in actions.embodiments:
+        keys = "conditioning", "embodiments", name
+        if is_unified:
+            unified = manifest.read(_UnifiedRows, *keys)
             own = CausalEmbodiment(unified.domain_id, unified.input_action_dim)
         else:
-            raw = validated(_RawRows, entry, file, RESTORE, MANIFEST, place)
+            raw = manifest.read(_RawRows, *keys)
             own = CausalEmbodiment(raw.domain_id, raw.raw_action_dim, raw.transform.offset, raw.transform.scale)
             if not own.width == len(own.offset) == len(own.scale):
-                raise _fault(file, place, f"needs an offset and a scale for each of its {own.width} columns")
-        if own.domain >= model.num_embodiment_domains or own.width > actions.model_action_dim:
-            raise _fault(file, place, "has a domain_id or a width that the action head lacks")
+                raise manifest.fault(".".join(keys), f"needs an offset and a scale for each of its {own.width} columns")
+        if own.domain >= model.num_embodiment_domains or own.width > widest:
+            raise manifest.fault(".".join(keys), "has a domain_id or a width that the action head lacks")
         embodiments[name.lower()] = own
-    loader = _within(stored, "training_config_excerpt", "loader") if actions.schema_version == 5 else {}
-    return {
-        "embodiments": embodiments,
-        "default_embodiment": actions.default_embodiment.lower(),
-        "has_json_caption": bool(loader.get("format_prompt_as_json", True)),
-    }
+    loader = _within(manifest.config, MANIFEST, "conditioning", "training_config_excerpt", "loader")
+    has_json = bool(loader.get("format_prompt_as_json", True)) if is_unified and isinstance(loader, Mapping) else True
+    default = actions.default_embodiment.lower()
+    return replace(causal, embodiments=embodiments, default_embodiment=default, has_json_caption=has_json)
 
 
-def _within(value: Any, *keys: str) -> Mapping[str, Any]:
+def _within(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, Mapping) else None
-    return value if isinstance(value, Mapping) else {}
-
-
-def _fault(file: object, name: str, problem: str) -> InputError:
-    return InputError(f"{file}: {MANIFEST}.{name} {problem}. {RESTORE}")
+    return value
 
 
 class UnifiedRows(NamedTuple):
@@ -214,36 +241,34 @@ class _Quantiles(BaseModel):
 def read_row_layout(source: Source, model: ModelProfile, embodiment: str) -> RowLayout:
     profile = model.causal
     assert profile is not None
-    file = source.root / "transformer" / "config.json"
-    stored = read_mapping(file)[MANIFEST]["conditioning"]
+    manifest = _Manifest(source)
     width = profile.embodiments[embodiment].width
     if not profile.is_unified:
-        own = {name.lower(): entry for name, entry in stored["embodiments"].items()}[embodiment]
-        raw = validated(_RawLayout, own, file, RESTORE, MANIFEST, "conditioning", embodiment)
+        names = {name.lower(): name for name in manifest.read(_Actions, "conditioning").embodiments}
+        raw = manifest.read(_RawLayout, "conditioning", "embodiments", names[embodiment])
         rotations = [field for field in raw.fields if field.representation == "rot6d_columns"]
         still = np.zeros(width)
-        still[_columns(rotations, len(NO_ROTATION), width, file)] = NO_ROTATION
+        still[_columns(rotations, len(NO_ROTATION), width, manifest)] = NO_ROTATION
         return RowLayout(still, _mask(raw.fields, HELD_PARTS, width))
-    layout = validated(_UnifiedLayout, stored, file, RESTORE, MANIFEST, "conditioning")
+    layout = manifest.read(_UnifiedLayout, "conditioning")
     quantiles = _quantiles(source, layout.file, width)
     low, high = np.array(quantiles.q01), np.array(quantiles.q99)
     centre = (low + high) / 2
     spread = np.maximum((high - low) / 2, SMALLEST_RANGE)
     parts = PARTS.get(embodiment, ROBOT_PARTS)
     fields = [field for field in layout.fields if any(part in field.name for part in parts)]
-    poses = _columns([field for field in fields if field.name.endswith("pose")], len(SAME_POSE), width, file)
+    poses = _columns([field for field in fields if field.name.endswith("pose")], len(SAME_POSE), width, manifest)
     is_held = _mask(fields, HELD_PARTS, width)
     still = np.where(is_held, centre, 0)
     still[poses] = SAME_POSE
     return RowLayout(still, is_held, UnifiedRows(poses, _mask(fields, parts, width), centre, spread))
 
 
-def _columns(fields: Sequence[_Field], size: int, width: int, file: object) -> np.ndarray:  # [fields, size]
+def _columns(fields: Sequence[_Field], size: int, width: int, manifest: _Manifest) -> np.ndarray:  # [fields, size]
     for field in fields:
         if field.size != size or field.columns.stop > width:
-            raise _fault(
-                file, "conditioning", f"has a field {field.name!r} that is not {size} of a row's {width} values"
-            )
+            problem = f"has a field {field.name!r} that is not {size} of a row's {width} values"
+            raise manifest.fault("conditioning", problem)
     return np.array([field.columns for field in fields], int).reshape(-1, size)
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cosmos3.checkpoint.causal import MANIFEST, MAX_PROMPT_TOKENS, read_manifest
-from cosmos3.checkpoint.community import marked_formats, refuse_cosmos_lite, refuse_other_layouts, tensor_names
+from cosmos3.checkpoint.causal import MANIFEST, with_manifest, without_causal_marks
+from cosmos3.checkpoint.community import refuse_cosmos_lite, stored_quantization, tensor_names
 from cosmos3.checkpoint.export import scheduler_config, transformer_config
 from cosmos3.checkpoint.names import TOWERS, LinearSpec, linear_places
-from cosmos3.checkpoint.quantization import Quantization, read_quantization
+from cosmos3.checkpoint.quantization import Quantization
 from cosmos3.checkpoint.source import (
     ADAPTER_FILES,
     BUILT_IN,
@@ -22,7 +22,6 @@ from cosmos3.checkpoint.source import (
     WEIGHT_FOLDERS,
     Source,
     locate,
-    validated,
     weight_files,
 )
 from cosmos3.errors import InputError, warn
@@ -32,14 +31,13 @@ from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.parallel.layout import Layout, check_layout
 from cosmos3.quant.formats import Format
 from cosmos3.quant.precision import LINEAR_GROUPS, group_name
-from cosmos3.request.documents import as_mapping, read_mapping
+from cosmos3.request.documents import as_mapping, read_mapping, validated
 from cosmos3.request.files import read_prompt
 from cosmos3.request.migrations import drop_step_cache, upgrade
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import HINTS
 from cosmos3.request.sizes import TrainedSize, nvidia_sizes
 from cosmos3.request.sources import PATH_FIELDS, ConfigSource, parse_source
-from cosmos3.request.types import MAX_FRAMES
 
 # For each tower and block, the format of each linear by its name in `ModelConfig.linear_shapes`.
 Formats = dict[Tower, list[dict[str, Format]]]
@@ -60,9 +58,6 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "temporal_compression_factor": (4,),
     "temporal_compression_factor_sound": (1,),
 }
-# With a manifest, these take the place of the values above, and the names are not those of other models.
-CAUSAL: dict[str, tuple[Any, ...]] = {"video_temporal_causal": (True,), "joint_attn_implementation": ("three_way",)}
-CAUSAL_NAMES = (MANIFEST, "Cosmos3NanoSimBimanualPipeline", "Cosmos3NanoSimTransferPipeline")
 OTHER_MODELS = re.compile(r"cosmos3_nano_sim_.*|cosmos_dreams|multiview|Cosmos3(NanoSim|Multiview).*")
 SUPPORTED = (
     "Use nvidia/Cosmos3-Nano, -Super or -Edge; -Nano-Policy-DROID or -Edge-Policy-DROID; -Super-Text2Image or "
@@ -167,14 +162,11 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:  
     index = read_mapping(root / "model_index.json")
     transformer, file = transformer_config(source)
     is_causal = bool(transformer.get(MANIFEST))
-    _check_supported(index, root / "model_index.json", is_causal)
-    _check_supported(transformer, file, is_causal)
+    for stored, path in ((index, root / "model_index.json"), (transformer, file)):
+        _check_supported(without_causal_marks(stored) if is_causal else stored, path)
     model = _model_config(transformer, file)
     names = tensor_names(source.root / "transformer")
-    refuse_other_layouts(file, transformer, names)
-    quantization = read_quantization(transformer.get("quantization_config"), str(file))
-    if marked := marked_formats(names):
-        quantization = Quantization(by_layer=marked)
+    quantization = stored_quantization(file, transformer, names)
     if quantization.default is Format.NF4 and names and not any(name.startswith("action_") for name in names):
         model = replace(model, action_gen=False)  # The published NF4 Nano declares action heads, but has none.
     if at_load is not None:
@@ -187,28 +179,27 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:  
     scheduler = scheduler_config(source)
     file = root / "sound_tokenizer" / "config.json"
     sound = validated(SoundConfig, read_mapping(file), file, RESTORE) if file.exists() else None
-    sigmas = _fixed_sigmas(scheduler, root)
     defaults = _read_defaults(source)
     profile = ModelProfile(
         name=source.name,
         defaults=defaults,
         action_defaults=_read_action_defaults(source.root / "checkpoint.json"),
-        fixed_sigmas=sigmas,
+        fixed_sigmas=_fixed_sigmas(scheduler, root),
         pixels_per_latent=vae.scale_factor_spatial,
-        trained_sizes=_trained_sizes(model, defaults, is_causal),
+        trained_sizes=_trained_sizes(model, defaults),
         is_edge=model.hidden_act == "relu2",
         is_super=model.hidden_size > ModelConfig.hidden_size,
         use_system_prompt=bool(index.get("default_use_system_prompt", True)),
         negative_prompt=read_prompt(negative_prompt) if negative_prompt.exists() else "",
-        max_prompt_tokens=MAX_PROMPT_TOKENS if is_causal else None,
-        has_sound=model.sound_gen and sound is not None and not is_causal,
+        has_sound=model.sound_gen and sound is not None,
         encodes_sound=sound is not None and sound.encoder_enabled,
         action_dim=model.action_dim or 0,
         action_domains=model.num_embodiment_domains if model.action_gen else 0,
         policy=quantization.policy,
         pinnable=frozenset(group_name(i, group) for i in range(model.num_hidden_layers) for group in LINEAR_GROUPS),
-        causal=read_manifest(source, transformer, model, vae.scale_factor_spatial, sigmas) if is_causal else None,
     )
+    if is_causal:
+        profile = with_manifest(profile, source, model)
     native_schedule = bool(index.get("use_native_flow_schedule"))
     return Checkpoint(source, model, quantization, vae, scheduler, native_schedule, profile, sound)
 
@@ -251,14 +242,12 @@ def _model_config(stored: dict[str, Any], file: Path) -> ModelConfig:
     return config
 
 
-def _trained_sizes(model: ModelConfig, defaults: ConfigSource, is_causal: bool) -> tuple[TrainedSize, ...]:
+def _trained_sizes(model: ModelConfig, defaults: ConfigSource) -> tuple[TrainedSize, ...]:
     """No file says. NVIDIA's models go by its tiers, and a toy by the one size that it defaults to."""
     if model.hidden_size >= SMALLEST_REAL_WIDTH:
-        sizes = nvidia_sizes("480" if is_causal or model.hidden_act == "relu2" else "768")
-    else:
-        size = [defaults.fields.get(name) for name in ("height", "width", "num_frames", "num_frames")]
-        sizes = () if None in size else (TrainedSize(*filter(None, size)),)
-    return tuple(TrainedSize(size.height, size.width, 1, MAX_FRAMES) for size in sizes) if is_causal else sizes
+        return nvidia_sizes("480" if model.hidden_act == "relu2" else "768")
+    height, width, frames = map(defaults.fields.get, ("height", "width", "num_frames"))
+    return (TrainedSize(height, width, frames, frames),) if height and width and frames else ()
 
 
 def _read_defaults(source: Source) -> ConfigSource:
@@ -295,19 +284,18 @@ def _fixed_sigmas(scheduler: dict[str, Any], root: Path) -> tuple[float, ...]:
     return tuple(float(sigma) for sigma in sigmas if sigma > 0)
 
 
-def _check_supported(stored: dict[str, Any], file: Path, is_causal: bool) -> None:
+def _check_supported(stored: dict[str, Any], file: Path) -> None:
     """For `transformer/config.json` and `model_index.json`. Names all that is wrong with one at once."""
     flat = stored | {
         f"{k}.{name}": v for k, block in stored.items() if type(block) is dict for name, v in block.items()
     }
     found = [
         f"{name}: {json.dumps(flat[name]):.60}"
-        for name, values in (IMPLEMENTED | CAUSAL if is_causal else IMPLEMENTED).items()
+        for name, values in IMPLEMENTED.items()
         if flat.get(name) not in (None, *values)
     ]
-    own = CAUSAL_NAMES if is_causal else ()
-    found += [name for name, block in stored.items() if block and OTHER_MODELS.fullmatch(name) and name not in own]
-    if OTHER_MODELS.fullmatch(name := str(stored.get("_class_name"))) and name not in own:
+    found += [name for name, block in stored.items() if block and OTHER_MODELS.fullmatch(name)]
+    if OTHER_MODELS.fullmatch(name := str(stored.get("_class_name"))):
         found.append(f"_class_name: {name}")
     if found:
         raise InputError(f"{file}: cosmos3 does not implement {', '.join(found)}. {SUPPORTED}")

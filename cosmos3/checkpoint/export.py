@@ -23,9 +23,9 @@ from torch import Tensor
 from cosmos3.checkpoint.causal import MANIFEST
 from cosmos3.checkpoint.names import diffusers_name
 from cosmos3.checkpoint.shards import AGAIN, Shards
-from cosmos3.checkpoint.source import EXPORT_WEIGHTS, Source, validated
+from cosmos3.checkpoint.source import EXPORT_WEIGHTS, Source
 from cosmos3.errors import InputError
-from cosmos3.request.documents import read_mapping
+from cosmos3.request.documents import read_mapping, validated
 
 VISUAL = "visual."
 INFERENCE = "rectified_flow_inference_config"

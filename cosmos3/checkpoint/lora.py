@@ -31,15 +31,14 @@ import torch
 from pydantic import FiniteFloat
 from torch import Tensor, nn
 
-from cosmos3.checkpoint.digests import cached_digest
 from cosmos3.checkpoint.names import framework_name, linear_places
 from cosmos3.checkpoint.shards import open_safetensors
-from cosmos3.checkpoint.source import ADAPTER_FILES, validated
+from cosmos3.checkpoint.source import ADAPTER_FILES, cached_digest
 from cosmos3.errors import InputError, warn
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter
-from cosmos3.request.documents import as_mapping, read_mapping
+from cosmos3.request.documents import as_mapping, read_mapping, validated
 
 KEY = re.compile(
     r"(?:base_model\.model\.)?(?:transformer\.)?(?P<module>.+?)[._]"

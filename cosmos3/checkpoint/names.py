@@ -50,6 +50,11 @@ _IN_FRAMEWORK = {
 }
 
 
+def is_unread(stored: str) -> bool:
+    """Whether a checkpoint may hold this tensor although generation does not read it."""
+    return stored in TEXT_HEAD or stored.endswith(REDUNDANT_SUFFIXES)
+
+
 def framework_name(stored: str) -> str:
     """Without the prefixes that lead to the framework's modules."""
     return ".".join(_IN_FRAMEWORK.get(part, part) for part in stored.split("."))

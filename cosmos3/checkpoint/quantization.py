@@ -27,12 +27,12 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field, Strict
 from torch import Tensor
 
 from cosmos3.checkpoint.names import LinearSpec
-from cosmos3.checkpoint.source import validated
 from cosmos3.errors import InputError, suggest
 from cosmos3.quant.formats import NVFP4_BLOCK, Format
 from cosmos3.quant.gptq import Hessian
 from cosmos3.quant.policy import ALL_NATIVE, Cosmos3MixedPrecisionConfig
 from cosmos3.quant.registry import AT_LOAD, LINEARS, STORED
+from cosmos3.request.documents import validated
 
 _METHODS = {fmt.name: LINEARS[fmt].declaration["quant_method"] for fmt in STORED}
 MODELOPT, OWN = (tuple(name for name in _METHODS if _METHODS[name] == method) for method in ("modelopt", "cosmos3"))

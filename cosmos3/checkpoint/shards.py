@@ -13,6 +13,8 @@ from torch import Tensor
 
 from cosmos3.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, Source, weight_files
 from cosmos3.errors import InputError
+from cosmos3.quant.formats import Format
+from cosmos3.quant.registry import LINEARS, format_of_weight
 
 SHARD_BYTES = 2**30
 AGAIN = "Download or export the checkpoint again."
@@ -38,8 +40,8 @@ class Shards:
 
     def __init__(self, source: Source, component: str, single: str = WEIGHTS_FILE) -> None:
         self.source, self.folder = source, source.root / component
-        self.files, listed = weight_files(self.folder, single)
-        source.fetch([Path(component, name).as_posix() for name in self.files])
+        files, listed = weight_files(self.folder, single)
+        source.fetch([Path(component, name).as_posix() for name in files])
         is_absent = not listed and not (self.folder / single).exists()
         if is_absent and (others := source.unused_weights(component)):
             raise InputError(
@@ -47,13 +49,9 @@ class Shards:
                 f"To use those weights, save them as safetensors under the name {single}."
             )
         self.entries: dict[str, Entry] = {}
-        for name in self.files:
-            with open_safetensors(self.folder / name) as file:
-                for key in file.keys():  # noqa: SIM118  (not a mapping)
-                    if listed.get(key, name) == name:
-                        header = file.get_slice(key)
-                        dtype = DTYPES.get(header.get_dtype(), header.get_dtype())
-                        self.entries[key] = Entry(self.folder / name, tuple(header.get_shape()), dtype)
+        for name in files:
+            header = read_header(self.folder / name)
+            self.entries |= {key: entry for key, entry in header.items() if listed.get(key, name) == name}
 
     def check(self, expected: Mapping[str, Tensor]) -> None:
         """By the headers alone, each of `expected` must be stored in its shape and its kind of dtype."""
@@ -85,6 +83,39 @@ class Shards:
             with open_safetensors(path) as file:
                 tensors |= {name: file.get_tensor(name) for name in names}
         return tensors
+
+
+class ShardsView(Shards):
+    """The tensors of `stored`, until a subclass presents some of them otherwise."""
+
+    def __init__(self, stored: Shards) -> None:
+        self.stored, self.folder = stored, stored.folder
+        self.entries = dict(stored.entries)
+        # Of the linears whose dtype does not tell it.
+        self.formats: dict[str, Format] = dict(stored.formats) if isinstance(stored, ShardsView) else {}
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        return self.stored.read(keys)
+
+    def format_of(self, name: str) -> Format:
+        weight = self.entries.get(f"{name}.weight")
+        return self.formats.get(name) or format_of_weight(weight and weight.dtype)
+
+    def present(self, name: str, fmt: Format, shape: tuple[int, int]) -> None:
+        """List the tensors of a linear from `shape[0]` to `shape[1]` features as `fmt` has them."""
+        file = self.entries[f"{name}.weight"].file
+        self.formats[name] = fmt
+        for suffix, layout in LINEARS[fmt].layout(*shape).items():
+            self.entries[f"{name}.{suffix}"] = Entry(file, *layout)
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    with open_safetensors(path) as file:
+        parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  (not a mapping)
+        return {
+            key: Entry(path, tuple(part.get_shape()), DTYPES.get(part.get_dtype(), part.get_dtype()))
+            for key, part in parts.items()
+        }
 
 
 @contextmanager

@@ -1,23 +1,25 @@
-"""Where a checkpoint's files come from (a folder, a built-in model, or the Hugging Face Hub), and checking one."""
+"""Where a checkpoint's files come from (a folder, a built-in model, or the Hugging Face Hub), and their digests."""
 
 import functools
 import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from tqdm import tqdm
 
-from cosmos3.checkpoint.digests import WatchedFiles
-from cosmos3.errors import InputError, warn
+from cosmos3.errors import GenerationError, InputError, warn
+from cosmos3.media.atomic import write_text
+from cosmos3.media.fetch import digest, version_of
 from cosmos3.request.documents import as_mapping, read_mapping
-
-T = TypeVar("T")
 
 BUILT_IN = "tiny-world"
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "tiny_world"
@@ -56,6 +58,9 @@ ESSENTIAL = re.compile(
     r"model_index\.json|(transformer|vae)/(config\.json|.*\.safetensors(\.index\.json)?)|(scheduler|text_tokenizer)/.*"
 )
 FINGERPRINT_SAMPLES = 256
+SETTLED_SECONDS = 2  # File systems round their dates, so a file this young may change again and keep its date.
+LARGE_BYTES = 2**24  # The digest of a smaller file is not worth storing.
+READERS = 8
 RESTORE = "Restore the file from the published checkpoint."
 
 
@@ -148,7 +153,7 @@ class Source:
         """The Hub's commit. For a folder, the hash of samples of its files by which older records know it."""
         if self.is_snapshot:
             return self.root.name
-        digest = hashlib.sha256()
+        samples = hashlib.sha256()
         weights = ["model*.safetensors"] if self.base else ["transformer/*.safetensors", "vae/*.safetensors"]
         for pattern in (*CONFIG_FILES, *weights):
             for path in sorted(filter(Path.is_file, self.root.glob(pattern))):
@@ -156,11 +161,11 @@ class Source:
                     size = path.stat().st_size
                     for offset in range(0, size, max(size // FINGERPRINT_SAMPLES, 2**16)):
                         file.seek(offset)
-                        digest.update(file.read(2**16))
-        return f"local-{digest.hexdigest()[:40]}"
+                        samples.update(file.read(2**16))
+        return f"local-{samples.hexdigest()[:40]}"
 
     @functools.cached_property
-    def _watched(self) -> WatchedFiles:
+    def _watched(self) -> "WatchedFiles":
         return WatchedFiles(self._files())
 
     def _files(self) -> Iterator[Path]:
@@ -176,6 +181,72 @@ class Source:
         if self.base:
             paths += [self.root / name for name in weight_files(self.root, EXPORT_WEIGHTS)[0]]
         yield from filter(Path.is_file, paths)
+
+
+class WatchedFiles:
+    """Files as they were when a checkpoint was opened. Weights are mapped and read late, so they must stay so."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._versions = {path: version_of(path) for path in paths}
+        self._mapped = {path for path in self._versions if path.suffix == ".safetensors"}
+        self._digests: dict[Path, str] = {}
+        self.ignored: set[Path] = set()
+        self._changed: Path | None = None  # It is never forgiven, as caches may hold what was read meanwhile.
+
+    def digests(self) -> dict[Path, str]:
+        if not self._digests:
+            with ThreadPoolExecutor(READERS) as readers:
+                hashed = readers.map(cached_digest, self._versions)
+                shown = tqdm(hashed, "hashing", len(self._versions), leave=False, unit="file", disable=None, delay=1)
+                found = dict(zip(self._versions, shown, strict=True))
+            self.require_unchanged()
+            self._digests = found
+        return self._digests
+
+    def require_unchanged(self, also: Iterable[Path] = (), only_mapped: bool = False) -> None:
+        """Any of `also` that was not there at first is a change too."""
+        watched = self._mapped if only_mapped else self._versions
+        paths = {*watched, *also} - self.ignored
+        self._changed = self._changed or next((path for path in paths if not self._is_same(path)), None)
+        if self._changed:
+            raise GenerationError(f"{self._changed}: has changed since the checkpoint was opened. Load it again.")
+
+    def _is_same(self, path: Path) -> bool:
+        version = version_of(path)
+        if version is None:
+            return False
+        if version != self._versions.get(path):  # As it also is after `chmod`, and on another machine.
+            if path not in self._digests or cached_digest(path) != self._digests[path]:
+                return False
+            self._versions[path] = version
+        return True
+
+
+def cached_digest(path: Path) -> str:
+    """A large file is read only once, in all processes."""
+    try:
+        status = path.stat()
+        if abs(time.time() - status.st_ctime) < SETTLED_SECONDS:
+            return digest(path)
+        return _settled_digest(path.resolve(), str(version_of(path)), status.st_size >= LARGE_BYTES)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be opened ({error.strerror}). Check its mode and `ulimit -n`.") from None
+
+
+@functools.lru_cache(4096)
+def _settled_digest(path: Path, version: str, is_large: bool) -> str:
+    if not is_large:
+        return digest(path)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cosmos3", "digests")  # noqa: PTH111
+    entry = cache / hashlib.sha256(os.fsencode(path)).hexdigest()
+    with suppress(OSError, ValueError, KeyError):
+        return str(json.loads(entry.read_text())[version])
+    found = digest(path)
+    try:
+        write_text(entry, json.dumps({version: found}))
+    except OSError as error:
+        warn(f"{cache}: cannot be written ({error.strerror}), so every run hashes the weights. Set XDG_CACHE_HOME.")
+    return found
 
 
 def has_same_weights(then: dict[str, Any], now: dict[str, Any]) -> bool:
@@ -289,13 +360,3 @@ def _other_fp8_name(name: str, revision: str | None) -> str:
     if name.upper().endswith("-FP8"):
         return f" NVIDIA also publishes FP8 weights as revision 'fp8' of {name[:-4]}."
     return f" NVIDIA also publishes FP8 weights as {name}-FP8." if revision == "fp8" else ""
-
-
-def validated(schema: type[T], value: Any, file: object, fix: str, *parents: str) -> T:
-    try:
-        return TypeAdapter(schema).validate_python(value)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        name = ".".join(map(str, (*parents, *error["loc"])))
-        found = "is missing" if error["type"] == "missing" else f"is {error['input']!r:.80} ({error['msg']})"
-        raise InputError(f"{file}: {name} {found}. {fix}") from None

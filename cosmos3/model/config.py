@@ -27,7 +27,6 @@ class ModelConfig:
     enable_fps_modulation: bool = True
     unified_3d_mrope_temporal_modality_margin: int = 15000
     unified_3d_mrope_reset_spatial_ids: bool = True
-    video_temporal_causal: bool = False
     sound_gen: bool = False
     sound_dim: int | None = None
     sound_latent_fps: float = 25.0

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.shards import open_safetensors
+from cosmos3.checkpoint.shards import open_safetensors, read_header
 from cosmos3.errors import InputError
 from cosmos3.model.interrupt import check_interrupt
 
@@ -85,9 +85,8 @@ def check_tiny_decoder(path: str, checkpoint: Checkpoint) -> None:
         )
     if not Path(path).is_file():
         raise InputError(f"{path}: tiny_decoder_path is not a file. {FIX}")
-    with open_safetensors(Path(path)) as file:
-        keys = [key for key in file.keys() if key.startswith("decoder.")]  # noqa: SIM118
-        stored = {key.removeprefix("decoder."): tuple(file.get_slice(key).get_shape()) for key in keys}
+    header = read_header(Path(path))
+    stored = {key.removeprefix("decoder."): header[key].shape for key in header if key.startswith("decoder.")}
     if differing := stored.items() ^ _shapes().items():
         name, _ = min(differing)
         raise InputError(f"{path}: tiny_decoder_path is not taew2_2, as it differs in decoder.{name}. {FIX}")

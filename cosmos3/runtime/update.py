@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from cosmos3.checkpoint.config import Checkpoint
-from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES
-from cosmos3.checkpoint.shards import Shards
-from cosmos3.checkpoint.views import ShardsView
+from cosmos3.checkpoint.names import REDUNDANT_SUFFIXES, linear_places
+from cosmos3.checkpoint.shards import Shards, ShardsView
 from cosmos3.checkpoint.weights import Smoothing, Weights
 from cosmos3.errors import InputError
 from cosmos3.quant.formats import Format
-from cosmos3.quant.registry import LINEARS, WEIGHT_ONLY, format_of_weight
+from cosmos3.quant.registry import LINEARS, WEIGHT_ONLY
 
 INPUT_SCALE = ".input_scale"
 DERIVED_SUFFIXES = (".weight_scale", ".weight_scale_2", *REDUNDANT_SUFFIXES)
@@ -39,7 +38,10 @@ class UpdatableWeights(Weights):
         super().__init__(checkpoint)
         self.shards = HeldShards(self.shards)
         # What a trainer may send: the dense model's parameters, and the input scales that calibration found.
-        self.shapes = {key: self._shape(key) for key in self.shards.entries if not key.endswith(DERIVED_SUFFIXES)}
+        entries = self.shards.entries
+        self.shapes = {key: entries[key].shape for key in entries if not key.endswith(DERIVED_SUFFIXES)}
+        self.shapes |= {f"{name}.weight": place.shape[::-1] for name, place in linear_places(self.config).items()}
+        self.shapes |= {key: () for key in entries if key.endswith(INPUT_SCALE)}
         self.missing: set[str] = set()  # Dropped, and not sent again.
         self.smoothing = Smoothing(checkpoint)
 
@@ -78,11 +80,3 @@ class UpdatableWeights(Weights):
         """The files' weights must not come back in place of a trainer's, so all count as missing."""
         self.shards.held = {key: scale for key, scale in self.shards.held.items() if key.endswith(INPUT_SCALE)}
         self.missing = {name for name in self.shapes if not name.endswith(INPUT_SCALE)}
-
-    def _shape(self, name: str) -> tuple[int, ...]:
-        _, shape, dtype = self.shards.entries[name]
-        if name.endswith(INPUT_SCALE):
-            return ()
-        if (fmt := format_of_weight(dtype)) is Format.DENSE:
-            return shape
-        return shape[0], shape[1] * 8 * LINEARS[fmt].layout(0, 0)["weight"][1].itemsize // fmt.bits

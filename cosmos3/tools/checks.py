@@ -17,8 +17,8 @@ from diffusers import Cosmos3OmniPipeline, Cosmos3OmniTransformer
 from PIL import Image
 from torch import Tensor
 
-from cosmos3.checkpoint.causal import MANIFEST
-from cosmos3.checkpoint.config import CAUSAL, Checkpoint
+from cosmos3.checkpoint.causal import without_causal_marks
+from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.checkpoint.export import transformer_config
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.engine.interface import Conversation, MediaJob, TextJob
@@ -174,9 +174,9 @@ class Dequantized(Mapping[str, Tensor]):
 
 def diffusers_pipeline(model: Model, dtype: torch.dtype) -> Any:
     """It holds one layer's weights at a time, and borrows the tokenizer and the VAE of `model`."""
-    config = settings_of(transformer_config(model.checkpoint.source)[0])
-    for ours in ("quantization_config", MANIFEST, *CAUSAL):  # diffusers runs a causal model's weights as Nano's.
-        config.pop(ours, None)
+    stored, _ = transformer_config(model.checkpoint.source)
+    config = settings_of(without_causal_marks(stored))  # diffusers runs a causal model's weights as Nano's.
+    config.pop("quantization_config", None)
     config["action_gen"] = model.config.action_gen
     with init_empty_weights(include_buffers=False):
         transformer = Cosmos3OmniTransformer.from_config(config)

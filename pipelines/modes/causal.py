@@ -211,7 +211,7 @@ class CausalMode(Mode):
         return super().frames(model, request, inputs, [whole], memory)
 
 
-class CausalTransfer(CausalMode):
+class CausalTransfer(CausalMode, transfer.TransferMode):
     """Sim-Transfer takes exactly one hint, as `depth="depth.mp4"` or `control_videos={"depth": frames}` in Python.
 
     Over HTTP, send `control_reference` and `control_type`. The clip has the control's length and rate, and the nearest
@@ -250,7 +250,7 @@ class CausalTransfer(CausalMode):
         request, inputs = transfer.read_controls(request, inputs)
         check_causal(request, checkpoint.profile, inputs)
         assert inputs.controls is not None
-        height, width = transfer.first_control(request, inputs.controls).size
+        height, width = inputs.controls.first.size
         ratios = height * request.size[1], width * request.size[0]
         distortion = max(ratios) / min(ratios) - 1
         if request.video_fit == "stretch" and distortion > MAX_DISTORTION:
@@ -276,11 +276,6 @@ class CausalTransfer(CausalMode):
         known = upload(latents[:, :, vision.first_step : vision.first_step + vision.length], model.device)
         control = replace(vision, latents=known, clean=tuple(range(vision.length)))
         state.history = state.history.then([[control]], state.prompts[0])
-
-    def frames(
-        self, model: Model, request: Request, inputs: Inputs, chunks: Sequence[Tensor], memory: MemoryPlan
-    ) -> Frames:
-        return transfer.with_panels(request, inputs, super().frames(model, request, inputs, chunks, memory))
 
 
 def on_causal(pending: PendingRequest) -> str:

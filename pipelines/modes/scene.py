@@ -96,9 +96,7 @@ class SceneMode(Mode):
             saved = list(to_bytes(last_frames(previous, request.num_conditional_frames)))
             vision = given_clip(model, request, stretch(saved, *request.size))
         elif inputs.frames is not None:
-            count = frames_needed(request)
-            frames = inputs.frames[:count] if request.condition_video_keep == "first" else inputs.frames[-count:]
-            known = model.video.encode(repeat_last(_fitted(request, frames), count))
+            known = model.video.encode(repeat_last(_fitted(request, inputs.frames), frames_needed(request)))
             vision = vision_stream(model, request, known, request.condition_frame_indexes_vision)
         else:
             vision = vision_stream(model, request)

@@ -121,7 +121,12 @@ class TransferMode(Mode):
     def frames(
         self, model: Model, request: Request, inputs: Inputs, chunks: Sequence[Tensor], memory: MemoryPlan
     ) -> Frames:
-        return with_panels(request, inputs, super().frames(model, request, inputs, chunks, memory))
+        """To the right of the input and the controls, if these are to be shown."""
+        assert inputs.controls is not None
+        panels = _panels(request, inputs.controls)
+        for run in super().frames(model, request, inputs, chunks, memory):
+            beside = list(islice(panels, len(run)))
+            yield torch.cat([torch.stack(beside).to(run.device) / 2 + 0.5, run], dim=-1) if beside else run
 
 
 def resolve_transfer(pending: PendingRequest, shape_from_control: bool) -> None:
@@ -157,8 +162,9 @@ def read_controls(request: Request, inputs: Inputs) -> tuple[Request, Inputs]:
             given[name] = Footage.of(control, request)
         else:
             _check_computable(request.name, name, has_input=video is not None)
-    controls = Controls(Footage.of(video, request) if video else None, given)
-    first = first_control(request, controls)
+    source = Footage.of(video, request) if video else None
+    first = given.get(next(iter(request.hints)), source)
+    assert first is not None
     if first.total > first.length >= MAX_FRAMES - 1:  # The limit, or the default of max_frames.
         warn(f"{request.name}: transfer follows only the first {first.length} of its {first.total} frames. Split it.")
     for name, footage in given.items():
@@ -169,23 +175,7 @@ def read_controls(request: Request, inputs: Inputs) -> tuple[Request, Inputs]:
         ratio = nearest_aspect_ratio(*first.size)
         height, width = SIZES[request.image_size][ratio]
         request = request.with_fields(aspect_ratio=ratio, height=height, width=width, image_size=None)
-    return request, replace(inputs, controls=controls)
-
-
-def first_control(request: Request, controls: Controls) -> Footage:
-    """Or the input, if that control is computed from it."""
-    first = controls.given.get(next(iter(request.hints)), controls.input)
-    assert first is not None
-    return first
-
-
-def with_panels(request: Request, inputs: Inputs, frames: Frames) -> Frames:
-    """To the right of the input and the controls, if these are to be shown."""
-    assert inputs.controls is not None
-    panels = _panels(request, inputs.controls)
-    for run in frames:
-        beside = list(islice(panels, len(run)))
-        yield torch.cat([torch.stack(beside).to(run.device) / 2 + 0.5, run], dim=-1) if beside else run
+    return request, replace(inputs, controls=Controls(source, given, first))
 
 
 def _panels(request: Request, controls: Controls) -> Iterator[Tensor]:  # [3, height, widths] for each frame, if any

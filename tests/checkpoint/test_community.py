@@ -14,11 +14,11 @@ from scipy.linalg import hadamard
 
 from benchmarks import random_checkpoint, transplant
 from cosmos3 import InputError
+from cosmos3.checkpoint.community import CONCLUSIVE, swizzling_score
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.quantization import quantized_tensors
 from cosmos3.checkpoint.source import locate
-from cosmos3.checkpoint.swizzled import CONCLUSIVE, swizzling_score
 from cosmos3.checkpoint.weights import Weights
 from cosmos3.parallel.tensor import split_block
 from cosmos3.quant.formats import Format
@@ -52,7 +52,8 @@ def nf4(weight, name, blocksize=64, nested=True):
     bnb = pytest.importorskip("bitsandbytes.functional")
     codes, state = bnb.quantize_4bit(weight, blocksize=blocksize, compress_statistics=nested, quant_type="nf4")
     saved = {f"weight.{key}": tensor.clone() for key, tensor in state.as_dict(packed=True).items()}
-    return saved | {"weight": codes}, bnb.dequantize_4bit(codes, state)
+    state.shape = weight.view(-1, blocksize).shape  # Its AVX-512 kernel is wrong where a block spans two rows.
+    return saved | {"weight": codes}, bnb.dequantize_4bit(codes, state).view(weight.shape)
 
 
 def convrot_int8(weight, name):

@@ -12,7 +12,7 @@ from helpers import SMALL, SMALL_FLAGS, edit_json
 from safetensors.torch import save_file
 
 from cosmos3 import Cosmos3Engine, Cosmos3Pipeline, GenerationError
-from cosmos3.checkpoint import digests
+from cosmos3.checkpoint import source
 from cosmos3.checkpoint.source import locate
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -66,14 +66,14 @@ def test_every_file_that_a_result_can_depend_on_counts_and_no_other(editable):
 
 def test_a_change_between_the_samples_of_a_large_file_is_seen_and_the_file_is_read_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(digests, "SETTLED_SECONDS", 0)
-    read, plain = [], digests.digest
-    monkeypatch.setattr(digests, "digest", lambda path: read.append(path) or plain(path))
+    monkeypatch.setattr(source, "SETTLED_SECONDS", 0)
+    read, plain = [], source.digest
+    monkeypatch.setattr(source, "digest", lambda path: read.append(path) or plain(path))
     put(file := tmp_path / "model/transformer" / WEIGHTS)
     os.truncate(file, 40 * 2**20)
     first = locate(tmp_path / "model")
     before = first.commit, first.digest
-    digests._settled_digest.cache_clear()  # As in a new process.
+    source._settled_digest.cache_clear()  # As in a new process.
     assert locate(tmp_path / "model").digest == first.digest and read == [file]
     overwrite(file)
     second = locate(tmp_path / "model")

@@ -82,7 +82,7 @@ def vision(first, count=1, fps=24.0, size=(2, 2)):
 
 @given(st.integers(0, 10**5), st.integers(1, 4), st.sampled_from([5, 12, 24, 29.97, 30]), st.booleans(), st.booleans())
 def test_positions(first, count, fps, has_actions, is_null):
-    config, is_null = ModelConfig(video_temporal_causal=True), has_actions and (is_null or first == 0)
+    config, is_null = ModelConfig(), has_actions and (is_null or first == 0)
     streams = [vision(first, count, fps, (4, 5))]
     if has_actions:
         streams.insert(0, Stream("action", torch.zeros(4 * count, 1), fps, first_step=4 * first - 3, is_null=is_null))

@@ -25,10 +25,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from cosmos3.checkpoint.source import validated
 from cosmos3.errors import InputError
 from cosmos3.media.atomic import atomic_folder, check_writable
-from cosmos3.request.documents import read_mapping
+from cosmos3.request.documents import read_mapping, validated
 
 VERSION = "1"
 OPTIONS_FILE, LORAS_FILE = "model.json", "multi_lora.json"  # Where Triton's OpenAI frontend looks for adapters.
