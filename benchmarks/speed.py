@@ -71,8 +71,9 @@ def main_job(call: dict[str, Any], placement: Placement) -> None:
     sea_cache = {"sea_cache": {"threshold": 1e9, "retention_steps": 3}}
     runs: dict[str, tuple[str, Format, dict[str, Any]]] = {
         "diffusers, SeaCache": ("diffusers", Format.DENSE, sea_cache),
+        "INT8 3/3, pass_budget, paired": ("cosmos3", Format.INT8, MAIN_JOB | {"guidance_rounding": "paired"}),
+        "INT8 3/3, pass_budget, separate": ("cosmos3", Format.INT8, MAIN_JOB | {"guidance_rounding": "separate"}),
         "dense, pass_budget": ("cosmos3", Format.DENSE, {"pass_budget": 0.4}),
-        "INT8 3/3, pass_budget": ("cosmos3", Format.INT8, MAIN_JOB),
     }
     theirs = None
     for name, (engine, fmt, more) in runs.items():

@@ -133,10 +133,16 @@ def largest_magnitude(values: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, target: InputFormat) -> Quantized:
-    if not x.is_cpu or torch.compiler.is_compiling() or x.numel() <= CPU_TILE * target.pairing.branches:
-        return quantize_with(largest_magnitude, x, target)
-    rows = max(CPU_TILE // x.shape[-1], 1) * target.pairing.branches
-    return _join(torch.cat, [quantize_with(largest_magnitude, tile, target) for tile in x.split(rows)])
+    return _quantize_tiles(lambda rows: x[rows], x, target)
+
+
+def _quantize_tiles(produce: Callable[[slice], Tensor], like: Tensor, target: InputFormat) -> Quantized:
+    """`produce` gives some rows of activations that are shaped `like` this. A GPU takes them all at once."""
+    size = max(CPU_TILE // like.shape[-1], 1) * target.pairing.branches
+    if not like.is_cpu or torch.compiler.is_compiling() or len(like) <= size:
+        return quantize_with(largest_magnitude, produce(slice(None)), target)
+    tiles = (produce(slice(start, start + size)) for start in range(0, len(like), size))
+    return _join(torch.cat, [quantize_with(largest_magnitude, tile, target) for tile in tiles])
 
 
 def quantize_with(reach: Callable[[Tensor], Tensor], x: Tensor, target: InputFormat) -> Quantized:
@@ -190,7 +196,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float, target: InputFormat) -> Quantized:
-    return quantize(rms_norm(x, weight, eps), target)
+    return _quantize_tiles(lambda rows: rms_norm(x[rows], weight, eps), x, target)
 
 
 def activate(up: Rows, gate: Rows | None) -> Tensor:
@@ -199,7 +205,14 @@ def activate(up: Rows, gate: Rows | None) -> Tensor:
 
 
 def activate_quantize(up: Rows, gate: Rows | None, target: InputFormat) -> Quantized:
-    return quantize(activate(up, gate), target)
+    def produce(rows: slice) -> Tensor:
+        return activate(_some_rows(up, rows), None if gate is None else _some_rows(gate, rows))
+
+    return _quantize_tiles(produce, as_stored(up)[0], target)
+
+
+def _some_rows(y: Rows, rows: slice) -> Rows:
+    return Paired(y.rows[rows], y.branches) if isinstance(y, Paired) else y[rows]
 
 
 def norm_rope(
