@@ -26,7 +26,7 @@ from cosmos3.engine.loader import Loader
 from cosmos3.engine.local import LocalEngine
 from cosmos3.pipelines.modes import MODES
 from cosmos3.pipelines.modes.transfer import TRANSFER_DEFAULTS
-from cosmos3.request import presets, schema, sources
+from cosmos3.request import pending, schema, sources
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.sizes import SIZES
 from cosmos3.request.types import MAX_TEXT
@@ -148,9 +148,9 @@ def topics(page: str) -> Iterator[str]:
                 yield fields_of(thing)
 
 
-def preset_rows(rows: presets.Defaults) -> str:
+def preset_rows(rows: pending.Defaults) -> str:
     def cell(value: object) -> str:
-        return "" if value is None else "the checkpoint's" if value is presets.OWN else literal(value)
+        return "" if value is None else "the checkpoint's" if value is pending.OWN else literal(value)
 
     header = ("Applies to", "Field", "`diffusers`", "`framework`", "`vllm-omni`")
     return table(header, ((trait, f"`{name}`", *map(cell, values)) for trait, name, *values in rows))
@@ -183,7 +183,7 @@ def fields_page() -> Iterator[str]:
         "the model Cosmos3-Edge, and `sized` a request that sets both `height` and `width`."
     )
     groups = {
-        "Every mode": presets.COMMON,
+        "Every mode": pending.COMMON,
         "Images and videos": MODES["text2video"].defaults,
         "Action modes": MODES["policy"].defaults,
         "Transfer, beside the defaults of a video": TRANSFER_DEFAULTS,

@@ -3,7 +3,7 @@
 TOPICS: dict[str, list[tuple[str, ...]]] = {
     "Request fields": [
         ("", "cosmos3.request.sources"),
-        ("Which setting wins", "cosmos3.request.sources:stack", "cosmos3.request.presets"),
+        ("Which setting wins", "cosmos3.request.sources:stack", "cosmos3.request.pending:defaults_for"),
     ],
     "Modes": [
         ("", "cosmos3.pipelines.modes", "cosmos3.pipelines.resolve:warn_if_untrained"),
@@ -46,9 +46,14 @@ TOPICS: dict[str, list[tuple[str, ...]]] = {
         ("How requests share the engine", "cosmos3.engine.scheduler", "cosmos3.engine.cache"),
     ],
     "Files": [
-        ("Sample and config files", "cosmos3.request.files", "cosmos3.request.documents", "cosmos3.request.deploy"),
-        ("Tables", "cosmos3.request.table_formats", "cosmos3.request.tables"),
-        ("Media", "cosmos3.media.read", "cosmos3.media.fetch", "cosmos3.media.pixels:as_frames"),
+        (
+            "Sample and config files",
+            "cosmos3.request.files",
+            "cosmos3.request.documents",
+            "cosmos3.request.files:deployed_fields",
+        ),
+        ("Tables", "cosmos3.request.tables"),
+        ("Media", "cosmos3.media.read", "cosmos3.request.locations:download", "cosmos3.media.pixels:as_frames"),
         ("Run records", "cosmos3.engine.record"),
         ("Outputs", "cosmos3.batch.destinations"),
         ("Resuming and replacing", "cosmos3.batch.resume"),

@@ -18,8 +18,7 @@ from cosmos3.quant.policy import ALL_NATIVE, POLICY_KEY, PolicyChange
 from cosmos3.quant.tuned import TUNED_KEY, TunedPolicy
 from cosmos3.request.files import read_config, read_prompt
 from cosmos3.request.locations import media_kind
-from cosmos3.request.pending import PendingRequest
-from cosmos3.request.presets import DEFAULT_PRESETS, EntryPoint, defaults_for
+from cosmos3.request.pending import DEFAULT_PRESETS, EntryPoint, PendingRequest, defaults_for
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import ACTION_MODES, HINTS, NO_SPEEDUPS, SKIP_FIELDS, Request, Shorthand
 from cosmos3.request.sources import ConfigSource, parse_source, stack

@@ -44,9 +44,8 @@ from cosmos3.checkpoint.source import locate
 from cosmos3.cli import main
 from cosmos3.engine.loader import Capacity, Loader
 from cosmos3.engine.local import LocalEngine
-from cosmos3.request.deploy import RENAMED
 from cosmos3.request.schema import Request
-from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, parse_source
+from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, RENAMED, parse_source
 from cosmos3.request.text import TEXT_FIELDS, Sampling
 from cosmos3.runtime.placement import Placement
 from cosmos3.serve import bodies, fields, intake, robot

@@ -46,7 +46,9 @@ def parse_call(fields: dict[str, Any], source: str = SOURCE) -> ConfigSource:
 def read_request(
     checkpoint: Checkpoint, given: ConfigSource, media: Media, inputs: Inputs | None = None
 ) -> tuple[Request, Inputs]:
-    request = resolve(media.named_in(given), "python", checkpoint.profile, media.kind)
+    given = media.named_in(given)
+    given.download_pictures()
+    request = resolve(given, "python", checkpoint.profile, media.kind)
     return read_inputs(request, checkpoint, replace(inputs or Inputs(), frames=media.frames))
 
 

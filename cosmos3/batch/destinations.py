@@ -28,11 +28,11 @@ from cosmos3.batch.planning import PlannedSample, input_digest
 from cosmos3.engine.interface import Completion, Job, MediaJob, Output
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import MAX_NAME_BYTES, atomic, atomic_group
-from cosmos3.media.fetch import digest
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, check_format, clip_of, encode
 from cosmos3.pipelines.modes.robot import stored_actions
 from cosmos3.request.documents import read_mapping
+from cosmos3.request.locations import digest
 
 OTHER_MEDIA_SUFFIXES = (".avi", ".bmp", ".json", ".m4v", ".mkv", ".mov", ".tif", ".tiff", ".webm", ".webp")
 PREDICTS_ACTIONS = ("inverse_dynamics", "policy")

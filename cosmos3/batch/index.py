@@ -36,8 +36,8 @@ import yaml
 from cosmos3.batch.decisions import Decisions
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import atomic_group, locked
-from cosmos3.media.fetch import digest
 from cosmos3.request.documents import read_mapping
+from cosmos3.request.locations import digest
 
 RECORD, SUMMARY = "sample_args.json", "sample_outputs.json"
 KINDS = {"vision.mp4": "video", "vision.jpg": "image", "reasoner_text.txt": "text"}

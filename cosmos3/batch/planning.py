@@ -18,7 +18,6 @@ from cosmos3.engine.record import make_record
 from cosmos3.engine.text.language import VIDEO_FPS, sample_video
 from cosmos3.engine.text.upsample import take_upsampling
 from cosmos3.errors import InputError, warn
-from cosmos3.media.fetch import digest, local_file
 from cosmos3.media.lerobot import ACTION, open_episode
 from cosmos3.media.read import episode_digest, read_image
 from cosmos3.pipelines.memory import plan_memory
@@ -27,7 +26,7 @@ from cosmos3.pipelines.resolve import read_inputs
 from cosmos3.pipelines.skipping import planned_passes
 from cosmos3.quant.tuned import write_policy
 from cosmos3.request.files import Sample
-from cosmos3.request.locations import episode_path, is_episode, media_kind
+from cosmos3.request.locations import digest, episode_path, is_episode, local_file, media_kind
 from cosmos3.request.migrations import FORMAT_VERSION
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import ConfigSource
@@ -135,7 +134,7 @@ class BatchPlanner(Planner):
         super().__init__(checkpoint, placement, dry_run)
         self.overrides = overrides
         plain = Overrides(without_reasoning(overrides.config), without_reasoning(overrides.flags))
-        self._resolve = Resolver(plain, checkpoint.profile)
+        self._resolve = Resolver(plain, checkpoint.profile, dry_run)
         self._wanting_default: set[str] = set()  # The samples that give no negative prompt.
 
     def sample(self, sample: Sample) -> list[PlannedSample]:

@@ -37,10 +37,9 @@ from cosmos3.batch.planning import PlannedSample, has_same_inputs, input_files
 from cosmos3.checkpoint.source import has_same_weights, is_same_built_in
 from cosmos3.errors import InputError, warn
 from cosmos3.media.atomic import check_writable
-from cosmos3.media.fetch import digest
 from cosmos3.request.documents import read_mapping
 from cosmos3.request.files import REPORT_KEYS
-from cosmos3.request.locations import episode_path, is_episode
+from cosmos3.request.locations import digest, episode_path, is_episode
 from cosmos3.request.migrations import may_differ, recorded_value
 
 SEEDS = 2**32  # All that numpy's noise takes, and all that torch's tells apart on a CPU.

@@ -116,8 +116,8 @@ def resolve_samples(samples: Sequence[Sample], overrides: Overrides, model: Mode
 class Resolver:
     """Gives the requests of one sample after another, and refuses a name that is already taken."""
 
-    def __init__(self, overrides: Overrides, model: ModelProfile) -> None:
-        self.overrides, self.model = overrides, model
+    def __init__(self, overrides: Overrides, model: ModelProfile, dry_run: bool = False) -> None:
+        self.overrides, self.model, self.dry_run = overrides, model, dry_run
         self._named: dict[str, str] = {}
         self._overridden: set[str] = set()  # Parts of a plan. The first sample to override each speaks for all.
 
@@ -143,6 +143,8 @@ class Resolver:
         text = f"{name}\n{given.fields.get('prompt', '')}".encode(errors="replace")
         seed = given.fields.get("seed", zlib.crc32(text) >> 1)
         unset = {key: None for key in KEPT_UNSET if key in sample.unset and key not in given.fields}
+        if not self.dry_run:
+            given.download_pictures()
         requests = []
         for index, own_name in enumerate(names):
             own = parse_source({"name": own_name, "seed": seed + index}, given.sources.get("seed", source))

@@ -18,8 +18,8 @@ from tqdm import tqdm
 
 from cosmos3.errors import GenerationError, InputError, warn
 from cosmos3.media.atomic import write_text
-from cosmos3.media.fetch import digest, version_of
 from cosmos3.request.documents import as_mapping, read_mapping
+from cosmos3.request.locations import digest, version_of
 
 BUILT_IN = "tiny-world"
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "tiny_world"

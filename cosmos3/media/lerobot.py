@@ -49,9 +49,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from cosmos3.errors import InputError, suggest, warn
-from cosmos3.media.fetch import version_of
 from cosmos3.request.documents import read_mapping, validated
-from cosmos3.request.locations import EpisodePath, episode_path
+from cosmos3.request.locations import EpisodePath, episode_path, version_of
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -1,6 +1,6 @@
 """Images, videos and sounds may be local files or http(s) URLs. They are read as a viewer would show them.
 
-A local picture is a still or a video by its content, and a URL by its name.
+A picture is a still or a video by its content. A dry run downloads nothing, so it goes by a URL's name.
 
 - A photo is PNG, JPEG, WebP, AVIF, GIF, BMP or TIFF, or HEIC with the extra `heic`. It is turned as its EXIF says,
   converted to sRGB, and laid over white where it is transparent.
@@ -34,9 +34,17 @@ from PIL import Image
 
 from cosmos3.errors import InputError, warn
 from cosmos3.media.colour import HDR_CURVES, WIDE_PRIMARIES, as_viewed, frame_as_viewed
-from cosmos3.media.fetch import local_file, version_of
 from cosmos3.media.lerobot import AGAIN, open_episode
-from cosmos3.request.locations import FORMATS, UNREADABLE, is_animation, is_episode, open_picture, picture_kind
+from cosmos3.request.locations import (
+    FORMATS,
+    UNREADABLE,
+    is_animation,
+    is_episode,
+    local_file,
+    open_picture,
+    picture_kind,
+    version_of,
+)
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # JPEG's. Resizing takes memory by the side, too.

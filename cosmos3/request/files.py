@@ -8,16 +8,15 @@ key and a YAML value, but takes prompts, names and paths as they are written.
 import glob
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 from cosmos3.errors import InputError, warn
 from cosmos3.quant.policy import POLICY_KEY, PolicyChange
-from cosmos3.quant.tuned import TunedPolicy
-from cosmos3.request.deploy import DEPLOY_KEYS, deployed_fields
+from cosmos3.quant.tuned import POLICY_KEYS, TunedPolicy
 from cosmos3.request.documents import (
     MAX_VALUES,
     VERBATIM_KEYS,
@@ -30,7 +29,7 @@ from cosmos3.request.documents import (
 )
 from cosmos3.request.migrations import upgrade
 from cosmos3.request.schema import SPEEDUP_FIELDS
-from cosmos3.request.sources import FLAG_NAMES, PATH_FIELDS, ConfigSource, parse_source, stack
+from cosmos3.request.sources import FIELDS, FLAG_NAMES, PATH_FIELDS, RENAMED, ConfigSource, parse_source, stack
 from cosmos3.request.tables import TABLE_SUFFIXES, table_rows
 from cosmos3.request.text import split_reasoning
 
@@ -41,6 +40,10 @@ VERBATIM_FIELDS = (*VERBATIM_KEYS, *PATH_FIELDS, "image", "video")
 # They decide how far a speed-up moves a clip, so a plan carries those that it was tuned with.
 SAMPLER_FIELDS = ("guidance_scale", "guidance_interval", "normalize_cfg", "sigma_grid", "flow_shift", "scheduler")
 PLAN_FIELDS = ("num_inference_steps", *SAMPLER_FIELDS, *SPEEDUP_FIELDS, "policy")
+# Of vLLM-Omni's deploy files.
+DEPLOY_KEYS = ("stages", "base_config")
+TOPOLOGY = ("pipeline", "async_chunk", "distributed_executor_backend", "stage_id", "model_class_name")  # Always one.
+FLAGS = {"guardrails": "--guardrails or --no-guardrails", "dtype": "--dtype", "devices": "--device or --parallel"}
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,14 @@ def parse_fields(fields: Mapping[str, Any], source: str, folder: Path = Path()) 
     fields, reasoning = split_reasoning(_under_own_names(fields, source))
     try:
         return stack([parse_source(fields, source, folder), ConfigSource(source, reasoning)], source)
-    except InputError as first:
-        raise InputError("\n".join(dict.fromkeys([str(first), *_faults(fields, source, folder)]))) from None
+    except InputError as error:
+        faults = [str(error)]
+    for key, value in fields.items():
+        try:
+            parse_source({key: value}, source, folder)
+        except InputError as error:
+            faults.append(str(error))
+    raise InputError("\n".join(dict.fromkeys(faults)))
 
 
 def read_prompt(path: Path) -> str:
@@ -152,14 +161,6 @@ def _under_own_names(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
     return renamed
 
 
-def _faults(fields: Mapping[str, Any], source: str, folder: Path) -> Iterator[str]:
-    for key, value in fields.items():
-        try:
-            parse_source({key: value}, source, folder)
-        except InputError as error:
-            yield str(error)
-
-
 def overridden_parts(config: ConfigSource, sample: ConfigSource, flags: ConfigSource) -> dict[str, str]:
     """If `config` is a plan of `tune`'s: a warning for each field that `sample` replaces and no flag settles."""
     planned, own = config.fields, sample.fields
@@ -178,3 +179,56 @@ def overridden_parts(config: ConfigSource, sample: ConfigSource, flags: ConfigSo
                 f"hold. Remove it from every sample that sets it{fix}."
             )
     return warnings
+
+
+def deployed_fields(path: Path) -> dict[str, Any]:
+    """`--config` also takes a deploy file of vLLM-Omni with one entry in `stages`, and follows its `base_config`.
+
+    The precision policy is the stage's `additional_config`, merged from `engine_extras`, the stage itself and
+    `engine_args`, where the later wins. `default_sampling_params` and its `extra_args` become request fields. Any other
+    setting, such as `devices` or `guardrails`, has no effect and is named in a warning.
+    """
+    document = _with_bases(path, ())
+    own = document.pop("stages")
+
+    def take(mapping: dict[str, Any], key: str) -> dict[str, Any]:
+        return dict(as_mapping(mapping.pop(key, None) or {}, f"{path}: {key}"))
+
+    extras = take(own, "engine_extras")
+    arguments = take(own, "engine_args")
+    stage = reduce(_merged, (document, extras, own, arguments))  # Weakest first.
+    fields = {key: stage.pop(key) for key in ("additional_config", *POLICY_KEYS) if key in stage}
+    sampling = take(stage, "default_sampling_params")
+    model = take(stage, "model_config")
+    extra = take(sampling, "extra_args")
+    for key, value in (sampling | extra).items():
+        if key == "format_prompt_as_json":
+            fields["action_caption"] = "json" if value else "text"
+        elif (name := RENAMED.get(key, key)) in FIELDS:
+            fields[name] = value
+        else:
+            stage[key] = value
+    for key in stage | model:
+        if key not in TOPOLOGY:
+            warn(f"{path}: {key} has no effect here." + (f" Use {FLAGS[key]}." if key in FLAGS else ""))
+    return fields
+
+
+def _with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """`stages` in the result is the one stage."""
+    document = read_mapping(path)
+    if path.resolve() in children:
+        raise InputError(f"{path}: base_config leads back to this file. Remove it.")
+    stages = document.get("stages") or [{}]
+    if not isinstance(stages, list) or len(stages) != 1:
+        raise InputError(f"{path}: stages must be a list of one stage, as Cosmos3 runs in one. Keep that one.")
+    document["stages"] = as_mapping(stages[0], f"{path}: stages")
+    if (base := document.pop("base_config", None)) is None:
+        return document
+    return _merged(_with_bases(path.parent / str(base), (*children, path.resolve())), document)
+
+
+def _merged(weaker: Any, stronger: Any) -> Any:
+    if not (isinstance(weaker, dict) and isinstance(stronger, dict)):
+        return stronger
+    return weaker | {key: _merged(weaker.get(key), value) for key, value in stronger.items()}

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from cosmos3.errors import InputError, warn
-from cosmos3.request.locations import media_kind
+from cosmos3.request.locations import is_url, kind_by_name, media_kind
 from cosmos3.request.schema import Request
 from cosmos3.request.sizes import SIZES
 
@@ -57,6 +57,10 @@ def may_differ(record: dict[str, Any], request: Request) -> set[str]:
     names = {"preset", STEP_CACHE}  # A preset only chooses other fields, which are compared.
     if request.guidance_rounding == "auto":
         names.add("guidance_rounding")
+    if "preset" not in record:  # Both earlier releases told a picture behind a URL by its name.
+        urls = filter(is_url, (request.vision_path or "", *request.played_paths))
+        if any(kind_by_name(url) != media_kind(url) for url in urls):
+            names.update((*FIELDS_BY_KIND, "fps", "image_fit"))
     is_of_first_release = "pass_budget" not in record and record.get("mode") != "reasoner"
     if is_of_first_release:
         names.update(_resolved_otherwise(record, request))

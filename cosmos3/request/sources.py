@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.quant.policy import POLICY_KEY, Cosmos3MixedPrecisionConfig, PolicyChange, check_fields, check_mapping
 from cosmos3.quant.tuned import POLICY_KEYS, read_policy
-from cosmos3.request.locations import is_url
+from cosmos3.request.locations import download, is_url, kind_by_name
 from cosmos3.request.schema import HINTS, MEDIA_FIELDS, Hint, Request, Shorthand
 
 FIELDS = {name: info for name, info in (Request.model_fields | Shorthand.model_fields).items() if name != "policy"}
@@ -28,6 +28,17 @@ FRAMEWORK_NAMES = {
     "num_steps": "num_inference_steps",
     "guidance": "guidance_scale",
     "shift": "flow_shift",
+}
+RENAMED = {  # vLLM-Omni's names, in its deploy files and over HTTP.
+    "action": "actions",
+    "action_fps": "fps",
+    "frame_rate": "fps",
+    "action_mode": "mode",
+    "generate_sound": "enable_sound",
+    "sound_gen": "enable_sound",
+    "audio_duration": "sound_duration",
+    "use_duration_template": "add_duration_template",
+    "use_resolution_template": "add_resolution_template",
 }
 # The flags' names. Not for `parse_source`, as over HTTP they would name the server's files.
 FLAG_NAMES = dict.fromkeys(("image", "video", "image_path", "video_path"), "vision_path")
@@ -66,6 +77,16 @@ class ConfigSource:
     def paths(self) -> list[str]:
         controls = [hint.control_path for hint in self.fields.values() if isinstance(hint, Hint) and hint.control_path]
         return [self.fields[name] for name in PATH_FIELDS if name in self.fields] + controls
+
+    def download_pictures(self) -> None:
+        """Call it before `resolve`, which fetches nothing, as only its content tells a still from an animation."""
+        hints = {f"{name}.control_path": self.fields[name].control_path for name in HINTS if name in self.fields}
+        for name, path in ({"vision_path": self.fields.get("vision_path")} | hints).items():
+            if path and is_url(path) and kind_by_name(path):
+                try:
+                    download(path)
+                except InputError as error:
+                    raise self.error(name, str(error)) from None
 
     def error(self, name: str, problem: str) -> InputError:
         return InputError(f"{self.sources.get(name, self.source)}: {name} {problem}")

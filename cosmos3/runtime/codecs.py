@@ -15,9 +15,9 @@ from torch.nn.utils.parametrize import register_parametrization
 from cosmos3.checkpoint.shards import Shards
 from cosmos3.checkpoint.source import Source
 from cosmos3.errors import InputError
-from cosmos3.media.fetch import version_of
 from cosmos3.model.streams import FRAMES_PER_LATENT
 from cosmos3.request.documents import read_mapping
+from cosmos3.request.locations import version_of
 from cosmos3.runtime.tiny_decoder import TinyPass, read_tiny_decoder
 from cosmos3.runtime.vae import CausalPass, VaeHistory, joined, parted
 

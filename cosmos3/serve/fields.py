@@ -35,11 +35,9 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 
 from cosmos3.errors import InputError, collect_warnings, warn
-from cosmos3.media.fetch import FAILURES, open_url, save
-from cosmos3.request.deploy import RENAMED
-from cosmos3.request.locations import is_url
+from cosmos3.request.locations import FAILURES, is_url, open_url, save
 from cosmos3.request.schema import HINTS
-from cosmos3.request.sources import PATH_FIELDS
+from cosmos3.request.sources import PATH_FIELDS, RENAMED
 from cosmos3.serve.errors import ApiError, bad
 from cosmos3.serve.parsing import UnsupportedFields, neutral, without_nulls
 from cosmos3.serve.service import Settings

@@ -24,7 +24,6 @@ from cosmos3.checkpoint.shards import Shards
 from cosmos3.engine.interface import Conversation, MediaJob, TextJob
 from cosmos3.engine.local import InlineEngine
 from cosmos3.errors import InputError
-from cosmos3.media.fetch import local_file
 from cosmos3.media.pixels import frame_size
 from cosmos3.media.read import video_frames, video_timing
 from cosmos3.model.generator import PassPlan
@@ -38,7 +37,7 @@ from cosmos3.pipelines.solver import build_scheduler, settings_of
 from cosmos3.quant.precision import A16
 from cosmos3.request.documents import parse_json, read_text
 from cosmos3.request.files import Sample
-from cosmos3.request.locations import is_url, media_kind
+from cosmos3.request.locations import is_url, local_file, media_kind
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import Request
 from cosmos3.request.sources import parse_source

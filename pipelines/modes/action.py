@@ -45,8 +45,7 @@ from cosmos3.pipelines.prompts import INVERSE_TEMPLATES, TEMPLATES, action_texts
 from cosmos3.pipelines.state import RolloutState, State
 from cosmos3.request.documents import json_object
 from cosmos3.request.embodiments import EMBODIMENTS, embodiment_of, named_domain
-from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, PendingRequest
-from cosmos3.request.presets import Defaults
+from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, Defaults, PendingRequest
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import SKIP_FIELDS, Request
 from cosmos3.request.sources import ConfigSource

@@ -47,8 +47,7 @@ from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, blank_stream
 from cosmos3.pipelines.prompts import INVERSE_TEMPLATES, transfer_texts
 from cosmos3.pipelines.solver import Solver, seed_or_draw
 from cosmos3.pipelines.state import State
-from cosmos3.request.pending import CHUNK, PendingRequest
-from cosmos3.request.presets import Defaults
+from cosmos3.request.pending import CHUNK, Defaults, PendingRequest
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import SKIP_FIELDS, Request
 from cosmos3.request.sources import ConfigSource

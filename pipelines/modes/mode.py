@@ -21,8 +21,7 @@ from cosmos3.pipelines.skipping import skip_rule
 from cosmos3.pipelines.solver import add_noise
 from cosmos3.pipelines.state import RolloutState, State
 from cosmos3.pipelines.stochastic import make_solver
-from cosmos3.request.pending import PendingRequest
-from cosmos3.request.presets import Defaults
+from cosmos3.request.pending import Defaults, PendingRequest
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.schema import CausalPart, Request
 from cosmos3.request.sources import ConfigSource

@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos3.errors import InputError, warn
-from cosmos3.media.fetch import local_file
 from cosmos3.media.lerobot import ACTION, open_episode
 from cosmos3.pipelines.inputs import ActionScale
 from cosmos3.request.documents import as_mapping, parse_json, read_text
-from cosmos3.request.locations import is_episode
+from cosmos3.request.locations import is_episode, local_file
 from cosmos3.request.pending import PendingRequest
 from cosmos3.request.schema import ActionPart, Request
 from cosmos3.request.sizes import nearest_canvas

@@ -18,8 +18,7 @@ from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Inputs, frames_needed, with_frames
 from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, given_clip, last_frames, vision_stream
 from cosmos3.pipelines.prompts import scene_texts
-from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, OVERLAP, PendingRequest
-from cosmos3.request.presets import OWN, Defaults
+from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, OVERLAP, OWN, Defaults, PendingRequest
 from cosmos3.request.schema import ActionPart, ClipPart, Request
 from cosmos3.request.sizes import edit_size
 

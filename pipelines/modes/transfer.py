@@ -36,8 +36,7 @@ from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, given_clip, last_f
 from cosmos3.pipelines.modes.scene import SCENE_DEFAULTS
 from cosmos3.pipelines.prompts import transfer_texts
 from cosmos3.request.locations import media_kind
-from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, OVERLAP, PendingRequest
-from cosmos3.request.presets import Defaults
+from cosmos3.request.pending import CHUNK, CLEAN_FRAMES, OVERLAP, Defaults, PendingRequest
 from cosmos3.request.schema import ActionPart, Request
 from cosmos3.request.sizes import SIZES, nearest_aspect_ratio
 from cosmos3.request.types import MAX_FRAMES

@@ -20,9 +20,9 @@ from cosmos3 import Cosmos3Review
 from cosmos3.batch.decisions import Decision, Decisions
 from cosmos3.errors import Cosmos3Warning, InputError
 from cosmos3.media import lerobot, lerobot_writer, read
-from cosmos3.media.fetch import digest
 from cosmos3.media.lerobot import open_episode
 from cosmos3.media.read import episode_digest, video_frames
+from cosmos3.request.locations import digest
 
 SIDE = "observation.images.side"
 ROBOT = ("--set=domain_name=pusht", "--set=action_chunk_size=4")

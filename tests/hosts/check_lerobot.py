@@ -26,8 +26,8 @@ from lerobot.scripts.lerobot_eval import eval_policy  # noqa: E402
 from cosmos3 import Cosmos3Pipeline, Cosmos3VectorEnv, evaluate, save_episodes  # noqa: E402
 from cosmos3.cli import main  # noqa: E402
 from cosmos3.media import lerobot_writer as writer  # noqa: E402
-from cosmos3.media.fetch import digest  # noqa: E402
 from cosmos3.media.read import video_frames  # noqa: E402
+from cosmos3.request.locations import digest  # noqa: E402
 from samples.reach import task  # noqa: E402
 from training.checker import track  # noqa: E402
 from training.scenes import COLOURS, FPS, PUSH_SPEED, SHAPES, Scene, push, random_pushes, render  # noqa: E402

@@ -18,11 +18,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cosmos3.errors import Cosmos3Warning, InputError
-from cosmos3.media import fetch, read
+from cosmos3.media import read
 from cosmos3.media.atomic import atomic, atomic_folder, atomic_group, check_writable, locked
 from cosmos3.media.pixels import as_frames, cover, stretch
 from cosmos3.media.read import read_image, read_video, video_frames, video_timing
 from cosmos3.media.write import Clip, Sound, encode
+from cosmos3.request import locations
 
 COLOURS = np.array([[220, 30, 30], [30, 200, 60], [40, 60, 230], [128, 128, 128]], np.uint8)
 QUARTERS = COLOURS.reshape(2, 2, 3).repeat(16, 0).repeat(24, 1)  # 32 high, 48 wide.
@@ -337,9 +338,9 @@ def test_a_url_is_fetched_once(site):
 )
 def test_the_limits_on_downloads(site, monkeypatch, path, limits, reason):
     for name, value in limits.items():
-        monkeypatch.setattr(fetch, name, value)
+        monkeypatch.setattr(locations, name, value)
     with pytest.raises(InputError, match=f"{path}: cannot be downloaded .*{reason}"):
-        fetch.local_file(site[0] + path)
+        locations.local_file(site[0] + path)
 
 
 def test_a_new_folder_clears_those_of_killed_runs_but_not_of_running_ones(tmp_path):

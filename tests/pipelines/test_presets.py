@@ -9,7 +9,7 @@ from helpers import decode
 from PIL import Image
 
 from cosmos3.pipelines.resolve import resolve
-from cosmos3.request.presets import DEFAULT_PRESETS
+from cosmos3.request.pending import DEFAULT_PRESETS
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import parse_source
 

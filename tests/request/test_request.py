@@ -14,7 +14,7 @@ from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.pipelines.prompts import action_texts, scene_texts, transfer_texts
 from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.embodiments import EMBODIMENTS
-from cosmos3.request.presets import DEFAULT_PRESETS
+from cosmos3.request.pending import DEFAULT_PRESETS
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_source, stack
 

@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any, Self
 
 from cosmos3.errors import GenerationError, InputError
-from cosmos3.media.fetch import digest
 from cosmos3.pipelines.observations import array_from_map, array_to_map
+from cosmos3.request.locations import digest
 
 Observation = dict[str, Any]
 FunctionLike = Callable[[Observation], Any] | str
