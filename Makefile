@@ -3,6 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Most of what is installed is never imported, so Python compiles the rest on first use.
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
+# uv installs the tests' 150 packages in a third of pip's time. It does not read pip's settings, so it is told the index.
+PIP_INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/pip config get global.index-url 2>/dev/null))
+UV_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python $(PIP_INDEX:%=--default-index '%')
+# One worker more than two cores, as many tests wait for a server. tests/conftest.py orders the files.
+PYTEST := $(BIN)/pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 TORCH ?= torch==2.13.0
 # A machine that already has torch for its GPU needs no venv for `gpu-check`.
@@ -14,25 +19,29 @@ install: $(VENV)/.installed
 
 install-dev: $(VENV)/.installed-dev
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.torch: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) '$(TORCH)'
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch
 	$(PIP_INSTALL) --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP_INSTALL) --editable '.[dev]'
-	$(PIP_INSTALL) --no-deps openpi-client  # It would hold numpy below 2.
+$(VENV)/.installed-dev: $(VENV)/.torch
+	$(PIP_INSTALL) 'uv==0.14.*'
+	$(UV_INSTALL) --editable '.[dev]'
+	$(UV_INSTALL) --no-deps openpi-client  # It would hold numpy below 2.
 # tests/sglang_oracle.py only reads Python files from it, so one platform's wheel serves all.
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_34_x86_64 --python-version 3.11 \
 		--dest $(VENV)/oracles sglang==1.0.1
-	touch $@
+	touch $@ $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/cosmos3 generate --prompt "A red ball moves left." -o outputs/demo.mp4 --overwrite
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 # A part of every layer, in about two minutes.
 QUICK := quant/test_policy quant/test_linear request/test_request request/test_tables media/test_media \
@@ -42,7 +51,7 @@ QUICK := quant/test_policy quant/test_linear request/test_request request/test_t
 	integrations/test_integrations cli/test_generate project/test_docs
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/%.py) \
+	$(PYTEST) $(QUICK:%=tests/%.py) \
 		tests/parallel/test_parallel.py::test_the_projection_counts_the_bytes_that_blocks_send
 
 lint: $(VENV)/.installed-dev

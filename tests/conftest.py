@@ -21,9 +21,45 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+# These take longest, so they start first. Else one worker would end the run alone.
+SLOWEST = (
+    "test_cluster",
+    "test_serve_page",
+    "test_kernels_compile",
+    "test_parallel",
+    "test_simulated_gpu",
+    "test_manual",
+    "test_review_page",
+    "test_serve_limits",
+    "test_install",
+    "test_tune",
+    "test_sensitivity",
+)
 
-def pytest_collection_finish():
-    gc.freeze()  # Else every collection of garbage walks through all of torch and diffusers.
+
+def pytest_configure():
+    gc.set_threshold(200_000)  # Imports make millions of objects and hardly any garbage.
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Else each `gc.collect` would walk through torch, diffusers and the pipelines of earlier tests."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_subprocesses():
+    """See `startup/sitecustomize.py`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import ssl
 import threading
 import time
 from collections import defaultdict
@@ -38,6 +39,7 @@ from cosmos3.runtime.model import Model
 from cosmos3.runtime.placement import Placement
 
 ACTION = {"mode": "policy", "domain_name": "av", "action_chunk_size": 4}
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Else each client loads them all, even for plain HTTP.
 
 
 def load_model(path, max_memory=None):
@@ -202,10 +204,12 @@ def serving(model, folder, *, device="cpu", checker=None, max_queue=64, cache_to
     server = Server(create_app(engine, store, chosen), listener or listen("127.0.0.1", 0), chosen.limits)
     (thread := threading.Thread(target=server.run_until)).start()
     url, key = f"http://127.0.0.1:{server.listener.getsockname()[1]}", settings.get("api_key") or "none"
+    headers = {"Authorization": f"Bearer {key}"}
+    transport = openai.DefaultHttpxClient(verify=NO_CERTIFICATES)
     try:
         with (
-            httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=120) as http,
-            openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client,
+            httpx.Client(base_url=url, headers=headers, timeout=120, verify=NO_CERTIFICATES) as http,
+            openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=transport) as client,
         ):
             yield SimpleNamespace(url=url, http=http, openai=client, engine=engine, folder=folder)
     finally:

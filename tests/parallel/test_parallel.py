@@ -333,6 +333,7 @@ def test_python_refuses_a_layout_without_its_ranks(variants):
 @pytest.mark.parametrize("scheme", ["sequence=2", "tensor=2"])
 def test_sparse_attention_keeps_the_same_blocks_on_every_rank(two, compare, variants, scheme):
     call = T2V | {"height": 512, "width": 512, "num_frames": 33, "num_inference_steps": 1, "guidance_scale": 1.0}
+    call["output_type"] = "latent"  # So many frames are slow to decode.
     ours, alone = compare(two, variants["dense"], scheme, call | {"sparse_attention": True})
     dense, _ = compare(two, variants["dense"], scheme, call)
     assert relative_l2(ours.latents, alone.latents) < relative_l2(ours.latents, dense.latents) / 10

@@ -16,7 +16,7 @@ def run(*command, **options):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="needs a git checkout")
-def test_a_wheel_built_from_the_git_url_generates_a_clip(tmp_path):
+def test_a_wheel_built_from_the_git_url_generates_a_clip(tmp_path, monkeypatch):
     pip, target = (sys.executable, "-m", "pip", "--quiet"), tmp_path / "site"
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
     run(*pip, "install", "--no-deps", "--no-compile", "--target", target, *tmp_path.glob("*.whl"))
@@ -30,6 +30,7 @@ def test_a_wheel_built_from_the_git_url_generates_a_clip(tmp_path):
         "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('cosmos3')))"
     )
     command = (sys.executable, "-c", code, "generate", "--prompt", "A red ball falls.", "-o", "clip.mp4")
-    modules = run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}).splitlines()[-1].split()
+    monkeypatch.setenv("PYTHONPATH", str(target), prepend=os.pathsep)
+    modules = run(*command, cwd=tmp_path).splitlines()[-1].split()
     assert all(module.startswith(str(target)) for module in modules)
     assert decode(tmp_path / "clip.mp4").shape == (17, 64, 64, 3)
