@@ -70,6 +70,7 @@ class WorkerGroup:
         self._keys, self._serials = {id(self): 0}, itertools.count(1)
         self._lock, self._ended = threading.RLock(), threading.Event()
         self._why_ended = "were dismissed"
+        atexit.register(self._leave)  # Handlers run in reverse, so this follows `dismiss`.
         if self.rank == 0:
             threading.Thread(target=self._beat, args=(timeout / BEATS_PER_TIMEOUT,), daemon=True).start()
             atexit.register(self.dismiss)
@@ -122,6 +123,12 @@ class WorkerGroup:
             if not self._ended.is_set():
                 self._ended.set()
                 self.hosts.announce(None)
+
+    def _leave(self) -> None:
+        """Wait for gloo's threads. One that frees the last message while Python ends would abort the process."""
+        if self.hosts.handle is not None and dist.is_initialized():
+            dist.destroy_process_group(self.hosts.handle)
+        self.hosts = Group()
 
     @contextmanager
     def _ordering(self, function: Callable[..., Any] | None, args: Any, key: int | None = None) -> Iterator[None]:
