@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from cosmos3.api.environment import Cosmos3Env, Cosmos3VectorEnv
     from cosmos3.api.episodes import save_episodes
     from cosmos3.api.pipeline import Cosmos3Pipeline
-    from cosmos3.api.replicas import Cosmos3Replicas
     from cosmos3.batch.api import generate_batch
     from cosmos3.errors import Cosmos3Warning, GenerationError, InputError
+    from cosmos3.integrations.replicas import Cosmos3Replicas
     from cosmos3.quant.policy import Cosmos3MixedPrecisionConfig
     from cosmos3.tools.evaluate import evaluate
     from cosmos3.tools.review import Cosmos3Review
@@ -51,7 +51,7 @@ _HOMES = {
     "Cosmos3MixedPrecisionConfig": "cosmos3.quant.policy",
     "Cosmos3Output": "cosmos3.api.engine",
     "Cosmos3Pipeline": "cosmos3.api.pipeline",
-    "Cosmos3Replicas": "cosmos3.api.replicas",
+    "Cosmos3Replicas": "cosmos3.integrations.replicas",
     "Cosmos3Review": "cosmos3.tools.review",
     "Cosmos3VectorEnv": "cosmos3.api.environment",
     "Cosmos3Warning": "cosmos3.errors",

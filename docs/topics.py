@@ -103,7 +103,7 @@ PYTHON_CLASSES = [
     "cosmos3.api.engine:Frontend",
     "cosmos3.api.pipeline:Cosmos3Pipeline",
     "cosmos3.api.engine:Cosmos3Engine",
-    "cosmos3.api.replicas:Cosmos3Replicas",
+    "cosmos3.integrations.replicas:Cosmos3Replicas",
     "cosmos3.api.engine:Cosmos3Output",
     "cosmos3.request.text:Sampling",
     "cosmos3.pipelines.stochastic:Trajectory",

@@ -139,9 +139,9 @@ def _check_loaded(model: Any, options: dict[str, Any]) -> None:
 
 
 def _runner_on(model: Frontend, samples: list[Sample], report: BatchReport) -> Runner:
-    from cosmos3.api.replicas import Cosmos3Replicas
     from cosmos3.batch.runner import Runner
+    from cosmos3.cluster.router import Router
 
     assert model.loader is not None
-    replicas = model.dp_size() if isinstance(model, Cosmos3Replicas) else 1
+    replicas = len(model.engine.alive) if isinstance(model.engine, Router) else 1
     return Runner(model.loader, lambda _: nullcontext(model.engine), max(replicas, 1), report)

@@ -159,8 +159,7 @@ class Cosmos3Replicas(Cosmos3Engine):
         return functools.partial(launch, hosting=Hosting(**hosting, replaces_dead=False), seed=seed)
 
     def _openai(self, body: Mapping[str, Any], is_chat: bool) -> Future[dict[str, Any]]:
-        # The one import that points up: these calls are the server's own, and need its extra.
-        from cosmos3.serve.text import answer
+        from cosmos3.serve.text import answer  # It needs the extra `serve`.
 
         self.engine.require_running()
         return answer(self.engine, body, is_chat)
