@@ -29,9 +29,9 @@ from cosmos3.engine.local import InlineEngine
 from cosmos3.model import graphs
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import FRAMES_PER_LATENT
-from cosmos3.pipelines import droid, loop
+from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Frame, Inputs
-from cosmos3.pipelines.observations import robot_for
+from cosmos3.pipelines.observations import Droid, robot_for
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.formats import Format
 from cosmos3.request.profile import CausalEmbodiment, CausalProfile
@@ -65,7 +65,7 @@ ROWS = (
     Row("Sim-Bimanual, BF16", BIMANUAL, (352, 640)),
     Row("Sim-Bimanual, FP8 1/1", BIMANUAL, (352, 640), Format.FP8, ONE_AND_ONE),
     Row("Sim-Transfer, BF16", TRANSFER, (480, 832)),
-    Row("Policy-DROID, FP8 0/0, 2 steps", None, droid.IMAGE_SIZE, Format.FP8, TWO_NATIVE_STEPS),
+    Row("Policy-DROID, FP8 0/0, 2 steps", None, Droid.picture_size, Format.FP8, TWO_NATIVE_STEPS),
     Row("Sim-Bimanual, BF16, no CUDA graphs", BIMANUAL, (352, 640), has_graphs=False),
 )
 
@@ -126,7 +126,7 @@ def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int,
 
 def time_policy(model: Model, fields: Mapping[str, Any], rounds: int) -> float:
     """The median milliseconds from a DROID observation to its actions, with the job that the server would run."""
-    sensors = {"image": np.zeros((*droid.IMAGE_SIZE, 3), np.uint8), "joint_position": [0] * 7, "gripper_position": 0}
+    sensors = {"image": np.zeros((*Droid.picture_size, 3), np.uint8), "joint_position": [0] * 7, "gripper_position": 0}
     observation = {"prompt": "Lift the cup."} | {f"observation/{name}": value for name, value in sensors.items()}
     robot = robot_for(model.checkpoint, parse_source(fields, "the benchmark"), observation)
     engine, memo, times = InlineEngine(model), PromptMemo(), []

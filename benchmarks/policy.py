@@ -23,8 +23,9 @@ from cosmos3.checkpoint.source import BUILT_IN, locate
 from cosmos3.cli.serve import listen
 from cosmos3.engine.loader import Loader
 from cosmos3.engine.local import LocalEngine
-from cosmos3.pipelines import droid, loop
+from cosmos3.pipelines import loop
 from cosmos3.pipelines.guidance import Guidance
+from cosmos3.pipelines.observations import Droid
 from cosmos3.quant.formats import Format
 from cosmos3.request.sources import parse_source
 from cosmos3.runtime.placement import Placement
@@ -69,7 +70,7 @@ def counted(function: Callable[..., Any], total: np.ndarray) -> Callable[..., An
 
 def overhead(steps: int) -> None:
     """From the client's send to its receipt, less the time inside the passes and the VAE."""
-    image = np.random.default_rng(0).integers(256, size=(*droid.IMAGE_SIZE, 3), dtype=np.uint8)
+    image = np.random.default_rng(0).integers(256, size=(*Droid.picture_size, 3), dtype=np.uint8)
     sensors = {"image": image, "joint_position": np.zeros(7), "gripper_position": np.zeros(1)}
     message = pack({"prompt": "Lift the cup."} | {f"observation/{name}": value for name, value in sensors.items()})
     in_model, in_solver, times = np.zeros(1), np.zeros(1), []

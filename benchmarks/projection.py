@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cosmos3.pipelines import droid
+from cosmos3.pipelines.observations import DROID
 from cosmos3.pipelines.resolve import resolve
 from cosmos3.quant.cards import CARDS
 from cosmos3.request.sources import parse_source
@@ -127,7 +127,7 @@ def policies() -> str:
     """A control loop decodes nothing, and its weights stay on the card."""
     rows = ["| Policy-DROID | FP8 3/3 | FP8, every step native | cosmos-lite, published |", "|---" * 4 + "|"]
     height, width = 544, 736  # The canvas of its 640x540 picture.
-    shape = {"height": height, "width": width, "num_frames": droid.DEFAULTS["action_chunk_size"] + 1}
+    shape = {"height": height, "width": width, "num_frames": DROID["action_chunk_size"] + 1}
     for model, theirs in PUBLISHED_POLICIES.items():
         checkpoint, cells = _checkpoint(f"{model}-FP8"), []
         for a16_steps in (3, 0):

@@ -15,7 +15,7 @@ TOPICS: dict[str, list[tuple[str, ...]]] = {
         ("Text from the reasoner", "cosmos3.request.text", "cosmos3.engine.text.upsample"),
         ("Action modes", "cosmos3.pipelines.modes.action", "cosmos3.pipelines.modes.action:InverseDynamics"),
         ("Raw actions", "cosmos3.pipelines.modes.robot:read_scale"),
-        ("Observations", "cosmos3.pipelines.observations", "cosmos3.pipelines.droid"),
+        ("Observations", "cosmos3.pipelines.observations", "cosmos3.pipelines.observations:Droid"),
         ("Causal checkpoints", "cosmos3.pipelines.modes.causal", "cosmos3.pipelines.modes.causal:CausalTransfer"),
         ("Actions on a causal checkpoint", "cosmos3.pipelines.modes.causal_actions"),
         ("Motion in metres", "cosmos3.pipelines.anchoring"),

@@ -27,21 +27,22 @@ on tiny-world. Only `pusht` has run on trained weights.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from cosmos3.checkpoint.config import Checkpoint
 from cosmos3.errors import InputError, warn
 from cosmos3.media.pixels import LEVELS_ABOVE
-from cosmos3.pipelines import droid
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.quant.policy import POLICY_KEY, Cosmos3MixedPrecisionConfig
 from cosmos3.request.embodiments import EMBODIMENTS, named_domain
 from cosmos3.request.profile import ModelProfile
-from cosmos3.request.schema import Request
+from cosmos3.request.schema import ActionPart, Request
 from cosmos3.request.sources import ConfigSource, parse_source, stack
 
 SOURCE = "the observation"
@@ -67,6 +68,25 @@ DESCRIPTIONS: dict[str, dict[str, Any]] = {
         "observation_state": ("state",),
     },
 }
+DROID_DOMAIN = "droid_lerobot"
+DROID_CAMERAS = ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
+JOINTS, POSE_WIDTH = 7, 10
+DROID: dict[str, Any] = {
+    "observation_cameras": DROID_CAMERAS,
+    "raw_action_dim": JOINTS + 1,
+    "action_chunk_size": 32,
+    "image_size": "480",
+    "fps": 15,
+    "num_inference_steps": 4,
+    "guidance_scale": 3,
+    "flow_shift": 5,
+    "action_caption": "text",
+    "view_point": "concat_view",
+    # The sentences that the policies were trained on.
+    "view_description": "The top row is from the wrist-mounted camera. The bottom row contains two horizontally "
+    "concatenated third-person perspective views of the scene from opposite sides, with the robot visible.",
+}
+EDGE_DROID = {"action_caption": "json", "guidance_interval": (960, 1001)}
 
 
 @dataclass(frozen=True)
@@ -76,10 +96,16 @@ class Robot:
     picture_size: ClassVar[tuple[int, int] | None] = None  # If all pictures are resized to one.
 
     @classmethod
-    def described(cls, checkpoint: Checkpoint, given: ConfigSource, description: Mapping[str, Any]) -> Self:
-        """`given` beats what the checkpoint says of this robot, which beats the description."""
+    def described(
+        cls, checkpoint: Checkpoint, given: ConfigSource, common: Mapping[str, Any], fallback: Mapping[str, Any]
+    ) -> Self:
+        """`given` beats what the checkpoint says of this robot, which beats its description, which beats `common`.
+
+        `fallback` describes a robot that `DESCRIPTIONS` lacks.
+        """
         model = checkpoint.profile
-        name = served_domain(model, given)
+        name = _served_domain(model, given)
+        description = {**common, **DESCRIPTIONS.get(name, fallback)}
         own = {"name": "policy", "mode": "policy", "seed": 0, "domain_name": name, **description}
         layers = [parse_source(own, f"the defaults for {name}")]
         if named_domain(model.defaults.fields) == name:
@@ -111,7 +137,8 @@ class Robot:
         request = self.request({"prompt": prompt, "seed": seed, "action_state": self._state(observation)})
         return read_inputs(request, self.checkpoint, Inputs(frames=[self._picture(observation)]))
 
-    def actions(self, request: Request, predicted: np.ndarray) -> np.ndarray:  # [chunk, width] float32
+    @staticmethod
+    def actions(request: ActionPart, predicted: np.ndarray) -> np.ndarray:  # [chunk, width] float32
         return predicted
 
     def _state(self, observation: Observation) -> np.ndarray | None:  # [1, width]
@@ -144,37 +171,68 @@ class Robot:
 
 
 class Droid(Robot):
-    """With `raw_action_dim` 10 it works on the gripper's pose, which NVIDIA calls the `midtrain` action space."""
+    """Policy-DROID takes the observations of NVIDIA's RoboLab server, and returns seven joints and the gripper.
 
-    picture_size = droid.IMAGE_SIZE
+    - `observation/image` is resized to 640x540. In its place you may give `observation/wrist_image_left`,
+      `observation/exterior_image_1_left` and `observation/exterior_image_2_left`, which are joined with the wrist on
+      top.
+    - `observation/joint_position` has 7 values, or rows of them with the newest last.
+    - `observation/gripper_position` runs from 0 to 1. It is flipped for the model, and flipped back in the result.
+    - With `raw_action_dim` 10, which is NVIDIA's `midtrain` space, `observation/eef_pos` and `observation/eef_quat`
+      replace the joints. A row of the result is then a position, a quaternion (x, y, z, w) and the gripper.
+    """
 
-    def actions(self, request: Request, predicted: np.ndarray) -> np.ndarray:
-        return droid.actions(request, predicted)
+    picture_size: ClassVar[tuple[int, int]] = (540, 640)
+
+    @staticmethod
+    def actions(request: ActionPart, predicted: np.ndarray) -> np.ndarray:
+        rows = predicted.astype(np.float64)
+        arm, gripper = rows[:, :-1], 1 - rows[:, -1:]
+        if request.raw_action_dim == POSE_WIDTH:  # Each row moves the gripper on from the row before.
+            assert request.action_state is not None
+            (start,) = _from_rows(np.array(request.action_state[-1:]))
+            path = np.stack(list(accumulate(_from_rows(arm), np.matmul, initial=start)))[1:]
+            arm = np.concatenate([path[:, :3, 3], _to_quaternions(path)], axis=1)
+        return np.concatenate([arm, gripper], axis=1, dtype=np.float32)
 
     def _state(self, observation: Observation) -> np.ndarray:
-        return droid.state_row(partial(_reading, observation), self.settings.fields["raw_action_dim"])
+        gripper = 1 - _reading(observation, "gripper_position", 1)  # The robot's 0 is the model's 1.
+        if self.settings.fields["raw_action_dim"] != POSE_WIDTH:
+            return np.hstack([_reading(observation, "joint_position", JOINTS), gripper])
+        quaternion = _reading(observation, "eef_quat", 4)
+        if np.linalg.norm(quaternion) < 1e-8:
+            raise InputError("observation/eef_quat is zero. Give a rotation as x, y, z, w.")
+        [pose] = _from_quaternions(_reading(observation, "eef_pos", 3), quaternion)
+        return np.hstack([pose[:3, [3, 0, 1]].T.reshape(1, 9), gripper])  # The inverse of `_from_rows`.
 
     def _picture(self, observation: Observation) -> np.ndarray:
-        return droid.resized(super()._picture(observation), droid.IMAGE_SIZE)
+        return _resized(super()._picture(observation), self.picture_size)
 
     def _joined(self, views: list[np.ndarray], names: Sequence[str]) -> np.ndarray:
-        return droid.wrist_on_top(views, names)
-
-
-def served_domain(model: ModelProfile, given: ConfigSource) -> str:
-    """The one that is named, or else DROID. The built-in models have no head for that."""
-    named = (named_domain(config.fields) for config in (given, model.action_defaults, model.defaults))
-    has_droid = model.action_domains > EMBODIMENTS[droid.DOMAIN].domain
-    return next(filter(None, named), droid.DOMAIN if has_droid else "pusht")
+        """The wrist's view above the two outside ones, which have half its size."""
+        if len(views) != len(DROID_CAMERAS):
+            fix = "Give DROID's wrist, then its two outside ones."
+            raise InputError(f"observation_cameras has {len(views)} names. {fix}")
+        wrist, *outside = views
+        height, width, _ = wrist.shape
+        if width % 2 or height < 2:
+            raise InputError(f"observation/{names[0]} is {width}x{height}. Give it an even width.")
+        return np.vstack([wrist, np.hstack([_resized(view, (height // 2, width // 2)) for view in outside])])
 
 
 def robot_for(checkpoint: Checkpoint, given: ConfigSource, observation: Observation) -> Robot:
     """A robot without a description is served as DROID if its observation is DROID's."""
-    name = served_domain(checkpoint.profile, given)
-    if name == droid.DOMAIN or (name not in DESCRIPTIONS and "observation/gripper_position" in observation):
-        edge = droid.EDGE_DEFAULTS if checkpoint.profile.is_edge else {}
-        return Droid.described(checkpoint, given, droid.DEFAULTS | edge)
-    return Robot.described(checkpoint, given, DESCRIPTIONS.get(name, {}))
+    name = _served_domain(checkpoint.profile, given)
+    if name == DROID_DOMAIN or (name not in DESCRIPTIONS and "observation/gripper_position" in observation):
+        return Droid.described(checkpoint, given, DROID, EDGE_DROID if checkpoint.profile.is_edge else {})
+    return Robot.described(checkpoint, given, {}, {})
+
+
+def _served_domain(model: ModelProfile, given: ConfigSource) -> str:
+    """The one that is named, or else DROID. The built-in models have no head for that."""
+    named = (named_domain(config.fields) for config in (given, model.action_defaults, model.defaults))
+    has_droid = model.action_domains > EMBODIMENTS[DROID_DOMAIN].domain
+    return next(filter(None, named), DROID_DOMAIN if has_droid else "pusht")
 
 
 def without_clip_size(config: ConfigSource) -> ConfigSource:
@@ -255,3 +313,44 @@ def _numbers(observation: Observation, name: str) -> np.ndarray:
     if values.dtype.kind not in "buif" or (values.dtype.kind == "f" and not np.isfinite(values).all()):
         raise InputError(f"{SOURCE}: {key} must be an array of finite numbers.")
     return values
+
+
+def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bilinear, without antialiasing, and rounded down: the pixels that NVIDIA's server would see."""
+    if image.shape[:2] == size:
+        return image
+    pixels = F.interpolate(torch.from_numpy(image).permute(2, 0, 1)[None].float(), size, mode="bilinear")
+    return pixels[0].permute(1, 2, 0).to(torch.uint8).numpy()
+
+
+def _from_quaternions(positions: np.ndarray, quaternions: np.ndarray) -> np.ndarray:
+    """`[n, 3]` and `[n, 4]` (x, y, z, w) to `[n, 4, 4]`."""
+    unit = quaternions / np.linalg.norm(quaternions, axis=1, keepdims=True)
+    turn = np.cross(np.eye(3), unit[:, None, :3])  # The matrix of the cross product with each vector part.
+    return _assemble(positions, np.eye(3) + 2 * unit[:, 3, None, None] * turn + 2 * turn @ turn)
+
+
+def _to_quaternions(poses: np.ndarray) -> np.ndarray:
+    """Each row of q q^T is a multiple of q; the one with the largest diagonal is the most exact (Shepperd, 1978)."""
+    rotations = poses[:, :3, :3]
+    trace = np.trace(rotations, axis1=1, axis2=2)
+    outer = np.empty((len(poses), 4, 4))
+    outer[:, :3, :3] = rotations + rotations.swapaxes(1, 2) + (1 - trace)[:, None, None] * np.eye(3)
+    outer[:, 3, :3] = outer[:, :3, 3] = (rotations - rotations.swapaxes(1, 2))[:, (2, 0, 1), (1, 2, 0)]
+    outer[:, 3, 3] = 1 + trace
+    rows = outer[np.arange(len(poses)), outer.diagonal(axis1=1, axis2=2).argmax(1)]
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _from_rows(rows: np.ndarray) -> np.ndarray:
+    """From a translation and a rotation's first two columns. Those are predicted, so the nearest rotation is taken."""
+    first, second = rows[:, 3:6], rows[:, 6:9]
+    left, _, right = np.linalg.svd(np.stack([first, second, np.cross(first, second)], axis=2))
+    left[:, :, 2] *= np.sign(np.linalg.det(left @ right))[:, None]
+    return _assemble(rows[:, :3], left @ right)
+
+
+def _assemble(positions: np.ndarray, rotations: np.ndarray) -> np.ndarray:
+    poses = np.tile(np.eye(4), (len(positions), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = rotations, positions
+    return poses

@@ -7,7 +7,6 @@ caption is the one of NVIDIA's training, not of its LIBERO server. The WebSocket
 metadata, and then answers the same bodies in msgpack.
 """
 
-import asyncio
 import itertools
 import time
 import uuid
@@ -23,7 +22,7 @@ from pydantic import BaseModel
 
 from cosmos3.engine.interface import MediaJob
 from cosmos3.errors import warn
-from cosmos3.pipelines.observations import DESCRIPTIONS, Robot, as_array, as_bytes, served_domain
+from cosmos3.pipelines.observations import Robot, as_array, as_bytes
 from cosmos3.serve.errors import bad
 from cosmos3.serve.fields import Uploads, temporary_uploads
 from cosmos3.serve.intake import Body, Intake
@@ -61,17 +60,14 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     settings, profile = policies.settings, policies.checkpoint.profile
     defaults = FIXED | {name: profile.defaults.fields.get(name, value) for name, value in DEFAULTS.items()}
 
-    def robot_with(parameters: Mapping[str, Any]) -> Robot:
+    def read_parameters(parameters: Mapping[str, Any]) -> Robot:
         fields = {RENAMED.get(name, name): value for name, value in parameters.items()}
         if type(fields.get("num_frames")) is int:
             fields.setdefault("action_chunk_size", fields.pop("num_frames") - 1)
         known = FIELDS if "action_stats_path" in settings.defaults.fields else FIELDS - {"action_normalization"}
         for name in sorted(fields.keys() - known):
             warn(f"{name:.80} has no effect on this route.")
-        policies.check_domain(fields.get("domain_name"))
-        given = policies.given({name: value for name, value in fields.items() if name in known})
-        description = DESCRIPTIONS.get(served_domain(profile, given), {})
-        return Robot.described(policies.checkpoint, given, defaults | description)
+        return policies.robot({name: value for name, value in fields.items() if name in known}, defaults, {})
 
     def read(body: ActionBody) -> list[MediaJob]:
         sent = body.input.observation | (body.input.model_extra or {})
@@ -82,7 +78,7 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
         media = [sent[name] for name in MEDIA if sent.get(name) is not None]
         if len(media) != 1:
             raise bad("input", "must hold one observation: an image or a list of them, or a video.")
-        robot = robot_with(parameters)
+        robot = read_parameters(parameters)
         request = robot.request({})
         check_limits(request, settings.limits)
         task = sent.get("task", sent.get("prompt", ""))
@@ -148,7 +144,7 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     @router.get("/metadata")
     def metadata() -> dict[str, Any]:
         """Describe what `/v1/actions/generations` takes and gives."""
-        fields = robot_with({}).settings.fields
+        fields = policies.robot({}, defaults, {}).settings.fields
         horizon = {"action_horizon": fields.get("action_chunk_size", 16)}
         widths = {"action_dim": fields.get("raw_action_dim"), "padded_action_dim": profile.action_dim}
         batches = {"batch_inputs": True, "max_batch_size": settings.max_queue, "batched_action_modes": ["policy"]}
@@ -165,11 +161,7 @@ def sglang_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     @router.websocket("/realtime", dependencies=[Depends(intake.admit_websocket)])
     async def realtime(socket: WebSocket) -> None:
         """Send the metadata, and then answer the bodies of `/v1/actions/generations`, in msgpack."""
-
-        async def respond(message: bytes | None) -> dict[str, Any]:
-            return await generate(await asyncio.to_thread(unpack, message, settings.limits.values), as_arrays=True)
-
-        await policies.converse(socket, metadata(), respond, lambda text: {"error": text})
+        await policies.converse(socket, metadata(), partial(generate, as_arrays=True), lambda text: {"error": text})
 
     return router
 

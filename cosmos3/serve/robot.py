@@ -14,7 +14,7 @@ import base64
 import io
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -31,16 +31,13 @@ from pydantic import BaseModel, Field, StrictInt
 from cosmos3.engine.interface import MediaJob, Output
 from cosmos3.errors import InputError, collect_warnings
 from cosmos3.media.read import read_image
-from cosmos3.pipelines import droid
 from cosmos3.pipelines.observations import (
-    DESCRIPTIONS,
     RECIPE,
     Observation,
     Robot,
     array_from_map,
     array_to_map,
     robot_for,
-    served_domain,
     warn_if_never_native,
     without_clip_size,
 )
@@ -75,15 +72,16 @@ class PolicyService:
     def given(self, fields: Mapping[str, Any]) -> ConfigSource:
         return stack([without_clip_size(self.settings.defaults), parse_source(fields, SOURCE)], SOURCE)
 
+    def robot(self, fields: Mapping[str, Any], common: Mapping[str, Any], fallback: Mapping[str, Any]) -> Robot:
+        """For a request that may name its own. The server's width and statistics must not be taken for another's."""
+        name, served = fields.get("domain_name"), self.settings.defaults.fields.get("domain_name")
+        if served is not None and isinstance(name, str) and name != served:
+            raise bad("domain_name", f"is {name!r:.80}, but this server is set to {served!r}.")
+        return Robot.described(self.checkpoint, self.given(fields), common, fallback)
+
     def job(self, robot: Robot, observation: Observation, output: str = "actions") -> MediaJob:
         request, inputs = robot.observe(observation)
         return MediaJob(request, inputs, output=output, timeout=self.settings.timeout)
-
-    def check_domain(self, name: Any) -> None:
-        """The server's width and statistics would silently be taken for another robot's."""
-        served = self.settings.defaults.fields.get("domain_name")
-        if served is not None and isinstance(name, str) and name != served:
-            raise bad("domain_name", f"is {name!r:.80}, but this server is set to {served!r}.")
 
     def check_batch(self, name: str, items: Any) -> None:
         if not isinstance(items, list | np.ndarray) or not 0 < len(items) <= self.settings.max_queue:
@@ -115,29 +113,30 @@ class PolicyService:
         return Answer(jobs, outputs, {"server_timing": timing, "warnings": warnings})
 
     async def converse(
-        self, socket: WebSocket, greeting: Any, respond: Callable[[bytes | None], Any], complaint: Callable[[str], Any]
+        self,
+        socket: WebSocket,
+        greeting: Any,
+        respond: Callable[[dict[str, Any]], Awaitable[Any]],
+        complaint: Callable[[str], Any],
     ) -> None:
         """One reply to each message. A text is sent as a text frame, which openpi's client raises."""
+        most = self.settings.limits.values
         await socket.accept()
         with suppress(WebSocketDisconnect):
             await socket.send_bytes(pack(greeting))
             while (message := await socket.receive())["type"] == "websocket.receive":
                 try:
-                    reply = await respond(message.pop("bytes", None))
+                    reply = await respond(await asyncio.to_thread(unpack, message.pop("bytes", None), most))
                 except EXPECTED as error:
                     reply = complaint(self.service.public(error).message)
                 await (socket.send_text(reply) if isinstance(reply, str) else socket.send_bytes(pack(reply)))
 
 
-class Dialect(NamedTuple):
-    answer: Callable[[np.ndarray, dict[str, Any]], Any]
-    complaint: Callable[[str], Any]
-
-
-DIALECTS = {
-    "/": Dialect(lambda actions, notes: {"action": actions, **notes}, lambda text: text),  # NVIDIA's RoboLab server.
-    "/v1/realtime/robot/openpi": Dialect(lambda actions, _: actions, lambda text: {"type": "error", "message": text}),
-}
+def robolab_seeds() -> Iterator[int]:
+    """Those that NVIDIA's server gives its requests, one after another."""
+    generator = np.random.default_rng(0)
+    while True:
+        yield int(generator.integers(2**31))
 
 
 def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
@@ -156,7 +155,7 @@ def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     """
     router = APIRouter(dependencies=[Depends(intake.admit_websocket)])
     settings = policies.settings
-    seeds = itertools.pairwise(droid.seeds())
+    seeds = itertools.pairwise(robolab_seeds())
 
     def metadata() -> dict[str, Any]:
         robot = robot_for(policies.checkpoint, policies.given({}), {})
@@ -165,8 +164,7 @@ def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
             about |= robot.request({}).model_dump(include=DESCRIBED)
         return about
 
-    async def respond(dialect: Dialect, message: bytes | None) -> Any:
-        observation = await asyncio.to_thread(unpack, message, settings.limits.values)
+    async def respond(is_robolab: bool, observation: dict[str, Any]) -> Any:
         endpoint = observation.get("endpoint", "infer")
         if not isinstance(endpoint, str) or endpoint not in ("infer", "reset"):
             raise InputError("endpoint must be 'infer' or 'reset'.")
@@ -181,15 +179,17 @@ def openpi_routes(policies: PolicyService, intake: Intake) -> APIRouter:
             ahead = partial(draw_ahead, policies.checkpoint, job.request, next_seed)
             loop = asyncio.get_running_loop()
             loop.call_later(REPLY_SECONDS, loop.run_in_executor, None, ahead)
-        return dialect.answer(robot.actions(job.request, output.action), notes)
+        actions = robot.actions(job.request, output.action)
+        return {"action": actions, **notes} if is_robolab else actions
 
+    @router.websocket("/v1/realtime/robot/openpi")
+    @router.websocket("/")
     async def converse(socket: WebSocket) -> None:
         """Answer each observation of openpi's client with a chunk of actions."""
-        dialect = DIALECTS[socket.scope["route"].path]
-        await policies.converse(socket, metadata(), partial(respond, dialect), dialect.complaint)
+        is_robolab = socket.scope["route"].path == "/"
+        complaint = str if is_robolab else lambda text: {"type": "error", "message": text}
+        await policies.converse(socket, metadata(), partial(respond, is_robolab), complaint)
 
-    for path in DIALECTS:
-        router.add_api_websocket_route(path, converse)
     return router
 
 
@@ -216,20 +216,14 @@ def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     router = APIRouter()
     settings = policies.settings
 
-    def robot_with(fields: Mapping[str, Any]) -> Robot:
-        given = policies.given(fields)
-        name = served_domain(policies.checkpoint.profile, given)
-        return Robot.described(policies.checkpoint, given, DESCRIPTIONS.get(name, RECIPE))
-
     def job_for(sent: Any, uploads: Uploads, output: str) -> MediaJob:
         item = validate(Item, sent if isinstance(sent, dict) else {})
-        policies.check_domain(item.domain_name)
         image = read_picture(as_data_url(item.image), uploads, partial(_at_height, item.image_size, settings.limits))
         observation = {"prompt": item.prompt, "seed": item.seed, "observation/image": np.asarray(image)}
         if item.state is not None:
             observation["observation/state"] = item.state
         fields = {"domain_name": item.domain_name, "image_size": tier_of(image.height, image.width)}
-        return policies.job(robot_with(fields), observation, output)
+        return policies.job(policies.robot(fields, {}, RECIPE), observation, output)
 
     def read(sent: dict[str, Any], is_batch: bool) -> list[MediaJob]:
         items: Any = sent.get("items") if is_batch else [sent]
@@ -275,7 +269,7 @@ def nvidia_routes(policies: PolicyService, intake: Intake) -> APIRouter:
     def info() -> Response:
         """Give the settings with which `/predict` runs."""
         with collect_warnings([]):
-            request = robot_with({}).request({})
+            request = policies.robot({}, {}, RECIPE).request({})
         about = {
             "run_name": settings.name,
             "checkpoint": settings.name,

@@ -18,8 +18,9 @@ from cosmos3 import Cosmos3Warning, InputError
 from cosmos3.checkpoint.config import open_checkpoint
 from cosmos3.checkpoint.source import locate
 from cosmos3.media.read import read_sound
-from cosmos3.pipelines import droid, loop
+from cosmos3.pipelines import loop
 from cosmos3.pipelines.inputs import Inputs
+from cosmos3.pipelines.observations import DROID_CAMERAS, Droid
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.sources import parse_source
 from tests.pipelines.test_transfer import modular
@@ -208,7 +209,7 @@ def test_droid_poses_compose_as_scipys_do(checkpoints):
     rows = np.hstack([shifts, turns.as_matrix().swapaxes(1, 2).reshape(33, 9)[:, :6], np.zeros((33, 1))])
     assert np.allclose(request.action_state[0][:9], rows[0, :9], atol=1e-6)
     turn, position = turns[0], shifts[0]
-    for index, row in enumerate(droid.actions(request, rows[1:]), 1):
+    for index, row in enumerate(Droid.actions(request, rows[1:]), 1):
         turn, position = turn * turns[index], position + turn.apply(shifts[index])
         assert np.allclose(row[:3], position, atol=1e-4) and row[7] == 1
         assert Rotation.from_quat(row[3:7]).approx_equal(turn, atol=1e-5)
@@ -218,7 +219,7 @@ BYTES = OBSERVATION["observation/image"]
 DARK = BYTES // 40
 
 
-@pytest.mark.parametrize("names", [["image"], droid.CAMERAS])
+@pytest.mark.parametrize("names", [["image"], DROID_CAMERAS])
 @pytest.mark.parametrize(
     ("sent", "meant"),
     [

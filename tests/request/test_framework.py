@@ -35,14 +35,16 @@ from cosmos3.model.attention.branch import attend_by_control
 from cosmos3.model.attention.dense import attention
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.streams import Stream
-from cosmos3.pipelines import droid, loop, prompts
+from cosmos3.pipelines import loop, prompts
 from cosmos3.pipelines.inputs import Inputs, mirrored
 from cosmos3.pipelines.modes import MODES
 from cosmos3.pipelines.modes.robot import read_scale
+from cosmos3.pipelines.observations import DROID_CAMERAS, Droid
 from cosmos3.pipelines.resolve import read_inputs, resolve
 from cosmos3.request.embodiments import EMBODIMENTS
 from cosmos3.request.profile import ModelProfile
 from cosmos3.request.sources import FIELDS, FRAMEWORK_NAMES, REFUSED, WITHOUT_EFFECT, parse_source
+from cosmos3.serve.robot import robolab_seeds
 
 pytestmark = pytest.mark.skipif("COSMOS_FRAMEWORK" not in os.environ, reason="COSMOS_FRAMEWORK is not set")
 ROOT = Path(os.environ.get("COSMOS_FRAMEWORK", "")) / "cosmos_framework"
@@ -154,7 +156,7 @@ def test_the_droid_server(model, encoded, as_json, space, width):
     theirs, rng = framework(), np.random.default_rng(0)
     views = [np.asarray(view) for view in frames(3, 180, 320)]
     sensors = dict(joint_position=rng.normal(size=(4, 7)), gripper_position=rng.random(4), eef_pos=rng.random((4, 3)))
-    sensors |= dict(zip(droid.CAMERAS, views, strict=True), eef_quat=Rotation.random(4, rng=0).as_quat())
+    sensors |= dict(zip(DROID_CAMERAS, views, strict=True), eef_quat=Rotation.random(4, rng=0).as_quat())
     observation = {"prompt": "Lift the cup"} | {f"observation/{name}": value for name, value in sensors.items()}
     predicted = torch.randn(33, width, generator=torch.manual_seed(0))
 
@@ -179,8 +181,8 @@ def test_the_droid_server(model, encoded, as_json, space, width):
         plan.action_start_frame_offset,
     )
     assert torch.allclose(action.latents[:, :width], sample["action"][:, :width], atol=1e-5)
-    assert np.allclose(droid.actions(request, predicted[1:].numpy()), reply["action"], atol=1e-3)
-    assert server.model.generate_samples_from_batch.call_args.kwargs["seed"] == [next(droid.seeds())]
+    assert np.allclose(Droid.actions(request, predicted[1:].numpy()), reply["action"], atol=1e-3)
+    assert server.model.generate_samples_from_batch.call_args.kwargs["seed"] == [next(robolab_seeds())]
 
 
 LIBERO_STATISTICS = ROOT / "data/generator/action/normalizer_stats/libero_native_frame_wise_relative_rot6d.json"

@@ -19,7 +19,8 @@ from helpers import policy
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from cosmos3.pipelines import droid, loop
+from cosmos3.pipelines import loop
+from cosmos3.pipelines.observations import Droid
 from cosmos3.request.sources import parse_source
 from cosmos3.serve.service import Limits
 
@@ -382,7 +383,7 @@ def test_openpis_client_in_both_dialects(checkpoints, tmp_path):
     state = loop.prepare(model, *observe(observation, model.checkpoint, small))
     while not state.done:
         loop.step(model, [state])
-    expected = droid.actions(state.request, loop.finish(model, state).action.numpy())
+    expected = Droid.actions(state.request, loop.finish(model, state).action.numpy())
     with serving(path, tmp_path, api_key="sesame", defaults=small) as server:
         url = server.url.replace("http", "ws")
         with pytest.raises(InvalidStatus, match="401"):
