@@ -1,5 +1,6 @@
 """The one denoising loop: `prepare` a request, `step` it until it is done, then `finish` it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from cosmos3.pipelines.state import PromptReader, State
 from cosmos3.pipelines.stochastic import Trajectory
 from cosmos3.request.schema import Request
 from cosmos3.runtime.model import Model
+from cosmos3.runtime.residency import MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,11 @@ class Denoised:
 
 
 @torch.no_grad()
-def prepare(model: Model, request: Request, inputs: Inputs, read_prompts: PromptReader | None = None) -> State:
+def prepare(
+    model: Model, request: Request, inputs: Inputs, read: PromptReader | None = None, memory: MemoryPlan | None = None
+) -> State:
     """`request` and `inputs` are as `read_inputs` returns them."""
-    memory = plan_memory(model.checkpoint, model.placement, request)
+    memory = memory or plan_memory(model.checkpoint, model.placement, request)
     model.residency.for_preparing(memory)
     state = State(
         request,
@@ -46,7 +50,7 @@ def prepare(model: Model, request: Request, inputs: Inputs, read_prompts: Prompt
         memory,
         model.lora(request.lora_path, request.lora_scale),
         noise_generator(request.seed, inputs),
-        read_prompts or model.reasoner.read,
+        read or model.reasoner.read,
     )
     mode_of(request).begin_chunk(model, state)
     return state
@@ -101,8 +105,8 @@ def advance(state: State, guided: Sequence[Tensor], label: str) -> None:
             stream = stream.with_noisy(solver.advance(stream.latents, velocity, state.chunk_step))
         streams.append(stream)
     state.error = None
-    extremes = torch.stack([torch.stack(stream.latents.aminmax()) for stream in streams])  # A NaN spreads to them.
-    is_finite = extremes.isfinite().all(1).tolist()  # The step's one wait.
+    sums = torch.stack([stream.latents.sum() for stream in streams]).tolist()  # The step's one wait.
+    is_finite = [math.isfinite(total) for total in sums]
     if not all(is_finite):
         state.error = GenerationError(
             f"{state.request.name}: the {streams[is_finite.index(False)].kind} latents are not finite after step "

@@ -64,9 +64,8 @@ def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_pair
     budget, kind = placement.budget(), placement.device.type
     room = float("inf") if budget is None else budget * HEADROOM[kind] - need.always
     reasoner = sum(need.blocks("reasoner"))
-    count = len(need.blocks("generator"))
     resident = [0, *accumulate(need.blocks("generator"))]
-    streaming = need.streaming("generator")
+    count = len(resident) - 1
     chunk_sizes = CHUNK_ROWS[kind]
 
     busiest = max(need.encoding(), need.reading(), need.denoising(chunk_sizes[0]), need.decoding(None))
@@ -77,6 +76,7 @@ def _fit(checkpoint: Checkpoint, placement: Placement, request: Request, is_pair
     def fits(rows: int, weights: int) -> bool:
         return need.denoising(rows) + weights <= room
 
+    streaming = need.streaming("generator")
     # On a GPU, smaller chunks cost less than streaming does; on a CPU it is the other way round.
     choices = [(rows, streaming) for rows in chunk_sizes]
     if kind == "cuda":

@@ -59,7 +59,7 @@ def add_noise(
     for kind in sorted(start.keys() - {stream.kind for stream in streams}):
         warn(f"{sampling.name}: {kind}_latents has no effect, as this request makes no {kind}.")
     # Noise is drawn in order and at full shape, and then what is given overwrites it.
-    return [stream.with_noisy(draw(stream).to(stream.latents)) for stream in streams]
+    return [stream.with_noisy(draw(stream).to(stream.latents, copy=True)) for stream in streams]
 
 
 def draw_ahead(checkpoint: Checkpoint, request: Request, seed: int) -> None:
@@ -82,51 +82,78 @@ class Solver:
         self.scheduler = scheduler
         self.timesteps: Tensor = scheduler.timesteps
         self._sigmas = getattr(scheduler, "sigmas", ())  # These stay on the host.
-        draws_noise = "generator" in inspect.signature(scheduler.step).parameters
-        self._options = {"generator": generator} if draws_noise else {}
+        self._generator = generator
 
     def sigma(self, index: int) -> float:
-        return float(self._sigmas[index])
+        return self._levels[index]
+
+    @functools.cached_property
+    def _levels(self) -> list[float]:
+        return torch.as_tensor(self._sigmas, dtype=torch.float64, device="cpu").tolist()
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
-        timestep = self.timesteps[index]
-        moved = self.scheduler.step(velocity[None], timestep, latents[None], return_dict=False, **self._options)
+        """The result is the caller's to overwrite."""
+        draws_noise = "generator" in inspect.signature(self.scheduler.step).parameters
+        options = {"generator": self._generator} if draws_noise else {}
+        moved = self.scheduler.step(velocity[None], self.timesteps[index], latents[None], return_dict=False, **options)
         return moved[0][0]
 
 
-class _Coefficients(NamedTuple):  # Of one step of UniPC.
-    ratio: Tensor  # Of its two sigmas.
-    gain: Tensor  # Of the predicted clean latents.
-    back: Tensor | None  # Where the step before began, in lengths of this one. None in a first-order step.
-    corrector: Sequence[Tensor | float]  # The weights of its slope, if it has one, and of the next prediction's drop.
+class _Coefficients(NamedTuple):  # Of one step of UniPC. They are floats on a CPU.
+    ratio: Tensor | float  # Of its two sigmas.
+    gain: Tensor | float  # Of the predicted clean latents.
+    back: Tensor | float | None = None  # Where the step before began, in lengths of this one. Of the second order.
+    of_slope: Tensor | float = 0.0  # The corrector's weight of this step's slope, if it has one,
+    of_drop: Tensor | float = -0.5  # and of the next prediction's drop.
 
 
 class UniPCSolver(Solver):
     """UniPC (Zhao et al., 2023) as the checkpoints set it. It gives diffusers' bits with far fewer operations."""
 
-    _previous: tuple[_Coefficients, Tensor, Tensor, Tensor | None] | None = None
+    _previous: tuple[_Coefficients, Any, Any, Any] | None = None
 
     @staticmethod
     def replaces(scheduler: Any) -> bool:
         return type(scheduler).__name__ == "UniPCMultistepScheduler" and UNIPC.items() <= scheduler.config.items()
 
     def advance(self, latents: Tensor, velocity: Tensor, index: int) -> Tensor:
+        sigma, velocity = self.sigma(index), velocity.contiguous()
         before = self.sigma(index - 1) if 0 < index < len(self.timesteps) - 1 else None
-        step = _coefficients(before, self.sigma(index), self.sigma(index + 1), latents.device)
-        clean = torch.mul(velocity, -self.sigma(index), out=torch.empty_like(latents)).add_(latents)
+        step = _coefficients(before, sigma, self.sigma(index + 1), latents.device)
+        if not latents.is_cpu:
+            return self._move(latents, velocity, sigma, step)
+        # NumPy rounds alike, and takes half the time over so little work for each value. The loop reports overflows.
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(self._move(latents.detach().numpy(), velocity.numpy(), sigma, step))
+
+    def _move(self, latents: Any, velocity: Any, sigma: float, step: _Coefficients) -> Any:
+        """For tensors or arrays."""
+        clean = velocity * -sigma
+        clean += latents
         if self._previous is None:
             result, slope = latents * step.ratio, None
         else:  # The corrector takes the step before again, from that step's first-order result and slope.
-            last, last_clean, result, slope = self._previous
-            drop = last_clean.sub_(clean)
-            correction = drop * last.corrector[-1]
+            last, drop, last_result, slope = self._previous
+            drop -= clean
+            result = drop * last.of_drop
             if slope is not None:
-                correction += slope.mul_(last.corrector[0])
-            result = correction.mul_(last.gain).add_(result).mul_(step.ratio)
-            slope = None if step.back is None else drop.div_(step.back)
+                slope *= last.of_slope
+                result += slope
+            result *= last.gain
+            result += last_result
+            del last_result  # Its memory is in the cache, and the next array gets it.
+            result *= step.ratio
+            slope = None
+            if step.back is not None:
+                drop /= step.back
+                slope = drop
         self._previous = step, clean, result, slope
         result += clean * step.gain
-        return result if slope is None else (slope * (step.gain / 2)).add_(result)
+        if slope is None:
+            return result * 1  # A copy, as the next step reads it.
+        moved = slope * (step.gain / 2)
+        moved += result
+        return moved
 
 
 @functools.lru_cache(256)
@@ -136,16 +163,16 @@ def _coefficients(before: float | None, start: float, end: float, device: torch.
     log_snr = [(1 - sigma).log() - sigma.log() for sigma in sigmas]
     h = log_snr[1] - log_snr[2]
     phi1 = h.expm1()
-    ratio, gain = sigmas[2] / sigmas[1], (sigmas[2] - 1) * phi1
-    if before is None:
-        return _Coefficients(ratio, gain, None, [-0.5])
-    back = (log_snr[1] - log_snr[0]) / h
-    phi2 = phi1 / h - 1
-    phi3 = phi2 / h - 0.5
-    one = torch.ones_like(back)
-    powers = torch.stack([one, one, back, one]).view(2, 2)
-    of_slope, of_rise = torch.linalg.solve_ex(powers, torch.stack([phi2, 2 * phi3]) / phi1).result
-    return _Coefficients(ratio, gain, back, [of_slope, -of_rise])
+    values = [sigmas[2] / sigmas[1], (sigmas[2] - 1) * phi1]
+    if before is not None:
+        back = (log_snr[1] - log_snr[0]) / h
+        phi2 = phi1 / h - 1
+        phi3 = phi2 / h - 0.5
+        one = torch.ones_like(back)
+        powers = torch.stack([one, one, back, one]).view(2, 2)
+        of_slope, of_rise = torch.linalg.solve_ex(powers, torch.stack([phi2, 2 * phi3]) / phi1).result
+        values += [back, of_slope, -of_rise]
+    return _Coefficients(*(value.item() if value.is_cpu else value for value in values))
 
 
 def build_scheduler(config: dict[str, Any]) -> Any:
@@ -164,16 +191,20 @@ def build_scheduler(config: dict[str, Any]) -> Any:
         raise InputError(f"scheduler: {name} does not take these settings ({error!s:.200}). Change them.") from None
 
 
-def _new_scheduler(kind: Any, settings: dict[str, Any]) -> Any:
-    """A copy of an unused one, as `from_config` takes longer than a policy's small steps. Their histories are lists."""
-    scheduler = copy.copy(_unused_scheduler(kind, pickle.dumps(settings)))
+def _new_scheduler(kind: Any, settings: dict[str, Any], **grid: Any) -> Any:
+    """A copy of an unused one, as making one takes longer than a policy's small steps. Their histories are lists."""
+    scheduler = copy.copy(_unused_scheduler(kind, pickle.dumps((settings, grid))))
     vars(scheduler).update({name: value.copy() for name, value in vars(scheduler).items() if type(value) is list})
     return scheduler
 
 
 @functools.lru_cache(16)
-def _unused_scheduler(kind: Any, pickled_settings: bytes) -> Any:
-    return kind.from_config(pickle.loads(pickled_settings))
+def _unused_scheduler(kind: Any, pickled: bytes) -> Any:
+    settings, grid = pickle.loads(pickled)
+    scheduler = kind.from_config(settings)
+    if grid:
+        scheduler.set_timesteps(**grid)
+    return scheduler
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -201,14 +232,13 @@ def _with_timesteps(template: Any, sampling: SamplingPart, fixed_sigmas: Sequenc
         settings[shift] = sampling.flow_shift
         if settings.get("use_karras_sigmas"):
             warn(f"{sampling.name}: flow_shift has no effect on Karras sigmas. Set sigma_grid to 'native'.")
-    scheduler = _new_scheduler(type(template), settings)
+    grid: dict[str, Any] = {"num_inference_steps": steps}
     if fixed_sigmas:
-        scheduler.set_timesteps(sigmas=list(fixed_sigmas))
+        grid = {"sigmas": list(fixed_sigmas)}
     elif native_grid:
         first = 1 - 1 / settings["num_train_timesteps"]
-        scheduler.set_timesteps(steps, sigmas=np.linspace(first, 0, steps + 1)[:-1])
-    else:
-        scheduler.set_timesteps(steps)
+        grid["sigmas"] = np.linspace(first, 0, steps + 1)[:-1]
+    scheduler = _new_scheduler(type(template), settings, **grid)
     if len(scheduler.timesteps) != steps:
         raise ValueError(f"it takes {len(scheduler.timesteps)} iterations for {steps} steps")
     # Left to find its place by timestep, it would skip a step whenever the first two round to one integer.

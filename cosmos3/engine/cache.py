@@ -12,7 +12,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,7 @@ from cosmos3.quant.precision import Precision
 
 BLOCK_TOKENS = 16
 KEYS, VALUES = 0, 1
+KEPT_TOKENS = 384  # The latest copy of an entry stays if it is no longer, as a robot repeats its prompt.
 LONG_NEGATIVE_PROMPT = 256  # In tokens. It is worth an entry of its own, which other prompts can share.
 
 
@@ -171,12 +172,14 @@ class PagedReasoner:
         self._shape = (2, config.num_hidden_layers, self.capacity, config.num_key_value_heads, config.head_dim)
         self.store = torch.empty(self._shape, dtype=reasoner.dtype, device=reasoner.device)
         self.prompt_tokens = self.cached_tokens = 0
+        self._latest: dict[bytes, list[PromptKV]] = {}  # At most one copy, by its entry's salt.
         self._adapters: weakref.WeakKeyDictionary[Lora, int] = weakref.WeakKeyDictionary()
         self._serials = itertools.count(1)  # Unlike `id`, never reused.
 
     def free(self) -> None:
         """Give the memory back until the next `open`. No context may be open."""
         self.pool.forget()
+        self._latest = {}
         self.store = self.store.new_empty(0)
 
     def open(
@@ -259,18 +262,20 @@ class PagedReasoner:
         total = sum(lengths)
         blocks = blocks_for(total)
         salt = self._salt(precision, lora) + repr([list(prompt) for prompt in prompts]).encode()
-        hashes = HashChain(salt).extend(
-            [0] * blocks * BLOCK_TOKENS
-        )  # The salt says it all, and the last block counts too.
+        padding = [0] * blocks * BLOCK_TOKENS  # The salt says it all, and the last block counts too.
+        hashes = HashChain(salt).extend(padding)
         self.prompt_tokens += total
         if (table := self.pool.open(hashes, blocks)) is None:  # Chats hold the cache, which is no reason to wait.
             return self.reasoner.read(prompts, precision, lora)
         try:
             self.pool.grow(table, blocks)
-            slots = self._slots(table, total).split(lengths)
             if table.published == blocks:
                 self.cached_tokens += total
-                return [PromptKV(*(part.index_select(1, own).unbind() for part in self.store)) for own in slots]
+                read = self._latest.get(salt) or self._copy(table, lengths)
+                self._latest = {salt: read} if total <= KEPT_TOKENS else {}
+                return [replace(kv) for kv in read]  # A rollout's memory is counted for as long as its own live.
+            self._latest = {}
+            slots = self._slots(table, total).split(lengths)
             read = self.reasoner.read(prompts, precision, lora)
             keys, values = self.store
             for own, kv in zip(slots, read, strict=True):
@@ -280,6 +285,10 @@ class PagedReasoner:
             return read
         finally:
             self.pool.close(table)
+
+    def _copy(self, table: BlockTable, lengths: list[int]) -> list[PromptKV]:
+        slots = self._slots(table, sum(lengths)).split(lengths)
+        return [PromptKV(*(part.index_select(1, own).unbind() for part in self.store)) for own in slots]
 
     def _salt(self, precision: Precision, lora: Lora | None) -> bytes:
         adapter = 0 if lora is None else self._adapters.setdefault(lora, next(self._serials))

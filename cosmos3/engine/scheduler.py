@@ -21,6 +21,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, get_args
 
@@ -76,6 +77,10 @@ class MemoryBudget:
         self.model, self.language = model, language
         kind = model.device.type
         self.room = int((model.placement.budget() or 0) * HEADROOM[kind]) - OVERHEAD[kind]
+        self._block_bytes = {
+            tower: [block_bytes(model.config, formats) for formats in model.weights.formats[tower][: blocks.count]]
+            for tower, blocks in model.blocks.items()
+        }
         self._claims: set[Claim] = set()
         self._held: dict[int, int] = {}  # The bytes of each part of the rollouts' histories, by its `id`.
 
@@ -141,8 +146,7 @@ class MemoryBudget:
         return _total(claims) + max(self.held - sum(claim.held for claim in claims), 0)
 
     def _weights(self, tower: Tower, blocks: int | None = None) -> int:
-        formats = self.model.weights.formats[tower][: self.model.blocks[tower].count][:blocks]
-        whole = sum(block_bytes(self.model.config, block) for block in formats)
+        whole = sum(self._block_bytes[tower][:blocks])
         return whole // (self.model.placement.layout.tensor if tower == "generator" else 1)
 
 
@@ -164,6 +168,10 @@ class Task(ABC):
         self.is_started = False
         self.step_seconds: list[float] = []
         self.waiting_since: float | None = None  # For its next step, on the scheduler's clock.
+
+    @property
+    def decodes(self) -> bool:
+        return self.lane != "text"
 
     @property
     def is_unwanted(self) -> bool:
@@ -194,6 +202,10 @@ class Task(ABC):
     def reserve(self) -> bool:
         """Take all that it can come to need, or nothing."""
 
+    @classmethod  # noqa: B027
+    def start_together(cls, batch: Sequence[Self]) -> None:
+        """The part of `start` that several can share. If it raises, each does that alone."""
+
     def start(self) -> None:  # noqa: B027
         """Work that comes before the first step."""
 
@@ -204,7 +216,7 @@ class Task(ABC):
 
     @abstractmethod
     def conclude(self) -> Sequence[Any]:
-        """The outputs. For media it runs beside the scheduler, as decoding takes as long as many steps."""
+        """The outputs. If it `decodes`, this runs beside the scheduler, as that takes as long as many steps."""
 
     @classmethod
     def conclude_all(cls, batch: Sequence[Self]) -> list[list[Any]]:
@@ -305,10 +317,7 @@ class Scheduler:
 
     def _run(self, batch: list[Task]) -> None:
         began = self.clock()
-        for task in batch:
-            if not task.is_started and task.error is None:
-                task.is_started = True
-                _attempt(task, task.start)
+        self._start([task for task in batch if not task.is_started and task.error is None])
         prepared = self.clock()
         tokens = sum(task.tokens for task in batch)
         self._advance([task for task in batch if task.error is None])
@@ -323,6 +332,15 @@ class Scheduler:
         lane = self._lanes[oldest.lane]
         lane.spent += ended - began
         lane.oldest_waited = 0.0 if oldest in batch else lane.oldest_waited + ended - began
+
+    def _start(self, batch: list[Task]) -> None:
+        if len(batch) > 1:
+            with suppress(Exception), interrupt_when(lambda: all(task.is_unwanted for task in batch)):
+                batch[0].source.require_unchanged(only_mapped=True)
+                type(batch[0]).start_together(batch)
+        for task in batch:
+            task.is_started = True
+            _attempt(task, task.start)
 
     def _advance(self, batch: list[Task]) -> None:
         if not batch:
@@ -346,7 +364,7 @@ class Scheduler:
             self.running.discard(task)
             if task.error or task.is_unwanted:
                 self._end(task)
-            elif task.lane == "text":
+            elif not task.decodes:
                 self._end(task, _attempt(task, task.conclude))
             else:
                 self.concluding[task] = self.executor.submit(_attempt, task, task.conclude)
@@ -371,7 +389,7 @@ def _attempt(task: Task, work: Callable[[], Any]) -> Any:
     """What `work` returns. If it raises, the task has the error."""
     try:
         with collect_warnings(task.future.warnings), interrupt_when(lambda: task.is_unwanted):
-            task.source.require_unchanged()
+            task.source.require_unchanged(only_mapped=True)
             result = work()
             task.source.require_unchanged()
             return result

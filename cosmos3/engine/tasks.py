@@ -26,8 +26,10 @@ from cosmos3.pipelines.footprint import SOLVER_COPIES, Footprint
 from cosmos3.pipelines.inputs import Inputs
 from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.modes import mode_of
+from cosmos3.pipelines.modes.action import encode_observations
 from cosmos3.pipelines.state import PromptReader
 from cosmos3.runtime.model import Model
+from cosmos3.runtime.residency import MemoryPlan
 
 RIDER_SIZE = 4  # A request this many times the leader's size would slow it too much to share its passes.
 UNDECODED = ("latents", "actions")  # Outputs without pictures. With the second, no video can be made later either.
@@ -64,6 +66,7 @@ class VideoTask(Task):
         self.lane = "control" if isinstance(job, StepJob) or job.request.mode == "policy" else "clips"
         self.resources, self.model = resources, resources.model
         self.footprint = Footprint(self.model.checkpoint, self.model.placement, job.request, 0)
+        self.memory: MemoryPlan | None = None  # The plan that its claim is for, if it makes one.
 
     @functools.cached_property
     def tokens(self) -> int:
@@ -96,7 +99,7 @@ class VideoTask(Task):
     def _claim(self, asked: str, history_bytes: int) -> Claim:
         """The request's own plan, and what each further sample adds to it."""
         model, footprint = self.model, self.footprint
-        plan = plan_memory(model.checkpoint, model.placement, self.request)
+        plan = self.memory = plan_memory(model.checkpoint, model.placement, self.request)
         # Samples are decoded in turn, and no more of them share a pass than fill one chunk.
         sharing = min(self.n, max(plan.chunk_rows // footprint.tokens, 1))
         latent_bytes = SOLVER_COPIES * 4 * model.config.latent_channel * math.prod(footprint.latent_grid)
@@ -142,18 +145,32 @@ class MediaTask(VideoTask):
         return replace(claim, own=max(self.resources.budget.room, claim.own))  # Nothing fits beside it.
 
     @property
+    def decodes(self) -> bool:
+        return self.job.output != "actions" or self.request.mode not in ("policy", "inverse_dynamics")
+
+    @property
     def is_done(self) -> bool:
         return bool(self.states) and all(state.done for state in self.states)
+
+    @classmethod
+    def start_together(cls, batch: Sequence[Self]) -> None:
+        if batch[0].lane != "control":
+            return
+        began, model = time.perf_counter(), batch[0].model
+        encoded = encode_observations(model, [task.request for task in batch], [task.job.inputs for task in batch])
+        for task, inputs in zip(batch, encoded, strict=True):
+            task.job = replace(task.job, inputs=inputs)
+        batch[0].prepare_seconds = time.perf_counter() - began
 
     def start(self) -> None:
         if self.resources.evicted_cache is not None:
             self.resources.evicted_cache.free()
         began = time.perf_counter()
-        first = loop.prepare(self.model, self.request, self.job.inputs, self.resources.read_prompts)
-        first.keeps_video = self.job.output != "actions" or self.request.mode not in ("policy", "inverse_dynamics")
+        first = loop.prepare(self.model, self.request, self.job.inputs, self.resources.read_prompts, self.memory)
+        first.keeps_video = self.decodes
         seed = self.request.seed or 0
         self.states = [first, *(loop.fork(self.model, first, seed + offset) for offset in range(1, self.n))]
-        self.prepare_seconds = time.perf_counter() - began
+        self.prepare_seconds += time.perf_counter() - began
 
     @classmethod
     def advance(cls, batch: Sequence[Self]) -> None:
@@ -218,7 +235,7 @@ class DecodeTask(VideoTask):
             task.steps = 1
 
     def conclude(self) -> list[Output]:
-        memory = plan_memory(self.model.checkpoint, self.model.placement, self.request)
+        memory = self.memory or plan_memory(self.model.checkpoint, self.model.placement, self.request)
         chunks = mode_of(self.request).frames(self.model, self.request, Inputs(), [self.latents], memory)
         return [Output(ARRAYS["frames"](self.resources.guardrail.check_frames(chunks)))]
 

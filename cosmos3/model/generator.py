@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cosmos3.model.attention.branch import BlockAttention, BranchContext, PassAttention, attend_branch
+from cosmos3.model.attention.branch import BlockAttention, BranchContext, PassAttention, attend_batch_, attend_branch
 from cosmos3.model.block import Block
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
@@ -20,8 +20,10 @@ from cosmos3.model.history import CachedFrame, History
 from cosmos3.model.interrupt import check_interrupt
 from cosmos3.model.lora import Lora
 from cosmos3.model.reasoner import PromptKV
-from cosmos3.model.streams import Rope, Stream, rope_at
+from cosmos3.model.streams import TIME_AXIS, Rope, Stream, rope_at
 from cosmos3.quant.precision import UNPAIRED, Pairing, Precision
+
+MOST_BRANCHES = 3  # Of one request.
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,18 @@ def paired_groups(branches: Sequence[Branch], precision: Precision) -> list[list
     return groups
 
 
+def is_batch(branches: Sequence[Branch]) -> bool:
+    """Whether they are plain ones of several requests that differ only in their values, as a batch of policies'."""
+    first = branches[0]
+    shape = first.timestep, first.prompt.length, first.skips_video, len(first.streams)
+    return len(branches) > MOST_BRANCHES and all(
+        not (branch.paired or branch.control_weights or branch.history is not None)
+        and (branch.timestep, branch.prompt.length, branch.skips_video, len(branch.streams)) == shape
+        and all(map(Stream.is_like, branch.streams, first.streams))
+        for branch in branches
+    )
+
+
 class Span(NamedTuple):
     """Consecutive rows whose tokens are all paired alike."""
 
@@ -119,6 +133,7 @@ class Packing:
     chunk_rows: int  # How many go through the linears at once, which is where activations are widest.
     held: range  # The rows that this rank takes through them.
     skipped: Sequence[int] = ()  # For each branch, how many of its first tokens need only their keys and values.
+    is_batch: bool = False  # As `is_batch` says of the branches.
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[int]], chunk_rows: int, feedbacks: Sequence[float] = ()) -> Packing:
@@ -225,10 +240,12 @@ class Generator:
         if any(branch.skips_video for branch in branches):
             skipped = [branch.skips_video * branch.token_counts(self.config)[0] for branch in branches]
             packing = replace(packing, skipped=skipped)
+        contexts = [branch.contexts(self.config) for branch in branches]
+        if is_batch(branches):
+            return self._run_batch(branches, heads, contexts, plan, replace(packing, is_batch=True), lora)
         times = {timestep: heads.embed_time(timestep) for timestep in {branch.timestep for branch in branches}}
         x = packing.pack([branch.embed(heads, times[branch.timestep]) for branch in branches])
         positions = packing.pack([torch.cat(branch.positions(self.config)) for branch in branches])
-        contexts = [branch.contexts(self.config) for branch in branches]
         x = self.run_blocks(x, rope_at(positions, self.config), contexts, plan, packing, lora)
         return [branch.velocities(heads, packing.read(x, index)) for index, branch in enumerate(branches)]
 
@@ -270,6 +287,9 @@ class Generator:
         packing: Packing,
     ) -> Tensor:
         """Each branch attends to its prompt and to itself. The result overwrites `q`, which is read only once."""
+        if packing.is_batch and q.is_cpu and not (method.in_8_bits or method.is_sparse):
+            attend_batch_(contexts, q, k, v, max(packing.skipped, default=0))
+            return q
         for index, context in enumerate(contexts):
             queries, keys, values = (packing.read(y, index) for y in (q, k, v))
             check_interrupt(queries)
@@ -279,6 +299,31 @@ class Generator:
             else:
                 packing.write(q, index, attend_branch(method, context, queries, keys, values))
         return q
+
+    def _run_batch(
+        self,
+        branches: Sequence[Branch],
+        heads: Heads,
+        contexts: Sequence[Sequence[BranchContext]],
+        plan: PassPlan,
+        packing: Packing,
+        lora: Lora | None,
+    ) -> list[list[Tensor]]:
+        """The heads treat each time step alone, so they take the streams of all branches at once."""
+        first, count = branches[0], len(branches)
+        streams = [Stream.joined(alike) for alike in zip(*(branch.streams for branch in branches), strict=True)]
+        time = heads.embed_time(first.timestep)
+        x = torch.cat([heads.embed(stream, time).unflatten(0, (count, -1)) for stream in streams], 1)
+        cos, sin = rope_at(torch.cat(first.positions(self.config)), self.config)
+        rope = Rope(cos.repeat(count, 1), sin.repeat(count, 1))
+        x = self.run_blocks(x.flatten(0, 1), rope, contexts, plan, packing, lora).view_as(x)
+        if first.skips_video:
+            streams[0] = streams[0].steps(0, streams[0].length)
+        by_stream = [
+            heads.velocity(stream, output.flatten(0, 1)).chunk(count, TIME_AXIS[stream.kind])
+            for stream, output in zip(streams, x.split(first.token_counts(self.config), 1), strict=True)
+        ]
+        return [list(velocities) for velocities in zip(*by_stream, strict=True)]
 
     def _tokens(self, branches: Sequence[Branch]) -> list[int]:
         return [sum(branch.token_counts(self.config)) for branch in branches]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -43,18 +44,17 @@ class Stream:
         return _noisy_steps(self.length, self.clean, self.latents.device)
 
     def noisy_mask(self) -> Tensor:
-        """True where the latents are denoised; it broadcasts against them."""
-        mask = self.noisy_steps().view([-1 if axis == TIME_AXIS[self.kind] else 1 for axis in range(self.latents.ndim)])
-        if self.width is None:
-            return mask
-        return mask & (torch.arange(self.latents.shape[-1], device=mask.device) < self.width)
+        """True where the latents are denoised; it broadcasts against them. Not to be changed."""
+        return _noisy_mask(self.kind, self.latents.shape, self.clean, self.width, self.latents.device)
 
     def with_noisy(self, values: Tensor) -> Stream:
-        """Its latents become `values`, except where they are given."""
+        """Its latents become `values`, except where they are given. It may overwrite `values`."""
         if self.kind != "vision" or self.clean not in ((), (0,)):
             return replace(self, latents=torch.where(self.noisy_mask(), values, self.latents))
-        given = len(self.clean)  # On a CPU, copying is several times as fast as `where`.
-        return replace(self, latents=torch.cat((self.latents[:, :, :given], values[:, :, given:]), 2))
+        given = len(self.clean)
+        latents = values.contiguous()
+        latents[:, :, :given] = self.latents[:, :, :given]
+        return replace(self, latents=latents)
 
     def grid(self, config: ModelConfig) -> tuple[int, int, int]:
         """Tokens along time, height and width."""
@@ -69,6 +69,19 @@ class Stream:
         domain = self.domain if isinstance(self.domain, int) else self.domain[start:stop]
         clean = tuple(range(stop - start))
         return replace(self, latents=latents, clean=clean, domain=domain, first_step=self.first_step + start)
+
+    def is_like(self, other: Stream) -> bool:
+        """Whether they differ only in their latents' values."""
+        return vars(self) | {"latents": self.latents.shape} == vars(other) | {"latents": other.latents.shape}
+
+    @staticmethod
+    def joined(streams: Sequence[Stream]) -> Stream:
+        """Like ones, one after another in time."""
+        first, count = streams[0], len(streams)
+        latents = torch.cat([stream.latents for stream in streams], TIME_AXIS[first.kind])
+        clean = tuple(index * first.length + step for index in range(count) for step in first.clean)
+        domain = first.domain if isinstance(first.domain, int) else first.domain * count
+        return replace(first, latents=latents, clean=clean, domain=domain)
 
     def to_tokens(self, config: ModelConfig) -> Tensor:  # [time, tokens per time step, features]
         if self.kind != "vision":
@@ -98,6 +111,15 @@ class Stream:
 @functools.lru_cache(256)
 def _noisy_steps(length: int, clean: tuple[int, ...], device: torch.device) -> Tensor:
     return upload(torch.tensor([step not in clean for step in range(length)], device="cpu"), device)
+
+
+@functools.lru_cache(64)
+def _noisy_mask(
+    kind: str, shape: torch.Size, clean: tuple[int, ...], width: int | None, device: torch.device
+) -> Tensor:
+    time = TIME_AXIS[kind]
+    mask = _noisy_steps(shape[time], clean, device).view([-1 if axis == time else 1 for axis in range(len(shape))])
+    return mask if width is None else mask & (torch.arange(shape[-1], device=device) < width)
 
 
 @functools.lru_cache(64)

@@ -23,6 +23,7 @@ from cosmos3.runtime.vae import CausalPass, VaeHistory, joined, parted
 
 TILE_OVERLAP = 4  # In latents.
 BATCH_AREA = 1024  # Of the latents that are decoded together. A larger batch gains nothing, and costs memory.
+BATCH_PIXELS = 4 * 256**2  # Of the images that are encoded together, for the same reason.
 LARGE_WEIGHT = 2**18  # In elements. Smaller ones are not worth widening at every use.
 
 
@@ -89,9 +90,15 @@ class VideoCodec:
         """One latent frame at a time. The first piece is one frame, and each other a multiple of four."""
         encoder = CausalPass(self.vae.encoder, self.vae.quant_conv)
         for chunk in (chunk for piece in pieces for chunk in piece.split(FRAMES_PER_LATENT)):
-            x = patchify(chunk.transpose(0, 1)[None].to(self.device, self.dtype).contiguous(), self.patch)
-            posterior_mean = encoder(x).chunk(2, 1)[0].contiguous()
-            yield (posterior_mean.float() - self.mean) / self.std
+            yield self._encoded(encoder, chunk.transpose(0, 1)[None])
+
+    def encode_images(self, images: Tensor) -> list[Tensor]:
+        """`encode` for each of `[images, 3, height, width]`. Small ones run as a batch."""
+        size = max(BATCH_PIXELS // math.prod(images.shape[-2:]), 1)
+        latents: list[Tensor] = []
+        for batch in images[:, :, None].split(size):
+            latents += self._encoded(CausalPass(self.vae.encoder, self.vae.quant_conv), batch).split(1)
+        return latents
 
     def decode(self, latents: Tensor, tile: int | None = None, tiny_path: str | None = None) -> Iterator[Tensor]:
         """Yield float32 `[frames, 3, height, width]` in [0, 1]. `tile` bounds the latents' side decoded at once."""
@@ -123,6 +130,11 @@ class VideoCodec:
                 frames = torch.cat([self._decoded(decoder, latent) for latent in together.split(1, 2)], 1)
                 results |= {index: (frames[clip], parted(decoder.history, clip)) for clip, index in enumerate(batch)}
         return [results[index] for index in range(len(latents))]
+
+    def _encoded(self, encoder: CausalPass, pixels: Tensor) -> Tensor:  # Both [clips, channels, time, height, width].
+        x = patchify(pixels.to(self.device, self.dtype).contiguous(), self.patch)
+        posterior_mean = encoder(x).chunk(2, 1)[0].contiguous()
+        return (posterior_mean.float() - self.mean) / self.std
 
     def _decoder(self, tiny_path: str | None, history: VaeHistory) -> CausalPass | TinyPass:
         if tiny_path is None:

@@ -95,7 +95,7 @@ class PolicyService:
             jobs = await asyncio.to_thread(read)
             for job in jobs:
                 check_limits(job.request, self.settings.limits)
-            submission = Submission(self.service.engine)
+            submission = Submission(self.service.engine, has_progress=False)
             await submission.start(jobs)
             seconds = {"read": time.perf_counter() - began}
             outputs = await submission.outputs()

@@ -141,8 +141,8 @@ def start_hosted(loader: Loader, settings: Settings) -> Service:
 class Submission:
     """One request's jobs in the engine. They are cancelled together when the wait for them ends."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, has_progress: bool = True) -> None:
+        self.engine, self.has_progress = engine, has_progress
         self.futures: list[JobFuture] = []
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Progress | TextDelta | JobFuture]] = asyncio.Queue()
@@ -183,11 +183,10 @@ class Submission:
             future.cancel()
 
     def _submit(self, jobs: Sequence[Job]) -> None:
-        for index, job in enumerate(jobs):
-            notify = partial(_notify, self._loop, self._events, index)
-            future = self.engine.submit(job, notify)
+        listeners = [partial(_notify, self._loop, self._events, index) for index in range(len(jobs))]
+        self.futures = self.engine.submit_together(jobs, listeners if self.has_progress else [None] * len(jobs))
+        for future, notify in zip(self.futures, listeners, strict=True):
             future.add_done_callback(notify)
-            self.futures.append(future)
         if self._is_cancelled:
             self.cancel()
 

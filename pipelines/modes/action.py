@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -40,7 +40,7 @@ from cosmos3.media.read import MAX_HELD_PIXELS
 from cosmos3.model.streams import FRAMES_PER_LATENT, Stream
 from cosmos3.pipelines.inputs import Footage, Inputs, frames_needed, with_frames
 from cosmos3.pipelines.modes import robot
-from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, Simulator, given_clip, last_frames
+from cosmos3.pipelines.modes.mode import Chunk, Frames, Mode, Simulator, given_clip, last_frames, vision_stream
 from cosmos3.pipelines.prompts import INVERSE_TEMPLATES, TEMPLATES, action_texts
 from cosmos3.pipelines.state import RolloutState, State
 from cosmos3.request.documents import json_object
@@ -66,6 +66,12 @@ ACTION_DEFAULTS: Defaults = (
     ("any", "view_point",          "ego_view", "ego_view", "ego_view"),
 )
 # fmt: on
+SMALL_CANVAS = 2**17  # In pixels. A larger picture keeps the VAE busy by itself.
+
+
+@dataclass(frozen=True)
+class EncodedFrame(FittedFrame):
+    latents: Tensor  # Of its whole canvas.
 
 
 class ActionMode(Mode):
@@ -119,10 +125,14 @@ class ActionMode(Mode):
         """It starts from `inputs.frames`."""
         assert inputs.frames is not None
         canvas = _canvas(request, model.checkpoint.profile, inputs.frames)
-        count = frames_needed(request)
-        fit = partial(_content, request, canvas)
-        pixels = repeat_last(torch.cat([fitted(fit, frame) for frame in inputs.frames[:count]]), count)
-        streams = [given_clip(model, request, canvas.padded(pixels)), _action_stream(model, request, inputs, index)]
+        if isinstance(first := inputs.frames[0], EncodedFrame):
+            vision = vision_stream(model, request, first.latents, clean=(0,))
+        else:
+            count = frames_needed(request)
+            frames = [fitted(partial(_content, request, canvas), frame) for frame in inputs.frames[:count]]
+            pixels = frames[0] if count == 1 else repeat_last(torch.cat(frames), count)
+            vision = given_clip(model, request, canvas.padded(pixels))
+        streams = [vision, _action_stream(model, request, inputs, index)]
         return Chunk(action_texts(request, canvas.size, index), streams)
 
     def actions(self, state: State) -> Tensor | None:
@@ -283,6 +293,23 @@ class InverseDynamics(ActionMode):
             warn(f"{request.name}: action_state describes the first frame, so only the first window is given it.")
         request = request.with_fields(num_frames=count, max_frames=None)
         return request, replace(inputs, frames=_window(request, model, video, 0), labelled=video)
+
+
+def encode_observations(model: Model, requests: Sequence[Request], inputs: Sequence[Inputs]) -> list[Inputs]:
+    """The inputs of several policies. If their pictures have one small canvas, the VAE has taken them together."""
+    canvases = [
+        _canvas(request, model.checkpoint.profile, own.frames) for request, own in zip(requests, inputs, strict=True)
+    ]
+    canvas = canvases[0]
+    if set(canvases) != {canvas} or math.prod(canvas.size) > SMALL_CANVAS:
+        return list(inputs)
+    frames = [own.frames[0] for own in inputs if own.frames]
+    contents = [
+        fitted(partial(_content, request, canvas), frame) for request, frame in zip(requests, frames, strict=True)
+    ]
+    latents = model.video.encode_images(canvas.padded(torch.cat(contents)))
+    encoded = map(EncodedFrame, contents, map(frame_size, frames), latents)
+    return [replace(own, frames=[frame]) for own, frame in zip(inputs, encoded, strict=True)]
 
 
 def first_window(request: Request) -> Request:

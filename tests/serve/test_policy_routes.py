@@ -17,6 +17,7 @@ from sglang_oracle import definitions
 from websockets.sync.client import connect
 
 from cosmos3.errors import Cosmos3Warning, InputError
+from cosmos3.model import generator
 from cosmos3.pipelines import loop, solver
 from cosmos3.pipelines.observations import as_bytes
 from cosmos3.request.sources import parse_source
@@ -141,16 +142,55 @@ def test_bodies_that_are_not_requests(libero):
 
 
 def test_a_batch_equals_its_items_and_decodes_nothing(libero, monkeypatch):
-    alone = [libero.http.post("/predict", json=item(seed, return_video=True)).json() for seed in range(3)]
+    alone = [libero.http.post("/predict", json=item(seed, return_video=True)).json() for seed in range(5)]
     assert [Image.open(io.BytesIO(base64.b64decode(frame))).size for frame in alone[0]["video"]] == [(64, 32)] * 5
     sizes, step = [], loop.step
     monkeypatch.setattr(libero.engine.model.video, "decode", None)
+    monkeypatch.setattr(libero.engine.model.video, "encode", None)  # They are encoded together.
     monkeypatch.setattr(loop, "step", lambda model, states: sizes.append(len(states)) or step(model, states))
-    batch = libero.http.post("/predict_batch", json={"items": [item(seed) for seed in range(3)]}).json()
-    assert np.allclose(batch["actions"], [reply["action"] for reply in alone], atol=1e-3) and max(sizes) > 1
+    batch = libero.http.post("/predict_batch", json={"items": [item(seed) for seed in range(5)]}).json()
+    assert np.allclose(batch["actions"], [reply["action"] for reply in alone], atol=1e-3) and sizes == [5, 5]
     families = text_string_to_metric_families(libero.http.get("/metrics").text)
     [seconds] = [family for family in families if family.name == "cosmos3_policy_seconds"]
     assert {sample.labels["stage"] for sample in seconds.samples} == STAGES
+
+
+def test_pictures_that_cannot_be_encoded_together_are_encoded_alone(libero, monkeypatch):
+    body = {"items": [item(seed) for seed in range(2)]}
+    expected = libero.http.post("/predict_batch", json=body).json()["actions"]
+    monkeypatch.setattr(libero.engine.model.video, "encode_images", None)
+    assert np.allclose(libero.http.post("/predict_batch", json=body).json()["actions"], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("keeps_video", [True, False])
+def test_like_requests_run_as_one_batch_and_a_broken_one_fails_alone(checkpoints, load, monkeypatch, keeps_video):
+    model = load(checkpoints() / "dense").engine.model
+    given = parse_source(LIBERO | {"guidance_scale": 1, "action_canvas": "size"} | SMALL, "test")
+
+    def prepare(seed):
+        observation = {
+            "prompt": "Go",
+            "seed": seed,
+            "observation/image": picture(seed),
+            "observation/state": [seed] * 10,
+        }
+        return replace(loop.prepare(model, *observe(observation, model.checkpoint, given)), keeps_video=keeps_video)
+
+    def run(states):
+        for _ in range(2):
+            loop.step(model, states)
+        return states
+
+    alone = [run([prepare(seed)])[0] for seed in range(5)]
+    broken = prepare(5)
+    broken.streams[0].latents[:, :, 0] = torch.nan
+    monkeypatch.setattr(generator, "attend_branch", None)
+    *together, _ = run([*map(prepare, range(5)), broken])
+    assert "not finite" in str(broken.error)
+    for ours, expected in zip(together, alone, strict=True):
+        assert ours.error is None
+        for stream, other in zip(ours.streams, expected.streams, strict=True):
+            torch.testing.assert_close(stream.latents, other.latents, atol=1e-4, rtol=0)
 
 
 def test_a_checkpoint_describes_its_own_robot(editable, load):

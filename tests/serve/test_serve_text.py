@@ -214,8 +214,8 @@ def test_closing_a_stream_frees_its_blocks(server, chat):
 
 
 def test_a_caption_uses_up_its_requests_time(server, short_captions, monkeypatch):
-    timeouts, submit = [], server.engine.submit
-    monkeypatch.setattr(server.engine, "submit", lambda job, *rest: timeouts.append(job.timeout) or submit(job, *rest))
+    timeouts, submit = [], server.engine.submit_together
+    monkeypatch.setattr(server.engine, "submit_together", lambda *a: timeouts.append(a[0][0].timeout) or submit(*a))
     fields = {"num_inference_steps": 1, "num_frames": 5, "prompt_upsampling": True}
     assert server.http.post("/v1/videos/sync", data={"prompt": "a cat", "size": "32x32"} | fields).status_code == 200
     assert timeouts[0] == 600 > timeouts[1] > 0

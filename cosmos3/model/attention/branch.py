@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cosmos3.model.attention.backends import dense_attention
-from cosmos3.model.attention.dense import Attend
+from cosmos3.model.attention.dense import Attend, attention_in_batch
 from cosmos3.model.attention.kv_cache import KV, BlockHistory
 from cosmos3.model.attention.sparse import sparse_attention_
 
@@ -57,6 +57,14 @@ def attend_branch(method: BlockAttention, context: BranchContext, q: Tensor, k: 
     keys = torch.cat((context.keys, k))
     values = torch.cat((context.values, v))
     return attend_by_control(attend, q, keys, values, context.control_weights)
+
+
+def attend_batch_(contexts: Sequence[BranchContext], q: Tensor, k: Tensor, v: Tensor, skipped: int) -> None:
+    """Like branches that follow each other, in one exact call. It overwrites all but the first `skipped` of each."""
+    q, k, v = (x.unflatten(0, (len(contexts), -1)) for x in (q, k, v))
+    keys = torch.cat((torch.stack([context.keys for context in contexts]), k), 1)
+    values = torch.cat((torch.stack([context.values for context in contexts]), v), 1)
+    q[:, skipped:] = attention_in_batch(q[:, skipped:], keys, values)
 
 
 def attend_by_control(

@@ -42,9 +42,14 @@ def attention(
         out = _on_gpu(q, k, v, causal, avoid_cudnn)
     else:
         out = _on_cpu(q, k, v, causal)
-        if not out[..., 0].all():  # The CPU kernel turns some rows with non-finite scores into zeros.
-            out = out + nan_unless_finite(q, k)
     return out[0].transpose(0, 1).to(dtype)
+
+
+def attention_in_batch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On a CPU, for several sequences at once: each is `[sequences, tokens, heads, head_dim]`."""
+    dtype = q.dtype
+    q, k, v = (x.to(working_dtype(q)).transpose(1, 2) for x in (q, k, v))
+    return _on_cpu(q, k, v, causal=False).transpose(1, 2).to(dtype)
 
 
 def attention_with_lse(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,8 +76,9 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 
 def nan_unless_finite(q: Tensor, k: Tensor) -> Tensor:
-    """Zero for each query, `[..., 1]`, or NaN if it or any key is not finite. Added, it exposes a broken step."""
-    return (0 * (q.sum(-1, keepdim=True, dtype=torch.float32) + k.sum(dtype=torch.float32))).to(q.dtype)
+    """Zero for each query, `[..., 1]`, or NaN if it or any of its keys is not finite. It exposes a broken step."""
+    total = q.sum(-1, keepdim=True, dtype=torch.float32) + k.sum((1, 2, 3), keepdim=True, dtype=torch.float32)
+    return (0 * total).to(q.dtype)
 
 
 @contextmanager
@@ -97,15 +103,17 @@ def _grouped_backend(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn:
     return "flash" if cuda.can_use_flash_attention(params) else None
 
 
-def _on_cpu(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:  # [1, heads, tokens, dim]
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:  # [sequences, heads, tokens, dim]
     if causal or q.shape[2] <= (rows := CPU_QUERIES * torch.get_num_threads()):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-    out = torch.empty_like(q)
-    for start in range(0, q.shape[2], rows):
-        check_interrupt()
-        own = slice(start, start + rows)
-        out[:, :, own] = F.scaled_dot_product_attention(q[:, :, own], k, v, enable_gqa=True)
-    return out
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    else:
+        out = torch.empty_like(q)
+        for start in range(0, q.shape[2], rows):
+            check_interrupt()
+            own = slice(start, start + rows)
+            out[:, :, own] = F.scaled_dot_product_attention(q[:, :, own], k, v, enable_gqa=True)
+    # The kernel turns some rows with non-finite scores into zeros.
+    return out if out[..., 0].all() else out + nan_unless_finite(q, k)
 
 
 def _on_gpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, avoid_cudnn: bool) -> Tensor:  # [1, heads, tokens, dim]
