@@ -37,7 +37,6 @@ from __future__ import annotations
 import functools
 import math
 import re
-import string
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -51,6 +50,7 @@ from pydantic import BaseModel, Field
 from cosmos3.errors import InputError, suggest, warn
 from cosmos3.request.documents import read_mapping, validated
 from cosmos3.request.locations import EpisodePath, episode_path, version_of
+from cosmos3.request.types import is_plain_template
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -305,10 +305,7 @@ class Episode:
         values = {"chunk_index": place.chunk_index, "file_index": place.file_index, **more}
         values |= {"episode_chunk": place.chunk_index, "episode_file": place.file_index}  # As in NVIDIA's cookbook.
         try:
-            is_plain = all(
-                name is None or (name in values and not conversion and re.fullmatch(r"(0?\d?d)?", spec or ""))
-                for _, name, spec, conversion in string.Formatter().parse(template)
-            )
+            is_plain = is_plain_template(template, values, r"(0?\d?d)?")
             relative = PurePosixPath(template.format(**values) if is_plain else "")
         except ValueError:
             relative = PurePosixPath()

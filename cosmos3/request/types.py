@@ -4,7 +4,8 @@ import json
 import math
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Container
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
@@ -70,16 +71,18 @@ def spelled(**synonyms: str) -> BeforeValidator:
     return BeforeValidator(canonical)
 
 
-def template_of(*names: str) -> Callable[[str], str]:
-    """A template is the user's text, so it may name these values and do nothing else that `format` can."""
+def is_plain_template(template: str, names: Container[str], specs: str) -> bool:
+    """A template is a stranger's text, so it may name these values and do nothing else that `format` can."""
+    return all(
+        name is None or (name in names and not conversion and re.fullmatch(specs, spec or ""))
+        for _, name, spec, conversion in string.Formatter().parse(template)
+    )
 
-    def check(template: str) -> str:
-        for _, name, spec, conversion in string.Formatter().parse(template):
-            if name is not None and (name not in names or conversion or not re.fullmatch(r"(\.\d[fg])?", spec or "")):
-                raise ValueError(f"may only use {' and '.join(f'{{{name}}}' for name in names)}, as in {{x:.1f}}")
-        return template
 
-    return check
+def _template(first: str, second: str, template: str) -> str:
+    if not is_plain_template(template, (first, second), r"(\.\d[fg])?"):
+        raise ValueError(f"may only use {{{first}}} and {{{second}}}, as in {{x:.1f}}")
+    return template
 
 
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
@@ -96,6 +99,6 @@ Rows = Annotated[
     Field(min_length=1, max_length=MAX_FRAMES),
     BeforeValidator(as_lists),
 ]
-DurationTemplate = Annotated[Text, AfterValidator(template_of("duration", "fps"))]
-ResolutionTemplate = Annotated[Text, AfterValidator(template_of("height", "width"))]
+DurationTemplate = Annotated[Text, AfterValidator(partial(_template, "duration", "fps"))]
+ResolutionTemplate = Annotated[Text, AfterValidator(partial(_template, "height", "width"))]
 with_comma = BeforeValidator(lambda value: re.sub(r"\s*[:/x,]\s*", ",", value) if isinstance(value, str) else value)
