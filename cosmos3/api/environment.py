@@ -150,14 +150,12 @@ class Cosmos3Env(gymnasium.Env[Any, np.ndarray]):
 
 
 class _Member(Cosmos3Env):
-    """One of a vector, which may hand it the options of its next reset, or the frames of its next step."""
+    """One of a vector, which files its options under the member itself, and hands it the frames of its next step."""
 
-    own_options: Info | None = None
     own_frames: np.ndarray | None = None
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        options, self.own_options = self.own_options or options, None
-        return super().reset(seed=seed, options=options)
+    def reset(self, *, seed: int | None = None, options: dict[Any, Any] | None = None) -> tuple[Any, Info]:
+        return super().reset(seed=seed, options=options and options.get(self, options))
 
     def step(self, action: np.ndarray) -> Transition:
         frames, self.own_frames = self.own_frames, None
@@ -201,16 +199,13 @@ class Cosmos3VectorEnv(SyncVectorEnv):
         if isinstance(seed, Integral):
             seed = [int(seed) + index for index in range(self.num_envs)]
         seeds = self._for_each("seed", seed)
-        options = dict(options or {})
-        listed = {name: self._for_each(name, options.pop(name)) for name in SCENE if name in options}
+        options = options or {}
         _check_options(options.keys() - {"reset_mask"})
+        listed = {name: self._for_each(name, options[name]) for name in SCENE if name in options}
+        own: dict[Any, Any] = {}
         for index, env in enumerate(self.envs):
-            env.own_options = {name: values[index] for name, values in listed.items()}
-        try:
-            return super().reset(seed=seeds, options=options)
-        finally:
-            for env in self.envs:  # Those that the mask left out.
-                env.own_options = None
+            own[env] = {name: values[index] for name, values in listed.items()}
+        return super().reset(seed=seeds, options=options | own)
 
     def step(self, actions: Any) -> Any:
         if (shape := np.shape(actions)) != self.action_space.shape:

@@ -13,14 +13,16 @@ disagree, and whatever drives a model on one device, threads and schedulers incl
 from __future__ import annotations
 
 import atexit
+import copy
 import io
 import itertools
 import os
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -30,12 +32,86 @@ from torch import Tensor
 
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.model.interrupt import interrupt_when
-from cosmos3.parallel.group import Group, or_lost
 from cosmos3.parallel.layout import Layout
 
 T = TypeVar("T")
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 BEATS_PER_TIMEOUT = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks count from 0 within the group. By default it is this process alone, and moves nothing.
+
+    Each collective either completes, or raises `GenerationError` within the group's timeout.
+    """
+
+    rank: int = 0
+    size: int = 1
+    handle: Any = None
+
+    @classmethod
+    def among(cls, teams: Sequence[Sequence[int]], backend: str, timeout: int) -> Group:
+        """Divide the world into `teams`, and return this rank's. Every rank must make the same call."""
+        if len(teams[0]) == 1:
+            return cls()
+        lists, limit = [list(team) for team in teams], timedelta(seconds=timeout)
+        handle, _ = _or_lost(dist.new_subgroups_by_enumeration, lists, timeout=limit, backend=backend)
+        return cls(handle.rank(), handle.size(), handle)
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """Overwrite the contiguous `x` with that of `source`."""
+        if x.numel():  # As bytes, since backends know only some dtypes.
+            self._call(dist.broadcast, x.as_strided([x.numel()], [1]).view(torch.uint8), group_src=source)
+        return x
+
+    def sum(self, x: Tensor) -> Tensor:
+        self._call(dist.all_reduce, x := x.contiguous())
+        return x
+
+    def max(self, x: Tensor) -> Tensor:
+        self._call(dist.all_reduce, x := x.contiguous(), dist.ReduceOp.MAX)
+        return x
+
+    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """All to all: the next `sent[i]` rows of `x` go to rank i, and `received[i]` rows come from it."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(sum(received), *x.shape[1:])
+        self._call(dist.all_to_all_single, out, x.contiguous(), list(received), list(sent))
+        return out
+
+    def send(self, x: Tensor, to: int) -> None:
+        self._call(dist.send, x, group_dst=to)
+
+    def receive(self, into: Tensor, source: int) -> None:
+        self._call(dist.recv, into, group_src=source)
+
+    def announce(self, value: Any = None) -> Any:
+        """Rank 0's `value`, on every rank."""
+        self._call(dist.broadcast_object_list, box := [value], group_src=0)
+        return box[0]
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        self._call(dist.all_gather_object, values := [value] * self.size, value)
+        return values
+
+    def _call(self, collective: Callable[..., Any], *args: Any, **options: Any) -> None:
+        if self.size > 1:
+            _or_lost(collective, *args, group=self.handle, **options)
+
+
+def _or_lost(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Backends report a closed connection or a timeout as one of several `RuntimeError`s."""
+    try:
+        return call(*args, **options)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:200]
+        raise GenerationError(
+            f"Another rank has died or did not answer in time ({reason}). See its output, and start all ranks again; "
+            "if it was only slow, raise the timeout in parallel."
+        ) from error
 
 
 class _Message(NamedTuple):
@@ -54,7 +130,7 @@ class WorkerGroup:
         """Every rank calls this once, with its own device. Without a process group, `torchrun`'s is started."""
         if cls.current is None:
             if not dist.is_initialized():
-                or_lost(dist.init_process_group, "gloo", timeout=timedelta(seconds=timeout))
+                _or_lost(dist.init_process_group, "gloo", timeout=timedelta(seconds=timeout))
                 atexit.register(dist.destroy_process_group)
             cls.current = cls(device, timeout)
         return cls.current
@@ -89,11 +165,11 @@ class WorkerGroup:
         with self._ordering(factory, args, key := next(self._serials)):
             return self._remember(factory(*args), key)
 
-    def mirror(self, own: T, factory: Callable[..., T] | None = None, *args: Any) -> T:
+    def mirror(self, own: T, factory: Callable[..., T] = copy.copy, *args: Any) -> T:
         """Give the other ranks a counterpart of `own`, unless they have one: `factory(*args)`, or else a copy."""
         with self._lock:
             if id(own) not in self._keys:
-                with self._ordering(factory or _itself, args if factory else (own,), key := next(self._serials)):
+                with self._ordering(factory, args or (own,), key := next(self._serials)):
                     self._remember(own, key)
         return own
 
@@ -101,12 +177,18 @@ class WorkerGroup:
     def follow(self) -> None:
         """On the other ranks: do as rank 0 says until dismissed. If this raises, let the process end."""
         kept: dict[int, Any] = {0: self}
+        devices, device = self.devices, self.device
 
-        def receive(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return self.devices.broadcast(torch.empty(shape, dtype=dtype, device=self.device), 0)
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, name: Any) -> Any:
+                """It is called for each tensor in the order in which `_pack` listed them."""
+                if isinstance(name, int):
+                    return kept[name]
+                shape, dtype = name
+                return devices.broadcast(torch.empty(shape, dtype=dtype, device=device), 0)
 
         def obey(call: bytes, key: int | None) -> None:
-            function, args = unpack(call, kept, receive)
+            function, args = Unpacker(io.BytesIO(call)).load()
             result = function(*args)
             if key is not None:
                 kept[key] = result
@@ -135,7 +217,7 @@ class WorkerGroup:
         with self._lock, interrupt_when(None):  # Rank 0 alone would stop, and leave the others out of step.
             if self._ended.is_set():
                 raise GenerationError(f"The ranks {self._why_ended}. Start them again.")
-            call, tensors = pack((function, args), self._keys, self.device) if function else (None, [])
+            call, tensors = self._pack((function, args)) if function else (None, [])
             try:
                 self.hosts.announce(_Message(set(self._keys.copy().values()), call, key))
                 for tensor in tensors:
@@ -145,6 +227,21 @@ class WorkerGroup:
                 self._why_ended = f"stopped at an earlier error ({str(error) or type(error).__name__})"
                 self._ended.set()
                 raise
+
+    def _pack(self, value: Any) -> tuple[bytes, list[Tensor]]:
+        """A small pickle, and beside it the tensors, which go from device to device. Kept objects are only named."""
+        keys, device = self._keys, self.device
+        tensors: list[Tensor] = []
+
+        class Packer(pickle.Pickler):
+            def persistent_id(self, part: Any) -> Any:
+                if isinstance(part, Tensor) and part.device.type == device.type:
+                    tensors.append(part.detach())
+                    return tuple(part.shape), part.dtype
+                return keys.get(id(part))
+
+        Packer(file := io.BytesIO()).dump(value)
+        return file.getvalue(), tensors
 
     def _remember(self, own: T, key: int) -> T:
         self._keys[id(own)] = key
@@ -178,32 +275,3 @@ def lead_or_follow(layout: Layout, device: torch.device) -> None:
     if (workers := WorkerGroup.join(device, layout.timeout)).rank:
         workers.follow()
         raise SystemExit(0)
-
-
-def _itself(value: T) -> T:
-    return value
-
-
-def pack(value: Any, keys: Mapping[int, int], device: torch.device) -> tuple[bytes, list[Tensor]]:
-    """A small pickle, and beside it the tensors, which go from device to device. Objects in `keys` are only named."""
-    tensors: list[Tensor] = []
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, part: Any) -> Any:
-            if isinstance(part, Tensor) and part.device.type == device.type:
-                tensors.append(part.detach())
-                return tuple(part.shape), part.dtype
-            return keys.get(id(part))
-
-    Packer(file := io.BytesIO()).dump(value)
-    return file.getvalue(), tensors
-
-
-def unpack(data: bytes, kept: Mapping[int, Any], receive: Callable[[tuple[int, ...], torch.dtype], Tensor]) -> Any:
-    """`receive` is called for each tensor, in the order in which `pack` listed them."""
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> Any:
-            return kept[name] if isinstance(name, int) else receive(*name)
-
-    return Unpacker(io.BytesIO(data)).load()

@@ -23,10 +23,8 @@ from cosmos3.model.graphs import CompiledGenerator, GraphedGenerator
 from cosmos3.model.heads import Heads
 from cosmos3.model.lora import Adapter, Lora
 from cosmos3.model.reasoner import Reasoner
-from cosmos3.parallel.group import Mesh
 from cosmos3.parallel.layout import Layout, portions
-from cosmos3.parallel.splits import SplitGenerator
-from cosmos3.parallel.tensor import narrowed, split_block
+from cosmos3.parallel.splits import Mesh, SplitGenerator, narrowed, split_block
 from cosmos3.parallel.workers import WorkerGroup
 from cosmos3.runtime.codecs import SoundCodec, VideoCodec, load_component
 from cosmos3.runtime.placement import Placement

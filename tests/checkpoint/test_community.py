@@ -20,7 +20,7 @@ from cosmos3.checkpoint.names import linear_places
 from cosmos3.checkpoint.quantization import quantized_tensors
 from cosmos3.checkpoint.source import locate
 from cosmos3.checkpoint.weights import Weights
-from cosmos3.parallel.tensor import split_block
+from cosmos3.parallel.splits import split_block
 from cosmos3.quant.formats import Format
 from cosmos3.quant.registry import LINEARS
 from cosmos3.runtime.residency import load_block

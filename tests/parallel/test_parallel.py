@@ -28,9 +28,8 @@ from cosmos3.checkpoint.names import TOWERS, stored_name
 from cosmos3.checkpoint.source import Source
 from cosmos3.cli import main
 from cosmos3.model.reasoner import PromptKV
-from cosmos3.parallel.group import Group
 from cosmos3.parallel.layout import Layout
-from cosmos3.parallel.workers import WorkerGroup
+from cosmos3.parallel.workers import Group, WorkerGroup
 from cosmos3.pipelines.footprint import Footprint
 from cosmos3.pipelines.resolve import resolve
 from cosmos3.request.sources import parse_source
