@@ -1,5 +1,6 @@
 """The dense layers that carry each modality into the generator and out again. Names are the checkpoint's."""
 
+import functools
 import math
 from collections import OrderedDict
 
@@ -87,7 +88,12 @@ class Heads(nn.Module):
         return torch.where(stream.noisy_mask(), stream.from_tokens(tokens.float(), self.config), 0)
 
     def embed_time(self, timestep: float) -> Tensor:  # [hidden]
-        half, device = TIME_FEATURES // 2, self.proj_in.weight.device
-        frequencies = torch.exp(-math.log(TIME_PERIOD) * torch.arange(half, device=device) / half)
-        angles = frequencies * (timestep * self.config.timestep_scale)
-        return self.time_embedder(torch.cat((angles.cos(), angles.sin()))).to(self.proj_in.weight.dtype)
+        weight = self.proj_in.weight
+        return self.time_embedder(_sinusoids(timestep * self.config.timestep_scale, weight.device)).to(weight.dtype)
+
+
+@functools.lru_cache(256)  # Chunks and requests repeat their schedules.
+def _sinusoids(time: float, device: torch.device) -> Tensor:  # [TIME_FEATURES] float32, not to be changed
+    half = TIME_FEATURES // 2
+    angles = time * torch.exp(-math.log(TIME_PERIOD) * torch.arange(half, device=device) / half)
+    return torch.cat((angles.cos(), angles.sin()))

@@ -38,7 +38,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from cosmos3.engine.interface import Completion, Engine, TextDelta, Token
-from cosmos3.engine.text.choice import certain_length
+from cosmos3.engine.text.task import certain_length
 from cosmos3.errors import GenerationError, InputError
 from cosmos3.serve.bodies import ChatBody, CompletionBody
 from cosmos3.serve.errors import EXPECTED, ApiError, warnings_header

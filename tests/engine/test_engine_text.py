@@ -21,8 +21,8 @@ from cosmos3 import InputError
 from cosmos3.checkpoint.names import stored_name
 from cosmos3.engine.interface import Conversation, Picture, TextDelta
 from cosmos3.engine.text import task as text
-from cosmos3.engine.text.choice import draw
 from cosmos3.engine.text.language import sample_video
+from cosmos3.engine.text.task import draw
 from cosmos3.media.read import read_video
 from cosmos3.model.config import ModelConfig
 from cosmos3.model.heads import Heads
