@@ -154,11 +154,12 @@ def quantize_with(reach: Callable[[Tensor], Tensor], x: Tensor, target: InputFor
     branches, feedback = target.pairing
     if branches == 1:
         return rounded(x.float())
-    *others, last = _by_branch(x.float(), branches)
-    mean = sum(others, last).mul_(1 / branches)
-    differences = [other - mean for other in others]
+    *others, last = _by_branch(x, branches)
+    mean = sum(others, last.float()).mul_(1 / branches)
     rounded_mean = rounded(mean)
-    differences[0].add_(mean.sub_(rounded_mean.values()), alpha=feedback)
+    error = rounded_mean.values().sub_(mean)
+    differences = [other - mean for other in others]
+    differences[0].sub_(error, alpha=feedback)
     return _join(_interleave, [*map(rounded, differences), rounded_mean])
 
 
