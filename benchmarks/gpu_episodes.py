@@ -91,6 +91,7 @@ def distance_from_cpu(device: torch.device, rows: int) -> float:
 
 def causal_model(row: Row, checkpoint: Checkpoint, weights: Weights, device: torch.device) -> Model:
     """The causal checkpoints have Nano's tensors, and differ only in their configs."""
+    assert row.causal is not None
     profile = replace(checkpoint.profile, causal=row.causal, fixed_sigmas=SIGMAS)
     checkpoint = replace(checkpoint, profile=profile)
     with patch.dict(os.environ, {} if row.has_graphs else {graphs.SWITCH: "0"}):
@@ -99,7 +100,7 @@ def causal_model(row: Row, checkpoint: Checkpoint, weights: Weights, device: tor
 
 def time_episode(model: Model, row: Row, timed_chunks: int) -> tuple[float, int, int]:
     """Frames a second, and the peak bytes as measured and as planned."""
-    assert row.causal is not None and row.causal.window_frames is not None
+    assert row.causal and row.causal.chunk_size and row.causal.window_frames
     size, (height, width) = row.causal.chunk_size, row.size
     # Two chunks after the window fills, cuDNN has a plan for each kind of pass.
     count = FRAMES_PER_LATENT * size * (row.causal.window_frames // size + 2 + timed_chunks)

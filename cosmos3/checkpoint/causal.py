@@ -74,13 +74,13 @@ class _Transform(BaseModel):
     scale: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
 
 
-class _RawRows(BaseModel):
+class _RawEmbodiment(BaseModel):
     domain_id: NonNegativeInt
     raw_action_dim: PositiveInt
     transform: _Transform = Field(validation_alias=AliasPath("normalizer", "transform"))
 
 
-class _UnifiedRows(BaseModel):
+class _UnifiedEmbodiment(BaseModel):
     domain_id: NonNegativeInt
     input_action_dim: PositiveInt
 
@@ -175,10 +175,10 @@ def _with_actions(causal: CausalProfile, manifest: _Manifest, model: ModelConfig
     for name in actions.embodiments:
         keys = "conditioning", "embodiments", name
         if is_unified:
-            unified = manifest.read(_UnifiedRows, *keys)
+            unified = manifest.read(_UnifiedEmbodiment, *keys)
             own = CausalEmbodiment(unified.domain_id, unified.input_action_dim)
         else:
-            raw = manifest.read(_RawRows, *keys)
+            raw = manifest.read(_RawEmbodiment, *keys)
             own = CausalEmbodiment(raw.domain_id, raw.raw_action_dim, raw.transform.offset, raw.transform.scale)
             if not own.width == len(own.offset) == len(own.scale):
                 raise manifest.fault(".".join(keys), f"needs an offset and a scale for each of its {own.width} columns")
@@ -240,7 +240,6 @@ class _Quantiles(BaseModel):
 
 def read_row_layout(source: Source, model: ModelProfile, embodiment: str) -> RowLayout:
     profile = model.causal
-    assert profile is not None
     manifest = _Manifest(source)
     width = profile.embodiments[embodiment].width
     if not profile.is_unified:

@@ -51,7 +51,7 @@ OTHER_LAYOUTS = {  # By the ending of a tensor's name.
 TILE = (128, 4)  # Of swizzled scales.
 SAMPLED_ROWS = 2 * TILE[0]  # Of each linear's scales.
 CONCLUSIVE = 6  # Standard deviations.
-Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+ShapesAndDtypes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class _Nf4(BaseModel):
@@ -63,9 +63,9 @@ class _Nf4(BaseModel):
     nested_blocksize: PositiveInt | None = None  # With double quantization, the scales are codes too.
     nested_offset: float = 0
 
-    def stored(self, rows: int, columns: int) -> Layout:
+    def stored(self, rows: int, columns: int) -> ShapesAndDtypes:
         blocks = math.ceil(rows * columns / self.blocksize)
-        layout: Layout = {
+        layout: ShapesAndDtypes = {
             "weight": ((rows * columns // 2, 1), torch.uint8),
             "weight.quant_map": ((16,), torch.float32),
             "weight.absmax": ((blocks,), torch.uint8 if self.nested_blocksize else torch.float32),
@@ -94,7 +94,7 @@ class _ConvRotInt8(BaseModel):
     convrot: Literal[True]  # No default: a rotation that is declared in some other way must not pass for none.
     group_size: Literal[4, 16, 64, 256] = Field(256, alias="convrot_groupsize")
 
-    def stored(self, rows: int, columns: int) -> Layout:
+    def stored(self, rows: int, columns: int) -> ShapesAndDtypes:
         return {"weight": ((rows, columns), torch.int8), "weight_scale": ((rows, 1), torch.float32)}
 
     def translate(self, stored: Mapping[str, Tensor], rows: int, columns: int) -> dict[str, Tensor]:
@@ -107,7 +107,7 @@ class _ConvRotInt4(BaseModel):
     group_size: Literal[32, 64, 128, 256] = 32
     shape: tuple[PositiveInt, PositiveInt] = Field(alias="orig_shape")
 
-    def stored(self, rows: int, columns: int) -> Layout:
+    def stored(self, rows: int, columns: int) -> ShapesAndDtypes:
         groups = (columns // self.group_size, rows), torch.bfloat16
         return {"weight": ((rows, columns // 2), torch.int8), "weight_scale": groups, "weight_zeros": groups}
 

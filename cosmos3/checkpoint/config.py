@@ -108,7 +108,7 @@ class Checkpoint:
 
     def check_layout(self, layout: Layout) -> None:
         """Refuse a layout that it cannot run in."""
-        if self.profile.causal and layout.ranks > 1:
+        if self.profile.causal.chunk_size and layout.ranks > 1:
             fix = "Use replicas instead."
             raise InputError(f"parallel: is {layout}, but a causal checkpoint runs on one device. {fix}")
         check_layout(layout, self.model)
@@ -156,7 +156,7 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:  
     """
     root = source.parts.root
     source.require_unchanged()
-    _check_layout(source.parts)
+    _check_folder(source.parts)
     if source.hub_options is None:
         _warn_of_unused_weights(source)
     index = read_mapping(root / "model_index.json")
@@ -204,7 +204,7 @@ def open_checkpoint(source: Source, at_load: str | None = None) -> Checkpoint:  
     return Checkpoint(source, model, quantization, vae, scheduler, native_schedule, profile, sound)
 
 
-def _check_layout(source: Source) -> None:
+def _check_folder(source: Source) -> None:
     root = source.root
     if (root / "model_index.json").exists() or (root / "transformer").is_dir():
         return

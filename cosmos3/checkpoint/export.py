@@ -105,10 +105,6 @@ def scheduler_config(source: Source) -> dict[str, Any]:
     }
 
 
-def transformer_shards(source: Source) -> Shards:
-    return Shards(source, "transformer") if source.base is None else ExportShards(source)
-
-
 class ExportShards(Shards):
     """Under diffusers' names. A weight with LoRA factors beside it is merged when it is first read, and then kept."""
 

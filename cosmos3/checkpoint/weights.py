@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from cosmos3.checkpoint.community import CommunityShards, Nvfp4Shards
 from cosmos3.checkpoint.config import Checkpoint, formats_of
-from cosmos3.checkpoint.export import transformer_shards
+from cosmos3.checkpoint.export import ExportShards
 from cosmos3.checkpoint.names import EMBEDDING, TOWERS, LinearSpec, is_unread, linear_places, stored_name
 from cosmos3.checkpoint.quantization import READABLE
 from cosmos3.checkpoint.shards import AGAIN, FLOATS, Shards, ShardsView, write_json
@@ -36,8 +36,9 @@ NORMS = {"qkv": "attention_norm", "up": "mlp_norm"}  # The groups of linears tha
 class Weights:
     def __init__(self, checkpoint: Checkpoint, shards: Shards | None = None) -> None:
         self.config = checkpoint.model
-        declared, linears = checkpoint.quantization, linear_places(self.config)
-        community = CommunityShards(shards or transformer_shards(checkpoint.source), linears)
+        source, declared, linears = checkpoint.source, checkpoint.quantization, linear_places(self.config)
+        shards = shards or (ExportShards(source) if source.base else Shards(source, "transformer"))
+        community = CommunityShards(shards, linears)
         self.shards: ShardsView = Nvfp4Shards(community, linears, declared)
         if declared.at_load:
             self._check(is_quantized=False)
@@ -130,8 +131,7 @@ class Weights:
 
 
 class QuantizedAtLoad(ShardsView):
-    """`quantization` turns a dense checkpoint into `fp8` or `int8` as it loads. All else then treats it as one stored
-    so.
+    """`quantization` turns a dense checkpoint into `fp8` or `int8` as it loads. It then counts as one stored so.
 
     Both give each output channel and each token a scale of its own, so nothing is calibrated. INT8 gives the same
     result as `cosmos3 quantize`. FP8 rounds the weights as that does, but keeps more of the smallest. The policy is 3/3

@@ -18,11 +18,11 @@ class CausalEmbodiment:
 
 @dataclass(frozen=True)
 class CausalProfile:
-    """Of a checkpoint that makes a few frames at a time, and remembers them."""
+    """Of a checkpoint that makes a few frames at a time, and remembers them. The defaults are any other's."""
 
-    chunk_size: int  # In latent frames, as are the next two.
-    window_frames: int | None
-    sink_frames: int
+    chunk_size: int | None = None  # In latent frames, as are the next two.
+    window_frames: int | None = None
+    sink_frames: int = 0
     # It follows either a control video,
     hints: tuple[str, ...] = ()
     # or actions.
@@ -56,20 +56,16 @@ class ModelProfile:
     action_domains: int = 0
     policy: Policy | None = None  # None: no step can be native.
     pinnable: frozenset[str] = frozenset()
-    causal: CausalProfile | None = None
+    causal: CausalProfile = field(default_factory=CausalProfile)
 
     @property
     def required_hints(self) -> tuple[str, ...]:
         """If there are any, it makes nothing without one of these control videos."""
-        return self.causal.hints if self.causal else ()
-
-    @property
-    def window_frames(self) -> int | None:
-        return self.causal.window_frames if self.causal else None
+        return self.causal.hints
 
     def in_motion(self, defaults: ConfigSource) -> dict[str, str]:
         """The fields under which a repeated row of actions keeps moving, unless `defaults` choose otherwise."""
-        is_open = self.causal and self.causal.is_unified and "action_format" not in defaults.fields
+        is_open = self.causal.is_unified and "action_format" not in defaults.fields
         return {"action_format": "motion"} if is_open else {}
 
     def lacks_control(self, *configs: ConfigSource) -> bool:

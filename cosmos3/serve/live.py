@@ -427,7 +427,7 @@ def _read_config(service: Service, init: Init, uploads: Uploads) -> ConfigSource
     pixels = own.fields.get("width", 1) * own.fields.get("height", 1)
     if pixels > limits.pixels:  # Before any is made.
         raise bad("size", f"asks for {pixels:,} pixels, but this server's limit is {limits.pixels:,}.")
-    most = max(limits.frames // FRAMES_PER_LATENT, profile.window_frames or 0)
+    most = max(limits.frames // FRAMES_PER_LATENT, profile.causal.window_frames or 0)
     window = own.fields.get("window_frames", 0)
     if window > most:
         raise bad("window_frames", f"is {window}, but this server's limit is {most}.")

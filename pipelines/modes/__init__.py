@@ -53,7 +53,7 @@ def mode_of(request: Request) -> Mode:
 
 def only_mode(model: ModelProfile) -> CausalActions | CausalTransfer | None:
     """That of a checkpoint which was trained for one mode, and has none of `MODES`."""
-    if model.causal is None:
+    if model.causal.chunk_size is None:
         return None
     return CAUSAL_TRANSFER if model.required_hints else CAUSAL_ACTIONS
 

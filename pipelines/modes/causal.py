@@ -318,7 +318,6 @@ def history_after(state: State) -> History:
 
 def _resolve_window(pending: PendingRequest) -> None:
     fields, model, causal = pending.fields, pending.model.name, pending.model.causal
-    assert causal is not None
     size = fields.setdefault("latent_chunk_size", causal.chunk_size)
     if size != causal.chunk_size:
         raise pending.error("latent_chunk_size", f"is {size}, but that of {model} is {causal.chunk_size}. Remove it.")

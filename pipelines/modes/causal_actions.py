@@ -76,7 +76,7 @@ class CausalActions(causal.CausalMode, Simulator):
 
     def resolve(self, pending: PendingRequest) -> None:
         super().resolve(pending)
-        fields, profile, where = pending.fields, _profile(pending.model), causal.on_causal(pending)
+        fields, profile, where = pending.fields, pending.model.causal, causal.on_causal(pending)
         _resolve_embodiment(pending, profile)
         unused = ("action_state", "action_stats_path", "view_description", "condition_video_keep", "action_chunk_size")
         pending.drop([*unused, "idle_frames", *TEMPLATES], where)
@@ -99,10 +99,10 @@ class CausalActions(causal.CausalMode, Simulator):
         if inputs.frames is not None:
             request = robot.sized_by(request, _canvas(request, model, inputs))
         if request.mode == "forward_dynamics":
-            inputs = replace(inputs, action_scale=_manifest_scale(request.action, _profile(model)))
+            inputs = replace(inputs, action_scale=_manifest_scale(request.action, model.causal))
             # No action leads to frame 0, so a request for that alone needs none.
             if request.num_frames > 1 or request.max_frames or request.actions or request.action_path:
-                actions, domains = _read_actions(request, _profile(model), inputs.actions)
+                actions, domains = _read_actions(request, model.causal, inputs.actions)
                 request = request.with_fields(num_frames=len(actions) + 1, max_frames=None)
                 inputs = replace(inputs, actions=actions, domains=domains)
             if request.action_format == "motion":
@@ -132,7 +132,7 @@ class CausalActions(causal.CausalMode, Simulator):
         return [actions]
 
     def check_actions(self, request: Request, model: ModelProfile, rows: Any, source: str) -> Tensor:
-        return _checked_rows(rows, request, _profile(model), source)
+        return _checked_rows(rows, request, model.causal, source)
 
     def continuation(self, start: RolloutState, model: ModelProfile, actions: Tensor) -> tuple[Request, Inputs]:
         if start.history is None:  # The step that makes frame 0.
@@ -171,11 +171,6 @@ def _decode_together(
         chunks = start.chunks + (state.request.num_frames - 1) // state.request.chunk_action_rows
         history = causal.Histories.after(state, decoder)
         yield np.concatenate(clip), replace(start, inputs=Inputs(), chunks=chunks, history=history)
-
-
-def _profile(model: ModelProfile) -> CausalProfile:
-    assert model.causal is not None
-    return model.causal
 
 
 def _resolve_embodiment(pending: PendingRequest, profile: CausalProfile) -> None:
