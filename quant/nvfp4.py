@@ -15,7 +15,7 @@ SCALE_OFFSETS = range(-4, 8)
 
 
 class Nvfp4Linear(Linear):
-    format, is_calibrated, quantizing_copies = Format.NVFP4, True, 5
+    format, is_calibrated, quantizing_copies = Format.NVFP4, True, 4
     declaration = modelopt_declaration(format, group_size=NVFP4_BLOCK)
     weight_scale_2: Tensor
 

@@ -89,10 +89,12 @@ def to_e4m3(x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
 
 def e2m1_codes(x: Tensor) -> Tensor:
     """Round float32 to an index into `E2M1`, ties to the even code."""
-    size = x.abs().clamp(max=FP4_MAX)
+    size = x.abs().clamp_(max=FP4_MAX)
     # Codes are 0.5 apart up to 2, 1 apart up to 4 and 2 apart above: three lines, of which the lowest holds.
-    index = torch.minimum(torch.minimum((2 * size).round(), size.round() + 2), (size / 2).round() + 4)
-    return (index + 8 * (x < 0)).to(torch.uint8)
+    index = (2 * size).round_()
+    index.clamp_(max=size.round().add_(2))
+    index.clamp_(max=size.div_(2).round_().add_(4))
+    return index.add_(x < 0, alpha=8).to(torch.uint8)
 
 
 def pack_e2m1(x: Tensor) -> Tensor:
@@ -112,10 +114,10 @@ def _interleave(branches: list[Tensor]) -> Tensor:
 def unpair(y: Rows, residual: Tensor | None = None) -> Tensor:
     """Each branch's own rows, added to `residual`."""
     if isinstance(y, Paired):
-        *differences, mean = _by_branch(y.rows.float(), y.branches)
+        *differences, mean = _by_branch(y.rows, y.branches)
         others = [mean + difference for difference in differences]
-        last = reduce(torch.sub, differences, mean)
-        y = _interleave([*others, last]).to(y.rows.dtype)
+        last = reduce(torch.sub, differences, mean.float()).to(mean.dtype)  # Rounded once, as the others are.
+        y = _interleave([*others, last])
     return y if residual is None else residual + y
 
 
