@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +84,7 @@ class Linear(nn.Module):
             return F.linear(x, self.decode(slice(None), x.dtype))
         fast = x.dtype == torch.bfloat16 and cpu_has_fast_bfloat16()
         operand = x if fast else x.float()
-        return self.by_tiles(lambda rows: F.linear(operand, self.decode(rows, operand.dtype)), len(x), x.dtype)
+        return self.by_tiles(lambda rows: F.linear(operand, self.decode(rows, operand.dtype)), x.shape[0], x.dtype)
 
     def _fusing_pays(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or len(x) > MAX_FUSED_ROWS:  # Compiled, both ways are the same code.
@@ -138,7 +138,7 @@ class LinearGroup(nn.Module):
         self.shares_input = False
 
     def __iter__(self) -> Iterator[Linear]:
-        return (linear for linear in self.children() if isinstance(linear, Linear))
+        return cast("Iterator[Linear]", iter(self._modules.values()))  # `children` would cost a small model 1%.
 
     def compare_input_scales(self) -> None:
         """Call once the weights are in. Calibration gives a group one input scale, but no format demands it."""

@@ -111,7 +111,7 @@ class Rig:
         future = JobFuture(self.events[id].append)
         future.add_done_callback(note_ending)
         if not isinstance(job, TextJob):
-            task = video_task(job, future, Resources(self.model, Guardrail(), self.budget, self.cache.read))
+            task = video_task(job, future, Resources(Guardrail(), self.budget, self.cache.read))
         else:
             task = TextTask(job, future, self.budget.language, self.cache, self.budget)
         assert task.claim.own > 0

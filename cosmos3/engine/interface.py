@@ -51,7 +51,7 @@ class MediaJob:
     request: Request  # It and `inputs` are as `read_inputs` returns them.
     inputs: Inputs = field(default_factory=Inputs)
     n: int = 1
-    output: str = ".mp4"  # A file's suffix, a key of `tasks.ARRAYS`, or one of `tasks.UNDECODED`.
+    output: str = ".mp4"  # A file's suffix, a key of `tasks.ARRAYS`, "latents", or "actions" to keep no video at all.
     guardrails: bool = True
     timeout: float | None = None  # In seconds, waiting included.
     checked_prompt: str | None = None  # One that the guardrail has passed, for an earlier chunk.

@@ -79,7 +79,7 @@ class LocalEngine(Engine):
         self.language = Language(model)
         self.cache = PagedReasoner(model.reasoner, tokens)
         self.budget = MemoryBudget(model, self.language)
-        self.resources = Resources(model, guardrail, self.budget, self.cache.read, encode)
+        self.resources = Resources(guardrail, self.budget, self.cache.read, encode)
         if self.capacity.exclusive_media:
             self.budget.room -= self.cache.store.nbytes  # Only text has to fit beside the cache.
             self.resources = replace(self.resources, read_prompts=model.reasoner.read, evicted_cache=self.cache)
@@ -139,10 +139,11 @@ class LocalEngine(Engine):
         job = _with_seed(job, self._seeds)
         with collect_warnings(future.warnings):
             if isinstance(job, TextJob):
-                return TextTask(job, future, self.language, self.cache, self.budget)
-            task = video_task(job, future, self.resources)
+                task: Task = TextTask(job, future, self.language, self.cache, self.budget)
+            else:
+                task = video_task(job, future, self.resources)
             _ = task.claim  # Raises if it can never fit.
-            return task
+        return task
 
     def _check_room(self, count: int) -> None:
         self.require_running()
@@ -228,7 +229,7 @@ class InlineEngine(Engine):
         read_prompts: PromptReader = self.model.reasoner.read
         if not isinstance(job, DecodeJob) and job.prompt_memo is not None:
             read_prompts = functools.partial(job.prompt_memo.read, self.model.reasoner)
-        resources = Resources(self.model, self.guardrail, self.budget, read_prompts)
+        resources = Resources(self.guardrail, self.budget, read_prompts)
         return video_task(_with_seed(job, self._seeds), future, resources)
 
     @torch.no_grad()
@@ -267,7 +268,7 @@ class InlineEngine(Engine):
         can_end_early = check is not None or math.isfinite(deadline)
         try:
             with interrupt_when(look_up if can_end_early else None):
-                source.require_unchanged()
+                source.require_unchanged(only_mapped=True)
                 for task in tasks:
                     task.start()
                 while running := [task for task in tasks if not task.is_done]:

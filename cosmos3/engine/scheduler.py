@@ -27,7 +27,6 @@ from typing import Any, Literal, Protocol, Self, get_args
 
 import torch
 
-from cosmos3.checkpoint.source import Source
 from cosmos3.engine.interface import Cancelled, JobFuture, TimedOut, outcome_of
 from cosmos3.errors import GenerationError, InputError, collect_warnings
 from cosmos3.model.block import Tower
@@ -160,8 +159,9 @@ class Task(ABC):
 
     lane: LaneName
 
-    def __init__(self, future: JobFuture, timeout: float | None, source: Source) -> None:
-        self.future, self.source = future, source
+    def __init__(self, future: JobFuture, timeout: float | None, budget: MemoryBudget) -> None:
+        self.future, self.budget = future, budget
+        self.model, self.source = budget.model, budget.model.checkpoint.source
         self.deadline = float("inf") if timeout is None else time.monotonic() + timeout
         self.error: Exception | None = None
         self.steps = 0
@@ -176,6 +176,11 @@ class Task(ABC):
     @property
     def is_unwanted(self) -> bool:
         return self.future.is_stopping or time.monotonic() >= self.deadline
+
+    @property
+    @abstractmethod
+    def claim(self) -> Claim:
+        """Raises `InputError` if it can never fit."""
 
     @property
     @abstractmethod
@@ -198,9 +203,12 @@ class Task(ABC):
         """Whether its steps are so long that one would hold up the other's answer."""
         return False
 
-    @abstractmethod
     def reserve(self) -> bool:
         """Take all that it can come to need, or nothing."""
+        if not self.budget.fits(self.claim):
+            return False
+        self.budget.take(self.claim)
+        return True
 
     @classmethod  # noqa: B027
     def start_together(cls, batch: Sequence[Self]) -> None:
@@ -223,9 +231,9 @@ class Task(ABC):
         """For tasks that end together."""
         return [list(task.conclude()) for task in batch]
 
-    @abstractmethod
     def release(self) -> None:
         """Free whatever it holds, however far it came."""
+        self.budget.release(self.claim)
 
 
 @dataclass

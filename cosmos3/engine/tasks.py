@@ -18,7 +18,7 @@ from cosmos3.engine.guardrail import Guardrail
 from cosmos3.engine.interface import DecodeJob, JobFuture, MediaJob, Output, Progress, StepJob
 from cosmos3.engine.record import make_record
 from cosmos3.engine.scheduler import PASS_TOKENS, Claim, MemoryBudget, Task
-from cosmos3.errors import InputError, suggest
+from cosmos3.errors import InputError
 from cosmos3.media.pixels import to_bytes
 from cosmos3.media.write import SUFFIXES, Clip, check_format, clip_of, encode_clip
 from cosmos3.pipelines import loop, stepping
@@ -28,11 +28,9 @@ from cosmos3.pipelines.memory import plan_memory
 from cosmos3.pipelines.modes import mode_of
 from cosmos3.pipelines.modes.action import encode_observations
 from cosmos3.pipelines.state import PromptReader
-from cosmos3.runtime.model import Model
 from cosmos3.runtime.residency import MemoryPlan
 
 RIDER_SIZE = 4  # A request this many times the leader's size would slow it too much to share its passes.
-UNDECODED = ("latents", "actions")  # Outputs without pictures. With the second, no video can be made later either.
 
 # The forms of a clip in memory, each made from chunks of [frames, 3, height, width] in [0, 1].
 ARRAYS: dict[str, Callable[[Iterator[Tensor]], Any]] = {
@@ -47,7 +45,6 @@ ARRAYS: dict[str, Callable[[Iterator[Tensor]], Any]] = {
 class Resources:
     """What an engine lends to a task."""
 
-    model: Model
     guardrail: Guardrail
     budget: MemoryBudget
     read_prompts: PromptReader
@@ -61,10 +58,10 @@ class VideoTask(Task):
     def __init__(
         self, job: MediaJob | DecodeJob | StepJob, future: JobFuture, resources: Resources, total: int
     ) -> None:
-        super().__init__(future, job.timeout, resources.model.checkpoint.source)
+        super().__init__(future, job.timeout, resources.budget)
         self.request, self.n, self.total = job.request, job.n, total
         self.lane = "control" if isinstance(job, StepJob) or job.request.mode == "policy" else "clips"
-        self.resources, self.model = resources, resources.model
+        self.resources, self.guardrail = resources, resources.guardrail
         self.footprint = Footprint(self.model.checkpoint, self.model.placement, job.request, 0)
         self.memory: MemoryPlan | None = None  # The plan that its claim is for, if it makes one.
 
@@ -87,15 +84,6 @@ class VideoTask(Task):
     def yields_to(self, concluding: Task) -> bool:
         return self._dwarfs(concluding)
 
-    def reserve(self) -> bool:
-        if not self.resources.budget.fits(self.claim):
-            return False
-        self.resources.budget.take(self.claim)
-        return True
-
-    def release(self) -> None:
-        self.resources.budget.release(self.claim)
-
     def _claim(self, asked: str, history_bytes: int) -> Claim:
         """The request's own plan, and what each further sample adds to it."""
         model, footprint = self.model, self.footprint
@@ -106,14 +94,14 @@ class VideoTask(Task):
         more = (self.n - 1) * (latent_bytes + history_bytes) + (sharing - 1) * footprint.denoising(plan.chunk_rows)
         if more and plan.peak_bytes + more > (model.placement.budget() or 0):
             raise InputError(f"{asked}, and that many at once can never fit the memory. Ask for fewer.")
-        return self.resources.budget.claim_for_plan(plan, more)
+        return self.budget.claim_for_plan(plan, more)
 
     def _dwarfs(self, other: Task) -> bool:
         assert isinstance(other, VideoTask)
         return self.tokens * self.total > RIDER_SIZE * other.tokens * other.total
 
-    def _record(self, state: loop.State, guardrail: Guardrail, **more: Any) -> dict[str, Any]:
-        facts = {"passes": state.passes, **state.attention.facts(), "guardrails": guardrail.is_on, **more}
+    def _record(self, state: loop.State, **more: Any) -> dict[str, Any]:
+        facts = {"passes": state.passes, **state.attention.facts(), "guardrails": self.guardrail.is_on, **more}
         checkpoint, placement = self.model.checkpoint, self.model.placement
         return make_record(checkpoint, placement, state.request, state.precision, state.memory, state.trace, **facts)
 
@@ -127,11 +115,10 @@ class MediaTask(VideoTask):
             raise InputError(f"seed is {request.seed}, which takes the last of {job.n} seeds past 2**64. Lower it.")
         if job.output in SUFFIXES:
             check_format(Path(f"output{job.output}"), request.num_frames, request.enable_sound)
-        elif job.output not in (*UNDECODED, *ARRAYS):
-            raise InputError(f"output is {job.output!r}. {suggest(job.output, ('frames', 'latents', *SUFFIXES))}")
         super().__init__(job, future, resources, request.total_steps)
         self.job = job
-        self.guardrail = resources.guardrail if job.guardrails else Guardrail()
+        if not job.guardrails:
+            self.guardrail = Guardrail()
         self.states: list[loop.State] = []
         self.prepare_seconds = 0.0
         if request.prompt != job.checked_prompt:
@@ -142,7 +129,7 @@ class MediaTask(VideoTask):
         claim = super().claim
         if self.resources.evicted_cache is None:
             return claim
-        return replace(claim, own=max(self.resources.budget.room, claim.own))  # Nothing fits beside it.
+        return replace(claim, own=max(self.budget.room, claim.own))  # Nothing fits beside it.
 
     @property
     def decodes(self) -> bool:
@@ -207,7 +194,7 @@ class MediaTask(VideoTask):
         if result.sound is not None and self.model.sound is not None:
             sound = result.sound.float().cpu().numpy()
             facts["sound_sampling_rate"] = self.model.sound.config.sampling_rate
-        record = self._record(state, self.guardrail, **facts)
+        record = self._record(state, **facts)
         if self.job.output == "actions":
             return Output(None, sound, action, record)
         chunks = self.guardrail.check_frames(result.frames)
@@ -237,7 +224,7 @@ class DecodeTask(VideoTask):
     def conclude(self) -> list[Output]:
         memory = self.memory or plan_memory(self.model.checkpoint, self.model.placement, self.request)
         chunks = mode_of(self.request).frames(self.model, self.request, Inputs(), [self.latents], memory)
-        return [Output(ARRAYS["frames"](self.resources.guardrail.check_frames(chunks)))]
+        return [Output(ARRAYS["frames"](self.guardrail.check_frames(chunks)))]
 
 
 class StepTask(VideoTask):
@@ -248,7 +235,7 @@ class StepTask(VideoTask):
         self.job = job
         self.runs: list[stepping.ActionRun] = []
         if job.request.prompt != job.state.checked_prompt:
-            resources.guardrail.check_prompt(job.request)
+            self.guardrail.check_prompt(job.request)
 
     @functools.cached_property
     def claim(self) -> Claim:
@@ -294,15 +281,14 @@ class StepTask(VideoTask):
         super().release()
 
     def _output(self, run: stepping.ActionRun) -> Output:
-        guardrail = self.resources.guardrail
-        if guardrail.is_on:
+        if self.guardrail.is_on:
             chunks = (torch.from_numpy(part).permute(0, 3, 1, 2) / 255 for part in run.frames)
-            frames = ARRAYS["frames"](guardrail.check_frames(chunks))
+            frames = ARRAYS["frames"](self.guardrail.check_frames(chunks))
         else:
             frames = np.concatenate(run.frames)
         if self.job.is_trial:
             return Output(frames)
         state = replace(run.reached, frame=frames[-1].copy(), checked_prompt=self.request.prompt)
         if state.history is not None:
-            self.resources.budget.hold(state.history.parts(self.model))
-        return Output(frames, record=self._record(run.state, guardrail), state=state)
+            self.budget.hold(state.history.parts(self.model))
+        return Output(frames, record=self._record(run.state), state=state)

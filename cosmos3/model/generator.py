@@ -186,6 +186,9 @@ class Packing:
         return row
 
     def pack(self, branches: Sequence[Tensor]) -> Tensor:
+        """A lone branch is returned as it is."""
+        if len(branches) == 1:
+            return branches[0]
         packed = branches[0].new_empty(self.spans[-1].stop, *branches[0].shape[1:])
         for index, values in enumerate(branches):
             self.write(packed, index, values)
@@ -193,6 +196,8 @@ class Packing:
 
     def read(self, packed: Tensor, branch: int) -> Tensor:
         """A view where that is possible."""
+        if len(self.branch_rows) == 1:
+            return packed
         parts = [packed[rows] for rows in self.branch_rows[branch]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -200,8 +205,9 @@ class Packing:
         start = 0
         for rows in self.branch_rows[branch]:
             part = packed[rows]
-            part.copy_(values[start : start + len(part)])
-            start += len(part)
+            stop = start + part.shape[0]
+            part.copy_(values[start:stop])
+            start = stop
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -206,7 +207,7 @@ def decode(model: Model, latents: Tensor, memory: MemoryPlan, tiny_path: str | N
 
 
 def require_finite(frames: Tensor) -> Tensor:
-    if not frames.isfinite().all():
+    if not math.isfinite(frames.sum(dtype=torch.float32)):
         raise GenerationError("The VAE decoded values that are not finite. Try bfloat16 or float32.")
     return frames
 

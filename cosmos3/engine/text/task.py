@@ -3,6 +3,7 @@
 A choice is one continuation. It draws each token, perhaps within a JSON schema, and spells it out.
 """
 
+import functools
 import re
 import signal
 import subprocess
@@ -52,8 +53,8 @@ class TextTask(Task):
     def __init__(
         self, job: TextJob, future: JobFuture, language: Language, cache: PagedReasoner, budget: MemoryBudget
     ) -> None:
-        super().__init__(future, job.timeout, budget.model.checkpoint.source)
-        self.language, self.cache, self.budget = language, cache, budget
+        super().__init__(future, job.timeout, budget)
+        self.language, self.cache = language, cache
         model, sampling = budget.model, job.sampling
         policy = model.checkpoint.profile.policy
         self.precision = NATIVE if policy is not None and (job.reasoner or policy.reasoner) == "native" else A16
@@ -71,12 +72,28 @@ class TextTask(Task):
         seeds = range(sampling.seed, sampling.seed + job.n)
         self.choices = [Choice(language, self.prompt.tokens, job, seed, self.limit, matcher) for seed in seeds]
         self.scores_prompt = sampling.echo and sampling.logprobs is not None
-        self.claim = self._claim()
         self.lora: Lora | None = None
         self.contexts: list[Context] = []  # The prompt's, and once that is read, one for each choice.
         self.features: list[tuple[Tensor, list[Tensor]]] = []  # Pictures' token indexes, and what goes there.
         self.echoed: list[Token] = []
         self.cached_tokens = 0
+
+    @functools.cached_property
+    def claim(self) -> Claim:
+        """Generous bounds, at 4 bytes a value, on one step's activations and logits, and on looking at a picture."""
+        config = self.model.config
+        rows = min(self.length, PREFILL_TOKENS) + self.job.n
+        values = rows * 6 * (config.intermediate_size + config.hidden_size)
+        values += (self.length + self.limit) * config.num_attention_heads * config.head_dim
+        values += config.vocab_size * (rows if self.scores_prompt else 8 + self.job.n)
+        for vision_input, indexes in self.prompt.vision_inputs:
+            vision = self.language.vision.config
+            patches = len(indexes) * vision_input.patching.merge**2
+            values += 2 * vision_input.pixels.numel() + patches * (2 * vision.intermediate_size + config.hidden_size)
+        claim = self.budget.claim_for_text(4 * values)
+        if claim.alone > self.budget.room:
+            raise InputError(f"The prompt needs {claim.alone / 1e9:.1f} GB, which can never fit. Send less.")
+        return claim
 
     @property
     def unread(self) -> int:
@@ -102,7 +119,7 @@ class TextTask(Task):
         blocks = self.length // BLOCK_TOKENS + self.job.n * self._blocks_per_choice
         if not self.budget.fits(self.claim):
             return False
-        lora = self.budget.model.lora(self.job.lora_path, self.job.lora_scale)
+        lora = self.model.lora(self.job.lora_path, self.job.lora_scale)
         context = self.cache.open(self.prompt.contents, blocks, self.precision, lora, reuse=not self.scores_prompt)
         if context is not None:
             self.lora, self.contexts, self.cached_tokens = lora, [context], context.length
@@ -147,8 +164,8 @@ class TextTask(Task):
     def release(self) -> None:
         for context in self.contexts:
             self.cache.close(context)
-        self.budget.release(self.claim)
         self.features = []
+        super().release()
 
     @property
     def _blocks_per_choice(self) -> int:
@@ -169,22 +186,6 @@ class TextTask(Task):
                 f"prompt's {self.length} leave {max(most, 0)} for each of {self.job.n} choice(s). Ask for less."
             )
         return min(most, self.job.sampling.default_max_tokens) if asked is None else asked
-
-    def _claim(self) -> Claim:
-        """Generous bounds, at 4 bytes a value, on one step's activations and logits, and on looking at a picture."""
-        config = self.budget.model.config
-        rows = min(self.length, PREFILL_TOKENS) + self.job.n
-        values = rows * 6 * (config.intermediate_size + config.hidden_size)
-        values += (self.length + self.limit) * config.num_attention_heads * config.head_dim
-        values += config.vocab_size * (rows if self.scores_prompt else 8 + self.job.n)
-        for vision_input, indexes in self.prompt.vision_inputs:
-            vision = self.language.vision.config
-            patches = len(indexes) * vision_input.patching.merge**2
-            values += 2 * vision_input.pixels.numel() + patches * (2 * vision.intermediate_size + config.hidden_size)
-        claim = self.budget.claim_for_text(4 * values)
-        if claim.alone > self.budget.room:
-            raise InputError(f"The prompt needs {claim.alone / 1e9:.1f} GB, which can never fit. Send less.")
-        return claim
 
     def _segments(self) -> list[Segment]:
         if self.unread:
