@@ -329,7 +329,8 @@ class Fuzzer:
     def robot(self):
         packed = msgpack.packb(self.changed(self.observation), default=float_or_text, unicode_errors="surrogatepass")
         self.sent.append(message := self.damaged(packed))
-        with self.client.websocket_connect(f"ws://localhost{self.pick(list(robot.DIALECTS))}") as connection:
+        route = self.pick(["/v1/realtime/robot/openpi", "/"])
+        with self.client.websocket_connect(f"ws://localhost{route}") as connection:
             connection.receive_bytes()
             connection.send_text("{}") if self.random.random() < 0.02 else connection.send_bytes(message)
             reply = connection.receive()
