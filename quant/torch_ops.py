@@ -70,7 +70,8 @@ class Quantized(NamedTuple):
         """What the codes stand for, in float32."""
         if self.block_scale is not None:
             return decode_nvfp4(self.codes, self.block_scale, self.scale, torch.float32)
-        return self.codes.float() * self.scale
+        decode = decode_int8 if self.codes.dtype == torch.int8 else decode_fp8
+        return decode(self.codes, self.scale, torch.float32)
 
 
 class StoredWeight(NamedTuple):
@@ -161,7 +162,7 @@ def quantize_with(reach: Callable[[Tensor], Tensor], x: Tensor, target: InputFor
     rounded_mean = rounded(mean)
     error = rounded_mean.values().sub_(mean)
     differences = [other - mean for other in others]
-    differences[0].sub_(error, alpha=feedback)
+    differences[0] -= error * feedback  # As `alpha`, each guidance scale would be compiled anew.
     return _join(_interleave, [*map(rounded, differences), rounded_mean])
 
 

@@ -266,7 +266,7 @@ class Cosmos3Pipeline(Frontend):
     @property
     def current_timestep(self) -> Tensor | None:
         state = self._callback.state
-        return None if state is None else state.solvers[0].timesteps[state.chunk_step - 1]
+        return None if state is None else state.solvers[0].timesteps[state.chunk_step - 1].clone()
 
     @property
     def do_classifier_free_guidance(self) -> bool:

@@ -93,6 +93,7 @@ class Heads(nn.Module):
 
 
 @functools.lru_cache(256)  # Chunks and requests repeat their schedules.
+@torch.inference_mode(False)  # Or no later pass could take gradients.
 def _sinusoids(time: float, device: torch.device) -> Tensor:  # [TIME_FEATURES] float32, not to be changed
     half = TIME_FEATURES // 2
     angles = time * torch.exp(-math.log(TIME_PERIOD) * torch.arange(half, device=device) / half)

@@ -108,12 +108,15 @@ class Stream:
 
 
 # Every step of a request asks for the same masks and positions, so the latest stay on the device.
+# They are made outside inference mode, as a later pass may take gradients.
 @functools.lru_cache(256)
+@torch.inference_mode(False)
 def _noisy_steps(length: int, clean: tuple[int, ...], device: torch.device) -> Tensor:
     return upload(torch.tensor([step not in clean for step in range(length)], device="cpu"), device)
 
 
 @functools.lru_cache(64)
+@torch.inference_mode(False)
 def _noisy_mask(
     kind: str, shape: torch.Size, clean: tuple[int, ...], width: int | None, device: torch.device
 ) -> Tensor:
@@ -123,6 +126,7 @@ def _noisy_mask(
 
 
 @functools.lru_cache(64)
+@torch.inference_mode(False)
 def _positions(
     grid: tuple[int, int, int],
     kind: str,

@@ -6,6 +6,7 @@ middleware tells it when the server waits for one, and when it is done with a me
 """
 
 import asyncio
+import gc
 import logging
 import resource
 import socket
@@ -27,6 +28,7 @@ LOGGERS = ("uvicorn.error", "asyncio", "python_multipart.multipart")  # Clients 
 REPEATS_PER_MINUTE = 10
 PIECE_BYTES = 2**16  # Of a reply. A client must read this much in `idle_seconds`.
 NEW_SECONDS = 0.1  # For so long, a silent connection may only be one that we have not read yet.
+CLOSING_SECONDS = 0.2  # By then uvicorn has let go of a connection that has ended.
 
 
 def connections_allowed(wanted: int) -> int:
@@ -116,6 +118,7 @@ class Listener(socket.socket):
         self.limits = limits
         self._connections: dict[Any, Connection] = {}  # By the addresses of both ends.
         self._websockets: set[Connection] = set()  # Also those whose client has left, while they hold a message.
+        self._abandoned_bytes = 0  # Of messages that never ended, since garbage was last collected.
 
     def accept(self) -> tuple[socket.socket, Any]:
         if len(self._connections) >= self.limits.connections:
@@ -146,8 +149,16 @@ class Listener(socket.socket):
         if sum(each.arriving_bytes + each.taken_bytes for each in self._websockets) > most:
             logging.getLogger("uvicorn.error").warning("A WebSocket was closed, past --limit socket_bytes=%d.", most)
             largest = max(self._websockets, key=lambda each: each.arriving_bytes)
-            largest.arriving_bytes = 0
+            self._abandon_message(largest)
             largest.drop()
+
+    def _abandon_message(self, connection: Connection) -> None:
+        """uvicorn's parser holds it in a reference cycle, and Python collects those by their number, not their size."""
+        self._abandoned_bytes += connection.arriving_bytes
+        connection.arriving_bytes = 0
+        if self._abandoned_bytes > self.limits.body_bytes:
+            self._abandoned_bytes = 0
+            asyncio.get_running_loop().call_later(CLOSING_SECONDS, gc.collect)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = self._connections.get((scope.get("client"), scope.get("server")))
@@ -158,6 +169,8 @@ class Listener(socket.socket):
         async def receiving_message() -> Message:
             connection.taken_bytes = 0
             message = await receive()
+            if message["type"] == "websocket.disconnect":
+                self._abandon_message(connection)
             connection.taken_bytes = connection.arriving_bytes
             connection.arriving_bytes = 0
             return message

@@ -241,6 +241,16 @@ def test_callbacks_work_as_in_diffusers(checkpoints, load):
     assert len(ours.precision_trace) == 5
 
 
+def test_a_callback_that_changes_its_timestep_changes_no_later_call(fp8):
+    def callback(pipe, index, timestep, tensors):
+        timestep //= 10
+        return tensors
+
+    before = latents(fp8)
+    latents(fp8, callback_on_step_end=callback)
+    assert torch.equal(latents(fp8), before)
+
+
 def test_given_latents_keep_the_conditioning_frame(fp8):
     image, noise = oracle.frames(1, 32, 32)[0], torch.randn(1, 48, 2, 2, 2, generator=torch.Generator().manual_seed(0))
     assert torch.equal(latents(fp8, image=image, latents=noise, seed=None), latents(fp8, image=image))

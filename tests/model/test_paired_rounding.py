@@ -193,6 +193,27 @@ def test_compiled_blocks_pair_as_plain_ones_do(monkeypatch):
     assert distance(velocities(compiled, branches), velocities(plain, branches)) < 1e-3
 
 
+def test_guidance_scales_share_their_compiled_code():
+    torch._dynamo.reset()
+    graphs, x = [], torch.randn(6, 64)
+    quantize = torch.compile(torch_ops.quantize, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for scale in (2, 3, 4, 5):
+        target = torch_ops.InputFormat(Format.INT8, None, Pairing(2, Guidance(1, scale).feedback))
+        assert torch.equal(quantize(x, target).codes, torch_ops.quantize(x, target).codes)
+    assert len(graphs) <= 2
+
+
+def test_a_pass_takes_gradients_after_one_in_inference_mode():
+    generator = generator_in(Format.DENSE)
+    video = Stream("vision", torch.randn(1, 4, 5, 2, 6), 24.0, clean=(0, 3))
+    branch = replace(request("unguided")[0], streams=[video], timestep=123.5)
+    with torch.inference_mode():
+        generator([branch], PassPlan(A16))
+    weight = generator.heads.requires_grad_().proj_out.weight
+    generator.heads.velocity(video, generator.heads.embed(video, generator.heads.embed_time(123.5))).sum().backward()
+    assert weight.grad.any()
+
+
 @given(
     st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=3), min_size=1, max_size=4), st.integers(1, 9), st.data()
 )

@@ -1,6 +1,7 @@
 """One client must not stall or fill the server: `cosmos3 serve` itself, with small limits and few files."""
 
 import base64
+import gc
 import http.client
 import json
 import re
@@ -28,6 +29,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.server import ServerProtocol
 from websockets.sync.client import connect
 
 from cosmos3 import InputError
@@ -215,6 +217,24 @@ def test_the_largest_arriving_message_makes_way_past_the_limit_on_all(strict, ca
             with suppress(ConnectionClosed):
                 answered += b"reset successful" in robot.recv(PATIENCE)
         assert answered == 2
+
+
+def test_messages_that_never_end_leave_nothing_in_memory(strict):
+    def parsers():
+        return sum(type(each) is ServerProtocol for each in gc.get_objects())
+
+    gc.collect()
+    before = parsers()
+    gc.disable()
+    try:
+        for _ in range(2):
+            with connect(strict.url.replace("http", "ws")) as robot:
+                robot.recv(PATIENCE)
+                robot.socket.sendall(b"\x82\xff" + (4 * MIB - 1).to_bytes(8) + bytes(3 * MIB))  # Most of a frame.
+                robot.socket.shutdown(socket.SHUT_WR)
+        eventually(lambda: parsers() <= before)
+    finally:
+        gc.enable()
 
 
 def test_a_slow_reader_gets_all_of_a_large_reply():
