@@ -41,6 +41,10 @@ def pytest_configure():
     gc.set_threshold(200_000)  # Imports make millions of objects and hardly any garbage.
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Else every collection of garbage walks through all of torch and diffusers.
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(SLOWEST)}
@@ -49,7 +53,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
-    """Else each `gc.collect` would walk through torch, diffusers and the pipelines of earlier tests."""
+    """Spares each `gc.collect` a walk through the pipelines that earlier tests have loaded."""
     gc.collect()
     gc.freeze()
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")  # The first is the lightest.
+CHROMIUM = next(filter(None, map(shutil.which, PROGRAMS)), None)
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SCREENS = {
     "desktop": {"viewport": {"width": 1366, "height": 650}},
