@@ -313,8 +313,8 @@ def _fields(
             target[leaf] = value
     if not fields:
         warn(f"{row.source}: sets no field, so it is a sample with only the defaults. If it is none, delete it.")
-    if isinstance(numbered := fields.get("chunk_prompts"), dict):
-        if not all(key.isdecimal() and 0 < int(key[:9]) <= MAX_CHUNKS for key in numbered):
+    if isinstance(numbered := fields.get("chunk_prompts"), dict) and numbered:
+        if not all(key.isdecimal() and len(key) < 10 and 0 < int(key) <= MAX_CHUNKS for key in numbered):
             raise InputError(f"{table.source}: name the columns chunk_prompts.1, chunk_prompts.2 and so on.")
         texts = {int(key): text for key, text in numbered.items()}
         fields["chunk_prompts"] = [texts.get(number, "") for number in range(1, max(texts) + 1)]

@@ -187,6 +187,13 @@ def test_a_cell_as_python_prints_it_means_what_its_json_would(tmp_path, row):
     assert fields(tmp_path / "t.csv") == fields(tmp_path / "t.json")
 
 
+@pytest.mark.parametrize("text", ["chunk_prompts\n{}\n", "chunk_prompts.0000000019999999999\ngo\n"])
+def test_chunk_prompts_without_usable_numbers_are_named(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(InputError, match=r"t\.csv.*chunk_prompts"):
+        fields(tmp_path / "t.csv")
+
+
 @pytest.mark.parametrize(
     "row",
     [
