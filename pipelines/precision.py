@@ -7,7 +7,6 @@ import torch
 
 from cosmos3.checkpoint.config import Checkpoint, Formats
 from cosmos3.errors import warn
-from cosmos3.model.config import ModelConfig
 from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.cards import Card
 from cosmos3.quant.formats import Format, runs_natively
@@ -45,9 +44,6 @@ class PrecisionSchedule:
     @property
     def pinned(self) -> frozenset[str]:
         return frozenset(self.policy.pinned_layers if isinstance(self.policy, TunedPolicy) else ())
-
-    def pinned_share(self, config: ModelConfig) -> float:
-        return round(sum(config.group_shares[name.rsplit(".", 1)[1]] for name in self.pinned), 6) + 0.0
 
     def label(self, step: int) -> str:
         return self.narrowest.label(self.at(step).native and self.runs_natively)

@@ -43,7 +43,7 @@ def make_record(
         "format_version": FORMAT_VERSION,
         **fields,
         "precision_trace": trace,
-        "pinned_share": precision.pinned_share(checkpoint.model),
+        "pinned_share": round(checkpoint.model.flop_share(precision.pinned), 6),
         "peak_bytes": memory and memory.peak_bytes,
         "run": {
             **source.facts,

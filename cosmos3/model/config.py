@@ -1,5 +1,6 @@
 """The fields of `transformer/config.json` that change the maths. The defaults are Nano's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,8 +52,8 @@ class ModelConfig:
             "down": {"down": (mlp, hidden)},
         }
 
-    @property
-    def group_shares(self) -> dict[str, float]:
-        """The share of a whole tower's linear FLOPs that each group of one block takes."""
+    def flop_share(self, groups: Iterable[str]) -> float:
+        """The share of a tower's linear FLOPs that these groups take, named as in `layers.0.down`."""
         sizes = {group: sum(i * o for i, o in shapes.values()) for group, shapes in self.linear_shapes.items()}
-        return {group: size / sum(sizes.values()) / self.num_hidden_layers for group, size in sizes.items()}
+        shares = {group: size / sum(sizes.values()) / self.num_hidden_layers for group, size in sizes.items()}
+        return sum((shares[name.rsplit(".", 1)[1]] for name in groups), 0.0)

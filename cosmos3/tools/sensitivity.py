@@ -145,11 +145,6 @@ def layer_units(config: ModelConfig, num_steps: int) -> list[tuple[str, ...]]:
     return [tuple(names[start : start + size]) for start in range(0, len(names), size)]
 
 
-def flop_share(config: ModelConfig, layers: Sequence[str]) -> float:
-    """Of the generator's linear FLOPs."""
-    return sum(config.group_shares[name.rsplit(".", 1)[1]] for name in layers)
-
-
 def error_shares(model: Model, request: Request, tick: Callable[[], object]) -> dict[str, Tensor]:
     """The shares of the final squared error by step and by layer unit, and the A16 frames. `tick` shows progress."""
     count = request.num_inference_steps
@@ -239,7 +234,7 @@ class Ranking:
     def pins(self) -> list[tuple[str, ...]]:
         """Growing sets of layers, from none: the units with the most error per FLOP, while they fit the share."""
         units = layer_units(self.config, len(self.steps))
-        costs = np.array([flop_share(self.config, unit) for unit in units])
+        costs = np.array([self.config.flop_share(unit) for unit in units])
         chosen: list[int] = []
         pins: list[tuple[str, ...]] = [()]
         for index in np.argsort(-self.layers / costs, kind="stable"):

@@ -19,7 +19,7 @@ from cosmos3.pipelines.skipping import SKIPPED
 from cosmos3.quant.tuned import TunedPolicy
 from cosmos3.request.files import parse_fields
 from cosmos3.request.schema import NO_SPEEDUPS, SKIP_FIELDS, Request
-from cosmos3.tools.sensitivity import Ranking, flop_share
+from cosmos3.tools.sensitivity import Ranking
 from cosmos3.tools.tune.measurements import REPEATS, SENSITIVITY_GENERATIONS, Candidate, Measurements, Quality, as_tuned
 
 SEA_THRESHOLDS = (1.0, 0.7, 0.5, 0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1, 0.07, 0.05, 0.035, 0.02, 0.01)
@@ -80,7 +80,7 @@ class Search:
             return cost, steps, 0
         computed = [step % steps for step, label in enumerate(trace) if label != SKIPPED]
         native = statistics.fmean(step not in policy.a16_steps for step in computed)
-        native *= 1 - flop_share(self.experiment.checkpoint.model, policy.pinned_layers)
+        native *= 1 - self.experiment.checkpoint.model.flop_share(policy.pinned_layers)
         return cost * (1 - native * (1 - self.prices.get("native", 1))), steps, len(policy.a16_steps)
 
     def _dry_run(self, candidate: Candidate) -> dict[str, Any] | None:
