@@ -151,7 +151,8 @@ def test_without_rounding_pairing_changes_nothing(monkeypatch, kind, others, pin
     generator, branches = generator_in(Format.FP8, **others), request(kind)
     expected = velocities(generator, branches, A16, lora=lora)
     monkeypatch.setattr(torch_ops, "to_e4m3", lambda x, scale: x / scale)
-    monkeypatch.setattr(ops, "decode_fp8", lambda codes, scale, dtype: codes.float() * scale)
+    for module in (ops, torch_ops):
+        monkeypatch.setattr(module, "decode_fp8", lambda codes, scale, dtype: codes.float() * scale)
     assert distance(velocities(generator, branches, Precision(True, frozenset(pinned)), 10, lora), expected) < 1e-5
 
 
